@@ -1,0 +1,1 @@
+"""Our CUDA sources, each beside a thin launcher, and the compile cache."""

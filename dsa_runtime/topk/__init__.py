@@ -1,0 +1,1 @@
+"""Selection in one process: the request, the backend interface and the backends."""

@@ -1,0 +1,27 @@
+"""PAGED and RAGGED mapping of positions that are already selected."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.config import KernelConfig
+from dsa_runtime.topk.request import Mapping, check_host_mapping
+
+
+def map_positions(positions: Tensor, mapping: Mapping, config: KernelConfig) -> None:
+    """Map int32 `[rows, k]` positions in place; -1 stays. `mapping` has passed `check_mapping`.
+
+    A position that the page table lacks is refused on the CPU and becomes -1 on a GPU.
+    """
+    if mapping.is_identity or positions.numel() == 0:
+        return
+    check_host_mapping(mapping, positions.amax(1) + 1)
+    table, page_size, table_rows, offsets = mapping
+    valid = positions >= 0
+    rows = valid.nonzero()[:, 0]
+    chosen = positions[valid].long()
+    if table is not None:
+        owners = rows if table_rows is None else table_rows[rows]
+        chosen = table[owners, chosen // page_size].long() * page_size + chosen % page_size
+    elif offsets is not None:
+        chosen += offsets[rows]
+    positions[valid] = chosen.to(torch.int32)

@@ -1,0 +1,217 @@
+"""What a caller asks for, and the checks that it passes before any backend sees it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.errors import ArgumentError
+
+MAX_K = 8192
+MAX_COLUMNS = 1 << 24
+SCORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+TIE_BREAKS = ("small", "large")
+_INDEX_DTYPES = (torch.int32, torch.int64)
+_INT32_MAX = 2**31 - 1
+
+
+class Mapping(NamedTuple):
+    """How positions become output indices: PAGED with `page_table`, RAGGED with `offsets`."""
+
+    page_table: Tensor | None = None
+    page_size: int = 64
+    table_rows: Tensor | None = None
+    offsets: Tensor | None = None
+
+    @property
+    def is_identity(self) -> bool:
+        return self.page_table is None and self.offsets is None
+
+
+UNMAPPED = Mapping()
+
+
+class Selection(NamedTuple):
+    """The arguments of one selection; `select_topk` documents each."""
+
+    scores: Tensor
+    lengths: Tensor | None
+    k: int
+    row_starts: Tensor | None = None
+    tie_break: str | None = None
+    keep_first: int = 0
+    keep_last: int = 0
+    mapping: Mapping = UNMAPPED
+
+
+def check_selection(request: Selection) -> None:
+    """Refuse wrong types, shapes, dtypes, devices and numbers. Reads no tensor's values."""
+    scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping = request
+    rows = _check_scores(scores)
+    device = scores.device
+    check_integer("k", k, 1, MAX_K)
+    if lengths is not None:
+        check_per_row("lengths", lengths, rows, device)
+    if row_starts is not None:
+        check_per_row("row_starts", row_starts, rows, device)
+    if tie_break is not None and tie_break not in TIE_BREAKS:
+        raise ArgumentError(f"tie_break must be 'small', 'large' or None, got {tie_break!r}")
+    check_integer("keep_first", keep_first, 0, MAX_K)
+    check_integer("keep_last", keep_last, 0, MAX_K)
+    if keep_first + keep_last > k:
+        raise ArgumentError(
+            f"keep_first={keep_first} and keep_last={keep_last} count within k, but k={k}"
+        )
+    check_mapping(mapping, rows, device)
+
+
+def check_mapping(mapping: Mapping, rows: int, device: torch.device) -> None:
+    """Refuse a mapping that does not fit `rows` rows on `device`. Reads no tensor's values."""
+    table, page_size, table_rows, offsets = mapping
+    if offsets is not None:
+        if table is not None:
+            raise ArgumentError("page_table (PAGED) and offsets (RAGGED) exclude each other")
+        check_per_row("offsets", offsets, rows, device)
+    if table is None:
+        if table_rows is not None:
+            raise ArgumentError("table_rows picks rows of page_table, but page_table is None")
+        return
+    check_integer("page_size", page_size, 1, MAX_COLUMNS)
+    _check_indices("page_table", table, device)
+    if table.dim() != 2:
+        raise ArgumentError(f"page_table must have shape [tables, pages], got {list(table.shape)}")
+    if table_rows is not None:
+        check_per_row("table_rows", table_rows, rows, device)
+    elif table.shape[0] < rows:
+        raise ArgumentError(
+            f"page_table has shape {list(table.shape)}, too few rows for {rows} rows of scores; "
+            "pass table_rows if rows share a table"
+        )
+
+
+def prepare_output(out: Tensor | None, rows: int, k: int, device: torch.device) -> Tensor:
+    """Return `out` once checked, or a new int32 `[rows, k]` tensor."""
+    if out is None:
+        return torch.empty(rows, k, dtype=torch.int32, device=device)
+    _check_tensor("out", out, device)
+    if out.dtype != torch.int32:
+        raise ArgumentError(f"out must be int32, got {out.dtype}")
+    if out.shape != (rows, k):
+        raise ArgumentError(f"out must have shape [{rows}, {k}], got {list(out.shape)}")
+    if not out.is_contiguous() and _overlaps_itself(out):
+        raise ArgumentError(f"out has strides {out.stride()}, so its entries share memory")
+    return out
+
+
+def check_integer(name: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int and not isinstance(value, torch.SymInt):
+        raise ArgumentError(f"{name} must be an int, got {value!r} ({type(value).__name__})")
+    if not least <= value <= most:
+        raise ArgumentError(f"{name} must be from {least} to {most}, got {value}")
+
+
+def check_per_row(name: str, values: Tensor, rows: int, device: torch.device) -> None:
+    _check_indices(name, values, device)
+    if values.shape != (rows,):
+        raise ArgumentError(
+            f"{name} must have shape [{rows}], one entry a row, got {list(values.shape)}"
+        )
+
+
+def check_host_values(request: Selection) -> None:
+    """Refuse windows that leave their row or page table. For CPU tensors, where it is cheap."""
+    rows, cols = request.scores.shape
+    starts = torch.zeros(rows, dtype=torch.int64)
+    if request.row_starts is not None:
+        starts = request.row_starts.long()
+    live = torch.tensor(True) if request.lengths is None else request.lengths > 0
+    if (row := _first(live & ((starts < 0) | (starts > cols)))) is not None:
+        raise ArgumentError(
+            f"row_starts[{row}] = {int(starts[row])} is outside scores' {cols} columns"
+        )
+    lengths = cols - starts if request.lengths is None else request.lengths.long()
+    if (row := _first(live & (lengths > cols - starts))) is not None:
+        raise ArgumentError(
+            f"lengths[{row}] = {int(lengths[row])} from column {int(starts[row])} "
+            f"runs past scores' {cols} columns"
+        )
+    check_host_mapping(request.mapping, lengths)
+
+
+def check_host_mapping(mapping: Mapping, lengths: Tensor) -> None:
+    """Refuse a CPU mapping that cannot give an int32 index for positions below `lengths`."""
+    table, page_size, table_rows, offsets = mapping
+    lengths = lengths.long()
+    live = lengths > 0
+    if offsets is not None:
+        outside = (offsets < 0) | (offsets > _INT32_MAX + 1 - lengths)
+        if (row := _first(live & outside)) is not None:
+            raise ArgumentError(
+                f"offsets[{row}] = {int(offsets[row])} gives indices outside 0 to {_INT32_MAX}"
+            )
+    if table is None:
+        return
+    tables, pages = table.shape
+    owners = torch.arange(len(lengths)) if table_rows is None else table_rows.long()
+    if (row := _first(live & ((owners < 0) | (owners >= tables)))) is not None:
+        raise ArgumentError(
+            f"table_rows[{row}] = {int(owners[row])} is outside page_table's {tables} rows"
+        )
+    if (row := _first(lengths > pages * page_size)) is not None:
+        raise ArgumentError(
+            f"lengths[{row}] = {int(lengths[row])} runs past page_table's {pages} pages "
+            f"of page_size={page_size}"
+        )
+    # Engines leave anything in a table's unused tail, so only pages inside a window count.
+    reach = torch.zeros(tables, dtype=torch.int64)
+    reach.scatter_reduce_(0, owners[live], lengths[live], "amax")
+    used = torch.arange(pages) * page_size < reach[:, None]
+    unusable = used & ((table < 0) | (table > (_INT32_MAX + 1) // page_size - 1))
+    if (entry := _first(unusable.flatten())) is not None:
+        owner, page = divmod(entry, pages)
+        raise ArgumentError(
+            f"page_table[{owner}, {page}] = {int(table[owner, page])} lies inside a window "
+            f"and gives indices outside 0 to {_INT32_MAX}"
+        )
+
+
+def _check_scores(scores: Tensor) -> int:
+    if not isinstance(scores, Tensor):
+        raise ArgumentError(f"scores must be a tensor, got {type(scores).__name__}")
+    if scores.dim() != 2:
+        raise ArgumentError(f"scores must have shape [rows, cols], got {list(scores.shape)}")
+    if scores.dtype not in SCORE_DTYPES:
+        raise ArgumentError(f"scores must be float32, bfloat16 or float16, got {scores.dtype}")
+    rows, cols = scores.shape
+    if cols > MAX_COLUMNS:
+        raise ArgumentError(f"scores may have at most {MAX_COLUMNS} columns, got {cols}")
+    if scores.stride(1) != 1 and cols > 1 and rows > 0:
+        raise ArgumentError(
+            f"scores must be contiguous in its last dimension, got strides {scores.stride()}; "
+            "call .contiguous()"
+        )
+    return rows
+
+
+def _check_tensor(name: str, values: Tensor, device: torch.device) -> None:
+    if not isinstance(values, Tensor):
+        raise ArgumentError(f"{name} must be a tensor, got {type(values).__name__}")
+    if values.device != device:
+        raise ArgumentError(f"{name} is on {values.device}, but the selection runs on {device}")
+
+
+def _check_indices(name: str, values: Tensor, device: torch.device) -> None:
+    _check_tensor(name, values, device)
+    if values.dtype not in _INDEX_DTYPES:
+        raise ArgumentError(f"{name} must be int32 or int64, got {values.dtype}")
+
+
+def _overlaps_itself(matrix: Tensor) -> bool:
+    (rows, cols), (down, across) = matrix.shape, matrix.stride()
+    if rows == 1 or cols == 1:
+        return (down if cols == 1 else across) == 0
+    return min(down, across) == 0 or (down < cols * across and across < rows * down)
+
+
+def _first(mask: Tensor) -> int | None:
+    return int(mask.nonzero()[0]) if mask.any() else None

@@ -1,0 +1,77 @@
+"""`select_topk`: one selection in one process."""
+
+from torch import Tensor
+
+from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.registry import default_backend
+from dsa_runtime.topk.request import (
+    Mapping,
+    Selection,
+    check_host_values,
+    check_selection,
+    prepare_output,
+)
+
+
+def select_topk(
+    scores: Tensor,
+    lengths: Tensor | None,
+    k: int,
+    row_starts: Tensor | None = None,
+    tie_break: str | None = None,
+    backend: str | Backend = "native",
+    out: Tensor | None = None,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    page_table: Tensor | None = None,
+    page_size: int = 64,
+    table_rows: Tensor | None = None,
+    offsets: Tensor | None = None,
+) -> Tensor:
+    """Select the `k` best positions of each row's window.
+
+    Index tensors are int32 or int64, on the device of `scores`. On a GPU the call runs on the
+    current stream, never waits for the device, and can be captured in a CUDA graph.
+
+    Args:
+        scores: `[rows, cols]`, float32, bfloat16 or float16, contiguous in the last dimension.
+        lengths: `[rows]` window lengths; zero or less is an empty row. None: to the row's end.
+        k: from 1 to 8,192.
+        row_starts: `[rows]` first column of each window. None: column 0.
+        tie_break: "small" or "large", the position that wins among equal scores. None is
+            "small" for the native backend and the library's own way for the others.
+        backend: a registered name, or a backend instance.
+        out: int32 `[rows, k]` to write into.
+        keep_first: positions at the window's start that are always taken, within `k`.
+        keep_last: the same, at the window's end.
+        page_table: `[tables, pages]`; position p becomes
+            `page_table[table_rows[r], p // page_size] * page_size + p % page_size` (PAGED).
+        page_size: tokens in a page.
+        table_rows: `[rows]` row of `page_table` that each row uses. None: its own.
+        offsets: `[rows]`; position p becomes `p + offsets[r]` (RAGGED).
+
+    Returns:
+        int32 `[rows, k]`: the best `min(length, k)` positions counted from the window's start,
+        ascending, then mapped, then -1.
+
+    Raises:
+        DSAError: an argument is wrong. A window that leaves its row or page table is refused on
+            the CPU; on a GPU, where a check would stall the stream, it is cut to fit.
+    """
+    mapping = Mapping(page_table, page_size, table_rows, offsets)
+    request = Selection(scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping)
+    chosen = backend if isinstance(backend, Backend) else default_backend(backend)
+    return run_selection(chosen, request, out)
+
+
+def run_selection(backend: Backend, request: Selection, out: Tensor | None = None) -> Tensor:
+    """Check `request` and `out`, and have `backend` select."""
+    check_selection(request)
+    scores = request.scores
+    rows = scores.shape[0]
+    out = prepare_output(out, rows, request.k, scores.device)
+    if rows:
+        if scores.is_cpu:
+            check_host_values(request)
+        backend.select(request, out)
+    return out
