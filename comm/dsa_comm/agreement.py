@@ -1,0 +1,87 @@
+"""Checks that the ranks of a group make the same calls and hold the same results."""
+
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from dsa_comm.broadcaster import Broadcaster
+from dsa_comm.errors import DivergenceError, PeerError
+from dsa_comm.topology import name_ranks
+
+_V = TypeVar("_V", bound=Hashable)
+# Odd multipliers with well-mixed bits. int64 products wrap, alike on every device.
+_SCATTER = 0x2545F4914F6CDD1D
+_CHAIN = 0x5851F42D4C957F2D
+
+
+def compare_calls(group: Broadcaster, call: str, error: str | None) -> None:
+    """Raise `PeerError` if another rank has an error or describes its `call` differently.
+
+    A rank that passes an error is expected to raise that itself. Either way no rank goes on to the
+    collective, so the group stays in step.
+    """
+    headers = group.exchange([call, error])
+    if error is not None:
+        return
+    failures = _sides(group.ranks, [text for _, text in headers])
+    failures.pop(None)
+    if failures:
+        listed = (f"on {name_ranks(ranks)}: {text}" for text, ranks in failures.items())
+        raise PeerError(f"{call} failed {'; '.join(listed)}")
+    calls = _sides(group.ranks, [described for described, _ in headers])
+    if len(calls) > 1:
+        listed = (f"{name_ranks(ranks)} called {text}" for text, ranks in calls.items())
+        raise PeerError(f"the ranks made different calls: {'; '.join(listed)}")
+
+
+class Audit:
+    """A running digest of results and a count of them, kept on the device so that replays count."""
+
+    def __init__(self, group: Broadcaster) -> None:
+        self._group = group
+        with torch.inference_mode(False):
+            self._state = torch.zeros(2, dtype=torch.int64, device=group.device)
+            self._digest, self._count = self._state
+
+    def record(self, result: Tensor) -> None:
+        """Fold in an int32 tensor: its values, their order, and the order of the calls."""
+        items = torch.arange(1, result.numel() + 1, device=result.device).bitwise_left_shift_(32)
+        items.add_(result.reshape(-1)).mul_(_SCATTER)
+        items.bitwise_xor_(items >> 32).mul_(_CHAIN)
+        self._digest.mul_(_CHAIN).add_(items.sum().to(self._state.device))
+        self._count.add_(1)
+
+    def compare(self) -> int:
+        """Compare what was recorded since the last comparison, and return how many calls that is.
+
+        A collective that waits for the current stream. Raises `DivergenceError` on every rank.
+        """
+        self._group.watch()
+        mine = self._state.tolist()
+        self._state.zero_()
+        states = self._group.exchange({"audit": mine})
+        if not all(isinstance(state, dict) and "audit" in state for state in states):
+            raise PeerError("the ranks made different calls: only some of them began an audit")
+        sides = _sides(self._group.ranks, [tuple(state["audit"]) for state in states])
+        if len(sides) == 1:
+            return int(mine[1])
+        majority = max(sides.values(), key=len)  # in a draw, the side that comes first
+        outliers = tuple(rank for rank in self._group.ranks if rank not in majority)
+        listed = (
+            f"{name_ranks(ranks)}: {count} calls, digest {digest % 2**64:016x}"
+            for (digest, count), ranks in sides.items()
+        )
+        raise DivergenceError(
+            f"{name_ranks(outliers)} diverged from {name_ranks(majority)} since the last audit "
+            f"({'; '.join(listed)})",
+            outliers,
+        )
+
+
+def _sides(ranks: Sequence[int], values: Sequence[_V]) -> dict[_V, list[int]]:
+    sides: dict[_V, list[int]] = {}
+    for rank, value in zip(ranks, values, strict=True):
+        sides.setdefault(value, []).append(rank)
+    return sides

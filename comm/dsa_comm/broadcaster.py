@@ -1,0 +1,242 @@
+"""`Broadcaster`: one group's collectives, over the right transport, with a watchdog."""
+
+import math
+import time
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_comm.control import Control
+from dsa_comm.errors import CommError, PeerError, SetupError
+from dsa_comm.members import members_of
+from dsa_comm.routes import Routes
+from dsa_comm.transports.base import Transport
+from dsa_comm.transports.choice import TRANSPORTS
+from dsa_comm.transports.process_group import backend_for
+from dsa_comm.watchdog import Watchdog
+
+_PLAIN_DTYPES = (torch.int32, torch.int64)
+
+
+class Broadcaster:
+    """Broadcasts and all-gathers within one group, eagerly or inside a CUDA graph capture.
+
+    Every rank of the group, and no other, creates one, outside any capture, and then makes the
+    same calls in the same order, from one thread at a time. CUDA tensors travel on the current
+    stream and the host does not wait for them.
+
+    Args:
+        group: a `ProcessGroup`, or an engine's coordinator. It is never destroyed or aborted.
+        device: where the tensors live. None: the current GPU for a NCCL group, else the CPU.
+        transport: "auto", or "pynccl", "cupy" or "process-group" for every CUDA tensor.
+        timeout: seconds that a rank may keep the others waiting before the group is given up.
+    """
+
+    def __init__(
+        self,
+        group: Any,
+        device: torch.device | str | None = None,
+        *,
+        transport: str = "auto",
+        timeout: float = 300.0,
+    ) -> None:
+        if transport not in TRANSPORTS:
+            raise SetupError(f"transport must be one of {', '.join(TRANSPORTS)}, got {transport!r}")
+        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise SetupError(f"timeout must be a positive number of seconds, got {timeout!r}")
+        members = members_of(group)
+        self.ranks = members.ranks
+        self.size = members.size
+        self.rank_in_group = members.index
+        self.device = _resolve(device, members.process_group)
+        self._timeout = timeout
+        self._closed = False
+        self._own_errors: set[tuple[int, bool]] = set()
+        if self.size > 1 and self.device.type == "cuda" and _capturing():
+            raise SetupError("a group must be opened and warmed before a capture, not inside one")
+        self._control = Control(members, timeout)
+        if self.size > 1:
+            self._watchdog = watchdog = Watchdog(members, self.device, timeout)
+            self._routes = Routes(
+                members, self._control, self.device, transport, timeout, watchdog.check
+            )
+            watchdog.on_failure = self._routes.abort
+            watchdog.start()
+
+    def transport(self, capturing: bool = False) -> str:
+        """The name of what carries tensors on `device`; "none" for a group of one."""
+        if self.size == 1:
+            return "none"
+        return (self._routes.captured if capturing else self._routes.eager).name
+
+    def describe(self) -> str:
+        """The transports in use, and why."""
+        if self.size == 1:
+            return "none (a group of one)"
+        eager, captured, reason = self._routes.choice
+        if self.device.type == "cuda" and not self._routes.captured.can_capture:
+            return f"{eager} (gloo, which cannot be captured; {reason})"
+        both = eager if eager == captured else f"{eager} when eager, {captured} in a CUDA graph"
+        return f"{both} ({reason})"
+
+    def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
+        """Overwrite `tensor`, of any dtype and strides, with that of group-local rank `src`."""
+        if not 0 <= src < self.size:
+            raise SetupError(f"src is a rank within the group, 0 to {self.size - 1}, got {src}")
+        if self.size == 1 or not tensor.numel():
+            return tensor
+        packed = tensor.contiguous()
+        transport, watched = self._begin(packed)
+        try:
+            transport.broadcast(packed if packed.dtype in _PLAIN_DTYPES else _bytes(packed), src)
+        except (RuntimeError, TimeoutError) as error:
+            raise self._watchdog.explain(f"a broadcast failed ({error})") from error
+        if watched is not None:
+            watched.mark()
+        if packed is not tensor and self.rank_in_group != src:
+            tensor.copy_(packed)
+        return tensor
+
+    def all_gather(self, part: Tensor) -> Tensor:
+        """Return `[size, *part.shape]`: every rank's `part`, which all have one shape."""
+        if self.size == 1:
+            return part.unsqueeze(0).clone()
+        gathered = part.new_empty((self.size, *part.shape))
+        if part.numel():
+            packed = _bytes(part.contiguous())
+            transport, watched = self._begin(packed)
+            try:
+                transport.all_gather(_bytes(gathered), packed)
+            except (RuntimeError, TimeoutError) as error:
+                raise self._watchdog.explain(f"an all-gather failed ({error})") from error
+            if watched is not None:
+                watched.mark()
+        return gathered
+
+    def exchange(self, message: Any) -> list[Any]:
+        """Give a JSON value and get every rank's, in group order. Blocks the host."""
+        if self.size == 1:
+            return self._control.exchange(message, self._timeout)
+        self._count_call()
+        try:
+            return self._control.exchange(message, self._timeout, self._watchdog.check)
+        except CommError as error:
+            raise self._watchdog.explain(str(error)) from error
+
+    def watch(self) -> None:
+        """Have the watchdog time what is now queued on the current stream, such as a replay."""
+        if self.size > 1 and self._watchdog.progress is not None and not _capturing():
+            self._watchdog.progress.mark()
+
+    def report(self, text: str | None, joining: bool) -> None:
+        """Tell the other ranks of an error here, before `joining` the next collective or not.
+
+        They raise `PeerError` once they have made that collective, unless they had an error too.
+        With no `text`, for an error that does not touch their results, they are told nothing.
+        """
+        if self.size > 1 and not self._closed:
+            self._own_errors.add((self._watchdog.calls + 1, joining))
+            if text is not None:
+                self._watchdog.report(joining, text)
+
+    def raise_reports(self) -> None:
+        """Raise, once, what other ranks reported about the collectives made so far."""
+        if self.size == 1 or not self._watchdog.reports:
+            return
+        reports, messages = self._watchdog.reports, []
+        for report in [each for each in reports[:] if each.call <= self._watchdog.calls]:
+            reports.remove(report)
+            if (report.call, report.joined) not in self._own_errors:
+                what = "failed in" if report.joined else "did not join, and may be a call past,"
+                messages.append(f"rank {report.rank} {what} call {report.call}: {report.text}")
+        if messages:
+            raise PeerError("; ".join(messages))
+
+    def check_alive(self) -> None:
+        """Raise if the group is closed or lost."""
+        if self._closed:
+            raise CommError("the group is closed")
+        if self.size > 1 and self._watchdog.failure is not None:
+            raise CommError(self._watchdog.failure)
+
+    def check(self) -> None:
+        """Raise if the group is lost, or another rank reported an error. Never waits."""
+        self.check_alive()
+        self.raise_reports()
+
+    def close(self) -> None:
+        """Free what this object created. Safe to repeat, after a failure, and with graphs alive."""
+        if self._closed:
+            return
+        self._closed = True
+        if self.size > 1:
+            drained = self._drain()
+            self._watchdog.stop()
+            self._routes.close(drained)
+        self._control.close()
+
+    def __enter__(self) -> "Broadcaster":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _count_call(self) -> None:
+        self.check_alive()
+        self._watchdog.calls += 1
+
+    def _begin(self, tensor: Tensor) -> tuple[Transport, Any]:
+        """The transport for `tensor`, and what to mark afterwards, if anything."""
+        if tensor.is_cpu:
+            route = self._routes.host, None
+        elif tensor.device != self.device:
+            raise SetupError(f"the tensor is on {tensor.device}, but the group is on {self.device}")
+        elif _capturing():
+            route = self._routes.for_capture(), None
+        else:
+            self._count_call()
+            return self._routes.eager, self._watchdog.progress
+        self._count_call()
+        return route
+
+    def _drain(self) -> bool:
+        """Wait for the current stream, for as long as the watchdog has hope."""
+        if self.device.type != "cuda":
+            return True
+        if _capturing():
+            return False
+        deadline = time.monotonic() + 2 * self._timeout
+        try:
+            self.watch()
+            while not torch.cuda.current_stream(self.device).query():
+                if self._watchdog.failure is not None or time.monotonic() > deadline:
+                    return False
+                time.sleep(0.002)
+        except RuntimeError:  # the device has failed, which its next use will say
+            return False
+        return True
+
+
+def _capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """gloo and NCCL each refuse some dtypes; neither refuses bytes."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _resolve(device: torch.device | str | None, process_group: Any) -> torch.device:
+    if device is None:
+        nccl = process_group is not None and backend_for(process_group, "cuda") == "nccl"
+        device = "cuda" if nccl else "cpu"
+    device = torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise SetupError(f"device must be the CPU or a CUDA device that exists, got {device}")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())

@@ -1,0 +1,32 @@
+"""Whether work queued on a GPU is getting done, seen from another thread without waiting."""
+
+import time
+
+import torch
+
+
+class StreamProgress:
+    """The caller marks its stream after each collective; the watchdog times one mark at a time.
+
+    There are two events. While the watchdog times one, the caller records over the other, so a
+    mark costs one record and a busy stream is not taken for a stuck one.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._open, self._timed = torch.Event(device), torch.Event(device)
+        self._marks = self._marks_taken = 0
+        self._since: float | None = None
+
+    def mark(self) -> None:
+        self._open.record()
+        self._marks += 1
+
+    def waited(self) -> float:
+        """For how many seconds the timed mark has not been reached."""
+        if self._since is not None and self._timed.query():
+            self._since = None
+        if self._since is None and self._marks != self._marks_taken:
+            self._marks_taken = self._marks
+            self._open, self._timed = self._timed, self._open
+            self._since = time.monotonic()
+        return 0.0 if self._since is None else time.monotonic() - self._since

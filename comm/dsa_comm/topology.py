@@ -1,0 +1,71 @@
+"""Which ranks form a group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dsa_comm.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Topology:
+    """`dp` groups, each a run of neighbouring ranks led by its first.
+
+    `world_size` is `tp` (data-parallel attention inside one tensor-parallel group, so `dp` must
+    divide `tp`) or `tp * dp` (`dp` replicas).
+    """
+
+    world_size: int
+    tp: int
+    dp: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("tp", "dp", "world_size"):
+            value = getattr(self, name)
+            if type(value) is not int or value < 1:
+                raise SetupError(f"{name} must be an int of at least 1, got {value!r}")
+        tp, dp = self.tp, self.dp
+        fitting = sorted({tp, tp * dp} if tp % dp == 0 else {tp * dp})
+        if self.world_size not in fitting:
+            why = f", since dp={dp} does not divide tp" if self.world_size == tp else ""
+            raise SetupError(
+                f"a world size of {self.world_size} does not fit tp={tp} and dp={dp}{why}: "
+                f"start {' or '.join(map(str, fitting))} rank{'s' if tp * dp > 1 else ''}, "
+                "or change tp and dp"
+            )
+
+    @property
+    def group_size(self) -> int:
+        return self.world_size // self.dp
+
+    @property
+    def groups(self) -> tuple[tuple[int, ...], ...]:
+        """The global ranks of each group."""
+        size = self.group_size
+        return tuple(tuple(range(first, first + size)) for first in range(0, self.world_size, size))
+
+    def group_of(self, rank: int) -> int:
+        """The index of the group that holds a global rank."""
+        if not 0 <= rank < self.world_size:
+            raise SetupError(f"rank must be from 0 to {self.world_size - 1}, got {rank}")
+        return rank // self.group_size
+
+    def leader_of(self, group_index: int) -> int:
+        """The global rank that leads a group."""
+        if not 0 <= group_index < self.dp:
+            raise SetupError(f"group must be from 0 to {self.dp - 1}, got {group_index}")
+        return group_index * self.group_size
+
+    def describe(self) -> str:
+        """The groups as `[0,1] [2,3]` or `[0..3] [4..7]`."""
+        return " ".join(map(describe_group, self.groups))
+
+
+def describe_group(ranks: Sequence[int]) -> str:
+    if len(ranks) > 2 and list(ranks) == list(range(ranks[0], ranks[-1] + 1)):
+        return f"[{ranks[0]}..{ranks[-1]}]"
+    return f"[{','.join(map(str, ranks))}]"
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """`rank 2` or `ranks 2, 3`, for messages."""
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"

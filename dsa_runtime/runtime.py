@@ -1,0 +1,292 @@
+"""`TopKRuntime`: one selection, held by every rank of a group."""
+
+import dataclasses
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_comm import CommError
+from dsa_comm.agreement import Audit
+from dsa_comm.topology import describe_group
+from dsa_runtime.config import RuntimeConfig
+from dsa_runtime.errors import ArgumentError, ConfigError
+from dsa_runtime.sync.context_parallel import ContextParallel
+from dsa_runtime.sync.errors import translate
+from dsa_runtime.sync.lockstep import Lockstep, result_shape
+from dsa_runtime.sync.modes import MODES, Replicated
+from dsa_runtime.sync.startup import Startup
+from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.mapping import map_positions
+from dsa_runtime.topk.registry import create_backend
+from dsa_runtime.topk.request import UNMAPPED, Mapping, Selection, check_integer, prepare_output
+
+PHASES = ("prefill", "decode", "speculative")
+
+
+class TopKRuntime:
+    """Selects once for a group of ranks, so that all of them hold the same indices.
+
+    Creating it and its selecting, broadcasting and auditing methods are collectives: the ranks of
+    a group call them in the same order, from one thread at a time.
+
+    Args:
+        config: the settings. None: the defaults.
+        group: a `ProcessGroup`, an engine's coordinator or another runtime's `group`; only its
+            members take part, and it is never destroyed. None: split torchrun's job by `config.tp`
+            and `config.dp`, starting torch.distributed on gloo if need be; outside torchrun, a
+            group of one.
+        relay_errors: an error that spoils the other ranks' results raises `PeerError` on them.
+            Pass False only if you tell them yourself: they then just get rows of -1.
+    """
+
+    def __init__(
+        self, config: RuntimeConfig | None = None, group: Any = None, *, relay_errors: bool = True
+    ) -> None:
+        self.config = config = RuntimeConfig() if config is None else config
+        if not isinstance(config, RuntimeConfig):
+            raise ConfigError(f"config must be a RuntimeConfig, got {type(config).__name__}")
+        if config.sync not in MODES:
+            raise ConfigError(f"sync must be one of {', '.join(MODES)}, got {config.sync!r}")
+        with ExitStack() as cleanup:
+            startup = Startup(config, self._create_backends, cleanup)
+            try:
+                placement = startup.form_groups() if group is None else startup.adopt(group)
+            except CommError as error:
+                raise translate(error) from error
+            self._cleanup = cleanup.pop_all()
+        self.topology, self.group_index, self.group, self._shares_gpu = placement
+        self.rank_in_group = self.group.rank_in_group
+        self.rank = self.group.ranks[self.rank_in_group]
+        self.is_leader = self.rank_in_group == 0
+        self.device = self.group.device
+        self._embedded, self._closed = group is not None, False
+        self._backends = startup.prepared
+        self._named_backends: dict[str, Backend] = {}
+        self._mode = (MODES[config.sync] if self.group.size > 1 else Replicated)(self.group)
+        self._lockstep = Lockstep(self.group, config.check_calls, relay_errors)
+        self._audit = Audit(self.group) if config.audit or config.audit_every else None
+        self._eager_calls = 0
+        # Indices that leave this rank, by the wire or in a digest, must mean the same on all.
+        stay_here = self.group.size == 1 or not (self._mode.has_traffic or self._audit)
+        self._fused = config.shared_page_table or stay_here
+
+    @property
+    def needs_scores(self) -> bool:
+        """Whether this rank reads scores: all do but the followers under `broadcast`."""
+        return self._mode.needs_scores
+
+    def own_rows(self, rows: int) -> slice:
+        """The rows, of a batch of `rows`, whose scores this rank reads."""
+        check_integer("rows", rows, 0, 2**31 - 1)
+        return self._mode.own_rows(rows)
+
+    def select(
+        self,
+        scores: Tensor | None,
+        lengths: Tensor | None,
+        k: int,
+        *,
+        rows: int | None = None,
+        phase: str | None = None,
+        row_starts: Tensor | None = None,
+        tie_break: str | None = None,
+        backend: str | Backend | None = None,
+        out: Tensor | None = None,
+        keep_first: int = 0,
+        keep_last: int = 0,
+        page_table: Tensor | None = None,
+        page_size: int = 64,
+        table_rows: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> Tensor:
+        """`select_topk` for the whole group, mapped with this rank's own table or offsets.
+
+        With `rows`, the size of the whole batch, `scores` may hold just `own_rows(rows)`, or be
+        None if there are none. The other tensors always cover the whole batch. `phase`
+        ("prefill", "decode" or "speculative") picks that phase's backend.
+        """
+        mapping = UNMAPPED
+        if page_table is not None or offsets is not None or table_rows is not None:
+            mapping = Mapping(page_table, page_size, table_rows, offsets)
+        mode, lockstep, shape = self._mode, self._lockstep, None
+        try:
+            self._check_open()
+            try:
+                shape = result_shape(scores, lengths, k, rows, out)
+                out = prepare_output(out, *shape, self.device)
+                given: Any = scores  # the mode decides whether None will do
+                request = Selection(
+                    given, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
+                )
+                part = mode.compute(self._backend(phase, backend), request, self._fused, out)
+            except Exception as error:
+                if not lockstep.compare("select", error) and mode.has_traffic:
+                    lockstep.recover(error, mode, shape, contributes=mode.needs_scores)
+                raise
+            if lockstep.check_calls:
+                lockstep.compare(f"select(rows={shape[0]}, k={k})")
+            mode.share(part, out)
+            return self._finish(out, UNMAPPED if self._fused else mapping)
+        except CommError as error:
+            raise translate(error) from error
+
+    def select_context_parallel(
+        self,
+        scores: Tensor,
+        lengths: Tensor,
+        k: int,
+        *,
+        first_column: int | None = None,
+        interleave: int | None = None,
+        phase: str | None = None,
+        row_starts: Tensor | None = None,
+        tie_break: str | None = None,
+        out: Tensor | None = None,
+        keep_first: int = 0,
+        keep_last: int = 0,
+        page_table: Tensor | None = None,
+        page_size: int = 64,
+        table_rows: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> Tensor:
+        """Select over whole rows when `scores` is this rank's slice of their columns.
+
+        Pass `first_column` if the slice is one run that starts there, or `interleave` if blocks of
+        that many columns are dealt out to the ranks in turn. Everything else, the result included,
+        refers to the whole row and is as in `select`. The sync mode plays no part.
+        """
+        mapping = Mapping(page_table, page_size, table_rows, offsets)
+        request = Selection(
+            scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
+        )
+        step, shape = ContextParallel(self.group, request, first_column, interleave), None
+        name = "select_context_parallel"
+        try:
+            self._check_open()
+            try:
+                shape = result_shape(scores, lengths, k, None, out)
+                out = prepare_output(out, *shape, self.device)
+                part = step.compute(self._backend(phase, None))
+            except Exception as error:
+                if not self._lockstep.compare(name, error):
+                    self._lockstep.recover(error, step, shape, contributes=True)
+                raise
+            self._lockstep.compare(
+                f"{name}(rows={shape[0]}, k={k}, interleave={interleave}, "
+                f"tie_break={tie_break or 'small'}, keep=({keep_first}, {keep_last}))"
+            )
+            step.share(part, out)
+            return self._finish(out, mapping)
+        except CommError as error:
+            raise translate(error) from error
+
+    def broadcast(self, indices: Tensor) -> Tensor:
+        """Overwrite `indices` with the leader's, in place and in any sync mode, and return it."""
+        lockstep = self._lockstep
+        try:
+            self._check_open()
+            if not isinstance(indices, Tensor) or not (
+                indices.is_cpu or indices.device == self.device
+            ):
+                got = indices.device if isinstance(indices, Tensor) else type(indices).__name__
+                error = ArgumentError(f"indices must be a tensor on {self.device}, got {got}")
+                if not lockstep.compare("broadcast", error):
+                    lockstep.skip(error)
+                raise error
+            if lockstep.check_calls:
+                kind = f"{indices.dtype} on {indices.device.type}"
+                lockstep.compare(f"broadcast(shape={list(indices.shape)}, {kind})")
+            self.group.broadcast(indices)
+            self.group.raise_reports()
+        except CommError as failure:
+            raise translate(failure) from failure
+        return indices
+
+    def audit(self) -> int:
+        """Compare the group's selections since the last audit, replays included; return how many.
+
+        Waits for the current stream. Raises `DivergenceError` on every rank if they differ.
+        """
+        if self._audit is None:
+            raise ConfigError("audit() needs a runtime with RuntimeConfig(audit=True)")
+        if self._lockstep.capturing():
+            raise ConfigError("audit() reads from the GPU, so call it outside the capture")
+        try:
+            self._check_open()
+            return self._audit.compare()
+        except CommError as error:
+            raise translate(error) from error
+
+    def watch(self) -> None:
+        """Call after a graph replay to put it under the timeout, as eager calls always are."""
+        self.group.watch()
+
+    def check(self) -> None:
+        """Raise `GroupError` if the group is lost or another rank's call failed. Never waits."""
+        try:
+            self._check_open()
+            self.group.raise_reports()
+        except CommError as error:
+            raise translate(error) from error
+
+    def describe(self) -> str:
+        """The device, the groups, the sync mode, and the transport with the reason for it."""
+        device = str(self.device)
+        if self.device.type == "cuda":
+            sharing = ", shared between ranks" if self._shares_gpu else ""
+            device += f" ({torch.cuda.get_device_name(self.device)}{sharing})"
+        elif self.config.device == "auto":
+            device += " (no GPU found)"
+        groups = describe_group(self.group.ranks) if self._embedded else self.topology.describe()
+        return (
+            f"device {device}; groups {groups}; backend {self.config.backend}; "
+            f"sync {self.config.sync}\ntransport {self.group.describe()}"
+        )
+
+    def close(self) -> None:
+        """Free what this runtime created, and nothing else. Safe to repeat."""
+        self._closed = True
+        self._cleanup.close()
+
+    def __enter__(self) -> "TopKRuntime":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _create_backends(self, device: torch.device) -> dict[str | None, Backend]:
+        return dict.fromkeys((None, *PHASES), create_backend(self.config.backend, self.config))
+
+    def _backend(self, phase: str | None, override: str | Backend | None) -> Backend:
+        if phase not in self._backends:
+            raise ArgumentError(f"phase must be one of {', '.join(PHASES)} or None, got {phase!r}")
+        if override is None:
+            return self._backends[phase]
+        if isinstance(override, Backend):
+            return override
+        if override not in self._named_backends:
+            config = dataclasses.replace(self.config, backend=override)
+            self._named_backends[override] = create_backend(override, config)
+        return self._named_backends[override]
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CommError("the runtime is closed")
+        self.group.check_alive()
+
+    def _finish(self, out: Tensor, mapping: Mapping) -> Tensor:
+        if self._audit is not None:
+            self._audit.record(out)
+        if mapping is not UNMAPPED:
+            map_positions(out, mapping, self.config.kernels)
+        self.group.raise_reports()
+        if self.config.audit_every and not self._lockstep.capturing():
+            self._eager_calls += 1
+            if self._eager_calls % self.config.audit_every == 0:
+                self.audit()
+        return out

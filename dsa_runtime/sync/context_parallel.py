@@ -1,0 +1,141 @@
+"""Selection when each rank holds a slice of every row's keys.
+
+A key among the best k of a row is among the best k of its own slice, so the ranks' local
+selections hold the answer. Each candidate travels as one int64, its score's order-preserving key
+above its position in the whole row. Those are unique and rank as the contract does, so the best k
+of them are the selection over the whole row, ties included.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_comm import Broadcaster
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.cpu import ordered_keys
+from dsa_runtime.topk.request import (
+    MAX_COLUMNS,
+    Selection,
+    check_host_mapping,
+    check_integer,
+    check_selection,
+)
+from dsa_runtime.topk.select import run_selection
+
+_NO_CANDIDATE = -(2**63)
+_LAST_POSITION = 2**31 - 1
+
+
+class KeySlice(NamedTuple):
+    """Runs of `run` columns of the whole row, the first at `first` and then one every `period`."""
+
+    first: int
+    run: int
+    period: int
+
+    def count_before(self, columns: Tensor) -> Tensor:
+        """How many of this rank's columns lie before each of `columns` of the whole row."""
+        past = (columns - self.first).clamp_(min=0)
+        return past // self.period * self.run + (past % self.period).clamp_(max=self.run)
+
+    def whole_columns(self, local: Tensor) -> Tensor:
+        return local // self.run * self.period + local % self.run + self.first
+
+
+class ContextParallel:
+    """One call's two steps, as a `SyncMode` has them."""
+
+    def __init__(
+        self,
+        group: Broadcaster,
+        request: Selection,
+        first_column: int | None,
+        interleave: int | None,
+    ) -> None:
+        self._group, self._request = group, request
+        self._first_column, self._interleave = first_column, interleave
+
+    def blank(self, rows: int, k: int) -> Tensor:
+        return torch.full((rows, k), _NO_CANDIDATE, dtype=torch.int64, device=self._group.device)
+
+    def compute(self, backend: Backend) -> Tensor:
+        """This rank's `[rows, k]` candidates. Forced positions need no score, so are not here."""
+        request = self._request
+        scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping = request
+        check_selection(request)
+        if lengths is None:
+            raise ArgumentError("lengths is needed: a slice does not tell where the whole row ends")
+        if scores.device != self._group.device:
+            raise ArgumentError(
+                f"scores is on {scores.device}, but the runtime is on {self._group.device}"
+            )
+        rows, cols = scores.shape
+        held = self._key_slice(cols)
+        starts = torch.zeros_like(lengths).long() if row_starts is None else row_starts.long()
+        if scores.is_cpu:
+            self._check_windows(held, starts, lengths)
+            check_host_mapping(mapping, lengths)
+        free = k - keep_first - keep_last
+        candidates = self.blank(rows, k)
+        if not (rows and cols and free):
+            return candidates
+        begin = held.count_before(starts + keep_first).clamp_(max=cols)
+        end = held.count_before(starts + lengths - keep_last).clamp_(max=cols)
+        found = run_selection(backend, Selection(scores, end - begin, free, begin, tie_break))
+        local = (found + begin[:, None]).clamp_(0, cols - 1)
+        keys = ordered_keys(scores.detach().gather(1, local)).long()
+        positions = held.whole_columns(local) - starts[:, None]
+        items = keys.bitwise_left_shift_(32).bitwise_or_(self._preference(positions))
+        candidates[:, :free] = items.masked_fill_(found < 0, _NO_CANDIDATE)
+        return candidates
+
+    def share(self, part: Tensor, out: Tensor | None) -> None:
+        gathered = self._group.all_gather(part)
+        _, lengths, k, _, _, keep_first, keep_last, _ = self._request
+        if out is None or lengths is None or not len(out):
+            return
+        free = k - keep_first - keep_last
+        items = gathered[:, :, :free].transpose(0, 1).flatten(1).topk(free, sorted=False).values
+        positions = self._preference(items & _LAST_POSITION)
+        positions.masked_fill_(items == _NO_CANDIDATE, _LAST_POSITION)
+        if free < k:
+            length = lengths.long()[:, None]
+            head = torch.arange(keep_first, device=out.device)
+            tail = length - 1 - torch.arange(keep_last, device=out.device)
+            head = torch.where(head < length, head, _LAST_POSITION)
+            tail.masked_fill_(tail < keep_first, _LAST_POSITION)
+            positions = torch.cat([head, positions, tail], dim=1)
+        ascending = positions.int().sort().values
+        out.copy_(ascending.masked_fill_(ascending == _LAST_POSITION, -1))
+
+    def _preference(self, positions: Tensor) -> Tensor:
+        """Larger wins a tie. Its own inverse."""
+        return positions if self._request.tie_break == "large" else _LAST_POSITION - positions
+
+    def _key_slice(self, cols: int) -> KeySlice:
+        first, block = self._first_column, self._interleave
+        if first is not None and block is None:
+            check_integer("first_column", first, 0, _LAST_POSITION - 1 - cols)
+            return KeySlice(first, max(cols, 1), 2**62)
+        if block is not None and first is None:
+            check_integer("interleave", block, 1, MAX_COLUMNS)
+            return KeySlice(self._group.rank_in_group * block, block, self._group.size * block)
+        raise ArgumentError(
+            "pass either first_column (a contiguous slice) or interleave (blocks dealt out in "
+            f"turn), got first_column={first!r} and interleave={block!r}"
+        )
+
+    def _check_windows(self, held: KeySlice, starts: Tensor, lengths: Tensor) -> None:
+        live, cols = lengths > 0, self._request.scores.shape[1]
+        for row in (live & (starts < 0)).nonzero().flatten()[:1].tolist():
+            raise ArgumentError(f"row_starts[{row}] = {int(starts[row])} is negative")
+        # Only the last contiguous slice could tell, and a rank does not know that it is the last.
+        if self._interleave is not None:
+            needed = held.count_before(starts + lengths)
+            for row in (live & (needed > cols)).nonzero().flatten()[:1].tolist():
+                raise ArgumentError(
+                    f"lengths[{row}] = {int(lengths[row])} from column {int(starts[row])} gives "
+                    f"this rank {int(needed[row])} keys, but scores has {cols} columns"
+                )
