@@ -1,17 +1,21 @@
 """Exact, repeatable top-k for DeepSeek Sparse Attention, on every rank of a group."""
 
+from dsa_runtime.client import Client
 from dsa_runtime.config import RuntimeConfig
 from dsa_runtime.errors import DSAError
 from dsa_runtime.runtime import TopKRuntime
+from dsa_runtime.service.refusal import ServiceError
 from dsa_runtime.sync.errors import DivergenceError, PeerError
 from dsa_runtime.topk.select import select_topk
 from dsa_runtime.version import __version__
 
 __all__ = [
+    "Client",
     "DSAError",
     "DivergenceError",
     "PeerError",
     "RuntimeConfig",
+    "ServiceError",
     "TopKRuntime",
     "__version__",
     "select_topk",

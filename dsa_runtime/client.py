@@ -1,0 +1,191 @@
+"""`Client`: the service, from Python."""
+
+import contextlib
+import http.client
+import json
+import threading
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
+from dsa_runtime.service.protocol import JSON_LENGTH_HEADER, OUTPUT
+from dsa_runtime.service.refusal import ServiceError
+from dsa_runtime.service.tensors import DATATYPES, from_bytes, to_bytes
+
+# A smaller body is joined and sent in one write.
+_JOIN_BYTES = 1 << 18
+
+
+class Client:
+    """Speaks to `dsa_runtime.serve`. Threads may share one; each call takes its own connection.
+
+    Args:
+        url: where the server said it is ready.
+        api_key: the server's key, if it has one.
+        timeout: seconds that the server may stay silent.
+
+    A request that the server refuses or fails raises `ServiceError`, with its HTTP `status`.
+    """
+
+    def __init__(
+        self, url: str = "http://127.0.0.1:8000", api_key: str | None = None, timeout: float = 120.0
+    ) -> None:
+        try:
+            parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+            self._port = parts.port
+        except ValueError as error:
+            raise ConfigError(f"url {url!r} is not valid: {error}") from None
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ConfigError(f"url must look like http://127.0.0.1:8000, got {url!r}")
+        self.url = url
+        self._host, self._prefix = parts.hostname, parts.path.rstrip("/")
+        self._secure = parts.scheme == "https"
+        self._timeout = timeout
+        self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        self._idle: list[http.client.HTTPConnection] = []
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections that are kept open. A later call opens new ones."""
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
+
+    def ready(self) -> bool:
+        """Whether the server is up and every group is warm and answering."""
+        try:
+            self._request("GET", "/v2/health/ready", [], {})
+        except ServiceError as error:
+            if error.status in (None, 503):
+                return False
+            raise
+        return True
+
+    def topk(
+        self,
+        scores: Tensor,
+        lengths: Tensor | None,
+        k: int,
+        row_starts: Tensor | None = None,
+        tie_break: str | None = None,
+        *,
+        keep_first: int = 0,
+        keep_last: int = 0,
+        page_table: Tensor | None = None,
+        page_size: int = 64,
+        table_rows: Tensor | None = None,
+        offsets: Tensor | None = None,
+        group: int | None = None,
+        verify: bool = False,
+    ) -> Tensor:
+        """`select_topk` on the server. Returns int32 `[rows, k]` on the CPU.
+
+        Tensors may be on any device, or be arrays or lists.
+
+        Args:
+            group: the data-parallel group to use. None: the least loaded.
+            verify: have the group's ranks compare their indices; `GroupError` if they differ.
+        """
+        inputs = {"scores": scores, "lengths": lengths, "row_starts": row_starts}
+        inputs |= {"page_table": page_table, "table_rows": table_rows, "offsets": offsets}
+        parameters = {"k": k, "tie_break": tie_break, "group": group, "verify": verify}
+        parameters |= {"keep_first": keep_first, "keep_last": keep_last, "page_size": page_size}
+        return self._infer("topk", inputs, parameters)
+
+    def _infer(self, model: str, inputs: dict[str, Any], parameters: dict[str, Any]) -> Tensor:
+        parts = encode_request(inputs, parameters)
+        headers = {JSON_LENGTH_HEADER: str(len(parts[0]))}
+        response, body = self._request("POST", f"/v2/models/{model}/infer", parts, headers)
+        try:
+            split = int(response.getheader(JSON_LENGTH_HEADER, ""))
+            document = json.loads(body[:split])
+            output, served = document["outputs"][0], document["parameters"]
+            data = np.frombuffer(body, np.uint8, offset=split)
+            indices = from_bytes(OUTPUT, output["datatype"], output["shape"], data)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ServiceError(f"{self.url} did not answer as dsa-runtime does", 200) from error
+        if served.get("ranks_agree") is False:
+            raise GroupError(f"the ranks of group {served['group']} hold different indices")
+        return indices
+
+    def _request(
+        self, method: str, path: str, parts: list[Any], headers: dict[str, str]
+    ) -> tuple[http.client.HTTPResponse, bytes]:
+        size = sum(map(len, parts))
+        headers = {**self._headers, **headers, "Content-Length": str(size)}
+        payload = b"".join(parts) if size < _JOIN_BYTES else parts
+        while True:
+            connection, reused = self._connection()
+            try:
+                # A server that refuses early may hang up; its answer still says why.
+                with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                    connection.request(method, self._prefix + path, payload, headers)
+                response = connection.getresponse()
+                body = response.read()
+                break
+            except (OSError, http.client.HTTPException) as error:
+                connection.close()
+                # A kept connection may have been closed since. Every request is safe to repeat.
+                if not reused or isinstance(error, TimeoutError):
+                    raise ServiceError(f"no answer from {self.url}: {error}", None) from error
+        with self._lock:
+            self._idle.append(connection)
+        if response.status != 200:
+            raise _refusal(response, body)
+        return response, body
+
+    def _connection(self) -> tuple[http.client.HTTPConnection, bool]:
+        with self._lock:
+            if self._idle:
+                return self._idle.pop(), True
+        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+        return kind(self._host, self._port, timeout=self._timeout), False
+
+
+def encode_request(inputs: dict[str, Any], parameters: dict[str, Any]) -> list[Any]:
+    """A binary request's JSON, then each input's bytes. What is None is left out."""
+    entries, parts = [], []
+    for name, values in inputs.items():
+        if values is not None:
+            tensor = _on_host(name, values)
+            parts.append(to_bytes(tensor).data)
+            entry = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
+            entries.append({**entry, "parameters": {"binary_data_size": len(parts[-1])}})
+    given = {name: value for name, value in parameters.items() if value is not None}
+    document = {"inputs": entries, "parameters": {**given, "binary_data_output": True}}
+    return [json.dumps(document, default=_plain).encode(), *parts]
+
+
+def _on_host(name: str, values: Any) -> Tensor:
+    try:
+        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} must be a tensor, or numbers that form one: {error}") from None
+    if tensor.dtype not in DATATYPES:
+        raise ArgumentError(f"{name} has dtype {tensor.dtype}, which the service does not take")
+    return tensor.detach().cpu()
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic) or (isinstance(value, Tensor) and value.numel() == 1):
+        return value.item()
+    raise ArgumentError(f"a parameter must be a number, string or boolean, got {value!r}")
+
+
+def _refusal(response: http.client.HTTPResponse, body: bytes) -> ServiceError:
+    try:
+        message = str(json.loads(body)["error"])
+    except (ValueError, LookupError, TypeError):  # a proxy's page, or another server's
+        message = f"{response.status} {response.reason}: {body[:200].decode(errors='replace')}"
+    wait = response.getheader("Retry-After", "")
+    return ServiceError(message, response.status, int(wait) if wait.isdecimal() else None)

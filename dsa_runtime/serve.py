@@ -1,0 +1,79 @@
+"""Serve top-k over HTTP: `torchrun --nproc-per-node 4 -m dsa_runtime.serve --tp 4 --dp 2`."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+
+from dsa_runtime.config import RuntimeConfig
+from dsa_runtime.errors import DSAError
+from dsa_runtime.runtime import TopKRuntime
+from dsa_runtime.service.config import add_service_arguments, service_config
+from dsa_runtime.service.lifetime import end_with_launcher, exit_now
+from dsa_runtime.service.server import run_rank
+
+# Shorter than the library's default: an operator wants a frozen job restarted soon.
+_TIMEOUT_SECONDS = 60.0
+
+_log = logging.getLogger("dsa_runtime.serve")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("dsa_runtime.serve", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--tp", type=int, default=1)
+    parser.add_argument("--dp", type=int, default=1)
+    parser.add_argument("--dsa-topk-backend", default="native")
+    parser.add_argument("--sync", default="broadcast")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--timeout", type=float, default=_TIMEOUT_SECONDS)
+    add_service_arguments(parser)
+    parser.add_argument(
+        "--log-level",
+        type=str.lower,
+        choices=("debug", "info", "warning", "error"),
+        default="info",
+        help="least severe message to print (default: %(default)s)",
+    )
+    return parser
+
+
+def _start_logging(level: str, rank: int | None) -> None:
+    who = "" if rank is None else f" rank {rank}"
+    logging.basicConfig(
+        format=f"%(asctime)s{who} %(levelname)s %(message)s", level=level.upper(), force=True
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run this rank of the service. Returns the exit status."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it serves, a rank has nothing to finish
+    end_with_launcher()
+    flags = _parser().parse_args(arguments)
+    _start_logging(flags.log_level, None)
+    try:
+        service = service_config(flags, None)
+        config = RuntimeConfig(
+            flags.tp,
+            flags.dp,
+            flags.dsa_topk_backend,
+            flags.sync,
+            flags.device,
+            timeout=flags.timeout,
+        )
+        runtime = TopKRuntime(config, relay_errors=False)
+    except DSAError as error:
+        _log.error("%s", error)
+        return 1
+    _start_logging(flags.log_level, runtime.rank)
+    try:
+        status = run_rank(runtime, service)
+    except Exception as error:
+        _log.error("%s; stopping", error, exc_info=not isinstance(error, DSAError))
+        exit_now(1)
+    runtime.close()
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

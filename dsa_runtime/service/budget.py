@@ -1,0 +1,49 @@
+"""The memory that open requests hold between them. Used on the event loop only."""
+
+from dsa_runtime.service.config import MIB
+from dsa_runtime.service.refusal import too_large, unavailable
+
+
+class Budget:
+    """A number of bytes that requests draw on."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+
+
+class Claim:
+    """One request's share of a `Budget`. As a context manager it gives the share back."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._held = 0
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release(self._held)
+
+    def check(self, size: int) -> None:
+        """Refuse the request if `size` more bytes would not fit now."""
+        budget = self._budget
+        if self._held + size > budget.limit:
+            raise too_large(
+                f"this request needs {(self._held + size) / MIB:.1f} MiB, and the server allows "
+                f"{budget.limit // MIB} MiB (--max-queued-mb); split it, or send binary data"
+            )
+        if budget.used + size > budget.limit:
+            raise unavailable(
+                f"the queue is full: open requests hold {budget.used / MIB:.1f} of "
+                f"{budget.limit // MIB} MiB (--max-queued-mb); try again"
+            )
+
+    def take(self, size: int) -> None:
+        self.check(size)
+        self._held += size
+        self._budget.used += size
+
+    def release(self, size: int) -> None:
+        self._held -= size
+        self._budget.used -= size

@@ -1,0 +1,103 @@
+"""What rank 0 and a group's ranks say to each other, point to point over gloo.
+
+A message is a frame of fixed size that holds its JSON, then the JSON's overflow if there is any,
+then the bytes of each tensor that the JSON describes. Nothing is pickled.
+"""
+
+import json
+import struct
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dsa_runtime.errors import GroupError
+from dsa_runtime.service.tensors import DATATYPES, to_bytes
+
+RUN, IDLE, STOP = "run", "idle", "stop"
+DONE, REFUSED, SKIPPED, BROKEN = "done", "refused", "skipped", "broken"
+
+_FRAME_BYTES = 4096
+_LENGTH = struct.Struct("<Q")
+_DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+
+
+@dataclass(slots=True)
+class Message:
+    """A command (RUN, IDLE or STOP) or a rank's reply to one.
+
+    A reply is DONE; REFUSED, when the command failed and the rank can go on; SKIPPED, when
+    another rank refused; or BROKEN, when the rank cannot go on.
+    """
+
+    kind: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Channel:
+    """Joins rank 0 with one group's ranks. Every rank of the job creates every channel."""
+
+    def __init__(self, members: tuple[int, ...], timeout: float) -> None:
+        self._ranks = sorted({0, *members})
+        self._timeout = timeout
+        self._group: Any = None
+        if len(self._ranks) > 1:
+            self._group = dist.new_group(self._ranks, timedelta(seconds=timeout), backend="gloo")
+
+    def send(self, rank: int, message: Message) -> None:
+        layout = [(name, DATATYPES[t.dtype], t.shape) for name, t in message.tensors.items()]
+        text = json.dumps([message.kind, message.fields, layout]).encode()
+        head = bytearray((_LENGTH.pack(len(text)) + text).ljust(_FRAME_BYTES))
+        framed = torch.frombuffer(head, dtype=torch.uint8)
+        parts = [framed[:_FRAME_BYTES], framed[_FRAME_BYTES:]]
+        parts += [torch.from_numpy(to_bytes(tensor)) for tensor in message.tensors.values()]
+        self._transfer(self._group.send, rank, parts, first_tag=0)
+
+    def receive(self, rank: int) -> Message:
+        frame = torch.empty(_FRAME_BYTES, dtype=torch.uint8)
+        self._transfer(self._group.recv, rank, [frame], first_tag=0)
+        head = frame.numpy().tobytes()
+        end = _LENGTH.size + _LENGTH.unpack_from(head)[0]
+        if end > _FRAME_BYTES:
+            overflow = torch.empty(end - _FRAME_BYTES, dtype=torch.uint8)
+            self._transfer(self._group.recv, rank, [overflow], first_tag=1)
+            head += overflow.numpy().tobytes()
+        kind, fields, layout = json.loads(head[_LENGTH.size : end])
+        tensors = {name: torch.empty(shape, dtype=_DTYPES[kind]) for name, kind, shape in layout}
+        parts = [torch.from_numpy(to_bytes(tensor)) for tensor in tensors.values()]
+        self._transfer(self._group.recv, rank, parts, first_tag=2)
+        return Message(kind, fields, tensors)
+
+    def _transfer(self, start: Any, rank: int, parts: list[Tensor], first_tag: int) -> None:
+        peer = self._ranks.index(rank)
+        try:
+            numbered = enumerate(parts, first_tag)
+            for work in [start([part], peer, tag) for tag, part in numbered if part.numel()]:
+                work.wait()
+        except RuntimeError as error:
+            silent = "timed out" in str(error).lower()
+            state = f"has not answered for {self._timeout:g} s" if silent else "is gone"
+            raise GroupError(f"rank {rank} {state}") from error
+
+
+class Vote:
+    """Lets a group's ranks agree before a collective. Every rank of the job creates every vote."""
+
+    def __init__(self, members: tuple[int, ...], timeout: float) -> None:
+        self._group: Any = None
+        if len(members) > 1:
+            self._group = dist.new_group(list(members), timedelta(seconds=timeout), backend="gloo")
+
+    def unanimous(self, willing: bool) -> bool:
+        if self._group is None:
+            return willing
+        objections = torch.tensor([not willing], dtype=torch.int32)
+        try:
+            dist.all_reduce(objections, group=self._group)
+        except RuntimeError as error:
+            raise GroupError(f"a rank of the group is gone or frozen ({error})") from error
+        return not objections.item()

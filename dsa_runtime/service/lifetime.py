@@ -1,0 +1,77 @@
+"""How a rank's process ends: on a signal, with its launcher, or when it freezes."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch.distributed as dist
+
+_PR_SET_PDEATHSIG = 1
+_CLOCK_MONOTONIC = 1
+_SIGEV_SIGNAL = 0
+
+
+class _SignalEvent(ctypes.Structure):
+    _fields_ = (
+        ("value", ctypes.c_void_p),
+        ("signal", ctypes.c_int),
+        ("notify", ctypes.c_int),
+        ("unused", ctypes.c_byte * 48),
+    )
+
+
+def end_with_launcher() -> None:
+    """On Linux, have SIGTERM sent to this rank when its torchrun dies, even of SIGKILL."""
+    if sys.platform == "linux" and dist.is_torchelastic_launched():
+        _checked(ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM))
+
+
+def exit_now(status: int) -> NoReturn:
+    """Leave without tearing down groups, which would wait for a rank that is dead or frozen."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)
+
+
+class Lifetime:
+    """Notes SIGTERM and SIGINT, and kills a rank that makes no progress for `patience` seconds.
+
+    A frozen process runs no thread and no handler, and torchrun waits 30 s before it sends
+    SIGKILL. So the deadline is a timer in the Linux kernel, which sends SIGKILL itself.
+    """
+
+    def __init__(self, patience: float | None) -> None:
+        self.signalled = False
+        self.on_signal: Callable[[], None] = lambda: None
+        self._timer: ctypes.c_void_p | None = None
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._note_signal)
+        if patience is not None and sys.platform == "linux":
+            self._librt = ctypes.PyDLL("librt.so.1", use_errno=True)
+            self._timer = ctypes.c_void_p()
+            event = _SignalEvent(None, signal.SIGKILL, _SIGEV_SIGNAL)
+            _checked(
+                self._librt.timer_create(
+                    _CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)
+                )
+            )
+            self._once = (ctypes.c_long * 4)(0, 0, int(patience), int(patience % 1 * 1e9))
+
+    def extend(self) -> None:
+        """Start the deadline, or start it again."""
+        if self._timer is not None:
+            _checked(self._librt.timer_settime(self._timer, 0, self._once, None))
+
+    def _note_signal(self, *_: object) -> None:
+        self.signalled = True
+        self.on_signal()
+
+
+def _checked(result: int) -> None:
+    if result != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

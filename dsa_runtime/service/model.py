@@ -1,0 +1,58 @@
+"""What the HTTP front end needs from a model."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from dsa_runtime.service.config import ServiceConfig
+from dsa_runtime.service.dispatcher import Answer, Dispatcher
+from dsa_runtime.service.protocol import InferRequest, Signature
+from dsa_runtime.service.refusal import ServiceError
+from dsa_runtime.topk.request import MAX_K
+
+# Work on fewer values than this takes less time than handing it to a thread.
+BULKY_VALUES = 1 << 16
+
+_Result = TypeVar("_Result")
+
+
+async def off_loop(bulky: bool, function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call `function`, on a thread if it is bulky, so that other clients need not wait."""
+    return await asyncio.to_thread(function, *arguments) if bulky else function(*arguments)
+
+
+def is_bulky(request: InferRequest) -> bool:
+    return sum(values.numel() for values in request.inputs.values()) > BULKY_VALUES
+
+
+class Model(ABC):
+    """A model's front on rank 0. It lives on the event loop."""
+
+    signature: Signature
+
+    def __init__(
+        self, dispatchers: Sequence[Dispatcher], config: ServiceConfig, batchable: bool
+    ) -> None:
+        self.dispatchers = dispatchers
+        self.config = config
+        self.batchable = batchable
+        """Whether the backend gives a row the same bytes in any batch."""
+
+    @abstractmethod
+    def answer_shape(self, request: InferRequest) -> tuple[int, int]:
+        """Rows and k, known before any memory is spent on them."""
+
+    @abstractmethod
+    async def infer(self, request: InferRequest, client_gone: Callable[[], bool]) -> Answer:
+        """Answer a request, or raise `ServiceError` or `ArgumentError`."""
+
+    def group_of(self, request: InferRequest) -> int | None:
+        return request.integer("group", 0, len(self.dispatchers) - 1)
+
+    @staticmethod
+    def k_of(request: InferRequest) -> int:
+        k = request.integer("k", 1, MAX_K)
+        if k is None:
+            raise ServiceError('k is missing; add "parameters": {"k": 2048}, or the k you want')
+        return k

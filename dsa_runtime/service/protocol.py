@@ -1,0 +1,188 @@
+"""Inference requests and responses of the Open Inference Protocol, with its binary extension."""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from dsa_runtime.service.document import parse_document
+from dsa_runtime.service.refusal import ServiceError, quoted, unknown
+from dsa_runtime.service.tensors import Bytes, from_bytes, from_json, to_bytes
+
+JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
+OUTPUT = "indices"
+_MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version")
+# Standard clients may add these to any request. Only the first has an effect.
+_STANDARD_PARAMETERS = ("binary_data_output", "priority", "timeout", "content_type")
+_MAX_ID_LENGTH = 1024
+_WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,19}")
+_VALUES_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model takes. `inputs` gives each one's usual datatype and shape."""
+
+    name: str
+    inputs: dict[str, tuple[str, list[int]]]
+    required: tuple[str, ...]
+    parameters: tuple[str, ...]
+
+    def metadata(self) -> dict[str, Any]:
+        inputs = [
+            {"name": name, "datatype": datatype, "shape": shape}
+            for name, (datatype, shape) in self.inputs.items()
+        ]
+        return {
+            "name": self.name,
+            "versions": ["1"],
+            "platform": "dsa-runtime",
+            "inputs": inputs,
+            "outputs": [{"name": OUTPUT, "datatype": "INT32", "shape": [-1, -1]}],
+        }
+
+
+@dataclass(slots=True)
+class InferRequest:
+    """A request that is well formed. Whether its values make sense is the model's to say."""
+
+    inputs: dict[str, Tensor]
+    parameters: dict[str, Any]
+    id: str | int | None = None
+    binary_output: bool = False
+
+    def integer(self, name: str, least: int, most: int) -> int | None:
+        """A parameter given as 8, 8.0 or "8", or None if it is absent."""
+        value = self.parameters.get(name)
+        if value is None:
+            return None
+        if (isinstance(value, float) and value.is_integer()) or (
+            isinstance(value, str) and _WHOLE_NUMBER.fullmatch(value.strip())
+        ):
+            value = int(value)
+        if type(value) is not int or not least <= value <= most:
+            raise ServiceError(
+                f"{name} must be a whole number from {least} to {most}, got {quoted(value)}"
+            )
+        return value
+
+    def flag(self, name: str) -> bool:
+        return _boolean(name, self.parameters.get(name))
+
+
+def decode_request(signature: Signature, text: bytes, binary: Bytes) -> InferRequest:
+    """Read a body's JSON part and the binary data that follows it."""
+    document = parse_document(text)
+    for member in document:
+        if member in signature.parameters or member in signature.inputs:
+            home = "inputs" if member in signature.inputs else "parameters"
+            raise ServiceError(f"{member!r} belongs inside {home!r}, not beside it")
+        if member not in _MEMBERS:
+            raise unknown("request member", member, _MEMBERS)
+    parameters = _parameters(document)
+    for name in parameters:
+        if name not in signature.parameters and name not in _STANDARD_PARAMETERS:
+            raise unknown("parameter", name, signature.parameters)
+    identifier = document.get("id")
+    if type(identifier) not in (str, int, type(None)) or len(str(identifier)) > _MAX_ID_LENGTH:
+        raise ServiceError(
+            f"id must be a string of at most {_MAX_ID_LENGTH} characters, got {quoted(identifier)}"
+        )
+    inputs = _decode_tensors(_entries(document, "inputs"), signature.inputs, binary)
+    for name in signature.required:
+        if name not in inputs:
+            raise ServiceError(f"model {signature.name!r} needs the input {name!r}")
+    return InferRequest(inputs, parameters, identifier, _wants_binary(document, parameters))
+
+
+def encode_response(
+    model: str, request: InferRequest, indices: Tensor, parameters: dict[str, Any]
+) -> tuple[bytes, Bytes | None]:
+    """The JSON part of an answer, and its binary data if the request asked for that."""
+    document = {"model_name": model, "model_version": "1", "parameters": parameters}
+    named = document if request.id is None else {**document, "id": request.id}
+    rows, k = indices.shape
+    text = (
+        f'{json.dumps(named)[:-1]}, "outputs": '
+        f'[{{"name": "{OUTPUT}", "datatype": "INT32", "shape": [{rows}, {k}], '
+    )
+    if request.binary_output:
+        data = to_bytes(indices)
+        return f'{text}"parameters": {{"binary_data_size": {len(data)}}}}}]}}'.encode(), data
+    values = indices.numpy().reshape(-1)
+    pieces = (  # in pieces, to bound the memory in Python ints and to let other threads run
+        json.dumps(values[first : first + _VALUES_AT_ONCE].tolist())[1:-1]
+        for first in range(0, len(values), _VALUES_AT_ONCE)
+    )
+    return f'{text}"data": [{", ".join(pieces)}]}}]}}\n'.encode(), None
+
+
+def _decode_tensors(
+    entries: list[dict[str, Any]], known: Collection[str], binary: Bytes
+) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    used = 0
+    for entry in entries:
+        name, datatype, shape = entry.get("name"), entry.get("datatype"), entry.get("shape")
+        if not isinstance(name, str) or name not in known:
+            raise unknown("input", name, known)
+        if name in tensors:
+            raise ServiceError(f"the input {name!r} is given twice")
+        size = _parameters(entry).get("binary_data_size")
+        if (size is None) == (entry.get("data") is None):
+            raise ServiceError(f"{name} needs exactly one of 'data' and 'binary_data_size'")
+        if size is None:
+            tensors[name] = from_json(name, datatype, shape, entry["data"])
+            continue
+        if type(size) is not int or not 0 <= size <= len(binary) - used:
+            raise ServiceError(
+                f"the binary_data_size of {name} is {quoted(size)}, but {len(binary) - used} "
+                f"bytes are left after the JSON, whose length {JSON_LENGTH_HEADER} gives"
+            )
+        tensors[name] = from_bytes(name, datatype, shape, binary[used : used + size])
+        used += size
+    if used < len(binary):
+        raise ServiceError(f"the body ends with {len(binary) - used} bytes that no input claims")
+    return tensors
+
+
+def _wants_binary(document: dict[str, Any], parameters: dict[str, Any]) -> bool:
+    choice = parameters.get("binary_data_output")
+    for entry in _entries(document, "outputs"):
+        if entry.get("name") != OUTPUT:
+            raise unknown("output", entry.get("name"), [OUTPUT])
+        options = _parameters(entry)
+        for name in options.keys() - {"binary_data", "content_type"}:
+            raise unknown("output parameter", name, ["binary_data"])
+        choice = options.get("binary_data", choice)
+    return _boolean("binary_data", choice)
+
+
+def _entries(document: dict[str, Any], member: str) -> list[dict[str, Any]]:
+    entries = document.get(member)
+    if entries is None:
+        return []
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise ServiceError(f"{member!r} must be a list of objects, got {quoted(entries)}")
+    return entries
+
+
+def _parameters(owner: dict[str, Any]) -> dict[str, Any]:
+    parameters = owner.get("parameters")
+    if parameters is None:
+        return {}
+    if not isinstance(parameters, dict):
+        raise ServiceError(f"'parameters' must be an object, got {quoted(parameters)}")
+    return parameters
+
+
+def _boolean(name: str, value: object) -> bool:
+    if value is None or isinstance(value, bool):
+        return bool(value)
+    spelling = str(value).strip().lower() if isinstance(value, str | int) else None
+    if spelling not in ("true", "false", "1", "0"):
+        raise ServiceError(f"{name} must be true or false, got {quoted(value)}")
+    return spelling in ("true", "1")

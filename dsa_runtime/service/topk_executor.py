@@ -1,0 +1,82 @@
+"""The `topk` model on each rank."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.runtime import TopKRuntime
+from dsa_runtime.service.config import ServiceConfig
+from dsa_runtime.service.graphs import Graphs
+
+
+class TopKExecutor:
+    """Selects eagerly, or by replaying a graph over fixed buffers. Creating one is a collective."""
+
+    def __init__(self, runtime: TopKRuntime, config: ServiceConfig, capture: bool) -> None:
+        self._runtime = runtime
+        self._config = config
+        self._graphs: Graphs | None = None
+        if capture:
+            rows, device = config.batch_rows, runtime.device
+            self._inputs: dict[str, Tensor] = {}
+            if runtime.needs_scores:
+                self._inputs["scores"] = torch.zeros(rows, config.graph_columns, device=device)
+                self._inputs["windows"] = torch.zeros(2, rows, dtype=torch.int32, device=device)
+            self._out = torch.empty(rows, config.graph_k, dtype=torch.int32, device=device)
+            self._graphs = Graphs(self._graph_step, self._out, config.graph_rows)
+        self._warm_up()
+
+    def prepare(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> Callable[[], Tensor]:
+        rows, columns, options = fields["rows"], fields["columns"], fields["options"]
+        if self._graphs is not None and self._is_captured(rows, columns, options):
+            if tensors:
+                # Widening to FP32 keeps every score's rank and every tie.
+                self._inputs["scores"][:rows, :columns] = tensors["scores"].to(self._out.device)
+                padding = (0, self._config.batch_rows - rows)
+                self._inputs["windows"].copy_(torch.nn.functional.pad(tensors["windows"], padding))
+            return self._graphs.launch(rows)
+        device = self._runtime.device
+        out = torch.empty(rows, options["k"], dtype=torch.int32, device=device)
+        inputs = {name: tensor.to(device) for name, tensor in tensors.items()}
+        return partial(self._select, inputs, out, options)
+
+    def close(self) -> None:
+        if self._graphs is not None:
+            self._graphs.close()
+
+    def _is_captured(self, rows: int, columns: int, options: dict[str, Any]) -> bool:
+        config = self._config
+        return (
+            0 < rows <= config.batch_rows
+            and columns <= config.graph_columns
+            and options["k"] == config.graph_k
+            and not (options["tie_break"] or options["keep_first"] or options["keep_last"])
+        )
+
+    def _graph_step(self, rows: int) -> None:
+        inputs = self._inputs and {
+            "scores": self._inputs["scores"][:rows],
+            "windows": self._inputs["windows"][:, :rows],
+        }
+        self._select(inputs, self._out[:rows], {"k": self._config.graph_k})
+
+    def _select(self, inputs: dict[str, Tensor], out: Tensor, options: dict[str, Any]) -> Tensor:
+        if not inputs:
+            return self._runtime.select(None, None, rows=len(out), out=out, **options)
+        lengths, row_starts = inputs["windows"]
+        return self._runtime.select(
+            inputs["scores"], lengths, row_starts=row_starts, out=out, **options
+        )
+
+    def _warm_up(self) -> None:
+        """Load the backend now, so that one that cannot work stops the start-up."""
+        k, device = 2048, self._runtime.device
+        inputs = {
+            "scores": torch.arange(2.0 * k, device=device)[None],
+            "windows": torch.tensor([[2 * k], [0]], dtype=torch.int32, device=device),
+        }
+        out = torch.empty(1, k, dtype=torch.int32, device=device)
+        self._select(inputs if self._runtime.needs_scores else {}, out, {"k": k}).cpu()
