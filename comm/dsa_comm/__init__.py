@@ -1,7 +1,20 @@
 """Moves tensors between the ranks of a group, eagerly or in a CUDA graph, and never hangs."""
 
-from dsa_comm.broadcaster import Broadcaster
+from typing import TYPE_CHECKING, Any
+
 from dsa_comm.errors import CommError, DivergenceError, PeerError, SetupError
 from dsa_comm.topology import Topology
 
+if TYPE_CHECKING:
+    from dsa_comm.broadcaster import Broadcaster
+
 __all__ = ["Broadcaster", "CommError", "DivergenceError", "PeerError", "SetupError", "Topology"]
+
+
+def __getattr__(name: str) -> Any:
+    """Load torch only when it is needed: a launcher wants just `Topology`."""
+    if name != "Broadcaster":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from dsa_comm.broadcaster import Broadcaster
+
+    return Broadcaster

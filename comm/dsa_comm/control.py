@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import AllgatherOptions
 
 from dsa_comm.errors import CommError
 from dsa_comm.members import Members
@@ -49,7 +49,7 @@ class Control:
         mine = torch.frombuffer(bytearray(frame[:size].ljust(size)), dtype=torch.uint8)
         with torch.inference_mode(False):  # gloo's own thread writes to them
             parts = [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(self._size)]
-        options = dist.distributed_c10d.AllgatherOptions()
+        options = AllgatherOptions()
         options.timeout = timedelta(seconds=timeout + 1)
         try:
             await_work(self._gloo.allgather([parts], [mine], options), timeout, check)

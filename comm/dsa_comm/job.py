@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
 from dsa_comm.errors import CommError, SetupError
 from dsa_comm.members import Members, startup_seconds
@@ -77,7 +79,7 @@ class Job:
         ranks = topology.groups[topology.group_of(rank)]
         if len(ranks) == 1:
             return Members(ranks, 0)
-        store = dist.PrefixStore(f"dsa_comm/{ranks[0]}-{ranks[-1]}", self.world.store)
+        store = PrefixStore(f"dsa_comm/{ranks[0]}-{ranks[-1]}", self.world.store)
         return Members(ranks, ranks.index(rank), store)
 
     def close(self) -> None:
@@ -92,9 +94,9 @@ def _start_default_group(timeout: float) -> None:
     patience = timedelta(seconds=startup_seconds(timeout))
     store: Any
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+        store, rank, size = next(rendezvous("env://", timeout=patience))
         # torchrun's store outlives a restart, and gloo would dial the addresses left in it.
-        store = dist.PrefixStore(f"attempt-{_number('TORCHELASTIC_RESTART_COUNT') or 0}", store)
+        store = PrefixStore(f"attempt-{_number('TORCHELASTIC_RESTART_COUNT') or 0}", store)
         store = Members(tuple(range(size)), rank, store).fresh_store("world")
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
     except (RuntimeError, ValueError) as error:

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from dsa_comm.errors import CommError, SetupError
 
@@ -34,7 +35,7 @@ class Members:
     def fresh_store(self, purpose: str) -> Any:
         """A corner of the store that no earlier group, or earlier life of this job, wrote to."""
         generation = self.store.add(f"dsa_comm/{purpose}/opened/{self.index}", 1)
-        return dist.PrefixStore(f"dsa_comm/{purpose}/{generation}", self.store)
+        return PrefixStore(f"dsa_comm/{purpose}/{generation}", self.store)
 
     def open_gloo(self, purpose: str, timeout: float) -> Any:
         """A private gloo group. Unlike `new_group`, it needs no rank outside `ranks`."""

@@ -49,7 +49,8 @@ class Routes:
         if theirs is None or process_group.backend_for(theirs, "cpu") != "gloo":
             gloo = members.open_gloo("data", timeout)
         self.host: Transport = process_group.GlooTransport(gloo, members.size, timeout, check)
-        self.eager = self.captured = self.host
+        self.eager: Transport = self.host
+        self.captured: Transport = self.host
         if device.type == "cuda":
             try:
                 if self.choice.eager != process_group.NAME or on_gpu == "nccl":

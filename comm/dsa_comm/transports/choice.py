@@ -45,7 +45,7 @@ def choose(ranks: Sequence[int], offers: Sequence[Offer]) -> Choice:
         if obstacle := obstacles.get(wanted):
             raise SetupError(f"transport {wanted!r} cannot be used: {obstacle}; use 'auto'")
         return Choice(wanted, wanted, "as configured")
-    passed_over = []
+    passed_over: list[str] = []
     for name, obstacle in obstacles.items():
         if obstacle is None:
             return Choice(fallback, name, "; ".join([*passed_over, f"every rank has {name}"]))

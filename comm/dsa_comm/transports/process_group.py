@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
 
 from dsa_comm.errors import SetupError
 from dsa_comm.members import Members, startup_seconds
@@ -29,10 +30,10 @@ class _GroupTransport(Transport):
 
     def __init__(self, group: Any, size: int) -> None:
         self._group = group
-        self._from = [dist.BroadcastOptions() for _ in range(size)]
+        self._from: list[Any] = [dist.BroadcastOptions() for _ in range(size)]
         for source, options in enumerate(self._from):
             options.rootRank = source
-        self._gather = dist.distributed_c10d.AllgatherOptions()
+        self._gather: Any = AllgatherOptions()
         self._gather_name = "all_gather_single"
         if not hasattr(group, self._gather_name):
             self._gather_name = "_allgather_base"

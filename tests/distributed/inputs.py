@@ -1,0 +1,24 @@
+"""Inputs that every rank of a group can make for itself."""
+
+import torch
+
+from dsa_runtime.reference import reference_topk
+
+
+def batch(seed, rows, cols, device="cpu"):
+    """Scores with many ties, and lengths from an empty row to a full one."""
+    generator = torch.Generator().manual_seed(seed)
+    scores = (torch.randn(rows, cols, generator=generator) * 4).round()
+    lengths = torch.randint(-1, cols + 1, (rows,), generator=generator, dtype=torch.int32)
+    lengths[:1] = cols
+    return scores.to(device), lengths.to(device)
+
+
+def page_table(seed, tables, cols, page_size=64, device="cpu"):
+    pages = -(-cols // page_size)
+    order = torch.randperm(tables * pages, generator=torch.Generator().manual_seed(seed))
+    return order.view(tables, pages).int().to(device)
+
+
+def assert_reference(result, scores, lengths, k, **options):
+    torch.testing.assert_close(result.cpu(), reference_topk(scores, lengths, k, **options))
