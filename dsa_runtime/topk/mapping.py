@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.config import KernelConfig
+from dsa_runtime.kernels.mapping import launch_mapping
 from dsa_runtime.topk.request import Mapping, check_host_mapping
 
 
@@ -13,6 +14,9 @@ def map_positions(positions: Tensor, mapping: Mapping, config: KernelConfig) -> 
     A position that the page table lacks is refused on the CPU and becomes -1 on a GPU.
     """
     if mapping.is_identity or positions.numel() == 0:
+        return
+    if positions.is_cuda:
+        launch_mapping(positions, mapping, config)
         return
     check_host_mapping(mapping, positions.amax(1) + 1)
     table, page_size, table_rows, offsets = mapping

@@ -68,6 +68,7 @@ def check_selection(request: Selection) -> None:
 def check_mapping(mapping: Mapping, rows: int, device: torch.device) -> None:
     """Refuse a mapping that does not fit `rows` rows on `device`. Reads no tensor's values."""
     table, page_size, table_rows, offsets = mapping
+    check_integer("page_size", page_size, 1, MAX_COLUMNS)
     if offsets is not None:
         if table is not None:
             raise ArgumentError("page_table (PAGED) and offsets (RAGGED) exclude each other")
@@ -76,7 +77,6 @@ def check_mapping(mapping: Mapping, rows: int, device: torch.device) -> None:
         if table_rows is not None:
             raise ArgumentError("table_rows picks rows of page_table, but page_table is None")
         return
-    check_integer("page_size", page_size, 1, MAX_COLUMNS)
     _check_indices("page_table", table, device)
     if table.dim() != 2:
         raise ArgumentError(f"page_table must have shape [tables, pages], got {list(table.shape)}")
@@ -182,6 +182,8 @@ def _check_scores(scores: Tensor) -> int:
         raise ArgumentError(f"scores must have shape [rows, cols], got {list(scores.shape)}")
     if scores.dtype not in SCORE_DTYPES:
         raise ArgumentError(f"scores must be float32, bfloat16 or float16, got {scores.dtype}")
+    if not (scores.is_cuda or scores.is_cpu):
+        raise ArgumentError(f"scores must be on the CPU or a CUDA device, got {scores.device}")
     rows, cols = scores.shape
     if cols > MAX_COLUMNS:
         raise ArgumentError(f"scores may have at most {MAX_COLUMNS} columns, got {cols}")

@@ -1,0 +1,48 @@
+"""Score distributions, ordinary and hard. Each turns standard normal noise into float32 scores."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def normal(noise: Tensor) -> Tensor:
+    return noise * 1.5 - 2
+
+
+def _positions(noise: Tensor) -> Tensor:
+    return torch.arange(noise.shape[1], device=noise.device, dtype=torch.float32).expand_as(noise)
+
+
+def _uniform(noise: Tensor) -> Tensor:
+    return torch.special.ndtr(noise).clamp(max=0.9999)
+
+
+def _drift(noise: Tensor) -> Tensor:
+    return normal(noise) + 4 * _positions(noise) / noise.shape[1]
+
+
+def _recent_peak(noise: Tensor) -> Tensor:
+    return normal(noise) + 8 * torch.exp((_positions(noise) - noise.shape[1]) / 1024)
+
+
+def _zero_plateau(noise: Tensor) -> Tensor:
+    """About one score in 262 is positive; the rest are +0.0 and -0.0."""
+    return torch.where(noise > 2.668, noise, noise * 0)
+
+
+def _last_bits(noise: Tensor) -> Tensor:
+    return ((_uniform(noise) * 1024).int() + 0x3F900000).view(torch.float32)
+
+
+Distribution = Callable[[Tensor], Tensor]
+SHAPED: dict[str, Distribution] = {"drift": _drift, "recent peak": _recent_peak}
+HARD: dict[str, Distribution] = {
+    "rounded to bf16": lambda noise: normal(noise).bfloat16().float(),
+    "plateau of zeros": _zero_plateau,
+    "uniform in [1, 1.01)": lambda noise: 1 + _uniform(noise) / 100,
+    "last 10 bits": _last_bits,
+    "rising": lambda noise: _positions(noise).contiguous(),
+    "all equal": torch.ones_like,
+}
+DISTRIBUTIONS: dict[str, Distribution] = {"normal": normal, **SHAPED, **HARD}

@@ -1,0 +1,130 @@
+"""What is timed. Each contender turns one set of inputs into a call that returns the indices.
+
+Work that an engine does once a step, such as planning, happens before the call and is not timed.
+"""
+
+import functools
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bench.topk.cases import PAGE_SIZE, Case, Inputs
+from dsa_runtime import select_topk
+from dsa_runtime.config import KernelConfig
+from dsa_runtime.kernels.loader import Kernel, describe_gpu
+
+Call = Callable[[], Tensor]
+OURS, FLOOR, V2 = "native", "read floor", "SGLang v2"
+
+
+class UnsupportedError(Exception):
+    """The contender has no kernel for this case."""
+
+
+def native(case: Case, inputs: Inputs) -> Call:
+    return lambda: select_topk(
+        inputs.scores, inputs.lengths, case.k, out=inputs.out, page_table=inputs.page_table
+    )
+
+
+@functools.cache
+def _floor_kernel() -> Kernel:
+    source = Path(__file__).with_name("read_floor.cu")
+    return Kernel(describe_gpu(0, KernelConfig()), source, "read_floor", {})
+
+
+def read_floor(case: Case, inputs: Inputs) -> Call:
+    kernel, threads = _floor_kernel(), 256
+    per_vector = 16 // inputs.scores.element_size()
+    filling = -(-8 * kernel.gpu.multiprocessors // case.rows)
+    blocks_per_row = min(filling, case.length // (4 * threads * per_vector))
+    addresses = (tensor.data_ptr() for tensor in (inputs.scores, inputs.lengths, inputs.out))
+    row_vectors = inputs.scores.stride(0) // per_vector
+    arguments = struct.pack("3Pq2i", *addresses, row_vectors, per_vector, blocks_per_row)
+
+    def call() -> Tensor:
+        kernel.launch(arguments, case.rows * blocks_per_row, threads)
+        return inputs.out
+
+    return call
+
+
+def torch_topk(case: Case, inputs: Inputs) -> Call:
+    if case.paged:
+        raise UnsupportedError
+    return lambda: inputs.scores.topk(case.k, sorted=False).indices
+
+
+def sgl_kernel(case: Case, inputs: Inputs) -> Call:
+    import sgl_kernel
+
+    if case.k != 2048 or case.dtype != torch.float32 or case.paged:
+        raise UnsupportedError
+    return lambda: sgl_kernel.fast_topk_v2(inputs.scores, inputs.lengths, case.k, None)
+
+
+def flashinfer(case: Case, inputs: Inputs, repeatable: bool) -> Call:
+    import flashinfer
+
+    options = {"deterministic": repeatable, "tie_break": int(repeatable), "dsa_graph_safe": True}
+    if inputs.page_table is not None:
+        within = torch.arange(PAGE_SIZE, dtype=torch.int32, device="cuda")
+        slots = (inputs.page_table[:, :, None] * PAGE_SIZE + within).flatten(1)
+        transform, mapping = flashinfer.top_k_page_table_transform, slots
+    else:
+        transform, mapping = flashinfer.top_k_ragged_transform, torch.zeros_like(inputs.lengths)
+    return lambda: transform(inputs.scores, mapping, inputs.lengths, case.k, **options)
+
+
+def sglang_v2(case: Case, inputs: Inputs, repeatable: bool) -> Call:
+    from sglang.kernels.ops.attention.dsv4 import topk
+
+    scores, lengths, out = inputs.scores, inputs.lengths, inputs.out
+    if case.lengths == "causal" or case.dtype != torch.float32:
+        offsets = torch.zeros_like(lengths)
+        launch = functools.partial(
+            topk.topk_transform_ragged_v2, scores, lengths, out_offsets=offsets, out_indices=out
+        )
+    else:
+        arguments = (scores, lengths, inputs.page_table, out, PAGE_SIZE, topk.plan_topk_v2(lengths))
+        launch = functools.partial(topk.topk_transform_paged_v2, *arguments)
+
+    def call() -> Tensor:
+        launch(deterministic=repeatable)
+        return out
+
+    return call
+
+
+def deep_select(case: Case, inputs: Inputs, ordered: bool) -> Call:
+    from sglang.kernels.ops.attention import deep_select
+
+    select = deep_select.topk
+    if inputs.page_table is not None:
+        select = functools.partial(
+            deep_select.topk_page_transform, page_table=inputs.page_table, page_size=PAGE_SIZE
+        )
+    options = {"sorted_index": ordered, "idx_oob_fill_value": -1, "output_idx": inputs.out}
+
+    def call() -> Tensor:
+        select(inputs.scores, case.k, end=inputs.lengths, **options)
+        return inputs.out
+
+    return call
+
+
+CONTENDERS: dict[str, Callable[[Case, Inputs], Call]] = {
+    OURS: native,
+    FLOOR: read_floor,
+    V2: functools.partial(sglang_v2, repeatable=False),
+    "SGLang v2, mode 2": functools.partial(sglang_v2, repeatable=True),
+    "FlashInfer": functools.partial(flashinfer, repeatable=False),
+    "FlashInfer, deterministic": functools.partial(flashinfer, repeatable=True),
+    "DeepSelect": functools.partial(deep_select, ordered=False),
+    "DeepSelect, sorted": functools.partial(deep_select, ordered=True),
+    "sgl-kernel": sgl_kernel,
+    "torch.topk": torch_topk,
+}

@@ -1,0 +1,61 @@
+"""Times one case for each contender, and checks the answers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.graph_timing import replay_microseconds
+from bench.topk.cases import PAGE_SIZE, Case, Inputs, make_inputs
+from bench.topk.contenders import CONTENDERS, FLOOR, Call, UnsupportedError
+
+_CHECKED_ROWS = 64
+_REPEATS = 10
+
+
+def measure_case(case: Case, names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """For each contender `us`, `exact`, `repeats` and `contract`; or a `status` saying why not."""
+    rotation = make_inputs(case)
+    rows = torch.arange(case.rows - 1, -1, -max(1, case.rows // _CHECKED_ROWS), device="cuda")
+    expected = _expected(case, rotation[0], rows)
+    results: dict[str, dict[str, Any]] = {}
+    for name in names:
+        try:
+            calls = [CONTENDERS[name](case, inputs) for inputs in rotation]
+            results[name] = {"us": round(replay_microseconds(calls), 2)}
+            if name != FLOOR:
+                results[name] |= _verdict(calls[0], rotation[0], rows, expected)
+        except UnsupportedError:
+            results[name] = {"status": "unsupported"}
+        except ImportError as error:
+            results[name] = {"status": "missing", "cause": str(error)}
+        except Exception as error:  # a peer's failure is a result; the others still run
+            results[name] = {"status": "failed", "cause": f"{error!r:.300}"}
+    return results
+
+
+def _expected(case: Case, inputs: Inputs, rows: Tensor) -> Tensor:
+    """The reference, on the GPU. Every window holds at least k finite scores."""
+    scores = inputs.scores[rows, : case.length].float() + 0.0
+    return scores.sort(descending=True, stable=True).indices[:, : case.k].sort().values
+
+
+def _verdict(call: Call, inputs: Inputs, rows: Tensor, expected: Tensor) -> dict[str, bool]:
+    inputs.out.fill_(-2)
+    first = call().clone()
+    repeats = all(torch.equal(call(), first) for _ in range(_REPEATS))
+    got = first[rows].long()
+    if inputs.page_table is not None:
+        places = inputs.page_table.flatten().argsort() % inputs.page_table.shape[1]
+        got = places[(got // PAGE_SIZE).clamp(0, len(places) - 1)] * PAGE_SIZE + got % PAGE_SIZE
+    scores = inputs.scores[rows]
+    inside = bool(((got >= 0) & (got < inputs.lengths[rows, None])).all())
+    exact = (
+        inside
+        and bool((got.sort().values.diff() > 0).all())
+        and torch.equal(
+            scores.gather(1, got).sort().values, scores.gather(1, expected).sort().values
+        )
+    )
+    return {"exact": exact, "repeats": repeats, "contract": torch.equal(got, expected)}

@@ -1,0 +1,69 @@
+// Index arguments, and the PAGED and RAGGED mappings. arguments.py packs these structs.
+#pragma once
+#include "device.cuh"
+
+// Engines pass contiguous int32 tensors and power-of-two pages, and force no tokens. A kernel
+// compiled for only that starts sooner.
+constexpr bool kAnyArguments = DSA_ANY_ARGUMENTS;
+
+// An optional int32 or int64 tensor.
+struct Indices {
+  const char* data;
+  long long stride;  // bytes from one row to the next
+  int wide;          // int64
+
+  DEVICE explicit operator bool() const { return data != nullptr; }
+
+  // Saturates, so that a wild int64 is cut like a wild int32 and cannot wrap into range.
+  DEVICE int at(const char* address) const {
+    if (!kAnyArguments || !wide) return *reinterpret_cast<const int*>(address);
+    int value;
+    asm("cvt.sat.s32.s64 %0, %1;" : "=r"(value) : "l"(*reinterpret_cast<const long long*>(address)));
+    return value;
+  }
+  DEVICE int operator[](unsigned row) const { return at(data + row * (kAnyArguments ? stride : 4)); }
+};
+
+// Where indices go, and how positions become indices.
+struct Destination {
+  int* out;
+  long long row_stride, column_stride;  // of `out`, in entries
+  Indices table, table_rows, offsets;
+  long long page_stride;  // bytes from one page's entry to the next
+  int tables;
+  int reach;  // positions that a row of the table covers
+  int page_size;
+  int page_shift;  // log2(page_size), or -1 if it is no power of two
+};
+
+// One row of a Destination.
+struct RowWriter {
+  const Destination& to;
+  int* out;
+  const char* pages = nullptr;
+  int offset = 0;
+  int reach = 0x7fffffff;  // only positions below this can be mapped
+
+  DEVICE RowWriter(const Destination& to, unsigned row) : to(to), out(to.out + row * to.row_stride) {
+    if (to.table) {
+      const unsigned owner = to.table_rows ? to.table_rows[row] : row;
+      pages = to.table.data + owner * to.table.stride;
+      reach = owner < to.tables ? to.reach : 0;
+    } else if (to.offsets) {
+      offset = to.offsets[row];
+    }
+  }
+
+  DEVICE int& operator[](int column) const {
+    return out[kAnyArguments ? column * to.column_stride : column];
+  }
+
+  DEVICE int map(unsigned position) const { return to.table ? paged(position) : position + offset; }
+
+  DEVICE int paged(unsigned position) const {
+    const unsigned page =
+        kAnyArguments && to.page_shift < 0 ? position / to.page_size : position >> to.page_shift;
+    const char* entry = pages + page * (kAnyArguments ? to.page_stride : 4);
+    return (to.table.at(entry) - page) * to.page_size + position;
+  }
+};
