@@ -44,6 +44,8 @@ class SyncMode(ABC):
         """Make the collective, and leave the whole result in `out`. None: only keep in step."""
 
     def _select_all(self, backend: Backend, request: Selection, fused: bool, out: Tensor) -> Tensor:
+        if request.scores is None and not len(out):
+            return out
         _check_placement(request.scores, out, (len(out),))
         if not fused and request.mapping is not UNMAPPED:
             _check_whole(request)

@@ -1,0 +1,96 @@
+"""What our layer adds to a bare 64 KB broadcast: host time when eager, and nodes in a graph.
+
+The calls take turns, so that drift touches them all alike, and few enough are queued that the
+host never waits for the GPU. On the CPU every call blocks, and the difference is lost in gloo's.
+"""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from bench.collectives.table import Row
+from dsa_runtime import TopKRuntime, select_topk
+
+_ROWS, _COLS, _K = 8, 8192, 2048
+_CALLS_IN_A_ROW = 8
+
+
+def measure(runtimes: dict[str, TopKRuntime], rounds: int) -> list[Row]:
+    rows = []
+    for name, runtime in runtimes.items():
+        if name != "pynccl":
+            rows += _compare(name, runtime, rounds)
+    return rows
+
+
+def _compare(transport: str, runtime: TopKRuntime, rounds: int) -> list[Row]:
+    device = runtime.device
+    scores = torch.randn(_ROWS, _COLS, device=device)
+    out = torch.zeros(_ROWS, _K, dtype=torch.int32, device=device)
+    bare = _bare_collectives(transport, runtime, out)
+    lowest = next(iter(bare.values()))
+
+    def by_hand() -> None:
+        if runtime.is_leader:
+            select_topk(scores, None, _K, out=out)
+        lowest()
+
+    calls = {
+        **bare,
+        "runtime.broadcast": lambda: runtime.broadcast(out),
+        "select_topk on the leader, then the bare call": by_hand,
+        "runtime.select": lambda: runtime.select(scores, None, _K, out=out),
+    }
+    samples: dict[str, list[int]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            for _ in range(_CALLS_IN_A_ROW):
+                started = time.perf_counter_ns()
+                call()
+                samples[name].append(time.perf_counter_ns() - started)
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+    rows = []
+    for name, call in calls.items():
+        nodes = _graph_nodes(call) if device.type == "cuda" else None
+        leader, follower = runtime.group.exchange([statistics.median(samples[name]), nodes])[:2]
+        row: Row = {"transport": transport, "call": name}
+        row |= {"leader": leader[0] / 1e3, "follower": follower[0] / 1e3}
+        if nodes is not None:
+            row["graph nodes"] = f"{leader[1]}, {follower[1]}"
+        rows.append(row)
+    return rows
+
+
+def _bare_collectives(
+    transport: str, runtime: TopKRuntime, out: torch.Tensor
+) -> dict[str, Callable[[], object]]:
+    """The library's own call, on the communicator that the runtime uses where that is possible."""
+    ours: Any = runtime.group._routes.eager
+    if transport == "cupy":
+        arguments = (out.data_ptr(), out.data_ptr(), out.nbytes, ours._byte, 0)
+        raw_stream, index = torch._C._cuda_getCurrentRawStream, runtime.device.index
+        return {"bare": lambda: ours._communicator.broadcast(*arguments, raw_stream(index))}
+    group = dist.new_group(backend="nccl" if out.is_cuda else "gloo")
+    dist.broadcast(out, 0, group)
+    return {
+        "bare": lambda: ours.broadcast(out, 0),
+        "torch.distributed.broadcast": lambda: dist.broadcast(out, 0, group),
+    }
+
+
+def _graph_nodes(call: Callable[[], object]) -> int:
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        call()
+    count, handle = ctypes.c_size_t(), ctypes.c_void_p(graph.raw_cuda_graph())
+    if status := ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(handle, None, ctypes.byref(count)):
+        raise RuntimeError(f"cuGraphGetNodes failed with CUDA error {status}")
+    graph.replay()
+    torch.cuda.synchronize()
+    return count.value

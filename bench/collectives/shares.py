@@ -1,0 +1,94 @@
+"""One rank's share of a batch under `sharded`, measured on one GPU, and a model of whole steps.
+
+    python -m bench.collectives.shares [--ranks 8]
+
+The kernel times are measured. The steps are NOT: they add a modelled collective, of a fixed latency
+plus the bytes that a rank receives over a fixed bandwidth. Pass your own interconnect's figures.
+"""
+
+import argparse
+import sys
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from bench.collectives.table import Row, print_table
+from bench.graph_timing import replay_microseconds
+from dsa_runtime import select_topk
+from dsa_runtime.sync.modes import Sharded
+from dsa_runtime.topk.registry import default_backend
+from dsa_runtime.topk.request import Selection
+
+_K = 2048
+# Rows, length, and whether the lengths rise from nearly nothing rather than by one a row.
+_SHAPES = (
+    (1, 131072, False),
+    (16, 131072, False),
+    (64, 131072, False),
+    (256, 131072, False),
+    (4096, 8192, False),
+    (4096, 32768, False),
+    (4096, 131072, False),
+    (4096, 131072, True),
+)
+# Each timed graph reads at least this much, from different copies, so that L2 cannot serve it.
+_BYTES_A_GRAPH = 1 << 30
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--latency-us", type=float, default=9.0)
+    parser.add_argument("--gigabytes-per-second", type=float, default=300.0)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a CUDA device")
+    print(torch.cuda.get_device_name())
+    measured: list[Row] = []
+    modelled: list[Row] = []
+    for rows, cols, ramp in _SHAPES:
+        shape: Row = {"rows x length": f"{rows:,} x {cols // 1024}K{', ramp' if ramp else ''}"}
+        whole, share, reorder = _measure(rows, cols, ramp, arguments.ranks)
+        measured.append(
+            shape
+            | {"whole": whole, "slowest share": share, "whole / share": whole / share}
+            | {"reordering": reorder}
+        )
+        wire = rows * _K * 4 / arguments.gigabytes_per_second / 1e3
+        gather = wire * (arguments.ranks - 1) / arguments.ranks
+        modelled.append(
+            shape
+            | {"replicated": whole, "broadcast": whole + arguments.latency_us + wire}
+            | {"sharded": share + reorder + arguments.latency_us + gather}
+        )
+    print_table(f"measured on one GPU, {arguments.ranks} shares (microseconds)", measured)
+    link = f"{arguments.latency_us:g} us + bytes at {arguments.gigabytes_per_second:g} GB/s"
+    print_table(f"MODEL of a step, a collective being {link} (microseconds)", modelled)
+
+
+def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float, float]:
+    copies = max(2, min(8, _BYTES_A_GRAPH // (rows * cols * 4)))
+    batches = [torch.randn(rows, cols, device="cuda") for _ in range(copies)]
+    counting = torch.arange(1, rows + 1, dtype=torch.int32, device="cuda")
+    lengths = counting * (cols // rows) if ramp else counting + (cols - rows)
+    out = torch.empty(rows, _K, dtype=torch.int32, device="cuda")
+    whole = replay_microseconds([partial(select_topk, s, lengths, _K, out=out) for s in batches])
+    gathered = torch.zeros(ranks, -(-rows // ranks), _K, dtype=torch.int32, device="cuda")
+    backend, shares = default_backend("native"), []
+    for rank in range(min(ranks, rows)):
+        # The mode's own code, with the collective taken out.
+        place: Any = SimpleNamespace(size=ranks, rank_in_group=rank, all_gather=lambda _: gathered)
+        mode = Sharded(place)
+        requests = [Selection(scores, lengths, _K) for scores in batches]
+        shares.append(
+            replay_microseconds([partial(mode.compute, backend, r, False, out) for r in requests])
+        )
+    return whole, max(shares), replay_microseconds([partial(mode.share, gathered[0], out)] * 4)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The split checker: every backend, sync mode and transport against the reference."""

@@ -1,0 +1,96 @@
+"""Every case of a plan, on one rank of one group."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dsa_launch.check.plan import CONTEXT_PARALLEL, SYNCS, TRANSPORTS, Plan
+from dsa_launch.check.problem import Problem, Promise
+from dsa_launch.check.report import FAIL, SKIP, Outcome
+from dsa_launch.check.trial import Mismatch, Trial
+from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime
+from dsa_runtime.errors import ConfigError
+
+
+class Harness:
+    """Yields the same cases in the same order on every rank of a job, whatever goes wrong."""
+
+    def __init__(self, label: str, config: RuntimeConfig, plan: Plan, group: Any = None) -> None:
+        self._label, self._config, self._plan, self._group = label, config, plan, group
+        self.hardware = f"{label}: did not start"
+
+    def outcomes(self) -> Iterator[Outcome]:
+        plan = self._plan
+        try:
+            first = self._open("process-group")
+        except DSAError as error:
+            yield Outcome(self._label, status=FAIL, detail=str(error))
+            return
+        with first:
+            self.hardware = f"{self._label}: {_hardware(first)}"
+            seed = zlib.crc32(repr(first.group.ranks).encode()) >> 2
+            self._problems = [Problem(plan, seed, tied) for tied in (False, True)]
+            self._backends = plan.backends or ("native",)
+            self._executions = ("eager", "captured") if first.device.type == "cuda" else ("eager",)
+            transports = plan.transports or TRANSPORTS[: 3 if first.device.type == "cuda" else 1]
+            for transport in transports if first.group.size > 1 else ("none",):
+                if transport in ("none", "process-group"):
+                    yield from self._over(first, transport)
+                else:
+                    yield from self._over_direct(transport)
+
+    def _open(self, transport: str) -> TopKRuntime:
+        plain = replace(self._config, backend="native", sync="broadcast", transport=transport)
+        return TopKRuntime(plain, self._group)
+
+    def _cases(self, transport: str) -> Iterator[list[Outcome]]:
+        """For each runtime that is needed, the cases that it serves."""
+        for backend in self._backends:
+            for sync in self._plan.syncs or SYNCS:
+                yield [Outcome(self._label, backend, sync, transport, e) for e in self._executions]
+
+    def _over_direct(self, transport: str) -> Iterator[Outcome]:
+        with ExitStack() as cleanup:
+            if transport == "pynccl" and self._group is None:
+                refusal: DSAError = ConfigError(
+                    "transport 'pynccl' belongs to an engine: check it from inside one, with "
+                    "dsa_launch.testing.assert_group"
+                )
+            else:
+                try:
+                    base = cleanup.enter_context(self._open(transport))
+                except DSAError as error:
+                    refusal = error
+                else:
+                    yield from self._over(base, transport)
+                    return
+        optional = isinstance(refusal, ConfigError) and not self._plan.transports
+        for cases in self._cases(transport):
+            for case in cases:
+                yield replace(case, status=SKIP if optional else FAIL, detail=str(refusal))
+
+    def _over(self, base: TopKRuntime, transport: str) -> Iterator[Outcome]:
+        for cases in self._cases(transport):
+            yield from [self._run(base, case) for case in cases]
+
+    def _run(self, base: TopKRuntime, case: Outcome) -> Outcome:
+        sync = "broadcast" if case.sync == CONTEXT_PARALLEL else case.sync
+        promised = [(problem, Promise.BYTES) for problem in self._problems]
+        try:
+            config = replace(base.config, backend=case.backend, sync=sync)
+            with TopKRuntime(config, base.group) as runtime:
+                trial = Trial(runtime, self._plan, case.sync == CONTEXT_PARALLEL)
+                microseconds = trial.run(promised, captured=case.execution == "captured")
+        except (Mismatch, RuntimeError, DSAError) as error:
+            return replace(case, status=FAIL, detail=str(error))
+        return replace(case, microseconds=round(microseconds, 1))
+
+
+def _hardware(runtime: TopKRuntime) -> str:
+    where, groups = runtime.describe().split("; ")[:2]
+    warning = "; ranks take turns on a GPU, so latencies say nothing about NVLink"
+    return f"{groups}; {where}; torch {torch.__version__}{warning if 'shared' in where else ''}"

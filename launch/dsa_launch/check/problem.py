@@ -1,0 +1,82 @@
+"""The inputs of a check, and the judging of what a rank ends up with."""
+
+import enum
+import hashlib
+
+import torch
+from torch import Tensor
+
+from dsa_launch.check.plan import Plan
+from dsa_runtime.reference import reference_topk
+
+PAGE_SIZE = 64
+
+
+class Promise(enum.Enum):
+    """What a result is held to, beyond being the same on every rank."""
+
+    BYTES = "the reference's bytes"
+    SCORES = "the reference's scores, in any order and with any choice among ties"
+    WINDOW = "distinct positions inside the window"
+
+
+class Problem:
+    """One batch. Groups with different `seed`s get different scores, so a mix-up shows."""
+
+    def __init__(self, plan: Plan, seed: int, tied: bool) -> None:
+        self.name, self.tied = "tied" if tied else "ordinary", tied
+        generator = torch.Generator().manual_seed(2 * seed + tied)
+        self.scores = torch.randn(plan.rows, plan.cols, generator=generator)
+        if tied:
+            self.scores.mul_(2).round_()
+        self.lengths = torch.randint(
+            plan.k, plan.cols + 1, (plan.rows,), generator=generator, dtype=torch.int32
+        )
+        edges = torch.tensor([plan.cols, plan.k // 2, plan.k + 1, 0])[: plan.rows]
+        self.lengths[: len(edges)] = edges
+        self.expected = reference_topk(self.scores, self.lengths, plan.k)
+
+    def fault_in(self, positions: Tensor, promise: Promise) -> str | None:
+        """The first thing wrong with a rank's unmapped result."""
+        valid = self.expected >= 0
+        if promise is Promise.BYTES:
+            wrong = positions != self.expected
+        else:
+            inside = (positions >= 0) & (positions < self.lengths[:, None])
+            wrong = torch.where(valid, ~inside, positions != -1)
+            ascending = positions.sort().values
+            wrong[:, 1:] |= (ascending[:, 1:] == ascending[:, :-1]) & (ascending[:, 1:] >= 0)
+            if promise is Promise.SCORES and not wrong.any():
+                wrong = self._scores_at(positions) != self._scores_at(self.expected)
+        rows = wrong.any(1).nonzero().flatten().tolist()
+        if not rows:
+            return None
+        return f"{len(rows)} of {len(wrong)} rows (first: row {rows[0]}) are not {promise.value}"
+
+    def _scores_at(self, positions: Tensor) -> Tensor:
+        chosen = self.scores.gather(1, positions.long().clamp(min=0))
+        return chosen.masked_fill(positions < 0, -torch.inf).sort().values
+
+
+class OwnPages:
+    """A page table that no other rank has, and its inverse."""
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        self._pages = -(-plan.cols // PAGE_SIZE)
+        generator = torch.Generator().manual_seed(rank)
+        order = torch.randperm(plan.rows * self._pages, generator=generator)
+        self.table = order.view(plan.rows, self._pages).int()
+        self._entry_of = order.argsort()
+
+    def positions_of(self, slots: Tensor) -> Tensor:
+        """Undo the mapping. A slot that is not one of its row's becomes -2."""
+        pages = slots.long() // PAGE_SIZE
+        known = pages.clamp(0, len(self._entry_of) - 1)
+        entry = self._entry_of[known]
+        own = (pages == known) & (entry // self._pages == torch.arange(len(slots))[:, None])
+        positions = torch.where(own, entry % self._pages * PAGE_SIZE + slots % PAGE_SIZE, -2)
+        return torch.where(slots == -1, -1, positions).int()
+
+
+def digest(positions: Tensor) -> str:
+    return hashlib.sha256(positions.contiguous().numpy().tobytes()).hexdigest()[:16]

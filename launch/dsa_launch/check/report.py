@@ -1,0 +1,89 @@
+"""The outcome of a check, as a table and as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+PASS, FAIL, SKIP = "pass", "fail", "skip"
+_FORMAT_VERSION = 1
+_HEADINGS = ("split", "backend", "sync", "transport", "execution", "result", "median us")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One case. `microseconds` is a whole call on the slowest rank; `detail` says why not."""
+
+    split: str
+    backend: str = "-"
+    sync: str = "-"
+    transport: str = "-"
+    execution: str = "-"
+    status: str = PASS
+    microseconds: float | None = None
+    detail: str = ""
+
+    @property
+    def case(self) -> tuple[str, ...]:
+        return self.split, self.backend, self.sync, self.transport, self.execution
+
+
+def worst(outcomes: Sequence[Outcome]) -> Outcome:
+    """One outcome for a case that several groups ran."""
+    for status in (FAIL, SKIP):
+        if details := [each.detail for each in outcomes if each.status == status]:
+            detail = "; ".join(dict.fromkeys(details))
+            return replace(outcomes[0], status=status, microseconds=None, detail=detail)
+    return max(outcomes, key=lambda each: each.microseconds or 0)
+
+
+@dataclass
+class Report:
+    outcomes: list[Outcome] = field(default_factory=list)
+    hardware: list[str] = field(default_factory=list)
+    """For each split, what it ran on."""
+
+    @property
+    def passed(self) -> bool:
+        """Nothing failed, and something ran."""
+        statuses = {outcome.status for outcome in self.outcomes}
+        return FAIL not in statuses and PASS in statuses
+
+    def table(self) -> str:
+        rows: list[tuple[str, ...]] = [_HEADINGS]
+        for each in self._having(PASS, FAIL):
+            time = "-" if each.microseconds is None else f"{each.microseconds:,.1f}"
+            rows.append((*each.case, "FAIL" if each.status == FAIL else PASS, time))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])])
+            for row in rows
+        ]
+        notes = [f"FAIL {_name(each)}: {each.detail}" for each in self._having(FAIL)]
+        notes += dict.fromkeys(f"skipped: {each.detail}" for each in self._having(SKIP))
+        passed, failed, skipped = (len(self._having(status)) for status in (PASS, FAIL, SKIP))
+        verdict = "PASSED" if self.passed else "FAILED"
+        summary = f"{verdict}: {passed} passed, {failed} failed, {skipped} skipped"
+        return "\n".join([*lines, "", *self.hardware, *notes, summary])
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "version": _FORMAT_VERSION,
+            "passed": self.passed,
+            "hardware": self.hardware,
+            "cases": [asdict(outcome) for outcome in self.outcomes],
+        }
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Report":
+        return cls([Outcome(**case) for case in document["cases"]], document["hardware"])
+
+    def _having(self, *statuses: str) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status in statuses]
+
+
+def progress_line(outcome: Outcome) -> str:
+    return f"{outcome.status}  {_name(outcome)}"
+
+
+def _name(outcome: Outcome) -> str:
+    return " ".join(part for part in outcome.case if part != "-")

@@ -1,0 +1,40 @@
+"""`python -m dsa_launch serve`: the server under torchrun, supervised."""
+
+import argparse
+import shlex
+import sys
+
+from dsa_comm import SetupError
+from dsa_launch import torchrun
+from dsa_launch.supervisor import supervise
+
+# As long as torchrun itself would wait between SIGTERM and SIGKILL.
+_GRACE_SECONDS = 30.0
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m dsa_launch serve",
+        description="Start dsa_runtime.serve under torchrun, and leave no process behind.",
+        epilog="Every other flag goes to the server: see python -m dsa_runtime.serve --help.",
+        allow_abbrev=False,
+    )
+    torchrun.add_arguments(parser)
+    parser.add_argument(
+        "--max-restarts", type=int, default=0, help="restart the ranks this often after a failure"
+    )
+    arguments, server_flags = parser.parse_known_args(argv)
+    if arguments.max_restarts < 0:
+        parser.error(f"--max-restarts must be 0 or more, got {arguments.max_restarts}")
+    try:
+        split = torchrun.split_of(arguments)
+        program = ["-m", "dsa_runtime.serve", "--tp", str(split.tp), "--dp", str(split.dp)]
+        if arguments.max_restarts:
+            program = ["--max-restarts", str(arguments.max_restarts), *program]
+        command = torchrun.nodes_of(arguments).command(split.world_size, program + server_flags)
+    except SetupError as error:
+        parser.error(str(error))
+    print(shlex.join(command), file=sys.stdout if arguments.dry_run else sys.stderr, flush=True)
+    if arguments.dry_run:
+        return 0
+    return supervise(command, _GRACE_SECONDS).status

@@ -1,0 +1,112 @@
+"""From the launcher's flags to torchrun's, and from outcomes to a verdict."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.distributed.run import get_args_parser
+
+from dsa_launch.__main__ import main
+from dsa_launch.check.plan import Plan
+from dsa_launch.check.problem import OwnPages, Problem, Promise
+from dsa_launch.check.report import FAIL, PASS, SKIP, Outcome, Report, worst
+from dsa_runtime.reference import reference_topk
+
+
+def dry_run(line, capsys):
+    """Each printed line, as torchrun's own parser reads it."""
+    assert main([*line.split(), "--dry-run"]) == 0
+    commands = [shlex.split(text) for text in capsys.readouterr().out.splitlines()]
+    assert all(words[:3] == [sys.executable, "-m", "torch.distributed.run"] for words in commands)
+    return [get_args_parser().parse_args(words[3:]) for words in commands]
+
+
+def test_serve_starts_tp_ranks_and_passes_other_flags_on(capsys):
+    (job,) = dry_run("serve --tp 4 --dp 2 --port 0 --sync sharded --max-restarts 2", capsys)
+    assert (job.standalone, job.nproc_per_node, job.max_restarts) == (True, "4", 2)
+    assert job.training_script == "dsa_runtime.serve"
+    assert " ".join(job.training_script_args) == "--tp 4 --dp 2 --port 0 --sync sharded"
+
+
+@pytest.mark.parametrize(
+    ("address", "host", "port"),
+    [("node0:1234", "node0", 1234), ("node0", "node0", 29500), ("[::1]:77", "[::1]", 77)],
+)
+def test_replicas_are_shared_among_the_nodes(address, host, port, capsys):
+    flags = f"--tp 4 --dp 2 --replicas --nnodes 2 --node-rank 1 --rendezvous {address}"
+    (job,) = dry_run(f"serve {flags}", capsys)
+    assert (job.nnodes, job.node_rank, job.nproc_per_node) == ("2", 1, "4")
+    assert (job.master_addr, job.master_port, job.standalone) == (host, port, False)
+
+
+def test_a_sweep_makes_one_job_for_each_world_size(capsys):
+    jobs = dry_run("check --sweep 4,1 2x1 4,2 4,2 --rendezvous here:5000 --sync SHARDED", capsys)
+    assert [(job.nproc_per_node, job.master_port) for job in jobs] == [("4", 5000), ("2", 5001)]
+    assert "--sync sharded" in " ".join(jobs[0].training_script_args)
+    assert "--split 4,1 4,2 --writer" in " ".join(jobs[0].training_script_args)
+    (job,) = dry_run("check --tp 6 --sweep", capsys)
+    assert "--split 6,1 6,2 6,3 6,6 --writer" in " ".join(job.training_script_args)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("serve --tp 4 --dp 3", "--dp 3 does not divide --tp 4"),
+        ("serve --tp 0", "tp must be an int of at least 1, got 0"),
+        ("serve --tp 4 --nnodes 2", "needs --rendezvous"),
+        ("serve --tp 4 --nnodes 3 --rendezvous a:1", "4 ranks cannot be shared equally by 3"),
+        ("serve --node-rank 1", "--node-rank must be from 0 to 0"),
+        ("serve --rendezvous a:99999", "expected HOST:PORT"),
+        ("serve --rendezvous ::1", "expected HOST:PORT"),
+        ("check --sweep 4", "a split is TP,DP"),
+        ("check --sweep", "use either --sweep"),
+        ("check --tp 2 --sweep 4,2", "use either --sweep"),
+        ("check --cols 100", "proves nothing"),
+        ("check --timeout 0", "--timeout must be a positive"),
+        ("check --json /no/such/folder/report.json", "folder that exists"),
+        ("launch", "invalid choice"),
+    ],
+)
+def test_a_wrong_line_starts_nothing(line, message, capsys):
+    with pytest.raises(SystemExit) as caught:
+        main(line.split())
+    assert caught.value.code == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_launcher_does_not_load_torch():
+    probe = (
+        f"import sys; sys.path[:0] = {sys.path!r}; "
+        "import dsa_launch.serve, dsa_launch.check.command; sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", probe], check=False).returncode == 0
+
+
+def test_a_report_passes_only_if_something_ran_and_nothing_failed():
+    good, bad, skipped = (Outcome("tp=2", status=status) for status in (PASS, FAIL, SKIP))
+    assert Report([good, skipped]).passed
+    assert not any(Report(outcomes).passed for outcomes in ([], [skipped], [good, bad]))
+    assert worst([good, bad, skipped]).status == FAIL
+
+
+def test_the_judge_holds_each_backend_to_its_promise():
+    plan = Plan(rows=4, cols=512, k=64)
+    problem = Problem(plan, seed=1, tied=True)
+
+    def kept(positions):
+        return [promise for promise in Promise if problem.fault_in(positions, promise) is None]
+
+    def with_entry(value):
+        return problem.expected.index_put((torch.tensor(0), torch.tensor(0)), value.int())
+
+    other_ties = reference_topk(problem.scores, problem.lengths, 64, tie_break="large")
+    assert kept(problem.expected) == list(Promise)
+    assert kept(other_ties) == [Promise.SCORES, Promise.WINDOW]
+    assert kept(with_entry(problem.scores[0].argmin())) == [Promise.WINDOW]
+    assert kept(with_entry(problem.expected[0, 1])) == kept(with_entry(torch.tensor(512))) == []
+    mine, theirs = OwnPages(plan, 0), OwnPages(plan, 1)
+    slots = reference_topk(problem.scores, problem.lengths, 64, page_table=mine.table)
+    assert kept(mine.positions_of(slots)) == list(Promise)
+    assert kept(theirs.positions_of(slots)) == []
