@@ -212,8 +212,6 @@ class TopKRuntime:
         """
         if self._audit is None:
             raise ConfigError("audit() needs a runtime with RuntimeConfig(audit=True)")
-        if self._lockstep.capturing():
-            raise ConfigError("audit() reads from the GPU, so call it outside the capture")
         try:
             self._check_open()
             return self._audit.compare()
@@ -223,6 +221,14 @@ class TopKRuntime:
     def watch(self) -> None:
         """Call after a graph replay to put it under the timeout, as eager calls always are."""
         self.group.watch()
+
+    def synchronize(self) -> None:
+        """Wait for the current stream, replays included, for at most the timeout; then `check`."""
+        try:
+            self.group.synchronize()
+        except CommError as error:
+            raise translate(error) from error
+        self.check()
 
     def check(self) -> None:
         """Raise `GroupError` if the group is lost or another rank's call failed. Never waits."""
@@ -285,7 +291,7 @@ class TopKRuntime:
         if mapping is not UNMAPPED:
             map_positions(out, mapping, self.config.kernels)
         self.group.raise_reports()
-        if self.config.audit_every and not self._lockstep.capturing():
+        if self.config.audit_every and not self.group.capturing():
             self._eager_calls += 1
             if self._eager_calls % self.config.audit_every == 0:
                 self.audit()

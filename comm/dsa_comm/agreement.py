@@ -58,7 +58,7 @@ class Audit:
 
         A collective that waits for the current stream. Raises `DivergenceError` on every rank.
         """
-        self._group.watch()
+        self._group.synchronize()
         mine = self._state.tolist()
         self._state.zero_()
         states = self._group.exchange({"audit": mine})

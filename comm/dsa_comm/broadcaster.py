@@ -1,7 +1,7 @@
 """`Broadcaster`: one group's collectives, over the right transport, with a watchdog."""
 
+import contextlib
 import math
-import time
 from types import TracebackType
 from typing import Any
 
@@ -12,12 +12,10 @@ from dsa_comm.control import Control
 from dsa_comm.errors import CommError, PeerError, SetupError
 from dsa_comm.members import members_of
 from dsa_comm.routes import Routes
-from dsa_comm.transports.base import Transport
 from dsa_comm.transports.choice import TRANSPORTS
 from dsa_comm.transports.process_group import backend_for
+from dsa_comm.waiting import await_stream
 from dsa_comm.watchdog import Watchdog
-
-_PLAIN_DTYPES = (torch.int32, torch.int64)
 
 
 class Broadcaster:
@@ -54,7 +52,7 @@ class Broadcaster:
         self._timeout = timeout
         self._closed = False
         self._own_errors: set[tuple[int, bool]] = set()
-        if self.size > 1 and self.device.type == "cuda" and _capturing():
+        if self.size > 1 and self.capturing():
             raise SetupError("a group must be opened and warmed before a capture, not inside one")
         self._control = Control(members, timeout)
         if self.size > 1:
@@ -88,13 +86,8 @@ class Broadcaster:
         if self.size == 1 or not tensor.numel():
             return tensor
         packed = tensor.contiguous()
-        transport, watched = self._begin(packed)
-        try:
-            transport.broadcast(packed if packed.dtype in _PLAIN_DTYPES else _bytes(packed), src)
-        except (RuntimeError, TimeoutError) as error:
-            raise self._watchdog.explain(f"a broadcast failed ({error})") from error
-        if watched is not None:
-            watched.mark()
+        data = packed if packed.dtype is torch.int32 else _bytes(packed)
+        self._collective("broadcast", data, src)
         if packed is not tensor and self.rank_in_group != src:
             tensor.copy_(packed)
         return tensor
@@ -105,30 +98,41 @@ class Broadcaster:
             return part.unsqueeze(0).clone()
         gathered = part.new_empty((self.size, *part.shape))
         if part.numel():
-            packed = _bytes(part.contiguous())
-            transport, watched = self._begin(packed)
-            try:
-                transport.all_gather(_bytes(gathered), packed)
-            except (RuntimeError, TimeoutError) as error:
-                raise self._watchdog.explain(f"an all-gather failed ({error})") from error
-            if watched is not None:
-                watched.mark()
+            self._collective("all_gather", _bytes(gathered), _bytes(part.contiguous()))
         return gathered
 
     def exchange(self, message: Any) -> list[Any]:
         """Give a JSON value and get every rank's, in group order. Blocks the host."""
         if self.size == 1:
             return self._control.exchange(message, self._timeout)
-        self._count_call()
+        self.check_alive()
+        self._watchdog.calls += 1
         try:
             return self._control.exchange(message, self._timeout, self._watchdog.check)
         except CommError as error:
             raise self._watchdog.explain(str(error)) from error
 
+    def capturing(self) -> bool:
+        """Whether the current stream of `device` is capturing a CUDA graph."""
+        if self.device.type != "cuda":
+            return False
+        with torch.cuda.device(self.device):
+            return torch.cuda.is_current_stream_capturing()
+
     def watch(self) -> None:
         """Have the watchdog time what is now queued on the current stream, such as a replay."""
-        if self.size > 1 and self._watchdog.progress is not None and not _capturing():
-            self._watchdog.progress.mark()
+        if self.size > 1 and self._watchdog.progress is not None and not self.capturing():
+            with torch.cuda.device(self.device):
+                self._watchdog.progress.mark()
+
+    def synchronize(self) -> None:
+        """Wait for the current stream, and raise instead if the group is lost first."""
+        if self.capturing():
+            raise SetupError("the host cannot wait for a stream that is capturing a CUDA graph")
+        if self.device.type == "cuda":
+            self.watch()
+            await_stream(torch.cuda.current_stream(self.device), self.check_alive)
+        self.check_alive()
 
     def report(self, text: str | None, joining: bool) -> None:
         """Tell the other ranks of an error here, before `joining` the next collective or not.
@@ -170,12 +174,18 @@ class Broadcaster:
         """Free what this object created. Safe to repeat, after a failure, and with graphs alive."""
         if self._closed:
             return
-        self._closed = True
-        if self.size > 1:
-            drained = self._drain()
-            self._watchdog.stop()
-            self._routes.close(drained)
-        self._control.close()
+        drained = False
+        try:
+            with contextlib.suppress(RuntimeError):  # a lost group or a failed device still closes
+                if self.size > 1:
+                    self.synchronize()
+                drained = True
+        finally:
+            self._closed = True
+            if self.size > 1:
+                self._watchdog.stop()
+                self._routes.close(drained)
+            self._control.close()
 
     def __enter__(self) -> "Broadcaster":
         return self
@@ -185,44 +195,29 @@ class Broadcaster:
     ) -> None:
         self.close()
 
-    def _count_call(self) -> None:
-        self.check_alive()
-        self._watchdog.calls += 1
-
-    def _begin(self, tensor: Tensor) -> tuple[Transport, Any]:
-        """The transport for `tensor`, and what to mark afterwards, if anything."""
+    def _collective(self, name: str, tensor: Tensor, argument: Tensor | int) -> None:
+        """Call the method `name` of the transport that fits `tensor` and the stream's state."""
+        routes, watchdog, progress = self._routes, self._watchdog, None
+        if self._closed or watchdog.failure is not None:
+            self.check_alive()
         if tensor.is_cpu:
-            route = self._routes.host, None
+            transport = routes.host
         elif tensor.device != self.device:
             raise SetupError(f"the tensor is on {tensor.device}, but the group is on {self.device}")
-        elif _capturing():
-            route = self._routes.for_capture(), None
+        elif torch._C._cuda_getDevice() != self.device.index:
+            with torch.cuda.device(self.device):
+                return self._collective(name, tensor, argument)
+        elif torch._C._cuda_isCurrentStreamCapturing():
+            transport = routes.for_capture()
         else:
-            self._count_call()
-            return self._routes.eager, self._watchdog.progress
-        self._count_call()
-        return route
-
-    def _drain(self) -> bool:
-        """Wait for the current stream, for as long as the watchdog has hope."""
-        if self.device.type != "cuda":
-            return True
-        if _capturing():
-            return False
-        deadline = time.monotonic() + 2 * self._timeout
+            transport, progress = routes.eager, watchdog.progress
+        watchdog.calls += 1
         try:
-            self.watch()
-            while not torch.cuda.current_stream(self.device).query():
-                if self._watchdog.failure is not None or time.monotonic() > deadline:
-                    return False
-                time.sleep(0.002)
-        except RuntimeError:  # the device has failed, which its next use will say
-            return False
-        return True
-
-
-def _capturing() -> bool:
-    return torch.cuda.is_current_stream_capturing()
+            getattr(transport, name)(tensor, argument)
+        except (RuntimeError, TimeoutError) as error:
+            raise watchdog.explain(f"{name} failed ({error})") from error
+        if progress is not None:
+            progress.mark()
 
 
 def _bytes(tensor: Tensor) -> Tensor:

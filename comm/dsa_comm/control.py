@@ -52,7 +52,7 @@ class Control:
         options = AllgatherOptions()
         options.timeout = timedelta(seconds=timeout + 1)
         try:
-            await_work(self._gloo.allgather([parts], [mine], options), timeout, check)
+            await_work(self._gloo, self._gloo.allgather([parts], [mine], options), timeout, check)
         except CommError:
             raise
         except (RuntimeError, TimeoutError) as error:

@@ -2,7 +2,8 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -49,6 +50,21 @@ def allow_shared_gpus(rank: int, identities: Sequence[Sequence[str]]) -> bool:
     if len({host for host, _ in identities}) == 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     return True
+
+
+@contextmanager
+def nccl_errors_left_to_us() -> Iterator[None]:
+    """Groups made here do not have torch end the process when a peer dies; our watchdog raises."""
+    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    before = os.environ.get(name)
+    os.environ[name] = "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 class Job:

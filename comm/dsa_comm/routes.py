@@ -1,10 +1,10 @@
 """A group's transports from start to end: agreed, opened, warmed, and aborted or freed."""
 
-import ctypes
 import logging
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,8 +16,9 @@ from dsa_comm.members import Members, startup_seconds
 from dsa_comm.transports import cupy_nccl, process_group, pynccl
 from dsa_comm.transports.base import Transport
 from dsa_comm.transports.choice import Choice, Offer, choose
-from dsa_comm.waiting import call_within
+from dsa_comm.waiting import call_within, keep_until_exit
 
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 # NCCL connects on first use, and small and large messages take different paths.
 _WARM_ENTRIES = (4, 1 << 18)
@@ -39,7 +40,7 @@ class Routes:
     ) -> None:
         self._members, self._control, self._device = members, control, device
         self._patience = startup_seconds(timeout)
-        self._opened: list[Transport] = []
+        self._owned: list[Transport] = []
         self._aborted = False
         self._graphs = LiveGraphs()
         theirs = members.process_group
@@ -75,28 +76,25 @@ class Routes:
     def abort(self) -> None:
         """End the kernels of our own communicators. NCCL then waits for their graphs; we do not."""
         self._aborted = True
-        for transport in self._opened:
-            _keep_until_exit(transport)
+        for transport in self._owned:
             work = partial(self._on_device, transport.abort)
             threading.Thread(target=work, name="dsa_comm abort", daemon=True).start()
 
     def close(self, drained: bool) -> None:
         """Free our communicators if no rank can still be using them. `drained`: we are not."""
         self.host.release()
-        if not self._opened or self._aborted:
+        if not self._owned or self._aborted:
             return
         vote = "free" if drained and not self._graphs.any_alive() else "keep"
         try:
             if all(each == "free" for each in self._control.exchange(vote, _CLOSE_SECONDS)):
-                for transport in self._opened:
+                for transport in self._owned:
                     release = partial(self._on_device, transport.release)
                     call_within(_CLOSE_SECONDS, f"freeing {transport.name}", release)
                 return
             _log.info("NCCL's memory is kept until the process exits: a CUDA graph still uses it")
         except RuntimeError as error:
             _log.warning("NCCL's memory is kept until the process exits: %s", error)
-        for transport in self._opened:
-            _keep_until_exit(transport)
 
     def _agree(self, wanted: str, on_gpu: str | None) -> Choice:
         engine = pynccl.obstacle(self._members.pynccl)
@@ -122,15 +120,18 @@ class Routes:
                 cupy_nccl.CupyTransport, shared, members.index, members.size, self._device
             )
 
-        def start() -> None:
-            self._opened.append(build())
-            self._warm(self._opened[-1])
+        def start() -> Transport:
+            transport = build()
+            if transport.owned:
+                keep_until_exit(transport)  # only `close` can tell when freeing is safe
+                self._owned.append(transport)
+            self._warm(transport)
+            return transport
 
         try:
-            call_within(self._patience, "connecting", partial(self._on_device, start))
+            return call_within(self._patience, "connecting", partial(self._on_device, start))
         except RuntimeError as error:
             raise CommError(f"the {name} transport did not start: {error}") from error
-        return self._opened[-1]
 
     def _warm(self, transport: Transport) -> None:
         """Make the first collectives now, outside any capture, and see that data arrives."""
@@ -143,12 +144,7 @@ class Routes:
             if gathered[::entries].tolist() != list(range(1, size + 1)) or int(part[-1]) != 1:
                 raise CommError("it delivered wrong data in its first collectives")
 
-    def _on_device(self, action: Callable[[], None]) -> None:
+    def _on_device(self, action: Callable[[], _T]) -> _T:
         torch.cuda.set_device(self._device)
         ignore_other_threads_captures()
-        action()
-
-
-def _keep_until_exit(transport: Transport) -> None:
-    """A communicator's destructor may wait for ever, so see that Python never runs it."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(transport))
+        return action()

@@ -1,5 +1,6 @@
 """Waits that end."""
 
+import ctypes
 import threading
 import time
 from collections.abc import Callable
@@ -12,23 +13,48 @@ from dsa_comm.errors import CommError
 _T = TypeVar("_T")
 # Between slices, signal handlers run and the watchdog's findings are seen.
 _SLICE = timedelta(seconds=0.25)
+# A short wait for the GPU spins, to end on time; a long one naps, to free the core.
+_SPIN_SECONDS = 0.002
+_NAP_SECONDS = 0.0002
 
 
-def await_work(work: Any, timeout: float, check: Callable[[], None] | None = None) -> None:
-    """Wait for a gloo collective. `check` may end the wait early by raising."""
+def keep_until_exit(holder: object) -> None:
+    """See that Python never runs a destructor that may wait for a peer or a graph for ever."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
+
+
+def await_work(group: Any, work: Any, timeout: float, check: Callable[[], None] | None) -> None:
+    """Wait for a collective of a gloo group. `check` may end the wait early by raising."""
     deadline = time.monotonic() + timeout
-    while True:
-        try:
-            work.wait(_SLICE)
-            return
-        except RuntimeError:
-            if work.is_completed():
-                break
-        if check is not None:
-            check()
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"a collective did not finish within the timeout of {timeout:g} s")
-    work.wait()  # raises the collective's own error, unless it finished just as a slice ended
+    try:
+        while not _wait_a_slice(work):
+            if check is not None:
+                check()
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it did not finish within the timeout of {timeout:g} s")
+    except BaseException:
+        if not work.is_completed():
+            keep_until_exit((group, work))
+        raise
+
+
+def _wait_a_slice(work: Any) -> bool:
+    try:
+        work.wait(_SLICE)
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+        work.wait()  # raises the collective's own error, unless it finished as the slice ended
+    return True
+
+
+def await_stream(stream: Any, check: Callable[[], None]) -> None:
+    """Wait for a CUDA stream by polling, so that `check` can end the wait by raising."""
+    started = time.monotonic()
+    while not stream.query():
+        check()
+        if time.monotonic() - started > _SPIN_SECONDS:
+            time.sleep(_NAP_SECONDS)
 
 
 def call_within(seconds: float, what: str, action: Callable[[], _T]) -> _T:

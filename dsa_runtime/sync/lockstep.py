@@ -2,7 +2,6 @@
 
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from dsa_comm import Broadcaster
@@ -49,12 +48,9 @@ class Lockstep:
         self._relay_errors = relay_errors
         self.check_calls = check_calls and group.size > 1
 
-    def capturing(self) -> bool:
-        return self._group.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
     def compare(self, call: str, error: Exception | None = None) -> bool:
         """With `check_calls`, outside a capture, compare headers and return True."""
-        if not self.check_calls or self.capturing():
+        if not self.check_calls or self._group.capturing():
             return False
         compare_calls(self._group, call, None if error is None else describe_error(error))
         return True

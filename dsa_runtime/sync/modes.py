@@ -44,9 +44,9 @@ class SyncMode(ABC):
         """Make the collective, and leave the whole result in `out`. None: only keep in step."""
 
     def _select_all(self, backend: Backend, request: Selection, fused: bool, out: Tensor) -> Tensor:
-        if request.scores is None and not len(out):
+        if request.scores is None and not out.shape[0]:
             return out
-        _check_placement(request.scores, out, (len(out),))
+        _check_placement(request.scores, out, (out.shape[0],))
         if not fused and request.mapping is not UNMAPPED:
             _check_whole(request)
             request = request._replace(mapping=UNMAPPED)
@@ -79,7 +79,7 @@ class Broadcast(SyncMode):
         if self.needs_scores:
             return self._select_all(backend, request, fused, out)
         if request.mapping is not UNMAPPED:
-            check_mapping(request.mapping, len(out), out.device)
+            check_mapping(request.mapping, out.shape[0], out.device)
         return out
 
     def share(self, part: Tensor, out: Tensor | None) -> None:
@@ -109,7 +109,7 @@ class Sharded(SyncMode):
             check_mapping(request.mapping, rows, out.device)
             return part
         _check_placement(scores, out, (rows, count))
-        if len(scores) == rows:
+        if scores.shape[0] == rows:
             _check_whole(request)
             scores = scores[own]
         else:  # only the shape of the other rows is looked at
@@ -128,8 +128,8 @@ class Sharded(SyncMode):
         in_turn = self.group.all_gather(part).transpose(0, 1)
         if out is None:
             return
-        rounds, rest = divmod(len(out), self.group.size)
-        dealt = len(out) - rest
+        rounds, rest = divmod(out.shape[0], self.group.size)
+        dealt = out.shape[0] - rest
         if rounds:
             out[:dealt].unflatten(0, (rounds, self.group.size)).copy_(in_turn[:rounds])
         if rest:

@@ -3,11 +3,13 @@
 Where the default timeout of 300 s is left in place, the test also shows that nobody waits for it.
 """
 
+import contextlib
 import os
 import signal
 import time
 
 import pytest
+import torch
 
 from dsa_runtime import PeerError, RuntimeConfig, TopKRuntime
 from dsa_runtime.errors import GroupError
@@ -65,6 +67,21 @@ def _one_rank_is_lost(rank, fault, victim, settings):
 def test_a_lost_rank_is_named_on_the_others(fault, victim, settings, message):
     messages = run_ranks(3, _one_rank_is_lost, fault, victim, settings, lost=[victim], seconds=60)
     assert all(message in text for rank, text in enumerate(messages) if rank != victim), messages
+
+
+def _interrupted(rank):
+    with contextlib.suppress(KeyboardInterrupt), TopKRuntime(RuntimeConfig(tp=2)) as runtime:
+        if rank == 0:
+            time.sleep(600)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        runtime.broadcast(torch.zeros(4))
+        return "received"
+    return "closed"
+
+
+def test_a_rank_that_waits_in_a_collective_can_be_interrupted_and_closed():
+    assert run_ranks(2, _interrupted, lost=[0], seconds=60)[1] == "closed"
 
 
 def _slow_but_alive(rank):

@@ -10,6 +10,7 @@ import torch
 
 from dsa_runtime import DSAError, PeerError, RuntimeConfig, TopKRuntime
 from dsa_runtime.errors import ArgumentError
+from tests.distributed.engine import engine_group
 from tests.distributed.inputs import assert_reference, batch
 from tests.distributed.ranks import run_ranks
 from tests.gpu.test_collectives import capture
@@ -34,7 +35,6 @@ def _lost_leader(rank, transport, fault, captured):
         else:
             runtime.broadcast(data)
         torch.cuda.synchronize()
-        time.sleep(0.5)  # NCCL may end the kernel itself, just before the watchdog's next round
         with pytest.raises(DSAError) as caught:
             runtime.broadcast(data)
         return str(caught.value)
@@ -44,6 +44,7 @@ def _lost_leader(rank, transport, fault, captured):
 @pytest.mark.parametrize(
     ("fault", "captured", "message"),
     [
+        ("dies", False, "rank 0 died"),
         ("dies", True, "rank 0 died"),
         ("stalls", False, "timeout of 4 s: rank 0 stalled"),
         ("stalls", True, "timeout of 4 s: a rank skipped a replay"),
@@ -53,14 +54,29 @@ def test_a_lost_leader_frees_the_gpu_and_raises(transport, fault, captured, mess
     assert message in run_ranks(2, _lost_leader, transport, fault, captured, lost=[0])[1]
 
 
+def _stall_in_an_engine(rank):
+    group = engine_group(rank, "nccl", [(0, 1)])
+    with TopKRuntime(RuntimeConfig(timeout=TIMEOUT), group) as runtime:
+        if rank == 0:
+            time.sleep(600)
+        runtime.broadcast(torch.zeros(1024, dtype=torch.int32, device=runtime.device))
+        with pytest.raises(DSAError, match="rank 0 stalled"):
+            runtime.synchronize()
+    assert not torch.cuda.current_stream().query()  # the engine's group is not ours to abort
+    group.abort()
+
+
+def test_a_stall_on_an_engines_group_raises_and_leaves_the_group_alone():
+    run_ranks(2, _stall_in_an_engine, lost=[0])
+
+
 def _leader_error(rank):
     with TopKRuntime(RuntimeConfig(tp=2)) as runtime:
         scores, lengths = batch(0, 3, 4096, runtime.device)
 
         def spoilt_step():
             runtime.select(scores.double(), lengths, 64)
-            torch.cuda.synchronize()
-            runtime.check()
+            runtime.synchronize()
 
         with pytest.raises(PeerError if rank else ArgumentError, match="float64"):
             spoilt_step()
@@ -84,6 +100,10 @@ for transport in ("cupy", "process-group"):
             runtime.broadcast(data)
         graphs[-1].replay()
     print("received", data[0].item())
+never_closed = TopKRuntime(RuntimeConfig(tp=2))
+graphs.append(torch.cuda.CUDAGraph())
+with torch.cuda.graph(graphs[-1]):
+    never_closed.broadcast(data)
 """
 
 

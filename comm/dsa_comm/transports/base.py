@@ -10,6 +10,8 @@ class Transport(ABC):
 
     name: str
     can_capture = True
+    owned = False
+    """It holds a NCCL communicator that we made, and may therefore abort and must free."""
 
     @abstractmethod
     def broadcast(self, tensor: Tensor, source: int) -> None:
@@ -20,7 +22,7 @@ class Transport(ABC):
         """Fill flat `gathered` with every rank's flat `part`, in group order."""
 
     def abort(self) -> None:  # noqa: B027
-        """End kernels that wait for a peer, if the communicator is ours. May block."""
+        """End kernels that wait for a peer. May block."""
 
     def release(self) -> None:  # noqa: B027
-        """Free the communicator, if it is ours. May block."""
+        """Let go of the communicator. May block."""

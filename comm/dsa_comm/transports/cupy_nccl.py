@@ -47,6 +47,7 @@ def new_id() -> list[int]:
 
 class CupyTransport(Transport):
     name = NAME
+    owned = True
 
     def __init__(self, identifier: list[int], index: int, size: int, device: torch.device) -> None:
         import cupy

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions
 
 from dsa_comm.errors import SetupError
+from dsa_comm.job import nccl_errors_left_to_us
 from dsa_comm.members import Members, startup_seconds
 from dsa_comm.transports.base import Transport
 from dsa_comm.waiting import await_work
@@ -52,14 +53,15 @@ class GlooTransport(_GroupTransport):
             options.timeout = timedelta(seconds=timeout + 1)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        await_work(self._group.broadcast([tensor], self._from[source]), self._timeout, self._check)
+        work = self._group.broadcast([tensor], self._from[source])
+        await_work(self._group, work, self._timeout, self._check)
 
     def all_gather(self, gathered: Tensor, part: Tensor) -> None:
         # gloo copies from a thread of its own, which may not write to an inference tensor.
         with torch.inference_mode(False):
             target = torch.empty_like(gathered) if gathered.is_inference() else gathered
             work = getattr(self._group, self._gather_name)(target, part, self._gather)
-        await_work(work, self._timeout, self._check)
+        await_work(self._group, work, self._timeout, self._check)
         if target is not gathered:
             gathered.copy_(target)
 
@@ -71,8 +73,8 @@ class NcclTransport(_GroupTransport):
     """The group of `members`, or a private one that `destroy_process_group` does not know of."""
 
     def __init__(self, members: Members, timeout: float) -> None:
-        self._owned = members.process_group is None
-        group = _open_nccl(members, timeout) if self._owned else members.process_group
+        self.owned = members.process_group is None
+        group = _open_nccl(members, timeout) if self.owned else members.process_group
         super().__init__(group, members.size)
         for options in (*self._from, self._gather):
             options.asyncOp = False
@@ -88,12 +90,10 @@ class NcclTransport(_GroupTransport):
             work.wait()
 
     def abort(self) -> None:
-        if self._owned:
-            self._group.abort()
+        self._group.abort()
 
     def release(self) -> None:
-        if self._owned:
-            (getattr(self._group, "shutdown", None) or self._group._shutdown)()
+        (getattr(self._group, "shutdown", None) or self._group._shutdown)()
         self._group = None
 
 
@@ -101,7 +101,8 @@ def _open_nccl(members: Members, timeout: float) -> Any:
     if not dist.is_nccl_available():
         raise SetupError("this build of torch has no NCCL, so CUDA ranks cannot form a group")
     options: Any = dist.ProcessGroupNCCL.Options()
-    # torch's watchdog ends the whole process, so ours, which only raises, must come first.
-    options._timeout = timedelta(seconds=2 * startup_seconds(timeout))
+    options._timeout = timedelta(seconds=2 * startup_seconds(timeout))  # ours comes first
     options.global_ranks_in_group = list(members.ranks)
-    return dist.ProcessGroupNCCL(members.fresh_store("nccl"), members.index, members.size, options)
+    store = members.fresh_store("nccl")
+    with nccl_errors_left_to_us():
+        return dist.ProcessGroupNCCL(store, members.index, members.size, options)

@@ -83,7 +83,7 @@ class Trial:
         self._lengths.copy_(problem.lengths)
         self._out.fill_(_UNWRITTEN)
         step()
-        self._settle()
+        self._runtime.synchronize()
         positions = self._pages.positions_of(self._out.cpu()) if paged else self._out.cpu()
         if fault := problem.fault_in(positions, promise):
             raise Mismatch(fault)
@@ -94,22 +94,16 @@ class Trial:
         for _ in range(self._plan.repeats):
             started = time.perf_counter()
             step()
-            self._settle()
+            self._runtime.synchronize()
             seconds.append(time.perf_counter() - started)
         return statistics.median(seconds) * 1e6
-
-    def _settle(self) -> None:
-        if self._runtime.device.type == "cuda":
-            self._runtime.watch()
-            torch.cuda.synchronize(self._runtime.device)
-        self._runtime.check()
 
     def _on_every_rank(self, label: str, action: Callable[[], Any]) -> list[Any]:
         """Every rank's value, or `Mismatch` on all of them if any raised."""
         group, value, fault = self._runtime.group, None, None
         try:
             value = action()
-            self._settle()
+            self._runtime.synchronize()
         except Exception as error:  # whatever a backend or transport raises is a finding
             kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
             fault = f"{kind}{error}"
