@@ -6,10 +6,13 @@ from dsa_runtime.errors import DSAError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.refusal import ServiceError
 from dsa_runtime.sync.errors import DivergenceError, PeerError
+from dsa_runtime.topk.base import Capabilities
+from dsa_runtime.topk.registry import available_backends, register_backend
 from dsa_runtime.topk.select import select_topk
 from dsa_runtime.version import __version__
 
 __all__ = [
+    "Capabilities",
     "Client",
     "DSAError",
     "DivergenceError",
@@ -18,5 +21,7 @@ __all__ = [
     "ServiceError",
     "TopKRuntime",
     "__version__",
+    "available_backends",
+    "register_backend",
     "select_topk",
 ]

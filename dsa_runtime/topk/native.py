@@ -1,21 +1,30 @@
 """Our own backend: the CUDA kernel on a GPU, vectorised torch on the CPU, the same bytes."""
 
+import torch
 from torch import Tensor
 
 from dsa_runtime.config import RuntimeConfig
+from dsa_runtime.kernels.cupy_import import import_cupy
 from dsa_runtime.kernels.topk import TopkLauncher
-from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.base import Backend, Capabilities
 from dsa_runtime.topk.cpu import select_positions
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import Selection
+from dsa_runtime.topk.request import TIE_BREAKS, Selection
 
 
 class NativeBackend(Backend):
     name = "native"
+    capabilities = Capabilities(
+        tie_breaks=TIE_BREAKS, fused=True, exact=True, repeats=True, batch_invariant=True
+    )
 
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
         self._launch = TopkLauncher(config.kernels)
+
+    def prepare(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            import_cupy()
 
     def select(self, request: Selection, out: Tensor) -> None:
         if out.is_cuda:

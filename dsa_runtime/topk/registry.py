@@ -1,23 +1,110 @@
 """Backends by name."""
 
-from dsa_runtime.config import RuntimeConfig
-from dsa_runtime.errors import ArgumentError
-from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.native import NativeBackend
+import re
 
-_BACKENDS: dict[str, type[Backend]] = {NativeBackend.name: NativeBackend}
+import torch
+
+from dsa_runtime.config import PHASES, RuntimeConfig, process_config
+from dsa_runtime.errors import ArgumentError, UnavailableError
+from dsa_runtime.spelling import canonical, not_among
+from dsa_runtime.topk.base import Backend, Capabilities
+from dsa_runtime.topk.custom import SelectFunction, backend_around
+from dsa_runtime.topk.flashinfer_topk import FlashInferBackend
+from dsa_runtime.topk.native import NativeBackend
+from dsa_runtime.topk.sgl_kernel_topk import SglKernelBackend
+from dsa_runtime.topk.torch_topk import TorchBackend
+
+_BACKENDS: dict[str, type[Backend]] = {
+    each.name: each for each in (NativeBackend, TorchBackend, FlashInferBackend, SglKernelBackend)
+}
 _DEFAULTS: dict[str, Backend] = {}
+
+
+def register_backend(
+    name: str, select: SelectFunction, capabilities: Capabilities | None = None
+) -> None:
+    """Add a backend of your own. In a group, do so on every rank before the runtime starts.
+
+    Args:
+        name: what `backend=` and the config will call it.
+        select: `select(scores, lengths, k, row_starts)` returns `[rows, k]` positions, counted
+            from each window's start and padded with -1. `lengths` and `row_starts` are int32 and
+            inside the row. It also gets the keyword `tie_break` if it declares any. Forced tokens
+            and PAGED or RAGGED mapping are done for it.
+        capabilities: what it takes and promises. None: anything, and nothing.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"(?!none$)[a-z0-9][\w.-]*", canonical(name)):
+        raise ArgumentError(f"name must be letters, digits, '.', '_' or '-', got {name!r}")
+    if (name := canonical(name)) in _BACKENDS:
+        raise ArgumentError(f"a backend called {name!r} is already registered; pick another name")
+    if not callable(select) or isinstance(select, type):
+        raise ArgumentError(
+            f"select must be a function of (scores, lengths, k, row_starts), got {select!r}"
+        )
+    if not isinstance(capabilities, Capabilities | None):
+        raise ArgumentError(f"capabilities must be a Capabilities, got {capabilities!r}")
+    _BACKENDS[name] = backend_around(name, select, capabilities or Capabilities())
+
+
+def available_backends(device: torch.device | str | None = None) -> dict[str, str | None]:
+    """Each backend's name, with None if it can run on `device`, or else the reason why not.
+
+    `device` is by default the current GPU, or the CPU if there is none. This imports the optional
+    libraries and, on a GPU, tries each once.
+    """
+    if device in (None, "auto"):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return {name: _obstacle(name, torch.device(device or "cpu")) for name in _BACKENDS}
+
+
+def backend_names() -> tuple[str, ...]:
+    return tuple(_BACKENDS)
+
+
+def backend_class(name: str) -> type[Backend]:
+    if not isinstance(name, str) or canonical(name) not in _BACKENDS:
+        raise ArgumentError(not_among("backend", name, _BACKENDS))
+    return _BACKENDS[canonical(name)]
 
 
 def create_backend(name: str, config: RuntimeConfig) -> Backend:
     """Build the backend called `name` with the settings in `config`."""
-    if name not in _BACKENDS:
-        raise ArgumentError(f"backend must be one of {', '.join(_BACKENDS)}, got {name!r}")
-    return _BACKENDS[name](config)
+    return backend_class(name)(config)
+
+
+def create_backends(
+    config: RuntimeConfig, device: torch.device, selects: bool = True
+) -> dict[str | None, Backend]:
+    """A backend for each phase and for None, tried on `device` if this rank ever `selects`."""
+    names = {phase: config.backend_for(phase) for phase in (None, *PHASES)}
+    backends = {name: create_backend(name, config) for name in dict.fromkeys(names.values())}
+    if selects:
+        for backend in backends.values():
+            backend.prepare(device)
+    return {phase: backends[name] for phase, name in names.items()}
 
 
 def default_backend(name: str) -> Backend:
-    """The process's one instance of `name` with default settings, as `select_topk` uses it."""
-    if name not in _DEFAULTS:
-        _DEFAULTS[name] = create_backend(name, RuntimeConfig())
-    return _DEFAULTS[name]
+    """The process's one instance of `name`, with the environment's settings, for `select_topk`."""
+    try:
+        return _DEFAULTS[name]
+    except (KeyError, TypeError):
+        pass
+    backend = _DEFAULTS[name] = create_backend(name, process_config())
+    return backend
+
+
+def _obstacle(name: str, device: torch.device) -> str | None:
+    kind = _BACKENDS[name]
+    reasons = []
+    if device.type not in kind.capabilities.devices:
+        reasons.append(kind.capabilities.lacks_device(device.type))
+    elif device.type == "cuda" and not torch.cuda.is_available():
+        reasons.append(f"torch {torch.__version__} sees no GPU")
+    try:
+        kind.load()
+        if not reasons:
+            kind(RuntimeConfig()).prepare(device)
+    except UnavailableError as error:
+        reasons.append(str(error))
+    return "; ".join(reasons) or None

@@ -1,0 +1,119 @@
+"""What surrounds someone else's kernel: checks, safe windows, forced tokens and mapping."""
+
+from abc import abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.errors import UnavailableError
+from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.mapping import map_positions
+from dsa_runtime.topk.request import Mapping, Selection
+
+
+class Windows(NamedTuple):
+    """A request as the libraries want it. Index tensors are contiguous int32 and in bounds."""
+
+    scores: Tensor
+    lengths: Tensor
+    k: int
+    starts: Tensor | None
+    tie_break: str | None
+
+    def starts_or_zeros(self) -> Tensor:
+        return torch.zeros_like(self.lengths) if self.starts is None else self.starts
+
+    def between(self, first: Tensor | int, end: Tensor | int) -> Tensor:
+        """A `[rows, cols]` mask of each window's positions from `first` up to `end`."""
+        columns = torch.arange(self.scores.shape[1], dtype=torch.int32, device=self.scores.device)
+        starts = self.starts_or_zeros()
+        return (columns >= (starts + first)[:, None]) & (columns < (starts + end)[:, None])
+
+
+class LibraryBackend(Backend):
+    """A backend that supplies `positions`, and `mapped` if its library has fused kernels."""
+
+    @abstractmethod
+    def positions(self, windows: Windows) -> Tensor:
+        """`[rows, k]` positions counted from each window's start, then -1."""
+
+    def mapped(self, windows: Windows, mapping: Mapping) -> Tensor | None:
+        """The same, mapped by a fused kernel. None: there is none, so select and then map."""
+        return None
+
+    def select(self, request: Selection, out: Tensor) -> None:
+        self.capabilities.check(self.name, request)
+        mapping, table = request.mapping, request.mapping.page_table
+        if not request.scores.numel() or (table is not None and not table.numel()):
+            out.fill_(-1)
+            return
+        with torch.cuda.device_of(out):
+            windows = _cut_to_fit(request)
+            if request.keep_first or request.keep_last:
+                windows = _force(windows, request.keep_first, request.keep_last)
+            fuse = self.config.fuse_topk and not mapping.is_identity
+            if fuse and (indices := self.mapped(windows, mapping)) is not None:
+                out.copy_(indices)
+            else:
+                out.copy_(self.positions(windows))
+                map_positions(out, mapping, self.config.kernels)
+
+    def prepare(self, device: torch.device) -> None:
+        """Select once, since a library may compile or load its kernel only at the first call."""
+        if device.type != "cuda":
+            return
+        k, dtype = self.capabilities.k[0], self.capabilities.dtypes[0]
+        try:
+            scores = torch.arange(k + 1, device=device).to(dtype)[None]
+            self.select(Selection(scores, None, k), scores.new_empty(1, k, dtype=torch.int32))
+        except Exception as error:  # a library that does not fit this GPU raises almost anything
+            raise UnavailableError(
+                f"backend {self.name!r} fails on {device} ({type(error).__name__}: {error})"
+            ) from error
+
+
+def as_int32(values: Tensor) -> Tensor:
+    return values.to(torch.int32).contiguous()
+
+
+def table_owners(mapping: Mapping) -> Tensor | None:
+    """`table_rows`, inside the table. A row that was outside has been given an empty window."""
+    if mapping.page_table is None or mapping.table_rows is None:
+        return None
+    return as_int32(mapping.table_rows.clamp(0, len(mapping.page_table) - 1))
+
+
+def token_table(table: Tensor, page_size: int, tokens: int) -> Tensor:
+    """`table` with a page size of 1, as far as the first `tokens` positions need it."""
+    pages = as_int32(table[:, : -(-tokens // page_size)])
+    if page_size == 1:
+        return pages
+    within = torch.arange(min(page_size, tokens), dtype=torch.int32, device=table.device)
+    return torch.add(within, pages[:, :, None], alpha=page_size).flatten(1)
+
+
+def _cut_to_fit(request: Selection) -> Windows:
+    """The libraries trust their arguments: a negative length is four billion tokens to some."""
+    scores, lengths, starts = request.scores.detach(), request.lengths, request.row_starts
+    table, page_size, table_rows, _ = request.mapping
+    rows, cols = scores.shape
+    longest = cols if table is None else min(cols, table.shape[1] * page_size)
+    if lengths is None:
+        lengths = torch.full((rows,), longest, dtype=torch.int32, device=scores.device)
+    else:
+        lengths = as_int32(lengths.clamp(0, longest))
+    if starts is not None:
+        starts = as_int32(starts.clamp(0, cols))
+        lengths = torch.minimum(lengths, cols - starts)
+    if table is not None and table_rows is not None:
+        lengths = lengths.masked_fill((table_rows < 0) | (table_rows >= len(table)), 0)
+    return Windows(scores, lengths, request.k, starts, request.tie_break)
+
+
+def _force(windows: Windows, keep_first: int, keep_last: int) -> Windows:
+    """In a copy of the scores, make forced positions +inf and every other score less."""
+    top = torch.finfo(windows.scores.dtype).max
+    scores = windows.scores.nan_to_num(nan=top, posinf=top, neginf=-torch.inf)
+    free = windows.between(keep_first, windows.lengths - keep_last)
+    return windows._replace(scores=scores.masked_fill_(~free, torch.inf))

@@ -1,0 +1,95 @@
+"""`python -m dsa_launch doctor`: what this machine can run, and why not the rest."""
+
+import argparse
+import platform
+from importlib import metadata
+
+import torch
+import torch.distributed as dist
+
+from dsa_comm.transports import cupy_nccl
+from dsa_runtime import DSAError, RuntimeConfig, __version__, available_backends
+from dsa_runtime.config import VARIABLES
+
+_OPTIONAL = (
+    *("cupy-cuda12x", "cupy-cuda13x", "flashinfer-python", "sglang-kernel", "sgl-kernel"),
+    *("sglang", "vllm", "transformers"),
+)
+
+
+def main(argv: list[str]) -> int:
+    argparse.ArgumentParser(
+        prog="python -m dsa_launch doctor",
+        description="Print the versions, devices, backends and transports, and why any is unusable."
+        " Exits 1 if a variable is misspelt or the default backend cannot run.",
+    ).parse_args(argv)
+    _print("versions", _versions())
+    _print("devices", _devices())
+    try:
+        config = RuntimeConfig.from_environment()
+        settings = {name: str(getattr(config, name)) for name, _ in VARIABLES.values()}
+    except DSAError as error:
+        settings = {"refused": str(error)}
+    _print("settings from the environment", settings)
+    backends = available_backends()
+    _print("backends", {name: _verdict(reason) for name, reason in backends.items()})
+    _print("transports", _transports())
+    return int("refused" in settings or backends["native"] is not None)
+
+
+def _print(heading: str, rows: dict[str, str]) -> None:
+    width = max(map(len, rows)) + 2
+    lines = (f"  {name:{width}}{text}" for name, text in rows.items())
+    print(heading, *lines, sep="\n", flush=True)
+
+
+def _verdict(obstacle: str | None) -> str:
+    return "usable" if obstacle is None else f"not usable: {obstacle}"
+
+
+def _versions() -> dict[str, str]:
+    versions = {
+        "dsa-runtime": __version__,
+        "python": platform.python_version(),
+        "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
+    }
+    if _nccl_obstacle() is None:
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    for name in _OPTIONAL:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = "not installed"
+    return versions
+
+
+def _devices() -> dict[str, str]:
+    devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
+    if obstacle := _gpu_obstacle():
+        return {**devices, "cuda": _verdict(obstacle)}
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        size = f"{gpu.total_memory / 2**30:.0f} GiB"
+        devices[f"cuda:{index}"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {size}"
+    return devices
+
+
+def _transports() -> dict[str, str]:
+    has_gloo = dist.is_available() and dist.is_gloo_available()
+    return {
+        "process-group (gloo)": _verdict(None if has_gloo else "torch was built without gloo"),
+        "process-group (nccl)": _verdict(_nccl_obstacle()),
+        "cupy": _verdict(_gpu_obstacle() or cupy_nccl.obstacle()),
+        "pynccl": _verdict(_gpu_obstacle() or "it needs an engine's group that has a pynccl_comm"),
+    }
+
+
+def _gpu_obstacle() -> str | None:
+    if torch.version.cuda is None:
+        return "this build of torch has no CUDA"
+    return None if torch.cuda.is_available() else "torch sees no GPU"
+
+
+def _nccl_obstacle() -> str | None:
+    has_nccl = dist.is_available() and dist.is_nccl_available()
+    return _gpu_obstacle() or (None if has_nccl else "torch was built without NCCL")
