@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import threading
+import uuid
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -102,8 +103,21 @@ class Client:
         parameters |= {"keep_first": keep_first, "keep_last": keep_last, "page_size": page_size}
         return self._infer("topk", inputs, parameters)
 
+    def sequence(
+        self, k: int = 2048, *, sequence_id: int | str | None = None, group: int | None = None
+    ) -> "IndexerSequence":
+        """A sequence of the `indexer` model. Use it in `with`, which frees its keys at the end.
+
+        Args:
+            k: positions to select for each token.
+            sequence_id: its name on the server. None: a random one.
+            group: the data-parallel group to keep it on. None: the least loaded.
+        """
+        name = uuid.uuid4().hex if sequence_id is None else sequence_id
+        return IndexerSequence(self, name, k, group)
+
     def _infer(self, model: str, inputs: dict[str, Any], parameters: dict[str, Any]) -> Tensor:
-        parts = encode_request(inputs, parameters)
+        parts = _encode_request(inputs, parameters)
         headers = {JSON_LENGTH_HEADER: str(len(parts[0]))}
         response, body = self._request("POST", f"/v2/models/{model}/infer", parts, headers)
         try:
@@ -152,7 +166,75 @@ class Client:
         return kind(self._host, self._port, timeout=self._timeout), False
 
 
-def encode_request(inputs: dict[str, Any], parameters: dict[str, Any]) -> list[Any]:
+class IndexerSequence:
+    """One sequence's keys on the server; from `Client.sequence`, for one thread at a time.
+
+    A call that raises has not advanced the sequence here. Repeat it with the same keys: the server
+    does not append them twice, even if only its answer was lost.
+    """
+
+    def __init__(self, client: Client, sequence_id: int | str, k: int, group: int | None) -> None:
+        self.sequence_id = sequence_id
+        self._client = client
+        self._parameters = {"sequence_id": sequence_id, "k": k, "group": group}
+        self._lengths: dict[int, int] = {}
+
+    def __enter__(self) -> "IndexerSequence":
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        try:
+            self.close()
+        except ServiceError:
+            if kind is None:  # otherwise the first error says more, and the keys will expire
+                raise
+
+    def length(self, layer: int = 0) -> int:
+        """How many keys a layer holds."""
+        return self._lengths.get(layer, 0)
+
+    def step(
+        self, keys: Tensor, queries: Tensor, weights: Tensor, layer: int = 0, verify: bool = False
+    ) -> Tensor:
+        """Append T tokens, and select for each among the keys up to and including its own.
+
+        Args:
+            keys: `[T, 128]`, after the norm and RoPE.
+            queries: `[T, H, 128]`, after RoPE; H is 16, 32 or 64.
+            weights: `[T, H]`.
+            layer: each layer has keys of its own.
+            verify: as in `Client.topk`.
+
+        Returns:
+            int32 `[T, k]` on the CPU: token positions, ascending, then -1.
+        """
+        return self._send(keys, {"queries": queries, "weights": weights}, layer, verify)
+
+    def append(self, keys: Tensor, layer: int = 0) -> None:
+        """Append `[T, 128]` keys whose own selections are not needed, such as a prompt's."""
+        self._send(keys, {}, layer, False)
+
+    def close(self) -> None:
+        """Free the keys on the server. Safe to repeat."""
+        if self._lengths:
+            try:
+                self._client._infer("indexer", {}, {**self._parameters, "sequence_end": True})
+            except ServiceError as error:
+                if error.status != 404:  # expired or lost: nothing is left to free
+                    raise
+            self._lengths.clear()
+
+    def _send(self, keys: Tensor, others: dict[str, Tensor], layer: int, verify: bool) -> Tensor:
+        keys, position = _on_host("keys", keys), self.length(layer)
+        parameters = {"layer": layer, "position": position, "verify": verify}
+        parameters["sequence_start"] = not self._lengths
+        inputs = {"keys": keys, **others}
+        indices = self._client._infer("indexer", inputs, {**self._parameters, **parameters})
+        self._lengths[layer] = position + (len(keys) if keys.dim() > 1 else 1)
+        return indices
+
+
+def _encode_request(inputs: dict[str, Any], parameters: dict[str, Any]) -> list[Any]:
     """A binary request's JSON, then each input's bytes. What is None is left out."""
     entries, parts = [], []
     for name, values in inputs.items():
@@ -171,6 +253,8 @@ def _on_host(name: str, values: Any) -> Tensor:
         tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} must be a tensor, or numbers that form one: {error}") from None
+    if tensor.dtype == torch.float8_e4m3fn:
+        tensor = tensor.view(torch.uint8)
     if tensor.dtype not in DATATYPES:
         raise ArgumentError(f"{name} has dtype {tensor.dtype}, which the service does not take")
     return tensor.detach().cpu()

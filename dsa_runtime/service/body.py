@@ -35,6 +35,7 @@ async def read_body(
         body.check_size(request.content_length)
         claim.check(request.content_length)
     if encoding == "identity":
+        body.expect(request.content_length or 0)
         while chunk := await _next_chunk(request, config):
             body.append(chunk)
     else:
@@ -51,7 +52,16 @@ class _Body:
         self._config = config
         self._claim = claim
         self._text = bytearray()
-        self._binary = bytearray()  # apart from the text, so that its first tensor is aligned
+        # Apart from the text, so that its first tensor is aligned.
+        self._binary = np.empty(0, np.uint8)
+        self._filled = 0
+
+    def expect(self, size: int) -> None:
+        """Make room for a body of `size` bytes. Pages take memory only once they are written."""
+        if self._json_length is not None and size - self._json_length > len(self._binary):
+            room = np.empty(size - self._json_length, np.uint8)
+            room[: self._filled] = self._binary[: self._filled]
+            self._binary = room
 
     def check_size(self, size: int) -> None:
         config = self._config
@@ -65,11 +75,16 @@ class _Body:
             )
 
     def append(self, chunk: bytes) -> None:
-        self.check_size(len(self._text) + len(self._binary) + len(chunk))
+        size = len(self._text) + self._filled + len(chunk)
+        self.check_size(size)
         self._claim.take(len(chunk))
         text = len(chunk) if self._json_length is None else self._json_length - len(self._text)
         self._text += chunk[:text]
-        self._binary += memoryview(chunk)[text:]
+        if rest := memoryview(chunk)[text:]:
+            if self._filled + len(rest) > len(self._binary):
+                self.expect(2 * size)
+            self._binary[self._filled : self._filled + len(rest)] = rest
+            self._filled += len(rest)
 
     def parts(self) -> tuple[bytes, Bytes]:
         if self._json_length is not None and len(self._text) < self._json_length:
@@ -77,7 +92,7 @@ class _Body:
                 f"{JSON_LENGTH_HEADER} is {self._json_length}, "
                 f"but the whole body has {len(self._text)} bytes"
             )
-        return bytes(self._text), np.frombuffer(self._binary, np.uint8)
+        return bytes(self._text), self._binary[: self._filled]
 
 
 def _json_length(request: web.Request) -> int | None:

@@ -7,6 +7,9 @@ from dsa_runtime.errors import ConfigError
 from dsa_runtime.topk.request import MAX_COLUMNS, MAX_K
 
 MIB = 1 << 20
+PAGE_TOKENS = 64
+HEAD_SIZE = 128
+HEAD_COUNTS = (16, 32, 64)
 
 
 def _flag(default: int, text: str, least: int = 1, most: int = 2**31 - 1) -> int:
@@ -28,7 +31,7 @@ class ServiceConfig:
     batch_rows: int = _flag(64, "most rows that waiting requests are batched into", 1, 1024)
     graph_k: int = _flag(2048, "k of the CUDA graphs; 0 captures none", 0, MAX_K)
     graph_columns: int = _flag(1 << 18, "longest row that a CUDA graph takes", 1, MAX_COLUMNS)
-    cache_tokens: int = _flag(1 << 22, "keys that each group's indexer cache holds", 64, 1 << 30)
+    cache_tokens: int = _flag(1 << 23, "keys that each group's indexer cache holds", 64, 1 << 30)
     max_sequences: int = _flag(4096, "open sequences, over all groups")
     sequence_timeout: int = _flag(600, "seconds after which an idle sequence expires")
 
@@ -46,6 +49,10 @@ class ServiceConfig:
             problems.append("--host is empty; pass 0.0.0.0 to listen on every interface")
         if problems:
             raise ConfigError("; ".join(problems))
+
+    @property
+    def cache_pages(self) -> int:
+        return -(-self.cache_tokens // PAGE_TOKENS)
 
     @property
     def graph_rows(self) -> tuple[int, ...]:

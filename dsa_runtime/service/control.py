@@ -82,22 +82,3 @@ class Channel:
             silent = "timed out" in str(error).lower()
             state = f"has not answered for {self._timeout:g} s" if silent else "is gone"
             raise GroupError(f"rank {rank} {state}") from error
-
-
-class Vote:
-    """Lets a group's ranks agree before a collective. Every rank of the job creates every vote."""
-
-    def __init__(self, members: tuple[int, ...], timeout: float) -> None:
-        self._group: Any = None
-        if len(members) > 1:
-            self._group = dist.new_group(list(members), timedelta(seconds=timeout), backend="gloo")
-
-    def unanimous(self, willing: bool) -> bool:
-        if self._group is None:
-            return willing
-        objections = torch.tensor([not willing], dtype=torch.int32)
-        try:
-            dist.all_reduce(objections, group=self._group)
-        except RuntimeError as error:
-            raise GroupError(f"a rank of the group is gone or frozen ({error})") from error
-        return not objections.item()

@@ -4,16 +4,14 @@ import asyncio
 import logging
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import Any
 
 from dsa_runtime.errors import GroupError
 from dsa_runtime.service.control import BROKEN, IDLE, REFUSED, RUN, STOP, Channel, Message
+from dsa_runtime.service.jobs import Answer, Job, take_batch
 from dsa_runtime.service.metrics import Metrics
 from dsa_runtime.service.protocol import OUTPUT
 from dsa_runtime.service.refusal import ServiceError, unavailable
@@ -21,38 +19,12 @@ from dsa_runtime.service.refusal import ServiceError, unavailable
 HEARTBEAT_SECONDS = 0.5
 # An idle group that takes this long over a heartbeat is not ready, and new work avoids it.
 _LATE_SECONDS = 2.0
-# How far into the queue to look for requests that can join a batch.
-_LOOK_AHEAD = 256
+# Waking a thread and being woken by it cost more than a small launch. So where rank 0 is a group
+# by itself, the event loop makes a launch if the last one of its kind took less than this.
+_QUICK_SECONDS = 0.002
+_QUICK_KINDS = 1024
 
 _log = logging.getLogger(__name__)
-
-
-class Answer(NamedTuple):
-    indices: Tensor
-    parameters: dict[str, Any]
-
-
-class Job(ABC):
-    """A checked request. Jobs with the same `batch_key`, unless it is None, may share a launch."""
-
-    model: str
-    batch_key: Hashable
-    rows: int
-    verify: bool
-    future: "asyncio.Future[Answer]"
-
-    def abandoned(self) -> bool:
-        """Whether nobody needs this job any more."""
-        return False
-
-    @abstractmethod
-    def fits(self, batch: Sequence[Any]) -> bool:
-        """Whether this job may join `batch`, which has its key and room for its rows."""
-
-    @staticmethod
-    @abstractmethod
-    def pack(batch: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The fields and tensors that the model's executor takes."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +56,8 @@ class Dispatcher:
         self._queue: deque[Job] = deque()
         self._wake = threading.Condition(threading.Lock())
         self._stopping = False
+        self._thread_waits = False
+        self._quick: set[Hashable] = set()
         self._in_flight: tuple[str, float] | None = None
         metrics.queued_requests.labels(group.index).set_function(lambda: len(self._open))
 
@@ -110,7 +84,10 @@ class Dispatcher:
         self._open.add(job)
         with self._wake:
             self._queue.append(job)
-            self._wake.notify()
+            if not self._quick:
+                self._wake.notify()
+            elif len(self._queue) == 1:  # after the requests that arrived together with this one
+                self._loop.call_soon(self._launch_if_quick)
         return job.future
 
     def fail(self, fault: str) -> None:
@@ -132,37 +109,54 @@ class Dispatcher:
             self.warm = True
             while (batch := self._next_batch()) is not None:
                 if batch:
-                    self._loop.call_soon_threadsafe(self._settle, self._launch(batch))
+                    self._loop.call_soon_threadsafe(self._settle, self._timed_launch(batch))
                     del batch  # an idle wait must not keep a request's memory
                 else:
                     self._exchange(Message(IDLE))
             self._exchange(Message(STOP))
         except Exception as error:
-            if not isinstance(error, GroupError):
-                _log.exception("the dispatcher of group %d failed", self.group.index)
-            self.fault = self.fault or f"group {self.group.index} failed: {error}"
+            self._note_fault(error)
+
+    def _note_fault(self, error: Exception) -> None:
+        if not isinstance(error, GroupError):
+            _log.error("the dispatcher of group %d failed", self.group.index, exc_info=error)
+        self.fault = self.fault or f"group {self.group.index} failed: {error}"
 
     def _next_batch(self) -> list[Job] | None:
         """What waits now, without waiting for more. Empty if a heartbeat is due; None to stop."""
         with self._wake:
             if not self._queue and not self._stopping:
+                self._thread_waits = True
                 self._wake.wait(HEARTBEAT_SECONDS)
+                self._thread_waits = False
             if not self._queue:
                 return None if self._stopping else []
-            batch = [self._queue.popleft()]
-            key, rows = batch[0].batch_key, batch[0].rows
-            passed_over: list[Job] = []
-            while key is not None and self._queue and rows < self._batch_rows:
-                if len(batch) + len(passed_over) > _LOOK_AHEAD + self._batch_rows:
-                    break
-                job = self._queue.popleft()
-                if job.batch_key == key and rows + job.rows <= self._batch_rows and job.fits(batch):
-                    batch.append(job)
-                    rows += job.rows
+            return take_batch(self._queue, self._batch_rows)
+
+    def _launch_if_quick(self) -> None:
+        with self._wake:  # keeps the thread waiting
+            if self._thread_waits and self._queue and self.fault is None:
+                batch = take_batch(self._queue, self._batch_rows)
+                if _kind(batch) not in self._quick:
+                    self._queue.extendleft(reversed(batch))
                 else:
-                    passed_over.append(job)
-            self._queue.extendleft(reversed(passed_over))
-            return batch
+                    try:
+                        self._settle(self._timed_launch(batch))
+                    except Exception as error:
+                        self._note_fault(error)
+            if self._queue:
+                self._wake.notify()
+
+    def _timed_launch(self, batch: list[Job]) -> list[tuple[Job, Answer | ServiceError]]:
+        started = time.perf_counter()
+        outcomes = self._launch(batch)
+        if self.group.ranks == (0,) and batch[0].batch_key is not None:
+            if len(self._quick) > _QUICK_KINDS:
+                self._quick.pop()
+            quick = time.perf_counter() - started < _QUICK_SECONDS
+            answered = isinstance(outcomes[0][1], Answer)
+            (self._quick.add if quick and answered else self._quick.discard)(_kind(batch))
+        return outcomes
 
     def _launch(self, batch: list[Job]) -> list[tuple[Job, Answer | ServiceError]]:
         first = batch[0]
@@ -202,7 +196,7 @@ class Dispatcher:
         for rank in group.ranks:
             reply = group.channel.receive(rank) if rank else self._local(command)
             if reply.kind == BROKEN:
-                raise GroupError(f"rank {rank} reports {reply.fields['error']}")
+                raise GroupError(f"rank {rank} reports: {reply.fields['error']}")
             self.signalled |= "signalled" in reply.fields
             replies.append(reply)
         self._in_flight = None
@@ -227,3 +221,8 @@ class Dispatcher:
                 job.future.set_result(outcome)
             else:
                 job.future.set_exception(outcome)
+
+
+def _kind(batch: list[Job]) -> Hashable:
+    rows, columns = sum(job.rows for job in batch), max(job.columns for job in batch)
+    return batch[0].batch_key, rows.bit_length(), columns.bit_length()

@@ -19,7 +19,7 @@ from dsa_runtime.service.model import Model
 from dsa_runtime.service.routes import Routes
 from dsa_runtime.service.worker import Worker
 
-_WATCH_SECONDS = 0.1
+_WATCH_SECONDS = 0.2
 # torchrun follows SIGTERM with SIGKILL after 30 s.
 _DRAIN_SECONDS = 25.0
 # After a fault, how long the 503s get to reach their clients.
@@ -78,14 +78,14 @@ class Front:
         )
         host = f"[{config.host}]" if ":" in config.host else config.host
         self._url = f"http://{host}:{listener.getsockname()[1]}"
-        self._signalled = False
+        self._signal_arrived: Callable[[], bool] = lambda: False
         self._finished = False
         self._thread = threading.Thread(target=self._run_loop, name="http", daemon=True)
         self._thread.start()
 
     def serve(self, worker: Worker, lifetime: Lifetime) -> None:
         """Dispatch until a signal. This thread takes group 0, whose work rank 0 shares."""
-        lifetime.on_signal = lambda: setattr(self, "_signalled", True)
+        self._signal_arrived = lifetime.signal_arrived
         own, *others = self._dispatchers
         threads = [
             threading.Thread(target=other.run, args=[worker.handle], daemon=True)
@@ -117,7 +117,9 @@ class Front:
         routes.closed = None
         print(f"dsa-runtime is ready at {self._url}", flush=True)
 
-        await self._watch_until(lambda: self._signalled or any(d.signalled for d in dispatchers))
+        await self._watch_until(
+            lambda: self._signal_arrived() or any(d.signalled for d in dispatchers)
+        )
         routes.closed = "the server is shutting down"
         _log.info("shutting down after %d open requests", routes.open_requests)
         deadline = time.monotonic() + _DRAIN_SECONDS

@@ -3,9 +3,9 @@
 import contextlib
 import ctypes
 import os
+import select
 import signal
 import sys
-from collections.abc import Callable
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -47,7 +47,10 @@ class Lifetime:
 
     def __init__(self, patience: float | None) -> None:
         self.signalled = False
-        self.on_signal: Callable[[], None] = lambda: None
+        """Set once the main thread has seen a signal, which it cannot inside a collective."""
+        self._arrivals, notices = os.pipe()
+        os.set_blocking(notices, False)
+        signal.set_wakeup_fd(notices, warn_on_full_buffer=False)
         self._timer: ctypes.c_void_p | None = None
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note_signal)
@@ -62,6 +65,12 @@ class Lifetime:
             )
             self._once = (ctypes.c_long * 4)(0, 0, int(patience), int(patience % 1 * 1e9))
 
+    def signal_arrived(self) -> bool:
+        """Like `signalled`, for another thread: true even while the main thread is held up."""
+        poll = select.poll()
+        poll.register(self._arrivals, select.POLLIN)
+        return bool(poll.poll(0))
+
     def extend(self) -> None:
         """Start the deadline, or start it again."""
         if self._timer is not None:
@@ -69,7 +78,6 @@ class Lifetime:
 
     def _note_signal(self, *_: object) -> None:
         self.signalled = True
-        self.on_signal()
 
 
 def _checked(result: int) -> None:

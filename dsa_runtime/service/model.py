@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from dsa_runtime.service.config import ServiceConfig
-from dsa_runtime.service.dispatcher import Answer, Dispatcher
+from dsa_runtime.service.dispatcher import Dispatcher
+from dsa_runtime.service.jobs import Answer
 from dsa_runtime.service.protocol import InferRequest, Signature
 from dsa_runtime.service.refusal import ServiceError
 from dsa_runtime.topk.request import MAX_K

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import socket
 from collections.abc import Sequence
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from dsa_runtime.errors import ConfigError, GroupError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.config import ServiceConfig
-from dsa_runtime.service.control import Channel, Vote
+from dsa_runtime.service.control import Channel
 from dsa_runtime.service.dispatcher import HEARTBEAT_SECONDS, Dispatcher, Group
 from dsa_runtime.service.front import Front, listen
 from dsa_runtime.service.lifetime import Lifetime, exit_now
@@ -22,8 +21,6 @@ from dsa_runtime.service.topk_executor import TopKExecutor
 from dsa_runtime.service.topk_model import TopKModel
 from dsa_runtime.service.worker import Worker
 
-# Ranks warm up at different speeds: a first start compiles kernels.
-_START_TIMEOUT = timedelta(minutes=20)
 # How long past the timeout a frozen rank lives. In that time the others report it.
 _GRACE_SECONDS = 3.0
 
@@ -33,12 +30,9 @@ _log = logging.getLogger(__name__)
 def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
     """Serve until a signal or a fault. Returns the exit status."""
     topology, timeout = runtime.topology, runtime.config.timeout
-    alone = topology.world_size == 1
-    everyone = None if alone else dist.new_group(timeout=_START_TIMEOUT, backend="gloo")
     channels = [Channel(ranks, timeout + HEARTBEAT_SECONDS) for ranks in topology.groups]
-    votes = [Vote(ranks, timeout + HEARTBEAT_SECONDS) for ranks in topology.groups]
     listener = _listen(runtime, config)
-    if not _everyone_started(everyone, runtime.rank != 0 or listener is not None):
+    if not _everyone_started(runtime.rank != 0 or listener is not None):
         return 1
     if runtime.rank == 0:
         for line in runtime.describe().splitlines():
@@ -57,9 +51,9 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
         ]
         front = Front(listener, groups, make_models, config, timeout)
     with contextlib.closing(TopKExecutor(runtime, config, capture)) as topk:
-        _everyone_started(everyone, True)
-        lifetime = Lifetime(None if alone else timeout + _GRACE_SECONDS)
-        worker = Worker(runtime, {"topk": topk}, votes[runtime.group_index], lifetime)
+        _everyone_started(True)
+        lifetime = Lifetime(timeout + _GRACE_SECONDS if dist.is_initialized() else None)
+        worker = Worker(runtime, {"topk": topk}, lifetime)
         if front is not None:
             front.serve(worker, lifetime)
             return 0
@@ -79,10 +73,10 @@ def _listen(runtime: TopKRuntime, config: ServiceConfig) -> socket.socket | None
         return None
 
 
-def _everyone_started(everyone: dist.ProcessGroup | None, started: bool) -> bool:
+def _everyone_started(started: bool) -> bool:
     failures = torch.tensor([not started], dtype=torch.int32)
-    if everyone is not None:
-        dist.all_reduce(failures, group=everyone)
+    if dist.is_initialized():
+        dist.all_reduce(failures)
     return not failures.item()
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.service.config import ServiceConfig
-from dsa_runtime.service.dispatcher import Answer, Dispatcher, Job
+from dsa_runtime.service.dispatcher import Dispatcher
+from dsa_runtime.service.jobs import Answer, Job
 from dsa_runtime.service.model import Model, is_bulky, off_loop
 from dsa_runtime.service.protocol import InferRequest, Signature
 from dsa_runtime.service.refusal import ServiceError, quoted

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from dsa_comm import CommError
 from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.control import (
@@ -19,7 +20,6 @@ from dsa_runtime.service.control import (
     STOP,
     Channel,
     Message,
-    Vote,
 )
 from dsa_runtime.service.graphs import Replay
 from dsa_runtime.service.lifetime import Lifetime
@@ -43,11 +43,10 @@ class Worker:
     """Runs commands on this rank, in step with the other ranks of its group."""
 
     def __init__(
-        self, runtime: TopKRuntime, executors: dict[str, Executor], vote: Vote, lifetime: Lifetime
+        self, runtime: TopKRuntime, executors: dict[str, Executor], lifetime: Lifetime
     ) -> None:
         self._runtime = runtime
         self._executors = executors
-        self._vote = vote
         self._lifetime = lifetime
 
     def follow(self, channel: Channel) -> None:
@@ -64,11 +63,16 @@ class Worker:
     def handle(self, command: Message) -> Message:
         self._lifetime.extend()
         try:
+            if self._runtime.device.type == "cuda":  # rank 0 comes here on two threads
+                torch.cuda.set_device(self._runtime.device)
             reply = self._run(command) if command.kind == RUN else Message(DONE)
             self._runtime.check()
         except Exception as error:
-            _log.exception("cannot go on")
-            reply = Message(BROKEN, {"error": f"{type(error).__name__}: {error}"})
+            if isinstance(error, GroupError | CommError):
+                reply = Message(BROKEN, {"error": str(error)})
+            else:
+                _log.exception("cannot go on")
+                reply = Message(BROKEN, {"error": f"{type(error).__name__}: {error}"})
         if self._lifetime.signalled:
             reply.fields["signalled"] = True
         return reply
@@ -82,9 +86,9 @@ class Worker:
             )
         except Exception as error:
             reply = self._refusal(error)
-            self._vote.unanimous(False)
+            self._all_willing(False)
             return reply
-        if not self._vote.unanimous(True):
+        if not self._all_willing(True):
             return Message(SKIPPED)
         try:
             indices = launch()
@@ -104,6 +108,10 @@ class Worker:
         if leader:
             reply.tensors[OUTPUT] = indices
         return reply
+
+    def _all_willing(self, willing: bool) -> bool:
+        group = self._runtime.group
+        return willing if group.size == 1 else all(group.exchange(willing))
 
     def _refusal(self, error: Exception) -> Message:
         """The reply to an error that concerns this command only. Any other is raised again."""

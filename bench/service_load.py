@@ -1,0 +1,212 @@
+"""Load on the service, over loopback: `python -m bench.service_load [SCENARIO ...]`.
+
+Starts its own server. Flags that it does not know go to `dsa_runtime.serve`.
+"""
+
+import argparse
+import asyncio
+import gzip
+import http.client
+import itertools
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+import numpy as np
+import torch
+
+from bench.service_harness import Connection, Request, Server, binary_request, echo, service
+from dsa_runtime.reference import reference_topk
+
+RANDOM = np.random.default_rng(0)
+
+
+def topk_request(rows: int, columns: int, k: int) -> tuple[Request, bytes]:
+    """A request, and the bytes of its right answer."""
+    scores = RANDOM.standard_normal((rows, columns), np.float32)
+    answer = reference_topk(torch.from_numpy(scores), None, k)
+    return binary_request("topk", {"scores": scores}, k=k), answer.numpy().tobytes()
+
+
+def round_trips(port: int, request: Request, count: int, ending: bytes) -> list[float]:
+    """Seconds for each of `count` requests from Python's http.client, as `Client` sends them."""
+    times = []
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        for _ in range(count + 1):
+            started = time.perf_counter()
+            connection.request("POST", *request)
+            body = connection.getresponse().read()
+            times.append(time.perf_counter() - started)
+            if not body.endswith(ending):
+                raise SystemExit(f"wrong answer: {body[:300]!r}")
+    return times[1:]
+
+
+def latency(server: Server, _: argparse.Namespace) -> None:
+    """One client's median, in alternating rounds with an echo of the same bytes."""
+    with echo() as mirror:
+        for rows, columns, k in ((1, 1024, 64), (1, 8192, 2048)):
+            request, answer = topk_request(rows, columns, k)
+            ours, bare = [], []
+            for _round in range(10):
+                ours += round_trips(server.port, request, 100, answer)
+                bare += round_trips(mirror.port, request, 100, request.body)
+            median, floor = statistics.median(ours), statistics.median(bare)
+            print(
+                f"latency [{rows}, {columns}] k={k}: {median * 1e6:.0f} us, "
+                f"echo {floor * 1e6:.0f} us, {median / floor:.2f} times"
+            )
+
+
+async def _steps_a_second(port: int, clients: int, context: int, seconds: float) -> float:
+    shapes = {"keys": (1, 128), "queries": (1, 64, 128), "weights": (1, 64)}
+    token = {name: RANDOM.standard_normal(shape).astype("f2") for name, shape in shapes.items()}
+    prompt = {"keys": RANDOM.standard_normal((context, 128)).astype("f2")}
+    connections = [await Connection.open(port) for _ in range(clients)]
+    for name, connection in enumerate(connections):
+        opening = binary_request("indexer", prompt, sequence_id=name, sequence_start=True)
+        await connection.indices(opening)
+
+    async def decode(name: int, connection: Connection) -> int:
+        step, steps = binary_request("indexer", token, sequence_id=name, k=2048), 0
+        while time.perf_counter() < started + seconds:
+            await connection.indices(step)
+            steps += 1
+        return steps
+
+    started = time.perf_counter()
+    steps = sum(await asyncio.gather(*itertools.starmap(decode, enumerate(connections))))
+    rate = steps / (time.perf_counter() - started)
+    for name, connection in enumerate(connections):
+        await connection.indices(binary_request("indexer", {}, sequence_id=name, sequence_end=True))
+        await connection.close()
+    return rate
+
+
+def indexer(server: Server, flags: argparse.Namespace) -> None:
+    """Decode steps a second with 64 heads, from one client and from 64."""
+    one, many = (asyncio.run(_steps_a_second(server.port, n, flags.context, 2)) for n in (1, 64))
+    print(
+        f"indexer at {flags.context} tokens: 1 client {one:.0f} steps/s, "
+        f"64 clients {many:.0f} steps/s, {many / one:.2f} times"
+    )
+
+
+def idle(server: Server, _: argparse.Namespace) -> None:
+    """The share of a core that each rank takes with no requests."""
+    ranks = server.ranks()
+    for rank in ranks:
+        rank.cpu_percent()
+    time.sleep(5)
+    print("idle:", ", ".join(f"{rank.cpu_percent():.1f}%" for rank in ranks), "of a core a rank")
+
+
+def _mixture() -> list[tuple[Request, int, bytes]]:
+    """Requests, each with its right status and the ending of its right answer."""
+    good = [topk_request(1 + i % 3, 64 + 97 * i, (16, 2048)[i % 2]) for i in range(12)]
+    cases = [(request, 200, answer) for request, answer in good]
+    request, answer = good[0]
+    zipped = {**request.headers, "Content-Encoding": "gzip"}
+    token = {"keys": np.ones((1, 128), "f2"), "queries": np.ones((1, 32, 128), "f2")}
+    token["weights"] = np.ones((1, 32), "f2")
+    whole = {"sequence_start": True, "sequence_end": True}
+    return [
+        *cases,
+        (request._replace(body=gzip.compress(request.body), headers=zipped), 200, answer),
+        (
+            binary_request("indexer", token, sequence_id=1, k=2, **whole),
+            200,
+            b"\0" * 4 + b"\xff" * 4,
+        ),
+        (binary_request("indexer", token, sequence_id=2, k=2), 404, b"}"),
+        (request._replace(body=request.body[:-3]), 400, b"}"),
+        (request._replace(headers={}), 400, b"}"),
+        (request._replace(headers=zipped), 400, b"}"),
+        (binary_request("topk", {"scores": np.ones((1, 4), "f4")}, k=0), 400, b"}"),
+        (binary_request("topk", {"scores": np.ones((10**6, 0), "f4")}, k=2048), 413, b"}"),
+    ]
+
+
+async def _soak(port: int, cases: list[tuple[Request, int, bytes]], count: int) -> int:
+    draws = iter(RANDOM.integers(len(cases), size=count))
+
+    async def client() -> int:
+        connection, wrong = await Connection.open(port), 0
+        for draw in draws:
+            request, right_status, ending = cases[draw]
+            status, body = await connection.post(request)
+            wrong += status != right_status or not body.endswith(ending)
+        await connection.close()
+        return wrong
+
+    return sum(await asyncio.gather(*(client() for _ in range(32))))
+
+
+def soak(server: Server, flags: argparse.Namespace) -> None:
+    """Good and bad requests from 32 clients, with the ranks' memory after each tenth."""
+    cases, wrong, memory, started = _mixture(), 0, [], time.perf_counter()
+    for _ in range(10):
+        wrong += asyncio.run(_soak(server.port, cases, flags.requests // 10))
+        memory.append(f"{server.resident_mb():.0f}")
+    print(
+        f"soak: {flags.requests} requests in {time.perf_counter() - started:.0f} s, "
+        f"{wrong} wrong; resident MiB {' '.join(memory)}"
+    )
+    if wrong:
+        raise SystemExit(1)
+
+
+def scale(server: Server, _: argparse.Namespace) -> None:
+    """Time and peak memory for the usual request and for ten times its rows."""
+    scores = RANDOM.standard_normal((64, 131072), np.float32)
+    answer = reference_topk(torch.from_numpy(scores), None, 2048).numpy().tobytes()
+    for times in (1, 10):
+        request = binary_request("topk", {"scores": np.tile(scores, (times, 1))}, k=2048)
+        memory, done = [server.resident_mb()], threading.Event()
+
+        def watch(memory: list[float] = memory, done: threading.Event = done) -> None:
+            while not done.wait(0.005):
+                memory.append(server.resident_mb())
+
+        threading.Thread(target=watch, daemon=True).start()
+        seconds = statistics.median(round_trips(server.port, request, 3, answer * times))
+        done.set()
+        print(
+            f"scale [{64 * times}, 131072] ({len(request.body) >> 20} MiB): "
+            f"{seconds * 1e3:.0f} ms, peak +{max(memory) - memory[0]:.0f} MiB"
+        )
+
+
+def restart(server: Server, _: argparse.Namespace) -> None:
+    """From SIGKILL on a rank to the next right answer."""
+    request, answer = topk_request(1, 4096, 2048)
+    started = time.perf_counter()
+    server.ranks()[-1].kill()
+    server.port = server.wait_ready(2)
+    round_trips(server.port, request, 0, answer)
+    print(f"restart: {time.perf_counter() - started:.1f} s")
+
+
+SCENARIOS: dict[str, Callable[[Server, argparse.Namespace], None]] = {
+    scenario.__name__: scenario for scenario in (latency, indexer, idle, soak, scale, restart)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)}; default: all")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--context", type=int, default=32768, help="tokens in each sequence")
+    parser.add_argument("--requests", type=int, default=100_000, help="requests in the soak")
+    flags, server_flags = parser.parse_known_args()
+    if unknown := set(flags.scenarios) - set(SCENARIOS):
+        parser.error(f"unknown scenario {unknown.pop()!r}; write the server's flags as --tp=4")
+    with service(flags.ranks, server_flags) as server:
+        for name in flags.scenarios or SCENARIOS:
+            SCENARIOS[name](server, flags)
+
+
+if __name__ == "__main__":
+    main()

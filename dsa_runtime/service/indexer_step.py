@@ -1,0 +1,137 @@
+"""One request to the `indexer` model, read and checked."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsa_runtime.service.config import HEAD_COUNTS, HEAD_SIZE
+from dsa_runtime.service.model import Model
+from dsa_runtime.service.protocol import InferRequest, Signature
+from dsa_runtime.service.refusal import ServiceError, quoted
+from dsa_runtime.service.tensors import to_bytes
+from dsa_runtime.topk.request import MAX_COLUMNS, MAX_K
+
+SIGNATURE = Signature(
+    name="indexer",
+    inputs={
+        "keys": ("BF16", [-1, HEAD_SIZE]),
+        "queries": ("BF16", [-1, -1, HEAD_SIZE]),
+        "weights": ("FP32", [-1, -1]),
+    },
+    required=(),
+    parameters=(
+        *("sequence_id", "sequence_start", "sequence_end"),
+        *("k", "layer", "position", "group", "verify"),
+    ),
+)
+_MAX_LAYER = 1023
+_MAX_NAME_LENGTH = 256
+# The exponent bits of each float type, as an integer of its width. All set: infinite or NaN.
+_EXPONENTS = {
+    torch.float32: np.uint32(0x7F800000),
+    torch.bfloat16: np.uint16(0x7F80),
+    torch.float16: np.uint16(0x7C00),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A step's parameters. `position` is None if the client leaves it to the server."""
+
+    sequence: str
+    start: bool
+    end: bool
+    layer: int
+    position: int | None
+    k: int
+    verify: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """A step's tensors: `[T, 128]`, and `[T, H, 128]` and `[T, H]` unless it only appends."""
+
+    keys: Tensor
+    queries: Tensor | None
+    weights: Tensor | None
+    digest: bytes
+    """Of the keys; it tells a retry from another step at the same position."""
+
+
+def answer_shape(request: InferRequest) -> tuple[int, int]:
+    queries = request.inputs.get("queries")
+    if queries is None:
+        return 0, request.integer("k", 1, MAX_K) or 0
+    return (len(queries) if queries.dim() > 2 else 1), Model.k_of(request)
+
+
+def read_step(request: InferRequest) -> Step:
+    name = request.parameters.get("sequence_id")
+    if isinstance(name, float) and name.is_integer() and abs(name) < 2**53:
+        name = int(name)
+    if type(name) not in (str, int) or not 0 < len(str(name)) <= _MAX_NAME_LENGTH:
+        raise ServiceError(
+            f"sequence_id must be an integer or a string of 1 to {_MAX_NAME_LENGTH} characters, "
+            f"got {quoted(name)}"
+        )
+    start, position = request.flag("sequence_start"), request.integer("position", 0, MAX_COLUMNS)
+    if start and position:
+        raise ServiceError(f"sequence_start begins at position 0, but position is {position}")
+    step = Step(
+        str(name),
+        start,
+        request.flag("sequence_end"),
+        request.integer("layer", 0, _MAX_LAYER) or 0,
+        0 if start else position,
+        answer_shape(request)[1],
+        request.flag("verify"),
+    )
+    if "keys" not in request.inputs and (request.inputs or not (step.start or step.end)):
+        raise ServiceError("model 'indexer' needs the input 'keys'")
+    return step
+
+
+def read_tokens(inputs: dict[str, Tensor]) -> Tokens:
+    keys = _values("keys", inputs.get("keys", torch.empty(0, HEAD_SIZE)), 2)
+    if keys.dim() != 2 or keys.shape[1] != HEAD_SIZE:
+        raise ServiceError(f"keys must have shape [tokens, {HEAD_SIZE}], got {list(keys.shape)}")
+    digest = hashlib.sha256(to_bytes(keys.float()).data).digest()
+    if ("queries" in inputs) != ("weights" in inputs):
+        raise ServiceError("send both 'queries' and 'weights' to select, or neither to only append")
+    if "queries" not in inputs:
+        return Tokens(keys, None, None, digest)
+    queries = _values("queries", inputs["queries"], 3)
+    if queries.dim() != 3 or queries.shape[::2] != keys.shape:
+        raise ServiceError(
+            f"queries must have shape [{len(keys)}, heads, {HEAD_SIZE}], one row for each key, "
+            f"got {list(queries.shape)}"
+        )
+    if queries.shape[1] not in HEAD_COUNTS:
+        raise ServiceError(f"queries must have {HEAD_COUNTS} heads, got {queries.shape[1]}")
+    if inputs["weights"].dtype == torch.uint8:
+        raise ServiceError("weights cannot be UINT8, which stands for FP8; send FP32")
+    weights = _values("weights", inputs["weights"], 2).float()
+    if weights.shape != queries.shape[:2]:
+        raise ServiceError(
+            f"weights must have shape {list(queries.shape[:2])}, as tokens and heads of queries, "
+            f"got {list(weights.shape)}"
+        )
+    return Tokens(keys, queries, weights, digest)
+
+
+def _values(name: str, values: Tensor, dimensions: int) -> Tensor:
+    if values.dim() == dimensions - 1:  # a single token
+        values = values[None]
+    if values.dtype == torch.uint8:
+        values = values.view(torch.float8_e4m3fn).bfloat16()
+    elif values.dtype not in _EXPONENTS:
+        values = values.float()
+    exponent = _EXPONENTS[values.dtype]
+    unusable = to_bytes(values).view(exponent.dtype) & exponent == exponent
+    if unusable.any():
+        place = [int(i) for i in np.unravel_index(unusable.argmax(), values.shape)]
+        raise ServiceError(f"{name}{place} is {float(values[tuple(place)])}; it must be finite")
+    return values

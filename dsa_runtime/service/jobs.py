@@ -1,0 +1,57 @@
+"""Requests that wait for a group, and how they form a batch."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+# How many jobs that cannot join a batch are passed over in search of those that can.
+_LOOK_AHEAD = 256
+
+
+class Answer(NamedTuple):
+    indices: Tensor
+    parameters: dict[str, Any]
+
+
+class Job(ABC):
+    """A checked request. Jobs with the same `batch_key`, unless it is None, may share a launch."""
+
+    model: str
+    batch_key: Hashable
+    rows: int
+    columns: int
+    verify: bool
+    future: "asyncio.Future[Answer]"
+
+    def abandoned(self) -> bool:
+        """Whether nobody needs this job any more."""
+        return False
+
+    @abstractmethod
+    def fits(self, batch: Sequence[Any]) -> bool:
+        """Whether this job may join `batch`, which has its key and room for its rows."""
+
+    @staticmethod
+    @abstractmethod
+    def pack(batch: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The fields and tensors that the model's executor takes."""
+
+
+def take_batch(queue: deque[Job], most_rows: int) -> list[Job]:
+    """Remove the oldest job, and those that can share its launch."""
+    batch = [queue.popleft()]
+    key, rows = batch[0].batch_key, batch[0].rows
+    passed_over: list[Job] = []
+    while key is not None and queue and rows < most_rows and len(passed_over) < _LOOK_AHEAD:
+        job = queue.popleft()
+        if job.batch_key == key and rows + max(job.rows, 1) <= most_rows and job.fits(batch):
+            batch.append(job)
+            rows += max(job.rows, 1)
+        else:
+            passed_over.append(job)
+    queue.extendleft(reversed(passed_over))
+    return batch

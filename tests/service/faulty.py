@@ -1,0 +1,28 @@
+"""The server, with faults that a request's k sets off: `torchrun -m tests.service.faulty`."""
+
+import sys
+
+import torch
+
+from dsa_runtime import serve
+from dsa_runtime.service.topk_executor import TopKExecutor
+
+FOLLOWER_OUT_OF_MEMORY, LEADER_OUT_OF_MEMORY, WIDE_OUT_OF_MEMORY, DISAGREE = 101, 102, 103, 104
+WIDE = 500
+
+
+def _prepare(self, fields, tensors, prepare=TopKExecutor.prepare):
+    k, leader = fields["options"]["k"], bool(tensors)
+    if (
+        (k == FOLLOWER_OUT_OF_MEMORY and not leader)
+        or (k == LEADER_OUT_OF_MEMORY and leader)
+        or (k == WIDE_OUT_OF_MEMORY and fields["columns"] >= WIDE)
+    ):
+        raise torch.OutOfMemoryError("injected")
+    launch = prepare(self, fields, tensors)
+    return (lambda: launch() + 1) if k == DISAGREE and not leader else launch
+
+
+if __name__ == "__main__":
+    TopKExecutor.prepare = _prepare
+    sys.exit(serve.main())
