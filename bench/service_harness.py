@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-import psutil  # type: ignore[import-untyped]
+import psutil
 from aiohttp import web
 
 JSON_LENGTH = "Inference-Header-Content-Length"

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dsa_runtime.config import api_key_from_environment
 from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
 from dsa_runtime.service.protocol import JSON_LENGTH_HEADER, OUTPUT
 from dsa_runtime.service.refusal import ServiceError
@@ -26,7 +27,7 @@ class Client:
 
     Args:
         url: where the server said it is ready.
-        api_key: the server's key, if it has one.
+        api_key: the server's key, if it has one. None: DSA_RUNTIME_API_KEY.
         timeout: seconds that the server may stay silent.
 
     A request that the server refuses or fails raises `ServiceError`, with its HTTP `status`.
@@ -46,7 +47,10 @@ class Client:
         self._host, self._prefix = parts.hostname, parts.path.rstrip("/")
         self._secure = parts.scheme == "https"
         self._timeout = timeout
-        self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        key = api_key_from_environment() if api_key is None else api_key.strip()
+        if key and not (key.isascii() and key.isprintable()):
+            raise ConfigError("the API key must be printable ASCII, to fit in an HTTP header")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._idle: list[http.client.HTTPConnection] = []
         self._lock = threading.Lock()
 
@@ -86,6 +90,7 @@ class Client:
         page_size: int = 64,
         table_rows: Tensor | None = None,
         offsets: Tensor | None = None,
+        phase: str | None = None,
         group: int | None = None,
         verify: bool = False,
     ) -> Tensor:
@@ -94,12 +99,19 @@ class Client:
         Tensors may be on any device, or be arrays or lists.
 
         Args:
+            phase: "prefill", "decode" or "speculative", for the server's backend of that phase.
             group: the data-parallel group to use. None: the least loaded.
             verify: have the group's ranks compare their indices; `GroupError` if they differ.
         """
         inputs = {"scores": scores, "lengths": lengths, "row_starts": row_starts}
         inputs |= {"page_table": page_table, "table_rows": table_rows, "offsets": offsets}
-        parameters = {"k": k, "tie_break": tie_break, "group": group, "verify": verify}
+        parameters = {
+            "k": k,
+            "tie_break": tie_break,
+            "phase": phase,
+            "group": group,
+            "verify": verify,
+        }
         parameters |= {"keep_first": keep_first, "keep_last": keep_last, "page_size": page_size}
         return self._infer("topk", inputs, parameters)
 

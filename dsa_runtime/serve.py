@@ -6,8 +6,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from dsa_runtime.config import RuntimeConfig
+from dsa_runtime.config import api_key_from_environment
 from dsa_runtime.errors import DSAError
+from dsa_runtime.flags import add_runtime_arguments, runtime_config
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.config import add_service_arguments, service_config
 from dsa_runtime.service.lifetime import end_with_launcher, exit_now
@@ -21,12 +22,7 @@ _log = logging.getLogger("dsa_runtime.serve")
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("dsa_runtime.serve", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--tp", type=int, default=1)
-    parser.add_argument("--dp", type=int, default=1)
-    parser.add_argument("--dsa-topk-backend", default="native")
-    parser.add_argument("--sync", default="broadcast")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--timeout", type=float, default=_TIMEOUT_SECONDS)
+    add_runtime_arguments(parser, timeout=_TIMEOUT_SECONDS)
     add_service_arguments(parser)
     parser.add_argument(
         "--log-level",
@@ -52,16 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
     _start_logging(flags.log_level, None)
     try:
-        service = service_config(flags, None)
-        config = RuntimeConfig(
-            flags.tp,
-            flags.dp,
-            flags.dsa_topk_backend,
-            flags.sync,
-            flags.device,
-            timeout=flags.timeout,
-        )
-        runtime = TopKRuntime(config, relay_errors=False)
+        service = service_config(flags, api_key_from_environment())
+        runtime = TopKRuntime(runtime_config(flags), relay_errors=False)
     except DSAError as error:
         _log.error("%s", error)
         return 1

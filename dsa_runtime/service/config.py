@@ -37,7 +37,7 @@ class ServiceConfig:
 
     def __post_init__(self) -> None:
         problems = [
-            f"{_flag_name(setting.name)} must be from {setting.metadata['least']} to "
+            f"{flag_name(setting.name)} must be from {setting.metadata['least']} to "
             f"{setting.metadata['most']}, got {value}"
             for setting in fields(self)
             if setting.metadata
@@ -47,6 +47,8 @@ class ServiceConfig:
         ]
         if not self.host.strip():
             problems.append("--host is empty; pass 0.0.0.0 to listen on every interface")
+        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
+            problems.append("DSA_RUNTIME_API_KEY must be printable ASCII, to fit in an HTTP header")
         if problems:
             raise ConfigError("; ".join(problems))
 
@@ -69,7 +71,7 @@ def add_service_arguments(parser: argparse.ArgumentParser) -> None:
     for setting in fields(ServiceConfig):
         if setting.metadata:
             group.add_argument(
-                _flag_name(setting.name),
+                flag_name(setting.name),
                 type=int,
                 default=setting.default,
                 metavar="N",
@@ -82,5 +84,5 @@ def service_config(flags: argparse.Namespace, api_key: str | None) -> ServiceCon
     return ServiceConfig(host=flags.host, api_key=api_key, **numbers)
 
 
-def _flag_name(setting: str) -> str:
+def flag_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")

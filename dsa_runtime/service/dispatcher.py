@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsa_runtime.errors import GroupError
-from dsa_runtime.service.control import BROKEN, IDLE, REFUSED, RUN, STOP, Channel, Message
+from dsa_runtime.service.control import BROKEN, IDLE, REFUSED, RUN, SKIPPED, STOP, Channel, Message
 from dsa_runtime.service.jobs import Answer, Job, take_batch
 from dsa_runtime.service.metrics import Metrics
 from dsa_runtime.service.protocol import OUTPUT
@@ -172,6 +172,8 @@ class Dispatcher:
         if refusal is not None:
             error = unavailable if refusal["status"] == 503 else ServiceError
             return [(first, error(refusal["error"]))]
+        if any(reply.kind == SKIPPED for reply in replies):
+            raise GroupError("its ranks are out of step")
         agree = len({reply.fields.get("digest") for reply in replies}) == 1
         self._count(first.model, len(batch), replies[0].fields, agree)
         indices, row = replies[0].tensors[OUTPUT], 0

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import PAGE_TOKENS, ServiceConfig
 from dsa_runtime.service.dispatcher import Dispatcher
 from dsa_runtime.service.indexer_step import (
@@ -93,12 +94,11 @@ class IndexerModel(Model):
         self,
         dispatchers: Sequence[Dispatcher],
         config: ServiceConfig,
-        batchable: bool,
-        device_type: str,
+        abilities: Abilities,
         metrics: Metrics,
     ) -> None:
-        super().__init__(dispatchers, config, batchable)
-        self._work = _LAUNCH_WORK[device_type]
+        super().__init__(dispatchers, config, abilities)
+        self._work = _LAUNCH_WORK[abilities.device_type]
         self._sequences = Sequences(len(dispatchers), config)
         self._last_answers: OrderedDict[Hashable, Answer] = OrderedDict()
         for group in range(len(dispatchers)):

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatcher import Dispatcher
 from dsa_runtime.service.jobs import Answer
@@ -33,12 +34,11 @@ class Model(ABC):
     signature: Signature
 
     def __init__(
-        self, dispatchers: Sequence[Dispatcher], config: ServiceConfig, batchable: bool
+        self, dispatchers: Sequence[Dispatcher], config: ServiceConfig, abilities: Abilities
     ) -> None:
         self.dispatchers = dispatchers
         self.config = config
-        self.batchable = batchable
-        """Whether the backend gives a row the same bytes in any batch."""
+        self.abilities = abilities
 
     @abstractmethod
     def answer_shape(self, request: InferRequest) -> tuple[int, int]:

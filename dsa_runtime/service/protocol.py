@@ -69,6 +69,16 @@ class InferRequest:
             )
         return value
 
+    def choice(self, name: str, choices: tuple[str, ...]) -> str | None:
+        """A parameter that is one of `choices` in any letter case, or None if it is absent."""
+        value = self.parameters.get(name)
+        if value is None:
+            return None
+        if not isinstance(value, str) or value.strip().lower() not in choices:
+            listed = " or ".join(map(repr, choices))
+            raise ServiceError(f"{name} must be {listed}, got {quoted(value)}")
+        return value.strip().lower()
+
     def flag(self, name: str) -> bool:
         return _boolean(name, self.parameters.get(name))
 

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from dsa_runtime.errors import ConfigError, GroupError
 from dsa_runtime.runtime import TopKRuntime
-from dsa_runtime.service.config import ServiceConfig
+from dsa_runtime.service.abilities import Abilities
+from dsa_runtime.service.config import ServiceConfig, flag_name
 from dsa_runtime.service.control import Channel
 from dsa_runtime.service.dispatcher import HEARTBEAT_SECONDS, Dispatcher, Group
 from dsa_runtime.service.front import Front, listen
@@ -23,6 +24,8 @@ from dsa_runtime.service.worker import Worker
 
 # How long past the timeout a frozen rank lives. In that time the others report it.
 _GRACE_SECONDS = 3.0
+# The settings that every rank acts on. The others concern rank 0 alone.
+_SHARED_SETTINGS = ("batch_rows", "graph_k", "graph_columns", "cache_tokens")
 
 _log = logging.getLogger(__name__)
 
@@ -32,16 +35,15 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
     topology, timeout = runtime.topology, runtime.config.timeout
     channels = [Channel(ranks, timeout + HEARTBEAT_SECONDS) for ranks in topology.groups]
     listener = _listen(runtime, config)
-    if not _everyone_started(runtime.rank != 0 or listener is not None):
+    if not _everyone_can_start(config, runtime.rank != 0 or listener is not None):
         return 1
     if runtime.rank == 0:
         for line in runtime.describe().splitlines():
             _log.info("%s", line)
-    batchable = runtime.config.backend == "native"
-    capture = batchable and config.graph_k > 0 and runtime.device.type == "cuda"
+    abilities = Abilities(runtime.config, runtime.device.type)
 
     def make_models(dispatchers: Sequence[Dispatcher], metrics: Metrics) -> list[Model]:
-        return [TopKModel(dispatchers, config, batchable, runtime.config.kernels)]
+        return [TopKModel(dispatchers, config, abilities)]
 
     front = None
     if listener is not None:
@@ -50,8 +52,9 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
             for index, (ranks, channel) in enumerate(zip(topology.groups, channels, strict=True))
         ]
         front = Front(listener, groups, make_models, config, timeout)
-    with contextlib.closing(TopKExecutor(runtime, config, capture)) as topk:
-        _everyone_started(True)
+    with contextlib.closing(TopKExecutor(runtime, config, abilities)) as topk:
+        if dist.is_initialized():
+            dist.barrier()  # heartbeats start once every rank is warm
         lifetime = Lifetime(timeout + _GRACE_SECONDS if dist.is_initialized() else None)
         worker = Worker(runtime, {"topk": topk}, lifetime)
         if front is not None:
@@ -73,11 +76,22 @@ def _listen(runtime: TopKRuntime, config: ServiceConfig) -> socket.socket | None
         return None
 
 
-def _everyone_started(started: bool) -> bool:
-    failures = torch.tensor([not started], dtype=torch.int32)
-    if dist.is_initialized():
-        dist.all_reduce(failures)
-    return not failures.item()
+def _everyone_can_start(config: ServiceConfig, able: bool) -> bool:
+    """Raises `ConfigError` on every rank if their settings differ."""
+    if not dist.is_initialized():
+        return able
+    mine = torch.tensor([able, *(getattr(config, name) for name in _SHARED_SETTINGS)])
+    gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, mine)
+    everyone, *settings = torch.stack(gathered).T.tolist()
+    for name, values in zip(_SHARED_SETTINGS, settings, strict=True):
+        for rank, value in enumerate(values):
+            if value != values[0]:
+                raise ConfigError(
+                    f"rank {rank} has {flag_name(name)} {value}, but rank 0 has {values[0]}; "
+                    "give every node the same flags"
+                )
+    return all(everyone)
 
 
 def _readers(runtime: TopKRuntime, ranks: tuple[int, ...]) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.runtime import TopKRuntime
+from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.graphs import Graphs
 
@@ -15,11 +16,11 @@ from dsa_runtime.service.graphs import Graphs
 class TopKExecutor:
     """Selects eagerly, or by replaying a graph over fixed buffers. Creating one is a collective."""
 
-    def __init__(self, runtime: TopKRuntime, config: ServiceConfig, capture: bool) -> None:
+    def __init__(self, runtime: TopKRuntime, config: ServiceConfig, abilities: Abilities) -> None:
         self._runtime = runtime
         self._config = config
         self._graphs: Graphs | None = None
-        if capture:
+        if abilities.can_capture(None, config.graph_k):
             rows, device = config.batch_rows, runtime.device
             self._inputs: dict[str, Tensor] = {}
             if runtime.needs_scores:
@@ -27,7 +28,7 @@ class TopKExecutor:
                 self._inputs["windows"] = torch.zeros(2, rows, dtype=torch.int32, device=device)
             self._out = torch.empty(rows, config.graph_k, dtype=torch.int32, device=device)
             self._graphs = Graphs(self._graph_step, self._out, config.graph_rows)
-        self._warm_up()
+        self._warm_up(abilities.usual_k())
 
     def prepare(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> Callable[[], Tensor]:
         rows, columns, options = fields["rows"], fields["columns"], fields["options"]
@@ -53,7 +54,7 @@ class TopKExecutor:
             0 < rows <= config.batch_rows
             and columns <= config.graph_columns
             and options["k"] == config.graph_k
-            and not (options["tie_break"] or options["keep_first"] or options["keep_last"])
+            and not any(value for name, value in options.items() if name != "k")
         )
 
     def _graph_step(self, rows: int) -> None:
@@ -71,9 +72,9 @@ class TopKExecutor:
             inputs["scores"], lengths, row_starts=row_starts, out=out, **options
         )
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, k: int) -> None:
         """Load the backend now, so that one that cannot work stops the start-up."""
-        k, device = 2048, self._runtime.device
+        device = self._runtime.device
         inputs = {
             "scores": torch.arange(2.0 * k, device=device)[None],
             "windows": torch.tensor([[2 * k], [0]], dtype=torch.int32, device=device),

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsa_runtime.config import KernelConfig
+from dsa_runtime.config import PHASES
+from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatcher import Dispatcher
 from dsa_runtime.service.jobs import Answer, Job
 from dsa_runtime.service.model import Model, is_bulky, off_loop
 from dsa_runtime.service.protocol import InferRequest, Signature
-from dsa_runtime.service.refusal import ServiceError, quoted
+from dsa_runtime.service.refusal import ServiceError
 from dsa_runtime.service.tensors import whole_numbers
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
@@ -37,12 +38,15 @@ class TopKJob(Job):
 
     model = "topk"
 
-    def __init__(self, selection: Selection, verify: bool, batchable: bool) -> None:
+    def __init__(
+        self, selection: Selection, phase: str | None, verify: bool, batchable: bool
+    ) -> None:
         self.selection = selection
         self.rows, self.columns = selection.scores.shape
         self.verify = verify
         self.options = {
             "k": selection.k,
+            "phase": phase,
             "tie_break": selection.tie_break,
             "keep_first": selection.keep_first,
             "keep_last": selection.keep_last,
@@ -89,18 +93,16 @@ class TopKModel(Model):
             "page_table": ("INT32", [-1, -1]),
         },
         required=("scores",),
-        parameters=("k", "tie_break", "keep_first", "keep_last", "page_size", "group", "verify"),
+        parameters=(
+            *("k", "tie_break", "keep_first", "keep_last", "page_size"),
+            *("phase", "group", "verify"),
+        ),
     )
 
     def __init__(
-        self,
-        dispatchers: Sequence[Dispatcher],
-        config: ServiceConfig,
-        batchable: bool,
-        kernels: KernelConfig,
+        self, dispatchers: Sequence[Dispatcher], config: ServiceConfig, abilities: Abilities
     ) -> None:
-        super().__init__(dispatchers, config, batchable)
-        self._kernels = kernels
+        super().__init__(dispatchers, config, abilities)
         self._turn = 0
 
     def answer_shape(self, request: InferRequest) -> tuple[int, int]:
@@ -110,12 +112,16 @@ class TopKModel(Model):
     async def infer(self, request: InferRequest, client_gone: Callable[[], bool]) -> Answer:
         bulky = is_bulky(request)
         selection = await off_loop(bulky, read_selection, request)
-        job = TopKJob(selection, request.flag("verify"), self.batchable)
+        phase, runtime = request.choice("phase", PHASES), self.abilities.config
+        if runtime.backend_for(phase) == runtime.backend:
+            phase = None  # so that it shares batches and graphs with the rest
+        self.abilities.check(phase, selection)
+        job = TopKJob(selection, phase, request.flag("verify"), self.abilities.can_batch(phase))
         job.client_gone = client_gone
         answer = await self._pick_group(request).submit(job)
         if not selection.mapping.is_identity:
             bulky = bulky or answer.indices.numel() > MAX_K
-            await off_loop(bulky, map_positions, answer.indices, selection.mapping, self._kernels)
+            await off_loop(bulky, map_positions, answer.indices, selection.mapping, runtime.kernels)
         return answer
 
     def _pick_group(self, request: InferRequest) -> Dispatcher:
@@ -144,7 +150,7 @@ def read_selection(request: InferRequest) -> Selection:
         indices.get("lengths"),
         Model.k_of(request),
         indices.get("row_starts"),
-        _read_tie_break(request.parameters.get("tie_break")),
+        request.choice("tie_break", TIE_BREAKS),
         request.integer("keep_first", 0, MAX_K) or 0,
         request.integer("keep_last", 0, MAX_K) or 0,
         Mapping(
@@ -169,14 +175,6 @@ def _plainly_inside(selection: Selection) -> bool:
         return False
     lengths = selection.lengths
     return lengths is None or bool(lengths.numpy().max(initial=0) <= selection.scores.shape[1])
-
-
-def _read_tie_break(value: object) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str) or value.strip().lower() not in TIE_BREAKS:
-        raise ServiceError(f"tie_break must be 'small' or 'large', got {quoted(value)}")
-    return value.strip().lower()
 
 
 def _read_scores(scores: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from dsa_runtime.service.graphs import Replay
 from dsa_runtime.service.lifetime import Lifetime
 from dsa_runtime.service.protocol import OUTPUT
 from dsa_runtime.service.tensors import to_bytes
+from dsa_runtime.sync.errors import PeerError
 
 _log = logging.getLogger(__name__)
 
@@ -92,6 +93,8 @@ class Worker:
             return Message(SKIPPED)
         try:
             indices = launch()
+        except PeerError:
+            return Message(SKIPPED)
         except Exception as error:  # the runtime has joined the collective all the same
             return self._refusal(error)
         replayed, group = isinstance(launch, Replay), self._runtime.group

@@ -19,6 +19,7 @@ from dsa_runtime import Client
 
 ROOT = Path(__file__).parents[2]
 TOPK, INDEXER = "/v2/models/topk/infer", "/v2/models/indexer/infer"
+ONE_NODE = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
 _READY = re.compile(r"ready at (http://\S+:(\d+))")
 
 
@@ -59,12 +60,13 @@ def is_running(process):
 class Job:
     """Starts `ranks` ranks under torchrun, or one without it. `module` may wrap the server."""
 
-    def __init__(self, ranks, flags="", *, torchrun="", env=None, module="dsa_runtime.serve"):
+    def __init__(
+        self, ranks, flags="", *, rendezvous=ONE_NODE, env=None, module="dsa_runtime.serve"
+    ):
         command = [sys.executable]
         if ranks is not None:
             command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-            command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-            command += ["--local-addr=127.0.0.1", *torchrun.split()]
+            command += ["--local-addr=127.0.0.1", *rendezvous.split()]
         command += ["-m", module, "--port", "0", "--device", "cpu", *flags.split()]
         paths = [ROOT, ROOT / "comm", ROOT / "launch", os.environ.get("PYTHONPATH")]
         environment = {
@@ -114,7 +116,7 @@ class Job:
 
         self.url, port = wait_until(lines, seconds, "the ready line")[0]
         self.port = int(port)
-        self.client = Client(self.url)
+        self.client = Client(self.url, api_key="")
         children = psutil.Process(self.process.pid).children()
         self.ranks = {int(child.environ()["RANK"]): child for child in children}
         return self

@@ -12,7 +12,7 @@ from dsa_runtime import ServiceError
 from dsa_runtime.errors import GroupError
 from dsa_runtime.reference import reference_topk
 from tests.service import faulty
-from tests.service.job import Job, is_running, wait_until
+from tests.service.job import ONE_NODE, Job, is_running, wait_until
 
 SCORES = torch.randn(2, 200, generator=torch.Generator().manual_seed(0))
 EXPECTED = reference_topk(SCORES, None, 4)
@@ -80,7 +80,8 @@ def test_sigterm_finishes_accepted_requests_and_exits(job):
 
 
 def test_a_killed_rank_fails_requests_the_job_restarts_and_ends_with_torchrun():
-    with Job(2, "--tp 2 --dp 2", torchrun="--max-restarts=1") as job, ThreadPoolExecutor() as pool:
+    restarting = f"{ONE_NODE} --max-restarts=1"
+    with Job(2, "--tp 2 --dp 2", rendezvous=restarting) as job, ThreadPoolExecutor() as pool:
         first_ranks = job.wait_ready().ranks
         job.ranks[1].suspend()
         waiting = pool.submit(job.client.topk, SCORES, None, 4, group=1)

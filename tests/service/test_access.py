@@ -1,0 +1,58 @@
+"""Who can reach the service, and with which settings it starts."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from dsa_runtime import Client, ServiceError
+from dsa_runtime.errors import ConfigError
+from dsa_runtime.service.config import ServiceConfig
+from dsa_runtime.service.front import warn_if_exposed
+from tests.service.job import ROOT, Job
+
+
+def test_it_binds_loopback_and_a_key_guards_all_but_the_probes():
+    with Job(None, env={"DSA_RUNTIME_API_KEY": "s3cret"}) as job:
+        job.wait_ready()
+        sockets = psutil.Process(job.process.pid).net_connections()
+        assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        for key in ("", "s3cre", "s3cret2"):
+            with Client(job.url, key) as client, pytest.raises(ServiceError, match="API key"):
+                client.topk([1.0, 2.0], None, 1)
+        with Client(job.url, "s3cret") as client:
+            assert client.topk([1.0, 2.0], None, 1).tolist() == [[1]]
+        statuses = {"/v2/health/live": 200, "/v2/health/ready": 200, "/metrics": 401, "/v2": 401}
+        assert {path: job.request(path).status for path in statuses} == statuses
+        assert "s3cret" not in job.log
+        job.process.terminate()
+        assert job.process.wait(20) == 0
+
+
+@pytest.mark.parametrize(
+    ("address", "key", "warns"),
+    [
+        ("0.0.0.0", None, True),
+        ("::", None, True),
+        ("0.0.0.0", "key", False),
+        ("127.0.0.1", None, False),
+        ("::1", None, False),
+    ],
+)
+def test_it_warns_when_exposed_without_a_key(caplog, address, key, warns):
+    warn_if_exposed(address, ServiceConfig(api_key=key))
+    assert ("without an API key" in caplog.text) == warns
+
+
+def test_bad_settings_are_named_together():
+    with pytest.raises(ConfigError, match=r"--port must be .* got 70000; --batch-rows .* got 0"):
+        ServiceConfig(port=70000, batch_rows=0)
+
+
+def test_the_client_loads_no_server_library():
+    code = (
+        "import sys; sys.path += ['comm', 'launch']; from dsa_runtime import Client; "
+        "print([name for name in ('aiohttp', 'prometheus_client', 'cupy') if name in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).strip() == b"[]"

@@ -1,0 +1,51 @@
+"""Two torchruns as two nodes of one job, on loopback."""
+
+import socket
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from dsa_runtime import ServiceError
+from dsa_runtime.reference import reference_topk
+from tests.service.cases import selections
+from tests.service.job import Job
+
+
+@contextmanager
+def two_nodes(first_flags, second_flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    meeting = f"--nnodes=2 --master-addr=127.0.0.1 --master-port={port} --node-rank="
+    with (
+        Job(1, first_flags, rendezvous=meeting + "0") as first,
+        Job(1, second_flags, rendezvous=meeting + "1") as second,
+    ):
+        yield first, second
+
+
+def test_a_sharded_group_spans_nodes_and_sigterm_on_the_second_ends_both():
+    flags = "--tp 2 --sync sharded --prefill-dsa-topk-backend torch"
+    with two_nodes(flags, flags) as (first, second):
+        client = first.wait_ready().client
+        for case in selections():
+            assert torch.equal(client.topk(**case, verify=True), reference_topk(**case))
+
+        case = selections()[0]
+        theirs = client.topk(**case, phase="prefill", verify=True)
+        assert torch.equal(theirs.sort().values, reference_topk(**case))
+        with pytest.raises(ServiceError, match="backend 'torch' cannot honour") as caught:
+            client.topk(**case, phase="prefill", tie_break="large")
+        assert caught.value.status == 400
+
+        second.process.terminate()
+        second.wait_ended(25)
+        assert "shutting down" in first.log
+        assert " ERROR " not in first.log + second.log
+
+
+def test_nodes_with_different_flags_are_refused():
+    with two_nodes("--tp 2", "--tp 2 --batch-rows 8") as jobs:
+        for job in jobs:
+            assert job.process.wait(100) != 0
+        assert any("rank 1 has --batch-rows 8, but rank 0 has 64" in job.log for job in jobs)
