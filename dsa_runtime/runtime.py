@@ -1,6 +1,5 @@
 """`TopKRuntime`: one selection, held by every rank of a group."""
 
-import dataclasses
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
@@ -13,6 +12,7 @@ from dsa_comm.agreement import Audit
 from dsa_comm.topology import describe_group
 from dsa_runtime.config import RuntimeConfig
 from dsa_runtime.errors import ArgumentError, ConfigError
+from dsa_runtime.sync.backends import Backends
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.errors import translate
 from dsa_runtime.sync.lockstep import Lockstep, result_shape
@@ -20,10 +20,7 @@ from dsa_runtime.sync.modes import MODES, Replicated
 from dsa_runtime.sync.startup import Startup
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.registry import create_backend
 from dsa_runtime.topk.request import UNMAPPED, Mapping, Selection, check_integer, prepare_output
-
-PHASES = ("prefill", "decode", "speculative")
 
 
 class TopKRuntime:
@@ -33,7 +30,7 @@ class TopKRuntime:
     a group call them in the same order, from one thread at a time.
 
     Args:
-        config: the settings. None: the defaults.
+        config: the settings. None: `RuntimeConfig.from_environment()`.
         group: a `ProcessGroup`, an engine's coordinator or another runtime's `group`; only its
             members take part, and it is never destroyed. None: split torchrun's job by `config.tp`
             and `config.dp`, starting torch.distributed on gloo if need be; outside torchrun, a
@@ -45,13 +42,11 @@ class TopKRuntime:
     def __init__(
         self, config: RuntimeConfig | None = None, group: Any = None, *, relay_errors: bool = True
     ) -> None:
-        self.config = config = RuntimeConfig() if config is None else config
+        self.config = config = RuntimeConfig.from_environment() if config is None else config
         if not isinstance(config, RuntimeConfig):
             raise ConfigError(f"config must be a RuntimeConfig, got {type(config).__name__}")
-        if config.sync not in MODES:
-            raise ConfigError(f"sync must be one of {', '.join(MODES)}, got {config.sync!r}")
         with ExitStack() as cleanup:
-            startup = Startup(config, self._create_backends, cleanup)
+            startup = Startup(config, cleanup)
             try:
                 placement = startup.form_groups() if group is None else startup.adopt(group)
             except CommError as error:
@@ -63,15 +58,14 @@ class TopKRuntime:
         self.is_leader = self.rank_in_group == 0
         self.device = self.group.device
         self._embedded, self._closed = group is not None, False
-        self._backends = startup.prepared
-        self._named_backends: dict[str, Backend] = {}
+        self._backends = Backends(config, startup.backends, self.group.size)
         self._mode = (MODES[config.sync] if self.group.size > 1 else Replicated)(self.group)
         self._lockstep = Lockstep(self.group, config.check_calls, relay_errors)
         self._audit = Audit(self.group) if config.audit or config.audit_every else None
         self._eager_calls = 0
         # Indices that leave this rank, by the wire or in a digest, must mean the same on all.
         stay_here = self.group.size == 1 or not (self._mode.has_traffic or self._audit)
-        self._fused = config.shared_page_table or stay_here
+        self._fused = config.fuse_topk and (config.shared_page_table or stay_here)
 
     @property
     def needs_scores(self) -> bool:
@@ -108,6 +102,7 @@ class TopKRuntime:
         None if there are none. The other tensors always cover the whole batch. `phase`
         ("prefill", "decode" or "speculative") picks that phase's backend.
         """
+        tie_break = self.config.tie_break if tie_break is None else tie_break
         mapping = UNMAPPED
         if page_table is not None or offsets is not None or table_rows is not None:
             mapping = Mapping(page_table, page_size, table_rows, offsets)
@@ -121,7 +116,7 @@ class TopKRuntime:
                 request = Selection(
                     given, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
                 )
-                part = mode.compute(self._backend(phase, backend), request, self._fused, out)
+                part = mode.compute(self._backends.pick(phase, backend), request, self._fused, out)
             except Exception as error:
                 if not lockstep.compare("select", error) and mode.has_traffic:
                     lockstep.recover(error, mode, shape, contributes=mode.needs_scores)
@@ -158,6 +153,7 @@ class TopKRuntime:
         that many columns are dealt out to the ranks in turn. Everything else, the result included,
         refers to the whole row and is as in `select`. The sync mode plays no part.
         """
+        tie_break = self.config.tie_break if tie_break is None else tie_break
         mapping = Mapping(page_table, page_size, table_rows, offsets)
         request = Selection(
             scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
@@ -169,7 +165,7 @@ class TopKRuntime:
             try:
                 shape = result_shape(scores, lengths, k, None, out)
                 out = prepare_output(out, *shape, self.device)
-                part = step.compute(self._backend(phase, None))
+                part = step.compute(self._backends.pick_exact(phase))
             except Exception as error:
                 if not self._lockstep.compare(name, error):
                     self._lockstep.recover(error, step, shape, contributes=True)
@@ -264,21 +260,6 @@ class TopKRuntime:
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close()
-
-    def _create_backends(self, device: torch.device) -> dict[str | None, Backend]:
-        return dict.fromkeys((None, *PHASES), create_backend(self.config.backend, self.config))
-
-    def _backend(self, phase: str | None, override: str | Backend | None) -> Backend:
-        if phase not in self._backends:
-            raise ArgumentError(f"phase must be one of {', '.join(PHASES)} or None, got {phase!r}")
-        if override is None:
-            return self._backends[phase]
-        if isinstance(override, Backend):
-            return override
-        if override not in self._named_backends:
-            config = dataclasses.replace(self.config, backend=override)
-            self._named_backends[override] = create_backend(override, config)
-        return self._named_backends[override]
 
     def _check_open(self) -> None:
         if self._closed:

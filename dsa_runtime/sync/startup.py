@@ -1,8 +1,9 @@
 """Forming a runtime's group. Whatever stops one rank here stops them all, with the cause."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, Generic, NamedTuple, TypeVar
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -14,8 +15,11 @@ from dsa_comm.topology import name_ranks
 from dsa_runtime import errors
 from dsa_runtime.config import RuntimeConfig
 from dsa_runtime.errors import ConfigError, GroupError, UnavailableError
+from dsa_runtime.rules import check_config, check_same_settings, shared_settings
+from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.registry import create_backends
 
-_T = TypeVar("_T")
+_Exchange = Callable[[Any], list[Any]]
 
 
 class Placement(NamedTuple):
@@ -27,82 +31,84 @@ class Placement(NamedTuple):
     shares_gpu: bool
 
 
-class Startup(Generic[_T]):
-    """`prepare` is this rank's own set-up on its device; what must be closed goes on `cleanup`."""
+class Startup:
+    """Whatever must be closed goes on `cleanup`, also when a later step fails."""
 
-    prepared: _T
+    backends: dict[str | None, Backend]
 
-    def __init__(
-        self, config: RuntimeConfig, prepare: Callable[[torch.device], _T], cleanup: ExitStack
-    ) -> None:
-        self._config, self._prepare, self._cleanup = config, prepare, cleanup
+    def __init__(self, config: RuntimeConfig, cleanup: ExitStack) -> None:
+        self._config, self._cleanup = config, cleanup
 
     def form_groups(self) -> Placement:
         """Split the whole job by `tp` and `dp`."""
-        topology = Topology(world_size(), self._config.tp, self._config.dp)
-        job = Job(self._config.timeout)
+        config = self._config
+        check_config(config, world_size())
+        topology = Topology(world_size(), config.tp, config.dp)
+        job = Job(config.timeout)
         self._cleanup.callback(job.close)
-        device, gpus = self._agree(job.world, local_gpu)
+        members = job.group(topology)
+        with _hello(job.world, config.timeout) as exchange:
+            device, gpus = self._agree(
+                job.world.ranks,
+                members.index,
+                exchange,
+                lambda: _resolve_device(config.device, local_gpu, topology.world_size > 1),
+            )
         shared = device.type == "cuda" and allow_shared_gpus(job.world.index, gpus)
-        if device.type == "cuda" and topology.world_size > 1:
-            torch.cuda.set_device(device)
-        group = self._open(job.group(topology), device)
+        group = self._open(members, device)
         return Placement(topology, topology.group_of(job.world.index), group, shared)
 
     def adopt(self, theirs: Any) -> Placement:
         """Use a group that exists. Only its members take part."""
         if isinstance(theirs, Broadcaster):
-            self._agree_over(theirs.ranks, theirs.exchange, lambda: self._device_of(theirs))
-            return Placement(Topology(theirs.size, theirs.size), 0, theirs, False)
-        members = members_of(theirs)
-        device, gpus = self._agree(
-            members, lambda: torch.device("cuda", torch.cuda.current_device())
-        )
-        shared = device.type == "cuda" and len({gpu for _, gpu in gpus}) < len(gpus)
-        group = self._open(members, device)
-        return Placement(Topology(members.size, members.size), 0, group, shared)
+            group = theirs
+            _, gpus = self._agree(
+                group.ranks, group.rank_in_group, group.exchange, lambda: self._device_of(group)
+            )
+        else:
+            members = members_of(theirs)
+            with _hello(members, self._config.timeout) as exchange:
+                device, gpus = self._agree(members.ranks, members.index, exchange, self._own_device)
+            group = self._open(members, device)
+        shared = group.device.type == "cuda" and len({gpu for _, gpu in gpus}) < len(gpus)
+        return Placement(Topology(group.size, group.size), 0, group, shared)
 
     def _open(self, members: Members, device: torch.device) -> Broadcaster:
         config = self._config
         group = Broadcaster(members, device, transport=config.transport, timeout=config.timeout)
         return self._cleanup.enter_context(group)
 
+    def _own_device(self) -> torch.device:
+        check_config(self._config)
+        return _resolve_device(self._config.device, _current_gpu, make_current=False)
+
     def _device_of(self, group: Broadcaster) -> torch.device:
+        check_config(self._config, device_type=group.device.type)
         wanted = self._config.device
         if wanted not in ("auto", group.device.type, str(group.device)):
             raise ConfigError(f"device is {wanted!r}, but the group is on {group.device}")
         return group.device
 
     def _agree(
-        self, members: Members, default_gpu: Callable[[], torch.device]
-    ) -> tuple[torch.device, list[Any]]:
-        patience = startup_seconds(self._config.timeout)
-        control = Control(members, patience)
-        try:
-            return self._agree_over(
-                members.ranks,
-                lambda message: control.exchange(message, patience),
-                lambda: _resolve_device(self._config.device, default_gpu),
-            )
-        finally:
-            control.close()
-
-    def _agree_over(
         self,
         ranks: tuple[int, ...],
-        exchange: Callable[[Any], list[Any]],
+        rank_in_group: int,
+        exchange: _Exchange,
         find_device: Callable[[], torch.device],
     ) -> tuple[torch.device, list[Any]]:
-        """Set this rank up, and return its device and every rank's GPU."""
+        """Set this rank up, and return its device and the GPU of each of `ranks`."""
+        config = self._config
         try:
             device = find_device()
-            self.prepared = self._prepare(device)
+            selects = rank_in_group == 0 or config.sync != "broadcast"
+            self.backends = create_backends(config, device, selects)
             gpu = gpu_identity(device) if device.type == "cuda" else None
         except Exception as error:
             exchange({"error": [type(error).__name__, str(error)]})
             raise
-        hellos = exchange({"gpu": gpu})
+        hellos = exchange({"gpu": gpu, "settings": shared_settings(config)})
         _raise_peer_errors(ranks, [hello.get("error") for hello in hellos])
+        check_same_settings(ranks, [hello["settings"] for hello in hellos])
         gpus = [hello["gpu"] for hello in hellos]
         if any(gpus) and not all(gpus):
             without = [rank for rank, each in zip(ranks, gpus, strict=True) if not each]
@@ -113,6 +119,15 @@ class Startup(Generic[_T]):
         return device, gpus
 
 
+@contextmanager
+def _hello(members: Members, timeout: object) -> Iterator[_Exchange]:
+    """A channel for start-up. `timeout` may be nonsense: that too is told to the other ranks."""
+    sound = isinstance(timeout, int | float) and math.isfinite(timeout)
+    patience = startup_seconds(cast(float, timeout) if sound else 0)
+    with closing(Control(members, patience)) as control:
+        yield lambda message: control.exchange(message, patience)
+
+
 def _raise_peer_errors(ranks: tuple[int, ...], reports: list[Any]) -> None:
     if first := next(filter(None, reports), None):
         failed = [rank for rank, report in zip(ranks, reports, strict=True) if report == first]
@@ -120,16 +135,23 @@ def _raise_peer_errors(ranks: tuple[int, ...], reports: list[Any]) -> None:
         raise kind(f"{name_ranks(failed)} could not start: {first[1]}")
 
 
-def _resolve_device(name: str, default_gpu: Callable[[], torch.device]) -> torch.device:
+def _current_gpu() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _resolve_device(
+    name: str, default_gpu: Callable[[], torch.device], make_current: bool
+) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    kind, colon, index = str(name).partition(":")
-    if name != "auto" and (kind != "cuda" or (colon and not index.isdecimal())):
-        raise ConfigError(f"device must be auto, cpu, cuda or cuda:N, got {name!r}")
+    index = name.partition(":")[2]
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if int(index or 0) >= count:
         raise UnavailableError(
             f"device is {name!r}, but torch {torch.__version__} sees {count} GPUs; "
             "use 'cpu' or 'auto'"
         )
-    return torch.device("cuda", int(index)) if index else default_gpu()
+    device = torch.device("cuda", int(index)) if index else default_gpu()
+    if make_current:
+        torch.cuda.set_device(device)
+    return device

@@ -45,7 +45,7 @@ def assert_group(
     """
     __tracebackhide__ = True
     label = describe_group(members_of(group).ranks)
-    harness = Harness(label, config or RuntimeConfig(), plan or Plan(), group)
+    harness = Harness(label, config or RuntimeConfig.from_environment(), plan or Plan(), group)
     report = Report(list(harness.outcomes()), [harness.hardware])
     if not report.passed:
         raise AssertionError(f"the check failed:\n{report.table()}")

@@ -66,7 +66,7 @@ def _refusals(rank):
     for settings in (
         {"tp": 4, "dp": 2},
         {"tp": 2, "device": "cuda:99" if rank else "cpu"},
-        {"tp": 2, "device": "cpu", "transport": "cupy"},
+        {"tp": 2, "device": "cpu", "sync": "sharded" if rank else "broadcast"},
     ):
         with pytest.raises(DSAError) as caught:
             TopKRuntime(RuntimeConfig(**settings))
@@ -77,12 +77,14 @@ def _refusals(rank):
     for wrong, message in ((outside, "not a member"), ("tp", "got str")):
         with pytest.raises(DSAError, match=message):
             TopKRuntime(CPU, wrong)
+    with pytest.raises(DSAError, match="timeout must be a positive"):
+        TopKRuntime(RuntimeConfig(device="cpu", timeout="soon" if rank else 5), dist.group.WORLD)
     dist.barrier()
     return messages
 
 
 def test_what_stops_one_rank_at_start_up_stops_all():
-    for size, device, transport in run_ranks(2, _refusals):
+    for size, device, settings in run_ranks(2, _refusals):
         assert "start 4 or 8 ranks" in size
         assert "cuda:99" in device
-        assert "cupy" in transport
+        assert "same sync, but it is 'broadcast' on rank 0; 'sharded' on rank 1" in settings

@@ -3,7 +3,15 @@
 import pytest
 import torch
 
-from dsa_runtime import DivergenceError, DSAError, PeerError, RuntimeConfig, TopKRuntime
+from dsa_runtime import (
+    DivergenceError,
+    DSAError,
+    PeerError,
+    RuntimeConfig,
+    TopKRuntime,
+    register_backend,
+    select_topk,
+)
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.topk.native import NativeBackend
 from tests.distributed.inputs import assert_reference, batch, page_table
@@ -123,6 +131,22 @@ def test_check_calls_names_the_call_and_the_shapes_on_every_rank():
     assert "rank 2 called broadcast(shape=[4, 16]" in first[1]
     assert "rank 0 called select(rows=5, k=16); ranks 1, 2 called broadcast" in first[2]
     assert "ranks 1, 2 called select(rows=0, k=16)" in first[3]
+
+
+def _unreliable_backends(rank):
+    register_backend("promises-nothing", select_topk)
+    with TopKRuntime(RuntimeConfig(tp=2, sync="replicated", device="cpu")) as runtime:
+        with pytest.raises(ArgumentError, match="does not repeat its bytes"):
+            runtime.select(SCORES, LENGTHS, K, backend="promises_nothing")
+        config = RuntimeConfig(decode_backend="promises-nothing")
+        with TopKRuntime(config, runtime.group) as other:
+            with pytest.raises(ArgumentError, match="is not exact"):
+                other.select_context_parallel(SCORES, LENGTHS, K, interleave=1, phase="decode")
+            _goes_on(other)
+
+
+def test_a_call_cannot_rely_on_what_its_backend_does_not_promise():
+    run_ranks(2, _unreliable_backends)
 
 
 def _audits(rank):

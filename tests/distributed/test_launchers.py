@@ -64,9 +64,8 @@ def test_check_fails_when_a_backend_diverges_on_one_rank():
     with pytest.raises(AssertionError, match="check exited with 1") as caught:
         assert_split(2, 1, "--import", "tests.distributed.diverging", "--backend", "diverging")
     failures = [line for line in str(caught.value).splitlines() if line.startswith("FAIL tp=2")]
-    assert {line.split()[4] for line in failures} == SYNCS - {"broadcast"}  # rank 1 only listens
-    assert all("tied scores" in line for line in failures)
-    assert any("replicated" in line and "on rank 1, " in line for line in failures)
+    assert {line.split()[4] for line in failures} == {"replicated"}  # the other modes repair it
+    assert all("tied scores, paged: rank 0 and rank 1 disagree" in line for line in failures)
 
 
 def test_a_restarted_job_forms_new_groups():

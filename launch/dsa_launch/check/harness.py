@@ -14,6 +14,9 @@ from dsa_launch.check.report import FAIL, SKIP, Outcome
 from dsa_launch.check.trial import Mismatch, Trial
 from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.spelling import canonical
+from dsa_runtime.topk.base import Capabilities
+from dsa_runtime.topk.registry import backend_class, backend_names, create_backends
 
 
 class Harness:
@@ -34,7 +37,7 @@ class Harness:
             self.hardware = f"{self._label}: {_hardware(first)}"
             seed = zlib.crc32(repr(first.group.ranks).encode()) >> 2
             self._problems = [Problem(plan, seed, tied) for tied in (False, True)]
-            self._backends = plan.backends or ("native",)
+            self._obstacles = _backend_obstacles(first, plan.backends)
             self._executions = ("eager", "captured") if first.device.type == "cuda" else ("eager",)
             transports = plan.transports or TRANSPORTS[: 3 if first.device.type == "cuda" else 1]
             for transport in transports if first.group.size > 1 else ("none",):
@@ -44,12 +47,13 @@ class Harness:
                     yield from self._over_direct(transport)
 
     def _open(self, transport: str) -> TopKRuntime:
-        plain = replace(self._config, backend="native", sync="broadcast", transport=transport)
+        """A runtime whose group the cases share. Its own backend works wherever torch does."""
+        plain = replace(self._config, backend="torch", sync="broadcast", transport=transport)
         return TopKRuntime(plain, self._group)
 
     def _cases(self, transport: str) -> Iterator[list[Outcome]]:
         """For each runtime that is needed, the cases that it serves."""
-        for backend in self._backends:
+        for backend in self._obstacles:
             for sync in self._plan.syncs or SYNCS:
                 yield [Outcome(self._label, backend, sync, transport, e) for e in self._executions]
 
@@ -79,15 +83,56 @@ class Harness:
 
     def _run(self, base: TopKRuntime, case: Outcome) -> Outcome:
         sync = "broadcast" if case.sync == CONTEXT_PARALLEL else case.sync
-        promised = [(problem, Promise.BYTES) for problem in self._problems]
+        config = replace(base.config, backend=case.backend, sync=sync)
+        if obstacle := self._obstacles[case.backend]:
+            return replace(case, status=FAIL if self._plan.backends else SKIP, detail=obstacle)
+        able = backend_class(case.backend).capabilities_with(config)
+        if unfit := _why_unfit(case, able, self._plan.k):
+            return replace(case, status=SKIP, detail=f"backend {case.backend!r} {unfit}")
+        promised = [(each, _promise(case.backend, able, each)) for each in self._problems]
         try:
-            config = replace(base.config, backend=case.backend, sync=sync)
             with TopKRuntime(config, base.group) as runtime:
                 trial = Trial(runtime, self._plan, case.sync == CONTEXT_PARALLEL)
                 microseconds = trial.run(promised, captured=case.execution == "captured")
         except (Mismatch, RuntimeError, DSAError) as error:
             return replace(case, status=FAIL, detail=str(error))
         return replace(case, microseconds=round(microseconds, 1))
+
+
+def _backend_obstacles(runtime: TopKRuntime, named: tuple[str, ...]) -> dict[str, str | None]:
+    """For each backend to check, why some rank of the group cannot use it, or None."""
+    mine: dict[str, str | None] = {}
+    for name in map(canonical, named) if named else runtime.group.exchange(backend_names())[0]:
+        try:
+            if runtime.device.type not in (able := backend_class(name).capabilities).devices:
+                raise ConfigError(able.lacks_device(runtime.device.type))
+            create_backends(replace(runtime.config, backend=name), runtime.device)
+            mine[name] = None
+        except DSAError as error:
+            mine[name] = f"backend {name!r}: {error}"
+    theirs = runtime.group.exchange(mine)
+    return {name: next(filter(None, (each[name] for each in theirs)), None) for name in mine}
+
+
+def _why_unfit(case: Outcome, able: Capabilities, k: int) -> str | None:
+    """Why the runtime would refuse this case, from what the backend declares."""
+    if k not in able.k:
+        return able.lacks_k(k)
+    if torch.float32 not in able.dtypes:
+        return "takes no float32 scores"
+    if case.sync == "replicated" and not able.repeats:
+        return "does not repeat its bytes, which sync 'replicated' needs"
+    if case.sync == CONTEXT_PARALLEL and not able.exact:
+        return "is not exact, which context parallelism needs"
+    return None
+
+
+def _promise(backend: str, able: Capabilities, problem: Problem) -> Promise:
+    if backend == "native":
+        return Promise.BYTES
+    # sgl-kernel is inexact only where many scores lie close together.
+    exact = able.exact or (backend == "sgl-kernel" and not problem.tied)
+    return Promise.SCORES if exact else Promise.WINDOW
 
 
 def _hardware(runtime: TopKRuntime) -> str:

@@ -43,7 +43,9 @@ def main(argv: list[str]) -> None:
         for text in arguments.split:
             tp, dp = map(int, text.split(","))
             label = plans.split_label(Topology(job.world.size, tp, dp))
-            config = RuntimeConfig(tp=tp, dp=dp, device=arguments.device, timeout=arguments.timeout)
+            config = RuntimeConfig.from_environment(
+                tp=tp, dp=dp, device=arguments.device, timeout=arguments.timeout
+            )
             harness = Harness(label, config, plans.plan_of(arguments))
             for mine in harness.outcomes():
                 outcome = worst(
