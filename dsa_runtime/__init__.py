@@ -3,6 +3,13 @@
 from dsa_runtime.client import Client
 from dsa_runtime.config import RuntimeConfig
 from dsa_runtime.errors import DSAError
+from dsa_runtime.indexer.cache import PagedKeyCache
+from dsa_runtime.indexer.indexer import Indexer
+from dsa_runtime.indexer.page_book import CacheFullError
+from dsa_runtime.indexer.recorder import Recorder, Replay
+from dsa_runtime.indexer.recording import Recording, RecordingError
+from dsa_runtime.indexer.reuse import LayerReuse
+from dsa_runtime.indexer.windows import Windows
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.refusal import ServiceError
 from dsa_runtime.sync.errors import DivergenceError, PeerError
@@ -12,14 +19,23 @@ from dsa_runtime.topk.select import select_topk
 from dsa_runtime.version import __version__
 
 __all__ = [
+    "CacheFullError",
     "Capabilities",
     "Client",
     "DSAError",
     "DivergenceError",
+    "Indexer",
+    "LayerReuse",
+    "PagedKeyCache",
     "PeerError",
+    "Recorder",
+    "Recording",
+    "RecordingError",
+    "Replay",
     "RuntimeConfig",
     "ServiceError",
     "TopKRuntime",
+    "Windows",
     "__version__",
     "available_backends",
     "register_backend",

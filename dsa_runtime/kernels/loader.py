@@ -59,7 +59,7 @@ def describe_gpu(index: int, config: KernelConfig) -> Gpu:
 
 
 @functools.cache
-def _libcuda() -> ctypes.CDLL:
+def libcuda() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
@@ -90,14 +90,14 @@ class Kernel:
         except driver.CUDADriverError as error:
             raise KernelError(f"{name} failed to load on cuda:{gpu.index}: {error}") from error
         self._function = ctypes.c_void_p(function)
-        self._launch = _libcuda().cuLaunchKernelEx
+        self._launch = libcuda().cuLaunchKernelEx
 
     def launch(
         self, arguments: bytes, blocks: int, threads: int, cluster: int = 1, shared_bytes: int = 0
     ) -> None:
         """Queue the kernel. `arguments` is the packed struct."""
         if self._driver.ctxGetCurrent() != self._context:
-            with self._own_context():
+            with self.own_context():
                 return self.launch(arguments, blocks, threads, cluster, shared_bytes)
         stream = torch._C._cuda_getCurrentRawStream(self.gpu.index)
         _, address, count = _attributes(self.gpu.hopper, cluster)
@@ -111,8 +111,8 @@ class Kernel:
         _, address, count = _attributes(False, cluster)
         config = _CONFIG.pack(cluster, 1, 1, threads, 1, 1, shared_bytes, 0, address, count)
         clusters = ctypes.c_int()
-        with self._own_context():
-            status = _libcuda().cuOccupancyMaxActiveClusters(
+        with self.own_context():
+            status = libcuda().cuOccupancyMaxActiveClusters(
                 ctypes.byref(clusters), self._function, config
             )
         if status not in (0, 912):  # CUDA_ERROR_INVALID_CLUSTER_SIZE leaves the count at 0
@@ -120,7 +120,7 @@ class Kernel:
         return clusters.value
 
     @contextlib.contextmanager
-    def _own_context(self) -> Iterator[None]:
+    def own_context(self) -> Iterator[None]:
         previous = self._driver.ctxGetCurrent()
         self._driver.ctxSetCurrent(self._context)
         try:
