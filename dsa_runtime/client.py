@@ -206,7 +206,14 @@ class IndexerSequence:
         return self._lengths.get(layer, 0)
 
     def step(
-        self, keys: Tensor, queries: Tensor, weights: Tensor, layer: int = 0, verify: bool = False
+        self,
+        keys: Tensor,
+        queries: Tensor,
+        weights: Tensor,
+        layer: int = 0,
+        *,
+        phase: str | None = None,
+        verify: bool = False,
     ) -> Tensor:
         """Append T tokens, and select for each among the keys up to and including its own.
 
@@ -215,16 +222,18 @@ class IndexerSequence:
             queries: `[T, H, 128]`, after RoPE; H is 16, 32 or 64.
             weights: `[T, H]`.
             layer: each layer has keys of its own.
-            verify: as in `Client.topk`.
+            phase, verify: as in `Client.topk`.
 
         Returns:
             int32 `[T, k]` on the CPU: token positions, ascending, then -1.
         """
-        return self._send(keys, {"queries": queries, "weights": weights}, layer, verify)
+        return self._send(
+            keys, {"queries": queries, "weights": weights}, layer, phase=phase, verify=verify
+        )
 
     def append(self, keys: Tensor, layer: int = 0) -> None:
         """Append `[T, 128]` keys whose own selections are not needed, such as a prompt's."""
-        self._send(keys, {}, layer, False)
+        self._send(keys, {}, layer)
 
     def close(self) -> None:
         """Free the keys on the server. Safe to repeat."""
@@ -236,9 +245,9 @@ class IndexerSequence:
                     raise
             self._lengths.clear()
 
-    def _send(self, keys: Tensor, others: dict[str, Tensor], layer: int, verify: bool) -> Tensor:
+    def _send(self, keys: Tensor, others: dict[str, Tensor], layer: int, **options: Any) -> Tensor:
         keys, position = _on_host("keys", keys), self.length(layer)
-        parameters = {"layer": layer, "position": position, "verify": verify}
+        parameters = {"layer": layer, "position": position, **options}
         parameters["sequence_start"] = not self._lengths
         inputs = {"keys": keys, **others}
         indices = self._client._infer("indexer", inputs, {**self._parameters, **parameters})

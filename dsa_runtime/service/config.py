@@ -4,12 +4,11 @@ import argparse
 from dataclasses import dataclass, field, fields
 
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.indexer.layout import pages_for
+from dsa_runtime.indexer.quantise import SCALE_FORMATS
 from dsa_runtime.topk.request import MAX_COLUMNS, MAX_K
 
 MIB = 1 << 20
-PAGE_TOKENS = 64
-HEAD_SIZE = 128
-HEAD_COUNTS = (16, 32, 64)
 
 
 def _flag(default: int, text: str, least: int = 1, most: int = 2**31 - 1) -> int:
@@ -22,6 +21,7 @@ class ServiceConfig:
 
     host: str = "127.0.0.1"
     api_key: str | None = field(default=None, repr=False)
+    scale_format: str = "float32"
     port: int = _flag(8000, "HTTP port; 0 takes a free one", 0, 65535)
     max_body_mb: int = _flag(1024, "largest request body once decompressed, in MiB")
     max_json_mb: int = _flag(256, "largest JSON part of a body, in MiB")
@@ -54,7 +54,7 @@ class ServiceConfig:
 
     @property
     def cache_pages(self) -> int:
-        return -(-self.cache_tokens // PAGE_TOKENS)
+        return pages_for(self.cache_tokens)
 
     @property
     def graph_rows(self) -> tuple[int, ...]:
@@ -67,6 +67,13 @@ def add_service_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("service")
     group.add_argument(
         "--host", default=ServiceConfig.host, help="address to listen on (default: %(default)s)"
+    )
+    group.add_argument(
+        "--scale-format",
+        type=str.lower,
+        choices=SCALE_FORMATS,
+        default=ServiceConfig.scale_format,
+        help="the indexer's FP8 scales: float32 as in SGLang (the default), or ue8m0 as in vLLM",
     )
     for setting in fields(ServiceConfig):
         if setting.metadata:
@@ -81,7 +88,7 @@ def add_service_arguments(parser: argparse.ArgumentParser) -> None:
 
 def service_config(flags: argparse.Namespace, api_key: str | None) -> ServiceConfig:
     numbers = {s.name: getattr(flags, s.name) for s in fields(ServiceConfig) if s.metadata}
-    return ServiceConfig(host=flags.host, api_key=api_key, **numbers)
+    return ServiceConfig(flags.host, api_key, flags.scale_format, **numbers)
 
 
 def flag_name(setting: str) -> str:

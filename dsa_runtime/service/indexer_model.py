@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dsa_runtime.indexer.layout import PAGE_TOKENS, pages_for
 from dsa_runtime.service.abilities import Abilities
-from dsa_runtime.service.config import PAGE_TOKENS, ServiceConfig
+from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatcher import Dispatcher
 from dsa_runtime.service.indexer_step import (
     SIGNATURE,
@@ -26,7 +27,7 @@ from dsa_runtime.service.model import Model, is_bulky, off_loop
 from dsa_runtime.service.protocol import InferRequest
 from dsa_runtime.service.refusal import ServiceError, quoted, too_large
 from dsa_runtime.service.sequences import Layer, OpenSequence, Pages, Sequences
-from dsa_runtime.topk.request import MAX_COLUMNS
+from dsa_runtime.topk.request import MAX_COLUMNS, Selection
 
 # Rows times context times heads in one launch: about a second on a core, less on a GPU. A longer
 # step is cut up, so that it neither passes the timeout nor keeps the others waiting.
@@ -34,6 +35,7 @@ _LAUNCH_WORK = {"cpu": 1 << 26, "cuda": 1 << 35}
 # The answers to the last few closing steps, if they are small, are kept for a retry.
 _KEPT_ANSWERS = 256
 _KEPT_INDICES = 1 << 14
+_NO_SCORES = torch.empty(0, 0)
 
 
 class IndexerJob(Job):
@@ -44,7 +46,7 @@ class IndexerJob(Job):
     def __init__(
         self, step: Step, tokens: Tokens, part: slice, position: int, pages: Pages, work: int
     ) -> None:
-        self.k, self.verify, self.pages = step.k, step.verify, pages
+        self.step, self.verify, self.pages = step, step.verify, pages
         self.first, self.columns = position + part.start, position + part.stop
         self.inputs = {"keys": tokens.keys}
         self.rows = self.heads = 0
@@ -55,6 +57,7 @@ class IndexerJob(Job):
             self.batch_key = (
                 self.model,
                 step.k,
+                step.phase,
                 self.heads,
                 tokens.keys.dtype,
                 tokens.queries.dtype,
@@ -71,7 +74,7 @@ class IndexerJob(Job):
     @staticmethod
     def pack(batch: Sequence["IndexerJob"]) -> tuple[dict[str, Any], dict[str, Tensor]]:
         first, context = batch[0], max(job.columns for job in batch)
-        table = np.zeros((len(batch), -(-context // PAGE_TOKENS)), np.int32)
+        table = np.zeros((len(batch), pages_for(context)), np.int32)
         for row, job in zip(table, batch, strict=True):
             row[: len(job.pages)] = job.pages[: len(row)]
         positions = np.concatenate([np.arange(job.first, job.columns) for job in batch])
@@ -84,7 +87,8 @@ class IndexerJob(Job):
         tensors["places"] = torch.from_numpy(np.array([slots, positions + 1, owners], np.int32))
         tensors["page_table"] = torch.from_numpy(table)
         rows = sum(job.rows for job in batch)
-        return {"rows": rows, "k": first.k, "heads": first.heads, "columns": context}, tensors
+        shape = {"rows": rows, "columns": context, "heads": first.heads}
+        return {**shape, "k": first.step.k, "phase": first.step.phase}, tensors
 
 
 class IndexerModel(Model):
@@ -112,7 +116,9 @@ class IndexerModel(Model):
 
     async def infer(self, request: InferRequest, client_gone: Callable[[], bool]) -> Answer:
         """A step runs even if its client has gone, since the steps behind it count on it."""
-        step, group = read_step(request), self.group_of(request)
+        step, group = read_step(request, self.phase_of(request)), self.group_of(request)
+        if "queries" in request.inputs:
+            self.abilities.check(step.phase, Selection(_NO_SCORES, None, step.k))
         place = partial(self._place, group) if step.start else None
         async with self._sequences.turn(step.sequence, place) as sequence:
             tokens = await off_loop(is_bulky(request), read_tokens, request.inputs)
@@ -172,7 +178,7 @@ class IndexerModel(Model):
         for first in range(0, count, at_once):
             part = slice(first, min(first + at_once, count))
             job = IndexerJob(step, tokens, part, position, pages, self._work)
-            if not self.batchable:
+            if not self.abilities.can_batch(step.phase):
                 job.batch_key = None
             answers.append(await self.dispatchers[group].submit(job))
         if len(answers) == 1:

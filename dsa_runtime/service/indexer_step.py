@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsa_runtime.service.config import HEAD_COUNTS, HEAD_SIZE
+from dsa_runtime.indexer.layout import HEAD_COUNTS, HEAD_SIZE
 from dsa_runtime.service.model import Model
 from dsa_runtime.service.protocol import InferRequest, Signature
 from dsa_runtime.service.refusal import ServiceError, quoted
@@ -24,13 +24,13 @@ SIGNATURE = Signature(
     required=(),
     parameters=(
         *("sequence_id", "sequence_start", "sequence_end"),
-        *("k", "layer", "position", "group", "verify"),
+        *("k", "layer", "position", "phase", "group", "verify"),
     ),
 )
 _MAX_LAYER = 1023
 _MAX_NAME_LENGTH = 256
 # The exponent bits of each float type, as an integer of its width. All set: infinite or NaN.
-_EXPONENTS = {
+_EXPONENTS: dict[torch.dtype, np.uint16 | np.uint32] = {
     torch.float32: np.uint32(0x7F800000),
     torch.bfloat16: np.uint16(0x7F80),
     torch.float16: np.uint16(0x7C00),
@@ -47,6 +47,7 @@ class Step:
     layer: int
     position: int | None
     k: int
+    phase: str | None
     verify: bool
 
 
@@ -68,7 +69,7 @@ def answer_shape(request: InferRequest) -> tuple[int, int]:
     return (len(queries) if queries.dim() > 2 else 1), Model.k_of(request)
 
 
-def read_step(request: InferRequest) -> Step:
+def read_step(request: InferRequest, phase: str | None) -> Step:
     name = request.parameters.get("sequence_id")
     if isinstance(name, float) and name.is_integer() and abs(name) < 2**53:
         name = int(name)
@@ -87,6 +88,7 @@ def read_step(request: InferRequest) -> Step:
         request.integer("layer", 0, _MAX_LAYER) or 0,
         0 if start else position,
         answer_shape(request)[1],
+        phase,
         request.flag("verify"),
     )
     if "keys" not in request.inputs and (request.inputs or not (step.start or step.end)):
@@ -110,7 +112,7 @@ def read_tokens(inputs: dict[str, Tensor]) -> Tokens:
             f"got {list(queries.shape)}"
         )
     if queries.shape[1] not in HEAD_COUNTS:
-        raise ServiceError(f"queries must have {HEAD_COUNTS} heads, got {queries.shape[1]}")
+        raise ServiceError(f"queries must have 16, 32 or 64 heads, got {queries.shape[1]}")
     if inputs["weights"].dtype == torch.uint8:
         raise ServiceError("weights cannot be UINT8, which stands for FP8; send FP32")
     weights = _values("weights", inputs["weights"], 2).float()

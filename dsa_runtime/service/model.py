@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from dsa_runtime.config import PHASES
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatcher import Dispatcher
@@ -50,6 +51,11 @@ class Model(ABC):
 
     def group_of(self, request: InferRequest) -> int | None:
         return request.integer("group", 0, len(self.dispatchers) - 1)
+
+    def phase_of(self, request: InferRequest) -> str | None:
+        """None unless the phase has its own backend, so that the rest share batches and graphs."""
+        phase, runtime = request.choice("phase", PHASES), self.abilities.config
+        return None if runtime.backend_for(phase) == runtime.backend else phase
 
     @staticmethod
     def k_of(request: InferRequest) -> int:

@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
-from dsa_runtime.service.config import PAGE_TOKENS, ServiceConfig
+from dsa_runtime.indexer.layout import PAGE_TOKENS, pages_for
+from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.refusal import ServiceError, quoted, too_large, unavailable
 
 Pages = npt.NDArray[np.int32]
@@ -55,7 +56,7 @@ class PagePool:
 
     def resize(self, layer: Layer, tokens: int) -> None:
         """Give `layer` exactly the pages that hold `tokens`."""
-        pages = -(-tokens // PAGE_TOKENS)
+        pages = pages_for(tokens)
         more = pages - len(layer.pages)
         if pages > self.total:
             raise too_large(

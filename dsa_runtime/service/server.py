@@ -1,6 +1,7 @@
 """Starts one rank of the service, and runs it to its end."""
 
 import contextlib
+import json
 import logging
 import socket
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from dsa_runtime.service.config import ServiceConfig, flag_name
 from dsa_runtime.service.control import Channel
 from dsa_runtime.service.dispatcher import HEARTBEAT_SECONDS, Dispatcher, Group
 from dsa_runtime.service.front import Front, listen
+from dsa_runtime.service.indexer_executor import IndexerExecutor
+from dsa_runtime.service.indexer_model import IndexerModel
 from dsa_runtime.service.lifetime import Lifetime, exit_now
 from dsa_runtime.service.metrics import Metrics
 from dsa_runtime.service.model import Model
@@ -25,7 +28,8 @@ from dsa_runtime.service.worker import Worker
 # How long past the timeout a frozen rank lives. In that time the others report it.
 _GRACE_SECONDS = 3.0
 # The settings that every rank acts on. The others concern rank 0 alone.
-_SHARED_SETTINGS = ("batch_rows", "graph_k", "graph_columns", "cache_tokens")
+_SHARED_SETTINGS = ("batch_rows", "graph_k", "graph_columns", "cache_tokens", "scale_format")
+_SETTINGS_BYTES = 256
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +47,10 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
     abilities = Abilities(runtime.config, runtime.device.type)
 
     def make_models(dispatchers: Sequence[Dispatcher], metrics: Metrics) -> list[Model]:
-        return [TopKModel(dispatchers, config, abilities)]
+        return [
+            TopKModel(dispatchers, config, abilities),
+            IndexerModel(dispatchers, config, abilities, metrics),
+        ]
 
     front = None
     if listener is not None:
@@ -52,11 +59,14 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
             for index, (ranks, channel) in enumerate(zip(topology.groups, channels, strict=True))
         ]
         front = Front(listener, groups, make_models, config, timeout)
-    with contextlib.closing(TopKExecutor(runtime, config, abilities)) as topk:
+    with (
+        contextlib.closing(TopKExecutor(runtime, config, abilities)) as topk,
+        contextlib.closing(IndexerExecutor(runtime, config, abilities)) as indexer,
+    ):
         if dist.is_initialized():
             dist.barrier()  # heartbeats start once every rank is warm
         lifetime = Lifetime(timeout + _GRACE_SECONDS if dist.is_initialized() else None)
-        worker = Worker(runtime, {"topk": topk}, lifetime)
+        worker = Worker(runtime, {"topk": topk, "indexer": indexer}, lifetime)
         if front is not None:
             front.serve(worker, lifetime)
             return 0
@@ -80,10 +90,11 @@ def _everyone_can_start(config: ServiceConfig, able: bool) -> bool:
     """Raises `ConfigError` on every rank if their settings differ."""
     if not dist.is_initialized():
         return able
-    mine = torch.tensor([able, *(getattr(config, name) for name in _SHARED_SETTINGS)])
-    gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    dist.all_gather(gathered, mine)
-    everyone, *settings = torch.stack(gathered).T.tolist()
+    mine = json.dumps([able, *(getattr(config, name) for name in _SHARED_SETTINGS)]).encode()
+    frame = torch.frombuffer(bytearray(mine.ljust(_SETTINGS_BYTES)), dtype=torch.uint8)
+    frames = [torch.empty_like(frame) for _ in range(dist.get_world_size())]
+    dist.all_gather(frames, frame)
+    everyone, *settings = zip(*(json.loads(each.numpy().tobytes()) for each in frames), strict=True)
     for name, values in zip(_SHARED_SETTINGS, settings, strict=True):
         for rank, value in enumerate(values):
             if value != values[0]:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsa_runtime.config import PHASES
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatcher import Dispatcher
@@ -112,16 +111,15 @@ class TopKModel(Model):
     async def infer(self, request: InferRequest, client_gone: Callable[[], bool]) -> Answer:
         bulky = is_bulky(request)
         selection = await off_loop(bulky, read_selection, request)
-        phase, runtime = request.choice("phase", PHASES), self.abilities.config
-        if runtime.backend_for(phase) == runtime.backend:
-            phase = None  # so that it shares batches and graphs with the rest
+        phase = self.phase_of(request)
         self.abilities.check(phase, selection)
         job = TopKJob(selection, phase, request.flag("verify"), self.abilities.can_batch(phase))
         job.client_gone = client_gone
         answer = await self._pick_group(request).submit(job)
         if not selection.mapping.is_identity:
+            kernels = self.abilities.config.kernels
             bulky = bulky or answer.indices.numel() > MAX_K
-            await off_loop(bulky, map_positions, answer.indices, selection.mapping, runtime.kernels)
+            await off_loop(bulky, map_positions, answer.indices, selection.mapping, kernels)
         return answer
 
     def _pick_group(self, request: InferRequest) -> Dispatcher:

@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from dsa_runtime import Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime
 from dsa_runtime.reference import reference_topk
 from tests.service.cases import selections
 from tests.service.job import Job
+from tests.service.tokens import Tokens
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("service-gpu")]
 
@@ -42,6 +44,40 @@ def test_every_kind_of_request_alone_and_in_batches(job, k):
             answers = pool.map(lambda case: job.client.topk(**case, verify=True), cases)
             for case, answer in zip(cases, answers, strict=True):
                 assert torch.equal(answer, reference_topk(**case))
+
+
+@pytest.mark.parametrize(("k", "replays"), [(2048, 3), (100, 0)])
+def test_indexer_steps_alone_and_in_batches(job, k, replays):
+    def run(seed):
+        tokens = Tokens(2300, (16, 32, 64)[seed % 3], seed, torch.bfloat16)
+        with job.client.sequence(k) as sequence:
+            sequence.append(tokens.keys[:2100])
+            for span in [(2100, 2101), (2101, 2104), (2104, 2290), (2290, 2291)]:
+                answer = sequence.step(*tokens.step(*span), verify=True)
+                assert torch.equal(answer, tokens.expected(*span, k))
+
+    before = job.metric("dsa_graph_replays_total", model="indexer")
+    run(0)
+    assert job.metric("dsa_graph_replays_total", model="indexer") - before == replays
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(run, range(12)))
+
+
+def test_a_replayed_step_gives_the_bytes_of_a_local_indexer(job):
+    generator = torch.Generator().manual_seed(0)
+    keys, queries, weights = (
+        torch.randn(shape, generator=generator).bfloat16()
+        for shape in [(30_000, 128), (4, 64, 128), (4, 64)]
+    )
+    with TopKRuntime(RuntimeConfig(device="cuda")) as runtime:
+        cache = PagedKeyCache(500, "cuda")
+        cache.append(0, keys.cuda())
+        local = Indexer(runtime).select(
+            queries.cuda(), weights.cuda(), cache, cache.windows({0: 4})
+        )
+    with job.client.sequence() as sequence:
+        sequence.append(keys[:-4])
+        assert torch.equal(sequence.step(keys[-4:], queries, weights, verify=True), local.cpu())
 
 
 def test_sigterm_leaves_no_process(job):

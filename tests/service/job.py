@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -49,6 +50,11 @@ def wait_until(condition, seconds, what):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.02)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def is_running(process):
@@ -116,7 +122,7 @@ class Job:
 
         self.url, port = wait_until(lines, seconds, "the ready line")[0]
         self.port = int(port)
-        self.client = Client(self.url, api_key="")
+        self.client = self.client or Client(self.url, api_key="")
         children = psutil.Process(self.process.pid).children()
         self.ranks = {int(child.environ()["RANK"]): child for child in children}
         return self

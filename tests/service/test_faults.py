@@ -12,7 +12,7 @@ from dsa_runtime import ServiceError
 from dsa_runtime.errors import GroupError
 from dsa_runtime.reference import reference_topk
 from tests.service import faulty
-from tests.service.job import ONE_NODE, Job, is_running, wait_until
+from tests.service.job import ONE_NODE, Job, free_port, is_running, wait_until
 
 SCORES = torch.randn(2, 200, generator=torch.Generator().manual_seed(0))
 EXPECTED = reference_topk(SCORES, None, 4)
@@ -81,19 +81,23 @@ def test_sigterm_finishes_accepted_requests_and_exits(job):
 
 def test_a_killed_rank_fails_requests_the_job_restarts_and_ends_with_torchrun():
     restarting = f"{ONE_NODE} --max-restarts=1"
-    with Job(2, "--tp 2 --dp 2", rendezvous=restarting) as job, ThreadPoolExecutor() as pool:
+    flags = f"--tp 2 --dp 2 --port {free_port()}"
+    with Job(2, flags, rendezvous=restarting) as job, ThreadPoolExecutor() as pool:
         first_ranks = job.wait_ready().ranks
+        sequence = job.client.sequence(group=0)
+        sequence.append(torch.ones(3, 128))
         job.ranks[1].suspend()
         waiting = pool.submit(job.client.topk, SCORES, None, 4, group=1)
         job.wait_queued(1)
         job.ranks[1].kill()
         assert_unavailable(waiting.result, "rank 1 is gone")
 
-        job.client.close()
         job.wait_ready(times=2)
         assert not any(map(is_running, first_ranks.values()))
         assert torch.equal(job.client.topk(SCORES, None, 4, group=1), EXPECTED)
-        # LOST
+        with pytest.raises(ServiceError, match="is lost") as caught:
+            sequence.append(torch.ones(1, 128))
+        assert caught.value.status == 404
 
         job.process.kill()
         job.wait_ended(20)

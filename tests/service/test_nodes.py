@@ -1,6 +1,5 @@
 """Two torchruns as two nodes of one job, on loopback."""
 
-import socket
 from contextlib import contextmanager
 
 import pytest
@@ -9,14 +8,13 @@ import torch
 from dsa_runtime import ServiceError
 from dsa_runtime.reference import reference_topk
 from tests.service.cases import selections
-from tests.service.job import Job
+from tests.service.job import Job, free_port
+from tests.service.tokens import Tokens
 
 
 @contextmanager
 def two_nodes(first_flags, second_flags):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    meeting = f"--nnodes=2 --master-addr=127.0.0.1 --master-port={port} --node-rank="
+    meeting = f"--nnodes=2 --master-addr=127.0.0.1 --master-port={free_port()} --node-rank="
     with (
         Job(1, first_flags, rendezvous=meeting + "0") as first,
         Job(1, second_flags, rendezvous=meeting + "1") as second,
@@ -30,6 +28,12 @@ def test_a_sharded_group_spans_nodes_and_sigterm_on_the_second_ends_both():
         client = first.wait_ready().client
         for case in selections():
             assert torch.equal(client.topk(**case, verify=True), reference_topk(**case))
+
+        tokens = Tokens(72)
+        with client.sequence(8) as sequence:
+            for span in [(0, 71), (71, 72)]:
+                answer = sequence.step(*tokens.step(*span), verify=True)
+                assert torch.equal(answer, tokens.expected(*span, 8))
 
         case = selections()[0]
         theirs = client.topk(**case, phase="prefill", verify=True)

@@ -29,7 +29,7 @@ MIB = 1 << 20
 @pytest.fixture(scope="module")
 def job():
     limits = "--max-body-mb 4 --max-json-mb 2 --max-indices 1000000 --max-queued-mb 16"
-    with Job(None, f"{limits} --client-timeout 2 --cache-tokens 4096") as job:
+    with Job(None, f"{limits} --client-timeout 2 --sequence-timeout 1") as job:
         yield job.wait_ready()
         assert "Traceback" not in job.log
 
@@ -270,6 +270,20 @@ def full_indexer_request():
     return {"inputs": inputs, "parameters": {**parameters, "k": 2, "layer": 0, "position": 0}}
 
 
+def test_what_is_fuzzed_is_valid_to_begin_with(job):
+    assert job.request(TOPK, full_topk_request()).indices == [10, 12, 10, 11]
+    assert job.request(INDEXER, full_indexer_request()).indices == [0, -1]
+
+
+def test_an_idle_sequence_expires(job):
+    with job.client.sequence() as sequence:
+        sequence.append(torch.ones(65, 128))
+        wait_until(lambda: job.metric("dsa_cache_pages", state="used") == 0, 20, "it to expire")
+        with pytest.raises(ServiceError, match="expired after 1 s") as caught:
+            sequence.append(torch.ones(1, 128))
+        assert caught.value.status == 404
+
+
 def places(node):
     keys = node if isinstance(node, dict) else range(min(len(node), 6))
     for key in keys:
@@ -290,7 +304,8 @@ def test_fuzzed_members_never_give_a_500(job, path, make, data):
         node, key = candidates[data.draw(st.integers(0, len(candidates) - 1))]
         node[key] = data.draw(VALUES)
     reply = job.request(path, document)
-    assert reply.status in (200, 400, 404, 413), reply.body
+    assert reply.status in (200, 400, 413) or "sequence" in reply.error, reply.body
+    assert reply.status < 500, reply.body
     assert ("outputs" if reply.status == 200 else "error") in reply.json
 
 
