@@ -3,7 +3,7 @@
 // Bins lie in memory as sign-and-magnitude numbers do, so that a score's bin is just the top 12
 // bits of its fp16 value. `place` counts them from the best down.
 #pragma once
-#include "workspace.cuh"
+#include "team.cuh"
 
 DEVICE unsigned bin_at(unsigned place) { return place < kBins / 2 ? kBins / 2 - 1 - place : place; }
 
@@ -36,107 +36,142 @@ struct ValueBins {
   }
 };
 
-// Even bins over a range of keys.
+// Even bins over a range of keys, but the lowest key has one to itself. Plateaus tend to lie there:
+// zero and other round values start a value bin, and a bound that was sampled starts the range.
 struct KeyBins {
   int low, high, shift;
 
   DEVICE KeyBins(int low, int high)
-      : low(low), high(high), shift(max(0, 20 - __clz(unsigned(high) - unsigned(low)))) {}
+      : low(low), high(high), shift(max(0, 21 - __clz(unsigned(high) - unsigned(low)))) {}
 
   DEVICE void count(int key) const {
-    if (key >= low && key <= high)
-      atomicAdd(&work.bins[bin_at(unsigned(high) - unsigned(key) >> shift)], 1);
+    if (key < low || key > high) return;
+    const int place = key == low ? kBins - 1 : unsigned(high) - unsigned(key) >> shift;
+    atomicAdd(&work.bins[bin_at(place)], 1);
   }
 
   DEVICE int2 operator()(int place) const {
+    if (place == kBins - 1) return {low, low};
     const unsigned top = unsigned(high) - (unsigned(place) << shift);
-    return {int(top - min(top - unsigned(low), (1u << shift) - 1)), int(top)};
+    return {int(top - min(top - unsigned(low) - 1, (1u << shift) - 1)), int(top)};
   }
 };
 
-// Finds the bin of the need-th best counted score. The whole team calls it, once it has counted.
-// Other blocks may still be reading this block's bins when it returns.
+// Four bins from `place` on, best first.
+DEVICE int4 read_bins(unsigned place) {
+  const int4 quad = reinterpret_cast<const int4*>(work.bins)[bin_at(place) / 4];
+  return place < kBins / 2 ? int4{quad.w, quad.z, quad.y, quad.x} : quad;
+}
+
+DEVICE int sum_of(int4 quad) { return quad.x + quad.y + quad.z + quad.w; }
+
+// Publishes the threshold, which is the need-th score of these four bins. `before` holds their
+// counts in the blocks before this one, and `above_before` those blocks' count of better bins.
 template <typename Bins>
-DEVICE Threshold find_threshold(Team team, int need, Bins keys_of) {
-  const int lane = lane_id(), warp = warp_id();
-  const int4* quads = reinterpret_cast<const int4*>(work.bins);
+DEVICE void publish(int place, int need, int4 count, int4 before, int above_before, Bins keys_of) {
+  if (need > count.x + count.y) {
+    place += 2, need -= count.x + count.y, above_before += before.x + before.y;
+    count.x = count.z, count.y = count.w, before.x = before.z, before.y = before.w;
+  }
+  if (need > count.x) {
+    place += 1, need -= count.x, above_before += before.x;
+    count.x = count.y, before.x = before.y;
+  }
+  const int2 keys = keys_of(place);
+  work.threshold = {keys.x, keys.y, count.x, need, above_before, before.x};
+}
+
+// One block: each thread sums a run of bins, and the one whose run reaches `need` publishes.
+template <typename Bins>
+DEVICE void search_alone(int need, Bins keys_of) {
+  constexpr int kRun = kBins / kThreads;
+  static_assert(kRun == 4 || kRun == 8);
+  const int place = threadIdx.x * kRun;
+  const int4 first = read_bins(place), second = kRun == 8 ? read_bins(place + 4) : int4{};
+  const int sum = sum_of(first) + sum_of(second), through = warp_inclusive_sum(sum);
+  if (lane_id() == 31) work.warp_counts[warp_id()] = through;
   __syncthreads();
+  need -= through - sum + warp_sum(lane_id() < warp_id() ? work.warp_counts[lane_id()] : 0);
+  if (need > 0 && (need <= sum || threadIdx.x == kThreads - 1)) {
+    const bool late = kRun == 8 && need > sum_of(first);
+    publish(place + 4 * late, late ? need - sum_of(first) : need, late ? second : first, {}, 0, keys_of);
+  }
+}
 
-#pragma unroll
-  for (int i = 0; i < kBands / kWarps; ++i) {
-    const int band = i * kWarps + warp;
-    const int4 quad = quads[bin_at(band * kBandBins) / kBandBins * 32 + lane];
-    const int count = warp_sum(quad.x + quad.y + quad.z + quad.w);
-    if (lane == 0) work.bands[band] = count;
+#if DSA_CLUSTERS
+// A team: all tell all their band counts, so all pick one band; then the same with its bins.
+template <typename Bins>
+DEVICE void search_together(Team team, int need, Bins keys_of) {
+  const int lane = lane_id(), warp = warp_id();
+  const Mailbox bands(kBandCounts), bins(kBinCounts);
+  const auto& team_bands = work.team_bands[team.searches & 1];
+  bands.expect(team.size * sizeof(team_bands[0]));
+  bins.expect(team.size * sizeof(work.team_bins[0]));
+  constexpr int kPerWarp = kBands / kWarps;
+  const int first = warp_sum(sum_of(read_bins(warp * kPerWarp * kBandBins + 4 * lane)));
+  const void* slot = &team_bands[team.rank][warp * kPerWarp];
+  if (kPerWarp == 2) {
+    const long long second = warp_sum(sum_of(read_bins((2 * warp + 1) * kBandBins + 4 * lane)));
+    if (lane < team.size) bands.send(lane, slot, second << 32 | first);
+  } else if (lane < team.size) {
+    bands.send(lane, slot, first);
   }
-  if (team.shared() && threadIdx.x < kBands + kBandBins)
-    work.team_counts[0][threadIdx.x] = work.team_counts[1][threadIdx.x] = 0;
-  team.sync();
+  if (warp >= team.size) return;
 
-  // In a team, warp r fetches from block r.
-  int* sums = work.team_counts[warp < team.rank];
-  if (team.shared()) {
-    if (warp < team.size) atomicAdd(&sums[lane], in_block(warp, work.bands[lane]));
-    __syncthreads();
-  }
-  int band, above_before = 0;
-  int4 mine;  // four bins, best first
-  if (warp < team.size) {
-    const int before = team.shared() ? work.team_counts[1][lane] : 0;
-    const int count = team.shared() ? work.team_counts[0][lane] + before : work.bands[lane];
-    const int through = warp_inclusive_sum(count);
-    band = min(__popc(__ballot_sync(kAllLanes, through < need)), kBands - 1);
-    const int4& source = quads[bin_at(band * kBandBins + 4 * lane) / 4];
-    mine = team.shared() ? in_block(warp, source) : source;
-    need -= __shfl_sync(kAllLanes, through - count, band);
-    if (band < kBands / 2) mine = {mine.w, mine.z, mine.y, mine.x};
-    if (team.shared()) {
-      above_before = lane < band ? before : 0;
-      int* bins = sums + kBands + lane;
-      atomicAdd(bins, mine.x), atomicAdd(bins + 32, mine.y);
-      atomicAdd(bins + 64, mine.z), atomicAdd(bins + 96, mine.w);
+  // Warp r answers block r. Sums run over four blocks at a time, so that their loads overlap.
+  bands.wait(team.searches);
+  int count = 0, above_before = 0;
+#pragma unroll 1
+  for (int batch = 0; batch < team.size; batch += 4)
+#pragma unroll
+    for (int peer = batch; peer < batch + 4; ++peer) {
+      if (peer == team.rank) above_before = count;
+      if (peer < team.size) count += team_bands[peer][lane];
     }
-  }
-  if (team.shared()) __syncthreads();
+  const int through = warp_inclusive_sum(count);
+  const int band = min(__popc(__ballot_sync(kAllLanes, through < need)), kBands - 1);
+  const int place = band * kBandBins + 4 * lane;
+  bins.send(warp, &work.team_bins[team.rank][lane], read_bins(place));
+  if (warp > 0) return;
 
-  if (warp == 0) {
-    int count[4] = {mine.x, mine.y, mine.z, mine.w}, before[4] = {};
-    if (team.shared()) {
+  need -= __shfl_sync(kAllLanes, through - count, band);
+  if (lane >= band) above_before = 0;
+  bins.wait(team.searches);
+  int4 counts{}, before{};
+#pragma unroll 1
+  for (int batch = 0; batch < team.size; batch += 4)
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        before[i] = work.team_counts[1][kBands + 32 * i + lane];
-        count[i] = work.team_counts[0][kBands + 32 * i + lane] + before[i];
-      }
+    for (int peer = batch; peer < batch + 4; ++peer) {
+      if (peer == team.rank) before = counts;
+      if (peer >= team.size) continue;
+      const int4 theirs = work.team_bins[peer][lane];
+      counts.x += theirs.x, counts.y += theirs.y, counts.z += theirs.z, counts.w += theirs.w;
     }
-    const int sum = count[0] + count[1] + count[2] + count[3];
-    const int through = warp_inclusive_sum(sum);
-    Threshold found;
-    found.need = need - (through - sum);
-    found.inside = count[0], found.inside_before = before[0];
-    const bool reached = found.need > 0;
-    int place = band * kBandBins + 4 * lane;
-#pragma unroll
-    for (int i = 1; i < 4; ++i)
-      if (found.need > found.inside) {
-        found.need -= found.inside, above_before += found.inside_before, ++place;
-        found.inside = count[i], found.inside_before = before[i];
-      }
-    const bool passed = through < need && lane < 31;
-    if (team.shared()) above_before = warp_sum(above_before + (passed ? before[3] : 0));
-    if (reached && !passed) {
-      const int2 keys = keys_of(place);
-      found.low = keys.x, found.high = keys.y, found.above_before = above_before;
-      work.threshold = found;
-    }
-  }
+  const int sum = sum_of(counts);
+  need -= warp_inclusive_sum(sum) - sum;
+  const bool passed = need > sum && lane < 31;
+  above_before = warp_sum(above_before + (passed ? sum_of(before) : 0));
+  if (need > 0 && !passed) publish(place, need, counts, before, above_before, keys_of);
+}
+#endif
+
+// Finds the bin of the need-th best counted score, or the last bin if there are too few. The whole
+// team calls it, once it has counted.
+template <typename Bins>
+DEVICE Threshold find_threshold(Team& team, int need, Bins keys_of) {
+  __syncthreads();
+  if (!team.shared()) search_alone(need, keys_of);
+#if DSA_CLUSTERS
+  else search_together(team, need, keys_of);
+#endif
+  ++team.searches;
   __syncthreads();
   return work.threshold;
 }
 
-// One radix pass: narrows a threshold's range 4,096 times. `count_keys(bins)` counts this block's
-// keys. Nobody may be reading this block's bins.
+// One radix pass: narrows a threshold's range 2,048 times. `count_keys(bins)` counts this block's keys.
 template <typename CountKeys>
-DEVICE Threshold narrow(Team team, Threshold wide, CountKeys count_keys) {
+DEVICE Threshold narrow(Team& team, Threshold wide, CountKeys count_keys) {
   const KeyBins bins(wide.low, wide.high);
   clear_bins();
   __syncthreads();

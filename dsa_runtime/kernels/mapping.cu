@@ -16,5 +16,5 @@ extern "C" __global__ void map_positions(const __grid_constant__ MapArguments ar
   if (column >= arguments.k) return;
   const RowWriter writer(arguments.to, row);
   const int position = writer[column];
-  writer[column] = position >= 0 && position < writer.reach ? writer.map(position) : -1;
+  writer[column] = position >= 0 && position < writer.reach() ? writer.map(position) : -1;
 }

@@ -36,34 +36,31 @@ struct Destination {
   int page_shift;  // log2(page_size), or -1 if it is no power of two
 };
 
-// One row of a Destination.
+// One row of a Destination. It lives through the whole kernel, so it keeps few registers.
 struct RowWriter {
   const Destination& to;
-  int* out;
-  const char* pages = nullptr;
-  int offset = 0;
-  int reach = 0x7fffffff;  // only positions below this can be mapped
+  unsigned row;
+  unsigned own;  // the row's row of the table, or its offset
 
-  DEVICE RowWriter(const Destination& to, unsigned row) : to(to), out(to.out + row * to.row_stride) {
-    if (to.table) {
-      const unsigned owner = to.table_rows ? to.table_rows[row] : row;
-      pages = to.table.data + owner * to.table.stride;
-      reach = owner < to.tables ? to.reach : 0;
-    } else if (to.offsets) {
-      offset = to.offsets[row];
-    }
-  }
+  DEVICE RowWriter(const Destination& to, unsigned row)
+      : to(to), row(row),
+        own(to.table_rows ? to.table_rows[row] : to.offsets ? to.offsets[row] : to.table ? row : 0) {}
+
+  // Only positions below this can be mapped.
+  DEVICE int reach() const { return !to.table ? 0x7fffffff : own < to.tables ? to.reach : 0; }
+  DEVICE int offset() const { return to.table ? 0 : own; }
 
   DEVICE int& operator[](int column) const {
-    return out[kAnyArguments ? column * to.column_stride : column];
+    return (to.out + row * to.row_stride)[kAnyArguments ? column * to.column_stride : column];
   }
 
-  DEVICE int map(unsigned position) const { return to.table ? paged(position) : position + offset; }
+  DEVICE int map(unsigned position) const { return to.table ? paged(position) : position + own; }
 
   DEVICE int paged(unsigned position) const {
     const unsigned page =
         kAnyArguments && to.page_shift < 0 ? position / to.page_size : position >> to.page_shift;
-    const char* entry = pages + page * (kAnyArguments ? to.page_stride : 4);
-    return (to.table.at(entry) - page) * to.page_size + position;
+    const char* pages = to.table.data + own * to.table.stride;
+    const int mapped = to.table.at(pages + page * (kAnyArguments ? to.page_stride : 4));
+    return (mapped - page) * to.page_size + position;
   }
 };

@@ -40,13 +40,6 @@ DEVICE float4 widen(Quad quad) {
   return {__uint_as_float(quad.x), __uint_as_float(quad.y), __uint_as_float(quad.z),
           __uint_as_float(quad.w)};
 }
-DEVICE Quad load_quad(const Score* address) {
-  Quad quad;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(quad.x), "=r"(quad.y), "=r"(quad.z), "=r"(quad.w)
-               : "l"(address));
-  return quad;
-}
 #else
 using Score = unsigned short;
 using Quad = uint2;
@@ -64,14 +57,11 @@ DEVICE float4 widen(Quad quad) {
   return {widen(Score(quad.x)), widen(Score(quad.x >> 16)), widen(Score(quad.y)),
           widen(Score(quad.y >> 16))};
 }
-DEVICE Quad load_quad(const Score* address) {
-  Quad quad;
-  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
-               : "=r"(quad.x), "=r"(quad.y)
-               : "l"(address));
-  return quad;
-}
 #endif
+
+// A tile is read once, so it is the first to leave L2. Samples stay until their tile is read.
+DEVICE Quad load_quad(const Score* address) { return __ldcs(reinterpret_cast<const Quad*>(address)); }
+DEVICE Quad sample_quad(const Score* address) { return __ldcg(reinterpret_cast<const Quad*>(address)); }
 
 DEVICE int chunk_start() { return warp_id() * kChunk; }
 DEVICE int first_slot() { return chunk_start() + lane_id() * 4; }
@@ -88,7 +78,7 @@ DEVICE void for_each_bit(Visit visit) {
 
 struct Tile {
   float score[kGroups][4];
-  unsigned valid;  // the rest is padding
+  unsigned valid;  // the rest is padding, if the warp holds any scores
 
   DEVICE void set(int group, float4 quad) {
     score[group][0] = quad.x, score[group][1] = quad.y;
@@ -181,25 +171,24 @@ struct alignas(8) Candidate {
 
 // The scores of a slice that passed a bound, in position order, in shared memory. At most a tile.
 struct Candidates {
-  const Candidate* list;
+  Candidate* list;
   int end;
 
+  // Fills the last chunk. A barrier must follow.
+  DEVICE void pad() const {
+    if (threadIdx.x < (-end & kChunk - 1)) list[end + threadIdx.x].score = score_of(-kInfinityKey);
+  }
+
   DEVICE Tile load(int) const {
-    Tile tile;
-    tile.valid = 0;
-    for_each_bit([&](int group, int i, unsigned) { tile.score[group][i] = score_of(-kInfinityKey); });
+    Tile tile{};
     if (chunk_start() >= end) return tile;
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group)
-#pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        const int slot = first_slot() + 128 * group + i;
-        if (slot >= end) continue;
-        const float4 pair = *reinterpret_cast<const float4*>(list + slot);
-        tile.score[group][i] = pair.x;
-        if (slot + 1 < end) tile.score[group][i + 1] = pair.z;
-        tile.valid |= (slot + 1 < end ? 3u : 1u) << (8 * group + i);
-      }
+    for_each_bit([&](int group, int i, unsigned bit) {
+      const int slot = first_slot() + 128 * group + i;
+      if (slot < end) tile.valid |= bit;
+      if (i % 2) return;
+      const float4 pair = *reinterpret_cast<const float4*>(list + slot);
+      tile.score[group][i] = pair.x, tile.score[group][i + 1] = pair.z;
+    });
     return tile;
   }
 

@@ -70,13 +70,16 @@ DEVICE Slice open_part(Window window, int keep_first, int forced) {
   return {scores - skip, skip, skip + window.length - forced, window.first + keep_first - skip};
 }
 
-DEVICE Slice share_of(Slice row, Team team) {
-  if (!team.shared()) return row;
+// Shares are whole chunks, and no larger than they must be.
+DEVICE int even_share(int slots, int blocks) {
   // Chunks over blocks, rounded up. Both are small, so a float quotient rounds down correctly.
-  const int chunks = unsigned(row.end + kChunk - 1) / kChunk;
-  const int slots = int(__fdividef(chunks + team.size - 0.5f, team.size)) * kChunk;
-  const int start = team.rank * slots;
-  return {row.scores + start, team.rank == 0 ? row.skip : 0, min(row.end - start, slots),
+  const int chunks = unsigned(slots + kChunk - 1) / kChunk;
+  return int(__fdividef(chunks + blocks - 0.5f, blocks)) * kChunk;
+}
+
+DEVICE Slice share_of(Slice row, int rank, int slots) {
+  const int start = rank * slots;
+  return {row.scores + start, rank == 0 ? row.skip : 0, min(row.end - start, slots),
           row.position(start)};
 }
 
@@ -88,14 +91,15 @@ select_topk(const __grid_constant__ TopkArguments arguments) {
   };
   clear_bins();
   clear_rivals();
+  open_mailboxes();
   __syncthreads();
+  wait_for_mailboxes();
   wait_for_previous_kernel();
-  let_next_kernel_start();
 
   // The window, and what needs no scores.
   Window window = find_window(arguments, row);
   const RowWriter writer(arguments.to, row);
-  if (arguments.to.table) window.length = min(window.length, writer.reach - window.first);
+  if (arguments.to.table) window.length = min(window.length, writer.reach() - window.first);
   if (!LIKELY(window.length > arguments.k)) {
     if (rank == 0) write_whole(window, arguments.k, writer);
     return took(kWhole);
@@ -111,26 +115,33 @@ select_topk(const __grid_constant__ TopkArguments arguments) {
   // Hold the scores.
   const Slice open = open_part(window, column, forced);
   const int tiles = unsigned(open.end + kTile - 1) / kTile;
-  const Team team{min(tiles, cluster_size()), rank};
+  Team team{min(tiles, cluster_size()), rank};
   if (rank >= team.size) return;
-  const Slice slice = share_of(open, team);
   const bool filtered = DSA_FILTERS && tiles > team.size;
+  Slice slice;
   Candidates candidates{candidate_list, 0};
-  const PendingTile first_tile = slice.fetch(0);
+  int lowest_key = -kInfinityKey;
   Tile tile;
   if (filtered) {
-    prefetch_tiles(slice, kTile, kPrefetchTiles);
-    const Bound bound = sample_bound(open, need, arguments.prefer_large, team.size);
-    clear_bins();
-    candidates.end = filter(slice, first_tile, bound, candidate_list, arguments.capacity);
-    __syncthreads();
+    const Sample sample(open, team.size);
+    slice = DSA_CLUSTERS ? share_of(open, rank, even_share(open.end, team.size)) : open;
+    auto choose = [&] {
+      const Bound bound = choose_bound(sample, need, arguments.prefer_large);
+      lowest_key = bound.key;
+      clear_bins();
+      return bound;
+    };
+    candidates.end = filter(slice, choose, candidate_list, arguments.capacity);
     if (candidates.end > arguments.capacity) {
       if (threadIdx.x == 0) work.bins[bin_at(0)] = kOverflow;
       candidates.end = 0;
     }
+    candidates.pad();
+    __syncthreads();
     tile = candidates.load(0);
   } else {
-    tile = first_tile.widened();
+    slice = share_of(open, rank, kTile);
+    tile = slice.load(0);
   }
 
   // Find the bin of the k-th.
@@ -140,6 +151,7 @@ select_topk(const __grid_constant__ TopkArguments arguments) {
       if (i % 2 == 0) count_by_value(tile.score[group][i], tile.score[group][i + 1]);
     });
   Threshold at = find_threshold(team, need, ValueBins{});
+  let_next_kernel_start();
 
   // Settle it. Padding was counted as -inf, so only the radix passes can settle that bin.
   const bool finite = at.low > -kInfinityKey && at.high < kInfinityKey;
@@ -151,6 +163,7 @@ select_topk(const __grid_constant__ TopkArguments arguments) {
   // Too few candidates end the search at or below the bin of -inf.
   const bool misled = filtered && (at.inside >= kOverflow || at.low <= -kInfinityKey);
   if (filtered && !misled) {
+    at.low = max(at.low, lowest_key);
     finish_by_radix(team, candidates, at, arguments.prefer_large, writer, column);
     return took(kFilteredRadix);
   }

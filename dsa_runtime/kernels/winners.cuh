@@ -5,10 +5,11 @@
 #include "ordering.cuh"
 
 // Lanes that share the comparisons of one rival.
-constexpr int kLanesPerRival = 8;
+constexpr int kLanesPerRival = 4;
 
 DEVICE void clear_rivals() {
   work.rivals_won[threadIdx.x] = 0;
+  if (threadIdx.x < kMostRivals) work.rivals[threadIdx.x] = Rival{1} << 63;
   if (threadIdx.x == 0) work.own_rival_count = work.rivals_won_before = 0;
 }
 
@@ -29,7 +30,7 @@ DEVICE void write_winners(const Numbering& winners, const RowWriter& writer, int
     int index[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      index[i] = position_of(slots[min(first + i * kThreads, winners.total - 1)]) + writer.offset;
+      index[i] = position_of(slots[min(first + i * kThreads, winners.total - 1)]) + writer.offset();
     if (writer.to.table) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) index[i] = writer.paged(index[i]);
@@ -56,45 +57,47 @@ DEVICE void finish_by_ranking(Team team, const Tile& tile, bool holds_scores, Th
       const int bit = 31 - __clz(rest);
       rest ^= 1u << bit;
       const unsigned place = team.rank * kTile + slot_of_bit(bit);
-      work.own_rivals[atomicAdd(&work.own_rival_count, 1)] =
+      work.rivals[at.inside_before + atomicInc(&work.own_rival_count, kMostRivals)] =
           Rival{key_of(tile.at_bit(bit))} << 32 | place ^ flip;
     }
   }
   const int warp_above = warp_sum(__popc(above));
   if (lane == 0) work.warp_winners[warp] = warp_above;
-  team.sync();
+  __syncthreads();
 
-  // Gather the team's lists. The first entries are fetched before their count is known.
+#if DSA_CLUSTERS
+  // Warp r sends this block's part of the list to block r.
   if (team.shared()) {
-    if (warp < team.size) {
-      const Rival* theirs = &in_block(warp, work.own_rivals[0]);
-      int count = lane <= warp ? in_block(lane, work.own_rival_count) : 0;
-      const Rival first = theirs[lane];
-      const int start = warp_sum(lane < warp ? count : 0);
-      count = __shfl_sync(kAllLanes, count, warp);
-      if (lane < count) work.team_rivals[start + lane] = first;
+    const Mailbox lists(kRivals);
+    const int own = work.own_rival_count;
+    lists.expect((at.inside - own) * sizeof(Rival));
+    if (warp < team.size && warp != team.rank)
 #pragma unroll 1
-      for (int i = lane + 32; i < count; i += 32) work.team_rivals[start + i] = theirs[i];
-    }
-    __syncthreads();
-    cluster_arrive();
+      for (int i = at.inside_before + lane; i < at.inside_before + own; i += 32)
+        lists.send(warp, &work.rivals[i], work.rivals[i]);
+    lists.wait(0);
   }
+#endif
 
   // Rank them. A rival wins if fewer than `need` are better.
-  const Rival* rivals = team.shared() ? work.team_rivals : work.own_rivals;
   constexpr int kPerWarp = 32 / kLanesPerRival;
 #pragma unroll 1
   for (int first = warp * kPerWarp; first < at.inside; first += kWarps * kPerWarp) {
     const int index = first + lane / kLanesPerRival;
-    const Rival rival = rivals[min(index, at.inside - 1)];
+    const Rival rival = work.rivals[index];
     int better = 0;
-#pragma unroll 2
-    for (int i = lane % kLanesPerRival; i < at.inside; i += kLanesPerRival)
-      better += rivals[i] > rival;
+#pragma unroll 1
+    for (int batch = 0; batch < at.inside; batch += 32)
+#pragma unroll
+      for (int i = 0; i < 32; i += 2 * kLanesPerRival) {
+        const Rival* pair = &work.rivals[batch + i + lane % kLanesPerRival * 2];
+        const longlong2 others = *reinterpret_cast<const longlong2*>(pair);
+        better += (others.x > rival) + (others.y > rival);
+      }
 #pragma unroll
     for (int distance = 1; distance < kLanesPerRival; distance *= 2)
       better += __shfl_xor_sync(kAllLanes, better, distance);
-    if (better < at.need && index < at.inside && lane % kLanesPerRival == 0) {
+    if (better < at.need && lane % kLanesPerRival == 0) {
       const int slot = (unsigned(rival) ^ flip) - team.rank * kTile;
       if (slot < 0) {
         atomicAdd(&work.rivals_won_before, 1);
@@ -110,7 +113,6 @@ DEVICE void finish_by_ranking(Team team, const Tile& tile, bool holds_scores, Th
   Numbering winners(above | work.rivals_won[threadIdx.x]);
   winners.read_warp_marks(work.warp_winners);
   write_winners(winners, writer, column + at.above_before + work.rivals_won_before, position_of);
-  if (team.shared()) cluster_wait();  // a block must outlive the reads of its list
 }
 
 // The end that always works: radix passes over integer keys until the range is one key or wins
@@ -119,7 +121,6 @@ template <typename Source>
 DEVICE void finish_by_radix(Team team, Source source, Threshold at, bool prefer_large,
                             const RowWriter& writer, int column) {
   do {
-    team.sync();
     at = narrow(team, at, [&](KeyBins bins) {
       for (int start = 0; start + chunk_start() < source.end; start += kTile) {
         const Tile tile = source.load(start);
@@ -129,7 +130,6 @@ DEVICE void finish_by_radix(Team team, Source source, Threshold at, bool prefer_
       }
     });
   } while (at.low < at.high && at.inside > at.need);
-  team.sync();
 
   const int first_tie = prefer_large ? at.inside - at.need : 0;
   int ties_seen = at.inside_before - first_tie, turn = 0;  // winning ties are 0 to need - 1
@@ -148,7 +148,7 @@ DEVICE void finish_by_radix(Team team, Source source, Threshold at, bool prefer_
       if (number < at.need) won |= bit;
     });
     ties_seen += ties.total;
-    Numbering winners(won);
+    Numbering winners(won & tile.valid);
     winners.across_warps(turn);
     write_winners(winners, writer, column, [&](int slot) { return source.position(start + slot); });
     column += winners.total;

@@ -3,7 +3,7 @@
 #include "tile.cuh"
 
 constexpr int kBins = 4096;
-constexpr int kBands = 32;  // the search picks a band, then a bin of it
+constexpr int kBands = 32;  // a team picks a band, then a bin of it
 constexpr int kBandBins = kBins / kBands;
 
 // The most scores in the threshold's bin that are ranked against each other. That work grows with
@@ -22,14 +22,20 @@ struct alignas(16) Threshold {
   int above_before, inside_before;
 };
 
+constexpr int kLargestTeam = 16;
+enum Message { kBandCounts, kBinCounts, kRivals, kMessageKinds };
+
 struct alignas(16) Workspace {
   int bins[kBins];
-  int bands[kBands];
-  // The team's bands, then one band's bins: [1] sums the blocks before this one, [0] the others.
-  int team_counts[2][kBands + kBandBins];
   Threshold threshold;
-  Rival own_rivals[kMostRivals], team_rivals[kMostRivals];
-  int own_rival_count, rivals_won_before;
+  Rival rivals[kMostRivals];  // the whole team's, padded with the lowest there is
+#if DSA_CLUSTERS
+  int4 team_bins[kLargestTeam][kBandBins / 4];  // one band of each block
+  int team_bands[2][kLargestTeam][kBands];  // rounds take turns
+  unsigned long long mailboxes[kMessageKinds];
+#endif
+  int warp_counts[kWarps];
+  unsigned own_rival_count, rivals_won_before;
   unsigned rivals_won[kThreads];  // each thread's mask
   int warp_winners[kWarps];
   int warp_marks[2][kWarps];  // two sets take turns, so one barrier a tile is enough
