@@ -5,6 +5,7 @@ items are one definite set and a partial selection finds it. Only integers are c
 processor's treatment of denormals does not matter.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,22 +20,28 @@ _OUTSIDE_KEY = -(2**31)
 
 def select_positions(request: Selection, out: Tensor) -> None:
     """Write the unmapped positions of a request whose windows lie inside their rows."""
-    rows, cols = request.scores.shape
-    starts = torch.zeros(rows, dtype=torch.int64)
+    scores = request.scores.detach()
+    rows, cols = scores.shape
+    starts = np.zeros(rows, np.int64)
     if request.row_starts is not None:
-        starts = request.row_starts.long()
-    lengths = cols - starts if request.lengths is None else request.lengths.long().clamp(min=0)
-    starts = starts.masked_fill(lengths == 0, 0)
-    out.fill_(-1)
-    width = int((starts + lengths).max())
+        starts += request.row_starts.numpy()
+    lengths = cols - starts if request.lengths is None else request.lengths.numpy().clip(min=0)
+    starts[lengths == 0] = 0
+    ends = starts + lengths
+    width = int(ends.max())
+    if width < request.k:
+        out[:, width:] = -1
     if width == 0:
         return
     step = max(1, _BLOCK_SCORES // width)
     for first in range(0, rows, step):
         block = slice(first, first + step)
-        scores = request.scores[block, :width].detach()
-        chosen = _select_block(request, scores, starts[block, None], lengths[block, None])
-        out[block, : chosen.shape[1]] = chosen
+        keys = ordered_keys(scores[block, :width])
+        if request.keep_first or request.keep_last or lengths[block].min() < width:
+            bounds = torch.from_numpy(starts[block, None]), torch.from_numpy(ends[block, None])
+            out[block, :width] = _best_in_windows(request, keys, *bounds)
+        else:
+            out[block, :width] = _best_columns(request, keys).sort().values
 
 
 def ordered_keys(scores: Tensor) -> Tensor:
@@ -45,19 +52,20 @@ def ordered_keys(scores: Tensor) -> Tensor:
     return (magnitude ^ sign).sub_(sign).masked_fill_(magnitude >= _NAN_KEY, _NAN_KEY)
 
 
-def _select_block(request: Selection, scores: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
-    width = scores.shape[1]
+def _best_columns(request: Selection, keys: Tensor) -> Tensor:
+    width = keys.shape[1]
+    preference = torch.arange(width) if request.tie_break == "large" else torch.arange(width, 0, -1)
+    items = preference.add(keys, alpha=1 << 32)
+    return items.topk(min(request.k, width), sorted=False).indices
+
+
+def _best_in_windows(request: Selection, keys: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    width = keys.shape[1]
     columns = torch.arange(width)
-    ends = starts + lengths
-    keys = ordered_keys(scores)
     if request.keep_first or request.keep_last:
         forced = (columns < starts + request.keep_first) | (columns >= ends - request.keep_last)
         keys.masked_fill_(forced, _FORCED_KEY)
-    if int(lengths.min()) < width:
-        keys.masked_fill_((columns < starts) | (columns >= ends), _OUTSIDE_KEY)
-    preference = columns if request.tie_break == "large" else width - columns
-    items = keys.long().bitwise_left_shift_(32).bitwise_or_(preference)
-    positions = items.topk(min(request.k, width), sorted=False).indices - starts
-    positions.masked_fill_((positions < 0) | (positions >= lengths), width)
-    positions = positions.sort().values
+    keys.masked_fill_((columns < starts) | (columns >= ends), _OUTSIDE_KEY)
+    best = _best_columns(request, keys)
+    positions = (best - starts).masked_fill_((best < starts) | (best >= ends), width).sort().values
     return positions.masked_fill_(positions == width, -1)

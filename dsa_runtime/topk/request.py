@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dsa_runtime.errors import ArgumentError
@@ -120,16 +122,15 @@ def check_per_row(name: str, values: Tensor, rows: int, device: torch.device) ->
 
 def check_host_values(request: Selection) -> None:
     """Refuse windows that leave their row or page table. For CPU tensors, where it is cheap."""
+    # In NumPy, whose calls on a few numbers cost a fraction of torch's.
     rows, cols = request.scores.shape
-    starts = torch.zeros(rows, dtype=torch.int64)
-    if request.row_starts is not None:
-        starts = request.row_starts.long()
-    live = torch.tensor(True) if request.lengths is None else request.lengths > 0
+    starts = np.zeros(rows, np.int64) if request.row_starts is None else _int64(request.row_starts)
+    lengths = cols - starts if request.lengths is None else _int64(request.lengths)
+    live = (lengths > 0) | (request.lengths is None)
     if (row := _first(live & ((starts < 0) | (starts > cols)))) is not None:
         raise ArgumentError(
             f"row_starts[{row}] = {int(starts[row])} is outside scores' {cols} columns"
         )
-    lengths = cols - starts if request.lengths is None else request.lengths.long()
     if (row := _first(live & (lengths > cols - starts))) is not None:
         raise ArgumentError(
             f"lengths[{row}] = {int(lengths[row])} from column {int(starts[row])} "
@@ -138,13 +139,15 @@ def check_host_values(request: Selection) -> None:
     check_host_mapping(request.mapping, lengths)
 
 
-def check_host_mapping(mapping: Mapping, lengths: Tensor) -> None:
+def check_host_mapping(mapping: Mapping, lengths: Tensor | NDArray[np.int64]) -> None:
     """Refuse a CPU mapping that cannot give an int32 index for positions below `lengths`."""
+    if mapping.is_identity:
+        return
     table, page_size, table_rows, offsets = mapping
-    lengths = lengths.long()
+    lengths = _int64(lengths)
     live = lengths > 0
     if offsets is not None:
-        outside = (offsets < 0) | (offsets > _INT32_MAX + 1 - lengths)
+        outside = (_int64(offsets) < 0) | (_int64(offsets) > _INT32_MAX + 1 - lengths)
         if (row := _first(live & outside)) is not None:
             raise ArgumentError(
                 f"offsets[{row}] = {int(offsets[row])} gives indices outside 0 to {_INT32_MAX}"
@@ -152,7 +155,7 @@ def check_host_mapping(mapping: Mapping, lengths: Tensor) -> None:
     if table is None:
         return
     tables, pages = table.shape
-    owners = torch.arange(len(lengths)) if table_rows is None else table_rows.long()
+    owners = np.arange(len(lengths)) if table_rows is None else _int64(table_rows)
     if (row := _first(live & ((owners < 0) | (owners >= tables)))) is not None:
         raise ArgumentError(
             f"table_rows[{row}] = {int(owners[row])} is outside page_table's {tables} rows"
@@ -163,10 +166,11 @@ def check_host_mapping(mapping: Mapping, lengths: Tensor) -> None:
             f"of page_size={page_size}"
         )
     # Engines leave anything in a table's unused tail, so only pages inside a window count.
-    reach = torch.zeros(tables, dtype=torch.int64)
-    reach.scatter_reduce_(0, owners[live], lengths[live], "amax")
-    used = torch.arange(pages) * page_size < reach[:, None]
-    unusable = used & ((table < 0) | (table > (_INT32_MAX + 1) // page_size - 1))
+    reach = np.zeros(tables, np.int64)
+    np.maximum.at(reach, owners[live], lengths[live])
+    used = np.arange(pages) * page_size < reach[:, None]
+    entries = table.numpy()
+    unusable = used & ((entries < 0) | (entries > (_INT32_MAX + 1) // page_size - 1))
     if (entry := _first(unusable.flatten())) is not None:
         owner, page = divmod(entry, pages)
         raise ArgumentError(
@@ -215,5 +219,9 @@ def _overlaps_itself(matrix: Tensor) -> bool:
     return min(down, across) == 0 or (down < cols * across and across < rows * down)
 
 
-def _first(mask: Tensor) -> int | None:
-    return int(mask.nonzero()[0]) if mask.any() else None
+def _int64(values: Tensor | NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.asarray(values.numpy() if isinstance(values, Tensor) else values, np.int64)
+
+
+def _first(mask: NDArray[np.bool_]) -> int | None:
+    return int(mask.argmax()) if np.count_nonzero(mask) else None

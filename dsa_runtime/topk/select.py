@@ -1,7 +1,11 @@
-"""`select_topk`: one selection in one process."""
+"""`select_topk`: one selection in one process, called directly or as a torch operator."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from dsa_runtime.errors import ArgumentError
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.registry import default_backend
 from dsa_runtime.topk.request import (
@@ -40,7 +44,7 @@ def select_topk(
         row_starts: `[rows]` first column of each window. None: column 0.
         tie_break: "small" or "large", the position that wins among equal scores. None is
             "small" for the native backend and the library's own way for the others.
-        backend: a registered name, or a backend instance.
+        backend: a registered name or, outside `torch.compile`, a backend instance.
         out: int32 `[rows, k]` to write into.
         keep_first: positions at the window's start that are always taken, within `k`.
         keep_last: the same, at the window's end.
@@ -59,6 +63,15 @@ def select_topk(
             the CPU; on a GPU, where a check would stall the stream, it is cut to fit.
     """
     mapping = Mapping(page_table, page_size, table_rows, offsets)
+    if torch.compiler.is_compiling():
+        if not isinstance(backend, str):
+            raise ArgumentError("under torch.compile, backend must be a registered name")
+        given = (scores.detach(), lengths, k, row_starts, tie_break, backend, keep_first, keep_last)
+        if out is None:
+            out = torch.ops.dsa_runtime.select_topk(*given, *mapping)
+        else:
+            torch.ops.dsa_runtime.select_topk_into(out, *given, *mapping)
+        return out
     request = Selection(scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping)
     chosen = backend if isinstance(backend, Backend) else default_backend(backend)
     return run_selection(chosen, request, out)
@@ -75,3 +88,55 @@ def run_selection(backend: Backend, request: Selection, out: Tensor | None = Non
             check_host_values(request)
         backend.select(request, out)
     return out
+
+
+# The operators that a compiled graph holds. Eager calls go around them, because torch's
+# dispatcher would cost as much host time as the rest of the call.
+_ARGUMENTS = (
+    "Tensor scores, Tensor? lengths, SymInt k, Tensor? row_starts=None, str? tie_break=None, "
+    "str backend='native', SymInt keep_first=0, SymInt keep_last=0, Tensor? page_table=None, "
+    "SymInt page_size=64, Tensor? table_rows=None, Tensor? offsets=None"
+)
+
+
+def _into(out: Tensor, *arguments: Any) -> None:
+    backend, request = _unpack(*arguments)
+    run_selection(default_backend(backend), request, out)
+
+
+def _returning(*arguments: Any) -> Tensor:
+    backend, request = _unpack(*arguments)
+    return run_selection(default_backend(backend), request)
+
+
+def _shape_only(*arguments: Any) -> Tensor:
+    _, request = _unpack(*arguments)
+    check_selection(request)
+    return prepare_output(None, request.scores.shape[0], request.k, request.scores.device)
+
+
+def _unpack(
+    scores: Tensor,
+    lengths: Tensor | None,
+    k: int,
+    row_starts: Tensor | None = None,
+    tie_break: str | None = None,
+    backend: str = "native",
+    keep_first: int = 0,
+    keep_last: int = 0,
+    *mapping: Any,
+) -> tuple[str, Selection]:
+    """The dispatcher leaves out trailing arguments that have their default."""
+    forced = (keep_first, keep_last)
+    return backend, Selection(scores, lengths, k, row_starts, tie_break, *forced, Mapping(*mapping))
+
+
+torch.library.custom_op(
+    "dsa_runtime::select_topk", _returning, mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor"
+).register_fake(_shape_only)
+torch.library.custom_op(
+    "dsa_runtime::select_topk_into",
+    _into,
+    mutates_args=("out",),
+    schema=f"(Tensor(a!) out, {_ARGUMENTS}) -> ()",
+)
