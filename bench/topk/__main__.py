@@ -1,0 +1,47 @@
+"""Times `native` beside every installed peer: python -m bench.topk [--output FOLDER]."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from bench.topk.cases import all_cases
+from bench.topk.contenders import CONTENDERS, OURS
+from bench.topk.host_cost import measure_host_cost
+from bench.topk.measure import measure_case
+from bench.topk.report import Entry, draw_chart, markdown
+
+
+def main() -> int:
+    groups = list(dict.fromkeys(case.group for case in all_cases()))
+    parser = argparse.ArgumentParser(prog="python -m bench.topk", description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("bench-results"))
+    parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
+    parser.add_argument("--peers", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("needs a CUDA device")
+
+    names = list(dict.fromkeys([OURS, *options.peers]))
+    cases: list[Entry] = [
+        {"group": case.group, "name": case.name, "results": measure_case(case, names)}
+        for case in all_cases()
+        if case.group in options.groups
+    ]
+    device = torch.cuda.get_device_name()
+    run = {"version": 1, "device": device, "torch": torch.__version__, "cases": cases}
+    run["host"] = measure_host_cost()
+
+    options.output.mkdir(parents=True, exist_ok=True)
+    (options.output / "topk.json").write_text(json.dumps(run, indent=1), encoding="utf-8")
+    (options.output / "topk.md").write_text(tables := markdown(run), encoding="utf-8")
+    draw_chart(run, options.output / "topk.png")
+    print(tables)
+    ours = [case["results"][OURS] for case in cases]
+    return 0 if all(result.get("contract") and result["repeats"] for result in ours) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
