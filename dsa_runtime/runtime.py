@@ -111,7 +111,7 @@ class TopKRuntime:
             self._check_open()
             try:
                 shape = result_shape(scores, lengths, k, rows, out)
-                out = prepare_output(out, *shape, self.device)
+                out = prepare_output(out, shape[0], k, self.device)
                 given: Any = scores  # the mode decides whether None will do
                 request = Selection(
                     given, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping

@@ -1,10 +1,12 @@
 """What our layer adds to a bare 64 KB broadcast: host time when eager, and nodes in a graph.
 
-The calls take turns, so that drift touches them all alike, and few enough are queued that the
-host never waits for the GPU. On the CPU every call blocks, and the difference is lost in gloo's.
+The calls take turns in shuffled order, so that drift touches them all alike, and few enough are
+queued that the host never waits for the GPU. On the CPU every call blocks, and gloo's own time
+hides the difference.
 """
 
 import ctypes
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -17,7 +19,8 @@ from bench.collectives.table import Row
 from dsa_runtime import TopKRuntime, select_topk
 
 _ROWS, _COLS, _K = 8, 8192, 2048
-_CALLS_IN_A_ROW = 8
+# After the host has waited for the GPU, its first few calls are slow.
+_UNTIMED_CALLS = 3
 
 
 def measure(runtimes: dict[str, TopKRuntime], rounds: int) -> list[Row]:
@@ -47,14 +50,17 @@ def _compare(transport: str, runtime: TopKRuntime, rounds: int) -> list[Row]:
         "runtime.select": lambda: runtime.select(scores, None, _K, out=out),
     }
     samples: dict[str, list[int]] = {name: [] for name in calls}
+    dice = random.Random(0)  # the same order on every rank
     for _ in range(rounds):
-        for name, call in calls.items():
-            for _ in range(_CALLS_IN_A_ROW):
-                started = time.perf_counter_ns()
-                call()
-                samples[name].append(time.perf_counter_ns() - started)
-            if device.type == "cuda":
-                torch.cuda.synchronize()
+        for _ in range(_UNTIMED_CALLS):
+            by_hand()
+        for name in dice.sample([*calls] * 3, 3 * len(calls)):
+            call = calls[name]
+            started = time.perf_counter_ns()
+            call()
+            samples[name].append(time.perf_counter_ns() - started)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
     rows = []
     for name, call in calls.items():
         nodes = _graph_nodes(call) if device.type == "cuda" else None

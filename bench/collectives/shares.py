@@ -17,6 +17,7 @@ import torch
 from bench.collectives.table import Row, print_table
 from bench.graph_timing import replay_microseconds
 from dsa_runtime import select_topk
+from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.modes import Sharded
 from dsa_runtime.topk.registry import default_backend
 from dsa_runtime.topk.request import Selection
@@ -66,6 +67,14 @@ def main() -> None:
             | {"sharded": share + reorder + arguments.latency_us + gather}
         )
     print_table(f"measured on one GPU, {arguments.ranks} shares (microseconds)", measured)
+    merges: list[Row] = [
+        {
+            "rows x length": f"{rows} x 128K",
+            "slice and merge": _merge(rows, 131072, arguments.ranks),
+        }
+        for rows in (1, 16, 64)
+    ]
+    print_table("measured on one GPU, context parallelism less its collective", merges)
     link = f"{arguments.latency_us:g} us + bytes at {arguments.gigabytes_per_second:g} GB/s"
     print_table(f"MODEL of a step, a collective being {link} (microseconds)", modelled)
 
@@ -88,6 +97,20 @@ def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float
             replay_microseconds([partial(mode.compute, backend, r, False, out) for r in requests])
         )
     return whole, max(shares), replay_microseconds([partial(mode.share, gathered[0], out)] * 4)
+
+
+def _merge(rows: int, cols: int, ranks: int) -> float:
+    scores = torch.randn(rows, cols, device="cuda")
+    lengths = torch.full((rows,), cols, dtype=torch.int32, device="cuda")
+    out = torch.empty(rows, _K, dtype=torch.int32, device="cuda")
+    backend, steps = default_backend("native"), []
+    for rank in range(ranks):
+        place: Any = SimpleNamespace(size=ranks, rank_in_group=rank, device=out.device)
+        request = Selection(scores[:, rank::ranks].contiguous(), lengths, _K)
+        steps.append(ContextParallel(place, request, None, 1))
+    gathered = torch.stack([step.compute(backend) for step in steps])
+    place.all_gather = lambda _: gathered
+    return replay_microseconds([lambda: steps[-1].share(steps[-1].compute(backend), out)] * 2)
 
 
 if __name__ == "__main__":

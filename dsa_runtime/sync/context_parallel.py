@@ -19,6 +19,7 @@ from dsa_runtime.topk.request import (
     MAX_COLUMNS,
     Selection,
     check_host_mapping,
+    check_host_values,
     check_integer,
     check_selection,
 )
@@ -58,10 +59,12 @@ class ContextParallel:
         self._first_column, self._interleave = first_column, interleave
 
     def blank(self, rows: int, k: int) -> Tensor:
-        return torch.full((rows, k), _NO_CANDIDATE, dtype=torch.int64, device=self._group.device)
+        """Flat: `[rows, k]` candidates, then on the CPU the bounds of a contiguous slice."""
+        size, device = (rows * k + 2 if rows else 0,), self._group.device
+        return torch.full(size, _NO_CANDIDATE, dtype=torch.int64, device=device)
 
     def compute(self, backend: Backend) -> Tensor:
-        """This rank's `[rows, k]` candidates. Forced positions need no score, so are not here."""
+        """This rank's candidates. Forced positions need no score, so are not here."""
         request = self._request
         scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping = request
         check_selection(request)
@@ -78,9 +81,11 @@ class ContextParallel:
             self._check_windows(held, starts, lengths)
             check_host_mapping(mapping, lengths)
         free = k - keep_first - keep_last
-        candidates = self.blank(rows, k)
+        part = self.blank(rows, k)
+        if rows and scores.is_cpu and self._interleave is None:
+            part[-2], part[-1] = held.first, held.first + cols
         if not (rows and cols and free):
-            return candidates
+            return part
         begin = held.count_before(starts + keep_first).clamp_(max=cols)
         end = held.count_before(starts + lengths - keep_last).clamp_(max=cols)
         found = run_selection(backend, Selection(scores, end - begin, free, begin, tie_break))
@@ -88,8 +93,8 @@ class ContextParallel:
         keys = ordered_keys(scores.detach().gather(1, local)).long()
         positions = held.whole_columns(local) - starts[:, None]
         items = keys.bitwise_left_shift_(32).bitwise_or_(self._preference(positions))
-        candidates[:, :free] = items.masked_fill_(found < 0, _NO_CANDIDATE)
-        return candidates
+        part[:-2].view(rows, k)[:, :free] = items.masked_fill_(found < 0, _NO_CANDIDATE)
+        return part
 
     def share(self, part: Tensor, out: Tensor | None) -> None:
         gathered = self._group.all_gather(part)
@@ -97,7 +102,10 @@ class ContextParallel:
         if out is None or lengths is None or not len(out):
             return
         free = k - keep_first - keep_last
-        items = gathered[:, :, :free].transpose(0, 1).flatten(1).topk(free, sorted=False).values
+        if out.is_cpu and self._interleave is None:
+            self._check_slices(gathered[:, -2:].tolist(), lengths)
+        candidates = gathered[:, :-2].unflatten(1, out.shape)[:, :, :free]
+        items = candidates.transpose(0, 1).flatten(1).topk(free, sorted=False).values
         positions = self._preference(items & _LAST_POSITION)
         positions.masked_fill_(items == _NO_CANDIDATE, _LAST_POSITION)
         if free < k:
@@ -131,7 +139,6 @@ class ContextParallel:
         live, cols = lengths > 0, self._request.scores.shape[1]
         for row in (live & (starts < 0)).nonzero().flatten()[:1].tolist():
             raise ArgumentError(f"row_starts[{row}] = {int(starts[row])} is negative")
-        # Only the last contiguous slice could tell, and a rank does not know that it is the last.
         if self._interleave is not None:
             needed = held.count_before(starts + lengths)
             for row in (live & (needed > cols)).nonzero().flatten()[:1].tolist():
@@ -139,3 +146,18 @@ class ContextParallel:
                     f"lengths[{row}] = {int(lengths[row])} from column {int(starts[row])} gives "
                     f"this rank {int(needed[row])} keys, but scores has {cols} columns"
                 )
+
+    def _check_slices(self, bounds: list[list[int]], lengths: Tensor) -> None:
+        """Refuse, alike on every rank, contiguous slices that do not make up the whole row."""
+        if any(first == _NO_CANDIDATE for first, _ in bounds):  # that rank reports its own error
+            return
+        reach = 0
+        for first, end in sorted(bounds):
+            if first != reach and end > first:
+                raise ArgumentError(
+                    "first_column and the width of scores must cover each column once, but the "
+                    f"ranks hold {', '.join(f'[{first}, {end})' for first, end in bounds)}"
+                )
+            reach += end - first
+        whole = torch.empty(()).expand(len(lengths), reach)
+        check_host_values(Selection(whole, lengths, 1, self._request.row_starts))

@@ -25,8 +25,8 @@ def result_shape(
     """`(rows, k)` from whichever arguments tell it. A rank that knows this can always join."""
     if rows is not None:
         check_integer("rows", rows, 0, _MAX_ROWS)
-    elif isinstance(scores, Tensor) and scores.dim() == 2:
-        rows = scores.shape[0]
+    elif isinstance(scores, Tensor) and len(shape := scores.shape) == 2:
+        rows = shape[0]
     elif isinstance(lengths, Tensor) and lengths.dim() == 1:
         rows = lengths.shape[0]
     elif isinstance(out, Tensor) and out.dim() == 2:
@@ -36,7 +36,8 @@ def result_shape(
     else:
         got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
         raise ArgumentError(f"scores must be a tensor of shape [rows, cols], got {got}")
-    check_integer("k", k, 1, MAX_K)
+    if type(k) is not int or not 0 < k <= MAX_K:
+        check_integer("k", k, 1, MAX_K)
     return rows, k
 
 

@@ -44,13 +44,20 @@ class SyncMode(ABC):
         """Make the collective, and leave the whole result in `out`. None: only keep in step."""
 
     def _select_all(self, backend: Backend, request: Selection, fused: bool, out: Tensor) -> Tensor:
-        if request.scores is None and not out.shape[0]:
+        """`run_selection`, less the checks of `out` that the runtime has made."""
+        scores, rows = request.scores, out.shape[0]
+        if scores is None and not rows:
             return out
-        _check_placement(request.scores, out, (out.shape[0],))
-        if not fused and request.mapping is not UNMAPPED:
-            _check_whole(request)
-            request = request._replace(mapping=UNMAPPED)
-        return run_selection(backend, request, out)
+        check_selection(request)
+        if scores.device != self.group.device or scores.shape[0] != rows:
+            _check_placement(scores, out, (rows,))
+        if rows:
+            if scores.is_cpu:
+                check_host_values(request)
+            if not fused and request.mapping is not UNMAPPED:
+                request = request._replace(mapping=UNMAPPED)
+            backend.select(request, out)
+        return out
 
 
 class Replicated(SyncMode):

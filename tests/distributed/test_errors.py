@@ -133,6 +133,22 @@ def test_check_calls_names_the_call_and_the_shapes_on_every_rank():
     assert "ranks 1, 2 called select(rows=0, k=16)" in first[3]
 
 
+def _bad_slices(rank):
+    with TopKRuntime(RuntimeConfig(tp=2, device="cpu")) as runtime:
+        mine = SCORES[:, 100 * rank :][:, :100]
+        with pytest.raises(ArgumentError, match=r"the ranks hold \[0, 100\), \[90, 190\)"):
+            runtime.select_context_parallel(mine, LENGTHS, K, first_column=90 * rank)
+        with pytest.raises(ArgumentError, match=r"lengths\[0\] = 201 .* 200 columns"):
+            runtime.select_context_parallel(mine, LENGTHS + 1, K, first_column=100 * rank)
+        with pytest.raises(ArgumentError if rank else PeerError, match="first_column must be"):
+            runtime.select_context_parallel(mine, LENGTHS, K, first_column=-rank)
+        _goes_on(runtime)
+
+
+def test_slices_that_do_not_make_up_the_row_are_refused():
+    run_ranks(2, _bad_slices)
+
+
 def _unreliable_backends(rank):
     register_backend("promises-nothing", select_topk)
     with TopKRuntime(RuntimeConfig(tp=2, sync="replicated", device="cpu")) as runtime:
@@ -185,7 +201,7 @@ def test_the_audit_reports_the_ranks_that_differ():
         (lambda r: r.select(SCORES, None, K, rows=4), r"shape \[4, cols\], got \[5, 200\]"),
         (lambda r: r.select(SCORES, None, K, rows=-1), "rows must be from 0"),
         (lambda r: r.select(SCORES[0], None, K), r"got \[200\]"),
-        (lambda r: r.select(SCORES.to("meta"), None, K), "scores is on meta"),
+        (lambda r: r.select(SCORES.to("meta"), None, K), "scores must be on .* got meta"),
         (lambda r: r.select(SCORES, None, K, phase="warmup"), "phase must be"),
         (lambda r: r.select(SCORES, None, K, backend="nothing"), "nothing"),
         (lambda r: r.broadcast([1, 2]), "indices must be a tensor"),

@@ -52,7 +52,19 @@ def test_check_passes_a_sweep_of_splits(tmp_path):
 def test_check_passes_across_two_nodes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    flags = ("check", "--tp", 4, "--dp", 2, "--nnodes", 2, "--rendezvous", address, "--json")
+    flags = (
+        "check",
+        "--tp",
+        4,
+        "--dp",
+        2,
+        "--nnodes",
+        2,
+        "--rendezvous",
+        address,
+        "--json",
+        *QUICK,
+    )
     with launched(*flags, "--node-rank", 0) as first, launched(*flags, "--node-rank", 1) as second:
         reports = [json.loads(node.communicate()[0]) for node in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0)
