@@ -1,5 +1,7 @@
 """Exact, repeatable top-k for DeepSeek Sparse Attention, on every rank of a group."""
 
+from dsa_runtime.adapters.sglang_metadata import DSAIndexerMetadata
+from dsa_runtime.adapters.sglang_topk import DSATopKBackend, TopkTransformMethod
 from dsa_runtime.client import Client
 from dsa_runtime.config import RuntimeConfig
 from dsa_runtime.errors import DSAError
@@ -23,6 +25,8 @@ __all__ = [
     "Capabilities",
     "Client",
     "DSAError",
+    "DSAIndexerMetadata",
+    "DSATopKBackend",
     "DivergenceError",
     "Indexer",
     "LayerReuse",
@@ -35,6 +39,7 @@ __all__ = [
     "RuntimeConfig",
     "ServiceError",
     "TopKRuntime",
+    "TopkTransformMethod",
     "Windows",
     "__version__",
     "available_backends",

@@ -1,0 +1,1 @@
+"""SGLang's top-k interface, and our selection inside SGLang, vLLM and transformers."""
