@@ -1,6 +1,7 @@
 """Reads a request's body: plain, chunked or compressed, within the size limits."""
 
 import asyncio
+import time
 import zlib
 
 import numpy as np
@@ -13,6 +14,8 @@ from dsa_runtime.service.protocol import JSON_LENGTH_HEADER
 from dsa_runtime.service.refusal import ServiceError, quoted, too_large, unknown
 from dsa_runtime.service.tensors import Bytes
 
+PACE_BYTES = 1 << 18
+"""A client has its timeout for each piece of this size, of a request or of an answer."""
 _ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 # Bytes inflated between turns of the event loop: about a millisecond's work.
@@ -34,13 +37,14 @@ async def read_body(
     if request.content_length is not None:
         body.check_size(request.content_length)
         claim.check(request.content_length)
+    chunks = _Chunks(request, config.client_timeout)
     if encoding == "identity":
         body.expect(request.content_length or 0)
-        while chunk := await _next_chunk(request, config):
+        while chunk := await chunks.next():
             body.append(chunk)
     else:
         try:
-            await _inflate(request, config, body)
+            await _inflate(chunks, body)
         except zlib.error as error:
             raise ServiceError(f"the body is not valid {encoding} data ({error})") from None
     return body.parts()
@@ -105,24 +109,37 @@ def _json_length(request: web.Request) -> int | None:
     return int(value)
 
 
-async def _next_chunk(request: web.Request, config: ServiceConfig) -> bytes:
-    """The next bytes of the body; none at its end."""
-    content = request.content
-    try:
-        if (chunk := content.read_nowait()) or content.at_eof():
-            return chunk
-        return await asyncio.wait_for(content.readany(), config.client_timeout)
-    except asyncio.TimeoutError:
-        raise ServiceError(
-            f"no byte of the body came for {config.client_timeout} s (--client-timeout)"
-        ) from None
-    except (OSError, HttpProcessingError, web.RequestPayloadError) as error:
-        raise ServiceError(f"the body was cut short or badly chunked ({error})") from None
+class _Chunks:
+    """A body's bytes as they come, from a client that must keep up a least pace."""
+
+    def __init__(self, request: web.Request, timeout: int) -> None:
+        self._content, self._timeout = request.content, timeout
+        self._owed, self._waited = PACE_BYTES, 0.0
+
+    async def next(self) -> bytes:
+        """The next bytes of the body; none at its end."""
+        try:
+            if not (chunk := self._content.read_nowait()) and not self._content.at_eof():
+                since = time.monotonic()
+                patience = self._timeout - self._waited
+                chunk = await asyncio.wait_for(self._content.readany(), patience)
+                self._waited += time.monotonic() - since
+        except asyncio.TimeoutError:
+            raise ServiceError(
+                f"under {PACE_BYTES >> 10} KiB of the body came in {self._timeout} s "
+                "(--client-timeout)"
+            ) from None
+        except (OSError, HttpProcessingError, web.RequestPayloadError) as error:
+            raise ServiceError(f"the body was cut short or badly chunked ({error})") from None
+        self._owed -= len(chunk)
+        if self._owed <= 0:
+            self._owed, self._waited = PACE_BYTES, 0.0
+        return chunk
 
 
-async def _inflate(request: web.Request, config: ServiceConfig, body: _Body) -> None:
+async def _inflate(chunks: _Chunks, body: _Body) -> None:
     inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-    while chunk := await _next_chunk(request, config):
+    while chunk := await chunks.next():
         while chunk:
             if inflater.eof:  # gzip allows several members in a row
                 inflater = zlib.decompressobj(_GZIP_OR_ZLIB)

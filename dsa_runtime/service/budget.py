@@ -1,5 +1,7 @@
 """The memory that open requests hold between them. Used on the event loop only."""
 
+import time
+
 from dsa_runtime.service.config import MIB
 from dsa_runtime.service.refusal import too_large, unavailable
 
@@ -10,6 +12,8 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        self.last_progress = time.monotonic()
+        """When a request last got anywhere."""
 
 
 class Claim:
@@ -43,6 +47,10 @@ class Claim:
         self.check(size)
         self._held += size
         self._budget.used += size
+        self.note_progress()
+
+    def note_progress(self) -> None:
+        self._budget.last_progress = time.monotonic()
 
     def release(self, size: int) -> None:
         self._held -= size

@@ -78,8 +78,8 @@ class Dispatcher:
         return self.warm and self.fault is None and not late
 
     def submit(self, job: Job) -> "asyncio.Future[Answer]":
-        if self.fault is not None:
-            raise unavailable(self.fault)
+        if self.fault is not None or self._stopping:
+            raise unavailable(self.fault or "the server is shutting down")
         job.future = self._loop.create_future()
         self._open.add(job)
         with self._wake:

@@ -3,12 +3,14 @@
 import asyncio
 import ipaddress
 import logging
+import resource
 import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.service.config import ServiceConfig
@@ -22,9 +24,12 @@ from dsa_runtime.service.worker import Worker
 _WATCH_SECONDS = 0.2
 # torchrun follows SIGTERM with SIGKILL after 30 s.
 _DRAIN_SECONDS = 25.0
+# How long a shutdown waits for clients that neither send nor receive.
+_STALL_SECONDS = 2.0
 # After a fault, how long the 503s get to reach their clients.
 _FLUSH_SECONDS = 1.0
 _BACKLOG = 1024
+_FILES = 1 << 16
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +46,7 @@ def listen(config: ServiceConfig) -> socket.socket:
             f"cannot listen on {config.host}:{config.port}: {cause}; "
             "choose another --port (0 takes a free one) or --host"
         ) from None
+    _allow_many_connections()
     warn_if_exposed(listener.getsockname()[0], config)
     return listener
 
@@ -52,6 +58,20 @@ def warn_if_exposed(address: str, config: ServiceConfig) -> None:
             "set DSA_RUNTIME_API_KEY",
             address,
         )
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files would let idle clients lock the others out."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _FILES if hard == resource.RLIM_INFINITY else min(hard, _FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _not_a_clients_mistake(record: logging.LogRecord) -> bool:
+    """aiohttp answers malformed HTTP with a 400, and would log a traceback as well."""
+    mistakes = HttpProcessingError | web.RequestPayloadError
+    return not (record.exc_info and isinstance(record.exc_info[1], mistakes))
 
 
 class Front:
@@ -108,8 +128,12 @@ class Front:
 
     async def _life(self) -> None:
         routes, dispatchers = self._routes, self._dispatchers
+        logging.getLogger("aiohttp.server").addFilter(_not_a_clients_mistake)
         runner = web.AppRunner(
-            routes.application(), access_log=None, auto_decompress=False, shutdown_timeout=1.0
+            routes.application(),
+            access_log=None,
+            auto_decompress=False,
+            shutdown_timeout=_FLUSH_SECONDS / 2,
         )
         await runner.setup()
         await web.SockSite(runner, self._listener, backlog=_BACKLOG).start()
@@ -123,13 +147,21 @@ class Front:
         routes.closed = "the server is shutting down"
         _log.info("shutting down after %d open requests", routes.open_requests)
         deadline = time.monotonic() + _DRAIN_SECONDS
-        await self._watch_until(lambda: not routes.open_requests or time.monotonic() > deadline)
-        if routes.open_requests:
+
+        def drained() -> bool:
+            return not routes.open_requests or routes.only_stalled_clients(_STALL_SECONDS)
+
+        await self._watch_until(lambda: drained() or time.monotonic() > deadline)
+        if not drained():
             await self._abort(f"{routes.open_requests} requests outlasted the shutdown")
         for dispatcher in dispatchers:
             dispatcher.stop()
         await self._watch_until(lambda: self._finished)
         await runner.cleanup()
+        lingering = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in lingering:
+            task.cancel()
+        await asyncio.gather(*lingering, return_exceptions=True)
 
     async def _watch_until(self, done: Callable[[], bool]) -> None:
         while True:

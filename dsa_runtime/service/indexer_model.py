@@ -32,6 +32,8 @@ from dsa_runtime.topk.request import MAX_COLUMNS, Selection
 # Rows times context times heads in one launch: about a second on a core, less on a GPU. A longer
 # step is cut up, so that it neither passes the timeout nor keeps the others waiting.
 _LAUNCH_WORK = {"cpu": 1 << 26, "cuda": 1 << 35}
+# These bound what one launch uploads.
+_LAUNCH_KEYS, _LAUNCH_ROWS = 1 << 16, 1 << 12
 # The answers to the last few closing steps, if they are small, are kept for a retry.
 _KEPT_ANSWERS = 256
 _KEPT_INDICES = 1 << 14
@@ -171,9 +173,10 @@ class IndexerModel(Model):
     async def _run(
         self, group: int, step: Step, tokens: Tokens, position: int, pages: Pages
     ) -> Answer:
-        count = at_once = len(tokens.keys)
+        count, at_once = len(tokens.keys), _LAUNCH_KEYS
         if tokens.queries is not None:
-            at_once = max(1, self._work // ((position + count) * tokens.queries.shape[1]))
+            row_work = (position + count) * tokens.queries.shape[1]
+            at_once = min(max(1, self._work // row_work), _LAUNCH_ROWS)
         answers = []
         for first in range(0, count, at_once):
             part = slice(first, min(first + at_once, count))

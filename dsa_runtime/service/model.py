@@ -12,10 +12,12 @@ from dsa_runtime.service.dispatcher import Dispatcher
 from dsa_runtime.service.jobs import Answer
 from dsa_runtime.service.protocol import InferRequest, Signature
 from dsa_runtime.service.refusal import ServiceError
-from dsa_runtime.topk.request import MAX_K
+from dsa_runtime.topk.request import MAX_K, SCORE_DTYPES
 
 # Work on fewer values than this takes less time than handing it to a thread.
 BULKY_VALUES = 1 << 16
+# For each value that is worked on: a few int64 or float64 copies.
+_BYTES_IN_TEMPORARIES = 32
 
 _Result = TypeVar("_Result")
 
@@ -26,7 +28,16 @@ async def off_loop(bulky: bool, function: Callable[..., _Result], *arguments: An
 
 
 def is_bulky(request: InferRequest) -> bool:
-    return sum(values.numel() for values in request.inputs.values()) > BULKY_VALUES
+    sizes = (max((values.numel(), *values.shape)) for values in request.inputs.values())
+    return sum(sizes) > BULKY_VALUES
+
+
+def working_bytes(request: InferRequest, rows: int, k: int) -> int:
+    """About the most that checking, converting and mapping take, besides the body and answer."""
+    inputs = request.inputs
+    converted = sum(v.numel() for v in inputs.values() if v.dtype not in SCORE_DTYPES)
+    mapped = rows * k if "page_table" in inputs or "offsets" in inputs else 0
+    return _BYTES_IN_TEMPORARIES * (rows + converted + mapped)
 
 
 class Model(ABC):

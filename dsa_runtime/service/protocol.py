@@ -1,7 +1,6 @@
 """Inference requests and responses of the Open Inference Protocol, with its binary extension."""
 
 import json
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from dsa_runtime.service.document import parse_document
 from dsa_runtime.service.refusal import ServiceError, quoted, unknown
-from dsa_runtime.service.tensors import Bytes, from_bytes, from_json, to_bytes
+from dsa_runtime.service.tensors import Bytes, as_number, from_bytes, from_json, to_bytes
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 OUTPUT = "indices"
@@ -18,7 +17,6 @@ _MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_versio
 # Standard clients may add these to any request. Only the first has an effect.
 _STANDARD_PARAMETERS = ("binary_data_output", "priority", "timeout", "content_type")
 _MAX_ID_LENGTH = 1024
-_WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,19}")
 _VALUES_AT_ONCE = 1 << 16
 
 
@@ -56,12 +54,10 @@ class InferRequest:
 
     def integer(self, name: str, least: int, most: int) -> int | None:
         """A parameter given as 8, 8.0 or "8", or None if it is absent."""
-        value = self.parameters.get(name)
+        value = as_number(self.parameters.get(name))
         if value is None:
             return None
-        if (isinstance(value, float) and value.is_integer()) or (
-            isinstance(value, str) and _WHOLE_NUMBER.fullmatch(value.strip())
-        ):
+        if isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or not least <= value <= most:
             raise ServiceError(

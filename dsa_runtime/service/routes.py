@@ -10,12 +10,12 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.service.body import read_body
+from dsa_runtime.service.body import PACE_BYTES, read_body
 from dsa_runtime.service.budget import Budget, Claim
 from dsa_runtime.service.config import MIB, ServiceConfig
 from dsa_runtime.service.document import parsed_bytes
 from dsa_runtime.service.metrics import Metrics
-from dsa_runtime.service.model import BULKY_VALUES, Model, off_loop
+from dsa_runtime.service.model import BULKY_VALUES, Model, off_loop, working_bytes
 from dsa_runtime.service.protocol import JSON_LENGTH_HEADER, decode_request, encode_response
 from dsa_runtime.service.refusal import ServiceError, quoted, too_large, unavailable, unknown
 from dsa_runtime.service.tensors import Bytes
@@ -27,8 +27,8 @@ _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _REQUEST_BYTES = 16 << 10
 # Memory for each index of an answer: the tensor, and as JSON the text and its encoding too.
 _BYTES_PER_INDEX = {True: 4, False: 24}
-# A long answer is written in pieces of this size; the client has its timeout for each.
-_WRITE_BYTES = 1 << 18
+# An answer of this size fits the connection's buffers, so writing it waits for no one.
+_SHORT_ANSWER_BYTES = 1 << 16
 
 _log = logging.getLogger(__name__)
 
@@ -46,12 +46,17 @@ class Routes:
         self.closed: str | None = "the server is starting"
         """Why new requests are turned away; None while they are accepted."""
         self.open_requests = 0
+        self._computing = 0
         self._models = {model.signature.name: model for model in models}
         self._config = config
         self._metrics = metrics
         self._answering = answering
         self._budget = Budget(config.max_queued_mb * MIB)
         metrics.queued_bytes.set_function(lambda: self._budget.used)
+
+    def only_stalled_clients(self, seconds: float) -> bool:
+        """Whether all open requests have been waiting for their clients for this long."""
+        return not self._computing and time.monotonic() - self._budget.last_progress > seconds
 
     def application(self) -> web.Application:
         application = web.Application()
@@ -154,17 +159,22 @@ class Routes:
         try:
             with Claim(self._budget) as claim:
                 claim.take(_REQUEST_BYTES)
-                text, binary = await self._answer(model, request, claim)
-                response = await self._send(request, text, binary)
+                body = await read_body(request, self._config, claim)
+                self._computing += 1
+                try:
+                    answer = await self._answer(model, request, claim, *body)
+                finally:
+                    self._computing -= 1
+                claim.note_progress()
+                response = await self._send(request, claim, *answer)
         finally:
             self.open_requests -= 1
         self._metrics.latency.labels(model.signature.name).observe(time.perf_counter() - started)
         return response
 
     async def _answer(
-        self, model: Model, request: web.Request, claim: Claim
+        self, model: Model, request: web.Request, claim: Claim, text: bytes, binary: Bytes
     ) -> tuple[bytes, Bytes | None]:
-        text, binary = await read_body(request, self._config, claim)
         bulky = len(text) > BULKY_VALUES
         scratch = await off_loop(bulky, parsed_bytes, text)
         claim.take(scratch)
@@ -176,13 +186,15 @@ class Routes:
                 f"{rows} rows at k={k} make {rows * k} indices, and the limit is "
                 f"{self._config.max_indices} (--max-indices); send fewer rows"
             )
-        claim.take(rows * k * _BYTES_PER_INDEX[parsed.binary_output])
+        claim.take(
+            rows * k * _BYTES_PER_INDEX[parsed.binary_output] + working_bytes(parsed, rows, k)
+        )
         answer = await model.infer(parsed, lambda: request.transport is None)
         bulky = not parsed.binary_output and rows * k > BULKY_VALUES // 4
         return await off_loop(bulky, encode_response, model.signature.name, parsed, *answer)
 
     async def _send(
-        self, request: web.Request, text: bytes, binary: Bytes | None
+        self, request: web.Request, claim: Claim, text: bytes, binary: Bytes | None
     ) -> web.StreamResponse:
         headers = {"Content-Type": "application/json"}
         parts = [memoryview(text)]
@@ -191,16 +203,17 @@ class Routes:
             headers[JSON_LENGTH_HEADER] = str(len(text))
             parts.append(binary.data)
         size = sum(map(len, parts))
-        if size <= _WRITE_BYTES // 4:  # fits the socket's buffers, so it waits for no one
+        if size <= _SHORT_ANSWER_BYTES:
             return web.Response(body=b"".join(parts), headers=headers)
         response = web.StreamResponse(headers=headers)
         response.content_length = size
         try:
             await response.prepare(request)
             for part in parts:
-                for first in range(0, len(part), _WRITE_BYTES):
-                    piece = response.write(part[first : first + _WRITE_BYTES])
+                for first in range(0, len(part), PACE_BYTES):
+                    piece = response.write(part[first : first + PACE_BYTES])
                     await asyncio.wait_for(piece, self._config.client_timeout)
+                    claim.note_progress()
         except (asyncio.TimeoutError, ConnectionError):
             if request.transport is not None:
                 request.transport.abort()

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,20 @@ DATATYPES = {
 }
 _MAX_DIMENSIONS = 4
 _MAX_EXTENT = 2**31 - 1
-# JSON has no such numbers, so protobuf and others write them as strings.
-_SPECIAL_VALUES = {"nan", "inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
+# Protobuf and others write 64-bit integers, NaN and the infinities as strings.
+_WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,20}")
+_REAL_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?(e[+-]?[0-9]+)?|nan|inf|infinity)", re.I | re.A)
+
+
+def as_number(value: Any) -> Any:
+    """The number that a string spells; any other value as it is."""
+    if isinstance(value, str):
+        text = value.strip(" ")
+        if _WHOLE_NUMBER.fullmatch(text):
+            return int(text)
+        if _REAL_NUMBER.fullmatch(text):
+            return float(text)
+    return value
 
 
 def to_bytes(tensor: Tensor) -> Bytes:
@@ -111,6 +124,8 @@ def _datatype(name: str, datatype: object) -> str:
 
 
 def _shape(name: str, shape: object) -> list[int]:
+    if isinstance(shape, list):
+        shape = [as_number(extent) for extent in shape[: _MAX_DIMENSIONS + 1]]
     if (
         not isinstance(shape, list)
         or len(shape) > _MAX_DIMENSIONS
@@ -143,10 +158,10 @@ def _flatten(name: str, data: Any) -> tuple[list[Any], list[int]]:
 def _numbers(name: str, flat: list[Any]) -> npt.NDArray[Any]:
     kinds = set(map(type, flat))
     if not kinds <= {int, float}:
+        flat = [as_number(value) for value in flat]
+        kinds = set(map(type, flat))
         for place, value in enumerate(flat):
-            if isinstance(value, str) and value.lower() in _SPECIAL_VALUES:
-                flat[place] = float(value)
-            elif type(value) not in (int, float):
+            if type(value) not in (int, float):
                 hint = ", which could stand for NaN or either infinity" if value is None else ""
                 shown = "null" if value is None else quoted(value)
                 raise ServiceError(f"{name} must hold numbers, but value {place} is {shown}{hint}")

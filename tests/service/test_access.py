@@ -10,7 +10,7 @@ from dsa_runtime import Client, ServiceError
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.front import warn_if_exposed
-from tests.service.job import ROOT, Job
+from tests.service.job import ROOT, TOPK, Job, wait_until
 
 
 def test_it_binds_loopback_and_a_key_guards_all_but_the_probes():
@@ -26,8 +26,15 @@ def test_it_binds_loopback_and_a_key_guards_all_but_the_probes():
         statuses = {"/v2/health/live": 200, "/v2/health/ready": 200, "/metrics": 401, "/v2": 401}
         assert {path: job.request(path).status for path in statuses} == statuses
         assert "s3cret" not in job.log
-        job.process.terminate()
-        assert job.process.wait(20) == 0
+
+        with job.connect() as stalled:  # it does not hold up the shutdown, or make it fail
+            key = {"Authorization": "Bearer s3cret"}
+            stalled.request("POST", TOPK, b"{", {**key, "Content-Length": "99"})
+            counted = b'dsa_requests_total{model="topk"} 2'
+            wait_until(lambda: counted in job.request("/metrics", None, key).body, 20, "it")
+            job.process.terminate()
+            assert job.process.wait(20) == 0
+        assert "ERROR" not in job.log
 
 
 @pytest.mark.parametrize(

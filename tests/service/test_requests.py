@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import select
 import socket
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +67,7 @@ SAME = {
     "binary INT64": binary(np.array(ROWS, "<i8"), "INT64"),
     "k as 2.0": (request({"k": 2.0}),),
     "parameters as text": (request({"k": "2", "tie_break": "Small", "verify": "True"}),),
+    "numbers as text": (request(data=[str(score) for score in FLAT], shape=["2", "4"]),),
     "null parameters": (request({"group": None, "tie_break": None}),),
     "lengths as floats": (request(more=lengths([4.0, 4.0])),),
     "lengths as a column": (request(more=lengths([[4], [4]])),),
@@ -220,6 +222,19 @@ def test_stalled_clients_hold_up_no_one_and_are_dropped(job):
         assert job.metric("dsa_queued_bytes") > 0
         assert b" 400 " in senders[0].recv(4096)
         wait_until(lambda: job.metric("dsa_queued_bytes") == 0, 20, "stalled clients to be dropped")
+
+
+def test_a_trickling_client_is_dropped(job):
+    with ExitStack() as stack:
+        peer = start_upload(job, stack, MIB, b"{")
+        wait_until(lambda: peer.send(b" ") and select.select([peer], [], [], 0)[0], 20, "a 400")
+        assert b"--client-timeout" in peer.recv(4096)
+
+
+def test_malformed_http_is_a_400(job):
+    with socket.create_connection(("127.0.0.1", job.port), timeout=20) as peer:
+        peer.sendall(f"POST {TOPK} HTTP/1.1\r\nHost: x\r\nContent-Length: x\r\n\r\n".encode())
+        assert b" 400 " in peer.recv(4096)
 
 
 def test_client_takes_lists_and_arrays_and_is_shared_by_threads(job):
