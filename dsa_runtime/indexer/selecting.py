@@ -42,7 +42,7 @@ class Refuse(Backend):
     """Raises an error that was found earlier, at the point where the group can survive it."""
 
     name = "refuse"
-    capabilities = Capabilities(tie_breaks=TIE_BREAKS)
+    capabilities = Capabilities(tie_breaks=TIE_BREAKS, repeats=True)
 
     def __init__(self, error: Exception) -> None:
         self._error = error

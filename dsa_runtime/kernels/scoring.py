@@ -13,7 +13,7 @@ from dsa_runtime.kernels.compiler import SOURCES
 from dsa_runtime.kernels.loader import Gpu, Kernel, describe_gpu
 from dsa_runtime.kernels.tensor_map import page_map
 
-_PROBLEM = struct.Struct("3P2q6i")
+_PROBLEM = struct.Struct("3P2q5i4x")
 _PORTABLE_CACHE = struct.Struct("Pq2i")
 _ARGUMENT_BYTES = 320  # scoring.cu's struct, padded to its tensor map's alignment
 _PAGE_TOKENS, _HEAD_SIZE, _STAGE_BYTES, _SWIZZLE_BYTES = 64, 128, 9216, 1024
@@ -38,6 +38,9 @@ class Variant(NamedTuple):
     """Warpgroups hold different rows and read the same pages, not the other way round."""
     stages: int
     """Pages in flight."""
+    ordered: bool = False
+    read_once: bool = True
+    early: bool = True
 
     @property
     def capacity(self) -> int:
@@ -98,7 +101,7 @@ def _pack(request: ScoringFields, scores: Tensor, tile: int) -> bytes:
     addresses = queries.data_ptr(), weights.data_ptr(), scores.data_ptr()
     strides = scores.stride(0), table.stride(1) * table.element_size()
     return indices + _PROBLEM.pack(
-        *addresses, *strides, *scores.shape, len(table), skip_up_to, tile, 0
+        *addresses, *strides, *scores.shape, len(table), skip_up_to, tile
     )
 
 

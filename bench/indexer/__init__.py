@@ -1,0 +1,1 @@
+"""Scoring and selecting together, beside DeepGEMM and the peers' top-k."""

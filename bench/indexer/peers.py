@@ -1,0 +1,74 @@
+"""DeepGEMM's scores, and a peer's top-k after them.
+
+What an engine does once a step is not timed: both kernels' plans, and for prefill the gathering of
+the pages into the contiguous keys that DeepGEMM needs.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from bench.indexer.cases import TOP_K, Case, Inputs
+from dsa_runtime.indexer.deep_gemm import import_deep_gemm
+from dsa_runtime.indexer.layout import FP8, PAGE_TOKENS, split_pages
+
+Call = Callable[[], Tensor]
+Select = Callable[[Tensor], object]
+
+
+def deep_gemm_scores(case: Case, inputs: Inputs) -> Call:
+    library = import_deep_gemm()
+    queries, weights, (table, lengths, _, _) = (
+        inputs.fp8_queries,
+        inputs.fp8_weights,
+        inputs.windows,
+    )
+    if case.phase == "prefill":
+        keys, scales = split_pages(inputs.cache.data[table[0]])
+        gathered = keys.flatten(0, 1).view(FP8), scales.flatten()
+        starts = torch.zeros_like(lengths)
+        return lambda: library.fp8_mqa_logits(queries, gathered, weights, starts, lengths)
+    queries, lengths = queries[:, None], lengths[:, None]
+    cache = inputs.cache.data.view(inputs.cache.pages, PAGE_TOKENS, 1, -1)
+    plan = library.get_paged_mqa_logits_metadata(lengths, PAGE_TOKENS, library.get_num_sms())
+    arguments = queries, cache, weights, lengths, table, plan, case.length
+    return lambda: library.fp8_paged_mqa_logits(*arguments)
+
+
+def _sglang_v2(case: Case, lengths: Tensor, out: Tensor) -> Select:
+    from sglang.kernels.ops.attention.dsv4 import topk
+
+    if case.phase == "prefill":
+        zeros = torch.zeros_like(lengths)
+        return lambda scores: topk.topk_transform_ragged_v2(
+            scores, lengths, out_offsets=zeros, out_indices=out
+        )
+    plan = topk.plan_topk_v2(lengths)
+    return lambda scores: topk.topk_transform_paged_v2(
+        scores, lengths, None, out, PAGE_TOKENS, plan
+    )
+
+
+def _flashinfer(case: Case, lengths: Tensor, out: Tensor) -> Select:
+    import flashinfer
+
+    zeros = torch.zeros_like(lengths)
+    return lambda scores: flashinfer.top_k_ragged_transform(
+        scores, zeros, lengths, TOP_K, dsa_graph_safe=True
+    )
+
+
+def _sgl_kernel(case: Case, lengths: Tensor, out: Tensor) -> Select:
+    import sgl_kernel
+
+    return lambda scores: sgl_kernel.fast_topk_v2(scores, lengths, TOP_K, None)
+
+
+SELECTORS = {"v2": _sglang_v2, "flashinfer": _flashinfer, "sgl-kernel": _sgl_kernel}
+
+
+def score_and_select(name: str, case: Case, inputs: Inputs) -> Callable[[], object]:
+    scores = deep_gemm_scores(case, inputs)
+    select = SELECTORS[name](case, inputs.windows.lengths, inputs.out)
+    return lambda: select(scores())
