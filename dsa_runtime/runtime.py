@@ -20,7 +20,14 @@ from dsa_runtime.sync.modes import MODES, Replicated
 from dsa_runtime.sync.startup import Startup
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import UNMAPPED, Mapping, Selection, check_integer, prepare_output
+from dsa_runtime.topk.request import (
+    UNMAPPED,
+    Mapping,
+    Selection,
+    check_integer,
+    check_mapping,
+    prepare_output,
+)
 
 
 class TopKRuntime:
@@ -111,12 +118,16 @@ class TopKRuntime:
             self._check_open()
             try:
                 shape = result_shape(scores, lengths, k, rows, out)
-                out = prepare_output(out, shape[0], k, self.device)
-                given: Any = scores  # the mode decides whether None will do
-                request = Selection(
-                    given, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
-                )
-                part = mode.compute(self._backends.pick(phase, backend), request, self._fused, out)
+                part = out = prepare_output(out, shape[0], k, self.device)
+                if mode.needs_scores:
+                    given: Any = scores  # the mode decides whether None will do
+                    request = Selection(
+                        given, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
+                    )
+                    chosen = self._backends.pick(phase, backend)
+                    part = mode.compute(chosen, request, self._fused, out)
+                elif mapping is not UNMAPPED:
+                    check_mapping(mapping, shape[0], self.device)
             except Exception as error:
                 if not lockstep.compare("select", error) and mode.has_traffic:
                     lockstep.recover(error, mode, shape, contributes=mode.needs_scores)
@@ -185,7 +196,7 @@ class TopKRuntime:
         try:
             self._check_open()
             if not isinstance(indices, Tensor) or not (
-                indices.is_cpu or indices.device == self.device
+                indices.device == self.device or indices.is_cpu
             ):
                 got = indices.device if isinstance(indices, Tensor) else type(indices).__name__
                 error = ArgumentError(f"indices must be a tensor on {self.device}, got {got}")

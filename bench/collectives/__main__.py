@@ -36,7 +36,7 @@ def main() -> None:
         measures = {
             "broadcast": lambda: traffic.broadcasts(runtimes, arguments.repeats),
             "step": lambda: traffic.steps(runtimes.get("cupy", first), arguments.repeats),
-            "overhead": lambda: overhead.measure(runtimes, 30 * arguments.repeats),
+            "overhead": lambda: overhead.measure(runtimes, 20 * arguments.repeats),
         }
         for part in arguments.parts:
             tables[part] = measures[part]()

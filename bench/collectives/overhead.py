@@ -1,8 +1,8 @@
 """What our layer adds to a bare 64 KB broadcast: host time when eager, and nodes in a graph.
 
-The calls take turns in shuffled order, so that drift touches them all alike, and few enough are
-queued that the host never waits for the GPU. On the CPU every call blocks, and gloo's own time
-hides the difference.
+Each call is timed two ways: repeated, and shuffled among the others, which leaves the processor's
+caches cold for it. Few enough are queued that the host never waits for the GPU. On the CPU every
+call blocks, and gloo's own time hides the difference.
 """
 
 import ctypes
@@ -20,7 +20,8 @@ from dsa_runtime import TopKRuntime, select_topk
 
 _ROWS, _COLS, _K = 8, 8192, 2048
 # After the host has waited for the GPU, its first few calls are slow.
-_UNTIMED_CALLS = 3
+_UNTIMED_CALLS = 4
+_RUN = 20
 
 
 def measure(runtimes: dict[str, TopKRuntime], rounds: int) -> list[Row]:
@@ -49,28 +50,35 @@ def _compare(transport: str, runtime: TopKRuntime, rounds: int) -> list[Row]:
         "select_topk on the leader, then the bare call": by_hand,
         "runtime.select": lambda: runtime.select(scores, None, _K, out=out),
     }
-    samples: dict[str, list[int]] = {name: [] for name in calls}
+    repeated = _host_times(calls, [[name] * _RUN for name in calls] * (rounds // 4 + 1))
     dice = random.Random(0)  # the same order on every rank
-    for _ in range(rounds):
-        for _ in range(_UNTIMED_CALLS):
-            by_hand()
-        for name in dice.sample([*calls] * 3, 3 * len(calls)):
-            call = calls[name]
-            started = time.perf_counter_ns()
-            call()
-            samples[name].append(time.perf_counter_ns() - started)
-        if device.type == "cuda":
-            torch.cuda.synchronize()
+    shuffled = _host_times(calls, [dice.choices([*calls], k=_RUN) for _ in range(rounds)])
     rows = []
     for name, call in calls.items():
         nodes = _graph_nodes(call) if device.type == "cuda" else None
-        leader, follower = runtime.group.exchange([statistics.median(samples[name]), nodes])[:2]
+        leader, follower = runtime.group.exchange([repeated[name], shuffled[name], nodes])[:2]
         row: Row = {"transport": transport, "call": name}
-        row |= {"leader": leader[0] / 1e3, "follower": follower[0] / 1e3}
+        row |= {"leader": leader[0], "follower": follower[0]}
+        row |= {"leader, shuffled": leader[1], "follower, shuffled": follower[1]}
         if nodes is not None:
-            row["graph nodes"] = f"{leader[1]}, {follower[1]}"
+            row["graph nodes"] = f"{leader[2]}, {follower[2]}"
         rows.append(row)
     return rows
+
+
+def _host_times(calls: dict[str, Callable[[], object]], runs: list[list[str]]) -> dict[str, float]:
+    samples: dict[str, list[int]] = {name: [] for name in calls}
+    for run in runs:
+        for place, name in enumerate(run):
+            call = calls[name]
+            started = time.perf_counter_ns()
+            call()
+            elapsed = time.perf_counter_ns() - started
+            if place >= _UNTIMED_CALLS:
+                samples[name].append(elapsed)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    return {name: statistics.median(times) / 1e3 for name, times in samples.items()}
 
 
 def _bare_collectives(

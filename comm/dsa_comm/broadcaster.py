@@ -200,11 +200,12 @@ class Broadcaster:
         routes, watchdog, progress = self._routes, self._watchdog, None
         if self._closed or watchdog.failure is not None:
             self.check_alive()
-        if tensor.is_cpu:
+        index = tensor.get_device()  # cheaper than building a torch.device
+        if index < 0 and tensor.is_cpu:
             transport = routes.host
-        elif tensor.device != self.device:
+        elif index != self.device.index:
             raise SetupError(f"the tensor is on {tensor.device}, but the group is on {self.device}")
-        elif torch._C._cuda_getDevice() != self.device.index:
+        elif torch._C._cuda_getDevice() != index:
             with torch.cuda.device(self.device):
                 return self._collective(name, tensor, argument)
         elif torch._C._cuda_isCurrentStreamCapturing():

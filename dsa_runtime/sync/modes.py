@@ -35,16 +35,11 @@ class SyncMode(ABC):
         """What a rank gives to `share` when `compute` raised: empty rows."""
         return torch.full((rows, k), -1, dtype=torch.int32, device=self.group.device)
 
-    @abstractmethod
     def compute(self, backend: Backend, request: Selection, fused: bool, out: Tensor) -> Tensor:
-        """Check this rank's arguments and do its part. `fused`: the backend also maps."""
+        """Check the arguments and do this rank's part, here every row. `out` is checked already.
 
-    @abstractmethod
-    def share(self, part: Tensor, out: Tensor | None) -> None:
-        """Make the collective, and leave the whole result in `out`. None: only keep in step."""
-
-    def _select_all(self, backend: Backend, request: Selection, fused: bool, out: Tensor) -> Tensor:
-        """`run_selection`, less the checks of `out` that the runtime has made."""
+        `fused`: the backend also maps. Only a rank that `needs_scores` is asked.
+        """
         scores, rows = request.scores, out.shape[0]
         if scores is None and not rows:
             return out
@@ -59,14 +54,15 @@ class SyncMode(ABC):
             backend.select(request, out)
         return out
 
+    @abstractmethod
+    def share(self, part: Tensor, out: Tensor | None) -> None:
+        """Make the collective, and leave the whole result in `out`. None: only keep in step."""
+
 
 class Replicated(SyncMode):
     """Every rank computes every row. Also what any mode comes to in a group of one."""
 
     has_traffic = False
-
-    def compute(self, backend: Backend, request: Selection, fused: bool, out: Tensor) -> Tensor:
-        return self._select_all(backend, request, fused, out)
 
     def share(self, part: Tensor, out: Tensor | None) -> None:
         pass
@@ -81,13 +77,6 @@ class Broadcast(SyncMode):
 
     def own_rows(self, rows: int) -> slice:
         return slice(0, rows if self.needs_scores else 0, 1)
-
-    def compute(self, backend: Backend, request: Selection, fused: bool, out: Tensor) -> Tensor:
-        if self.needs_scores:
-            return self._select_all(backend, request, fused, out)
-        if request.mapping is not UNMAPPED:
-            check_mapping(request.mapping, out.shape[0], out.device)
-        return out
 
     def share(self, part: Tensor, out: Tensor | None) -> None:
         self.group.broadcast(part)
