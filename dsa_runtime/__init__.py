@@ -6,6 +6,7 @@ from dsa_runtime.client import Client
 from dsa_runtime.config import RuntimeConfig
 from dsa_runtime.errors import DSAError
 from dsa_runtime.indexer.cache import PagedKeyCache
+from dsa_runtime.indexer.front_end import IndexerFrontEnd
 from dsa_runtime.indexer.indexer import Indexer
 from dsa_runtime.indexer.page_book import CacheFullError
 from dsa_runtime.indexer.recorder import Recorder, Replay
@@ -29,6 +30,7 @@ __all__ = [
     "DSATopKBackend",
     "DivergenceError",
     "Indexer",
+    "IndexerFrontEnd",
     "LayerReuse",
     "PagedKeyCache",
     "PeerError",

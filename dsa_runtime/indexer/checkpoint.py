@@ -1,0 +1,63 @@
+"""Reads a model's config, and a few of its tensors, from a Hugging Face folder."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from dsa_runtime.errors import ConfigError
+
+_INDEX = "model.safetensors.index.json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from error
+    if not isinstance(contents, dict):
+        raise ConfigError(f"{path} must hold a JSON object, got {type(contents).__name__}")
+    return contents
+
+
+def read_weights(folder: Path, prefix: str, config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix`, without it. FP8 weights come back as float32.
+
+    With an index, only the shards that hold them need be there.
+    """
+    found: dict[str, Tensor] = {}
+    for path in _files(folder, prefix):
+        try:
+            with safetensors.safe_open(path, framework="pt") as file:
+                names = (name for name in file.keys() if name.startswith(prefix))  # noqa: SIM118
+                found |= {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+        except (OSError, safetensors.SafetensorError) as error:
+            raise ConfigError(f"cannot read {path}: {error}") from error
+    block = (config.get("quantization_config") or {}).get("weight_block_size") or (128, 128)
+    for name in [name for name, values in found.items() if values.element_size() == 1]:
+        scales = found.pop(f"{name}_scale_inv", None)
+        found[name] = _dequantise(prefix + name, found[name], scales, block)
+    return found
+
+
+def _files(folder: Path, prefix: str) -> Iterable[Path]:
+    if not (folder / _INDEX).exists():
+        return sorted(folder.glob("*.safetensors"))
+    places = read_json(folder / _INDEX).get("weight_map", {})
+    return sorted({folder / file for name, file in places.items() if name.startswith(prefix)})
+
+
+def _dequantise(name: str, values: Tensor, scales: Tensor | None, block: Iterable[int]) -> Tensor:
+    down, across = block
+    grid = (-(-values.shape[0] // down), -(-values.shape[-1] // across))
+    if values.dtype != torch.float8_e4m3fn or scales is None or scales.shape != grid:
+        raise ConfigError(
+            f"{name} is {values.dtype}; a quantised weight must be FP8 e4m3, beside a "
+            f"{name}_scale_inv of shape {list(grid)}"
+        )
+    scales = scales.float().repeat_interleave(down, 0).repeat_interleave(across, 1)
+    return values.float() * scales[: values.shape[0], : values.shape[1]]

@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+from dsa_runtime import DSAError, LayerReuse
+from tests.indexer.cases import filled_cache, make_indexer, queries_and_weights
+
+
+def selecting(reuse, layers):
+    return [layer for layer in range(layers) if not reuse.reuses(layer)]
+
+
+def test_the_layers_that_select():
+    glm = LayerReuse.from_config({"index_topk_freq": 4, "index_skip_topk_offset": 3})
+    assert selecting(glm, 78) == [0, 1, *range(2, 75, 4)]
+    assert selecting(LayerReuse(frequency=3), 9) == [0, 1, 4, 7]
+    assert selecting(LayerReuse.from_config({"index_topk_pattern": "FSSFS"}), 5) == [0, 3]
+    assert LayerReuse.from_config({"indexer_types": ["full", "shared"]}).pattern == "FS"
+    assert selecting(LayerReuse.from_config({}), 4) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"pattern": "SFF"}, "layer 0 has no earlier selection"),
+        ({"frequency": 2, "offset": 0}, "layer 0 has no earlier selection"),
+        ({"pattern": "FXS"}, "string of F and S"),
+        ({"pattern": ""}, "at least one layer"),
+        ({"pattern": "FS", "frequency": 2}, "with frequency=2"),
+        ({"frequency": 0}, "frequency must be an int of at least 1"),
+    ],
+)
+def test_an_impossible_schedule_is_refused(settings, message):
+    with pytest.raises(DSAError, match=message):
+        LayerReuse(**settings)
+
+
+def test_a_reusing_layer_only_maps_the_last_selection(device, monkeypatch):
+    indexer = make_indexer(device, reuse=LayerReuse(pattern="FSSF"))
+    cache = filled_cache([300, 200], device)
+    windows = cache.windows({0: 2, 1: 1})
+    batch = *queries_and_weights(0, 3, 16, device), cache, windows
+    positions, slots = (make_indexer(device).select(*batch, slots=s) for s in (False, True))
+    assert torch.equal(indexer.select(*batch, layer=0, slots=True), slots)
+    with monkeypatch.context() as patch:
+        patch.setattr(indexer.runtime, "select", None)
+        reused = indexer.select(None, None, None, None, rows=3, layer=1)
+        assert torch.equal(reused, positions)
+        reused.zero_()
+        moved = windows._replace(page_table=windows.page_table + 1)
+        assert torch.equal(indexer.select(None, None, None, moved, layer=2, slots=True), slots + 64)
+    fresh = *queries_and_weights(5, 3, 16, device), cache, windows
+    assert torch.equal(indexer.select(*fresh, layer=3), make_indexer(device).select(*fresh))
+
+
+def test_a_layer_never_reuses_the_wrong_selection():
+    indexer, cache = (
+        make_indexer("cpu", reuse=LayerReuse(pattern="FSFS")),
+        filled_cache([99], "cpu"),
+    )
+    batch = *queries_and_weights(0, 3, 16, "cpu"), cache, cache.windows({0: 3})
+    with pytest.raises(DSAError, match="pass layer"):
+        indexer.select(*batch)
+    indexer.select(*batch, layer=0)
+    with pytest.raises(DSAError, match="layer 3 reuses the selection of layer 2"):
+        indexer.select(*batch, layer=3)
+    with pytest.raises(DSAError, match=r"asks for shape \[2, 64\]"):
+        indexer.select(None, None, None, None, rows=2, layer=1)
+    with pytest.raises(DSAError, match="the pattern has 4 layers"):
+        indexer.select(*batch, layer=4)
+    with pytest.raises(DSAError, match="queries must be a tensor"):
+        indexer.select(None, *batch[1:], layer=0)
+    with pytest.raises(DSAError, match="not the last that was made"):
+        indexer.select(*batch, layer=1)
