@@ -44,7 +44,7 @@ def check_batch(
         raise ArgumentError(
             f"the cache is on {cache.device}, but the indexer's runtime is on {device}"
         )
-    shape = ["rows", "heads", HEAD_SIZE]
+    shape = "rows", "heads", HEAD_SIZE
     queries = check_tensor("queries", queries, (*FLOAT_DTYPES, FP8), shape, device)
     rows, heads, _ = queries.shape
     if heads not in HEAD_COUNTS:

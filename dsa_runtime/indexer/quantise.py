@@ -86,4 +86,4 @@ def _rotate(values: Tensor) -> Tensor:
     for level in range(HEAD_SIZE.bit_length() - 1):
         low, high = values.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
         values = torch.stack([low + high, low - high], -2).flatten(-3)
-    return values * HEAD_SIZE**-0.5
+    return values.mul(HEAD_SIZE**-0.5)

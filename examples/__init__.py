@@ -1,0 +1,1 @@
+"""Programs to read, run and copy. docs/examples.md describes them."""
