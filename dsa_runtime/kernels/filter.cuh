@@ -51,12 +51,16 @@ struct Sample {
   }
 };
 
+DEVICE void count_sample(const Sample& sample) {
+  sample.for_each_quad(
+      [](float4 quad) { count_by_value(quad.x, quad.y), count_by_value(quad.z, quad.w); });
+}
+
+// The sample must have been counted.
 DEVICE Bound choose_bound(const Sample& sample, int k, bool prefer_large) {
   const Slice& row = sample.row;
   const float expected = __fdividef(float(k) * sample.size(), row.end);
   const int rank = min(int(expected + kMargin * expected * rsqrtf(expected)) + 4, sample.size());
-  sample.for_each_quad(
-      [](float4 quad) { count_by_value(quad.x, quad.y), count_by_value(quad.z, quad.w); });
   Team alone{1, 0};
   Threshold at = find_threshold(alone, rank, ValueBins{});
 
@@ -79,11 +83,9 @@ DEVICE Bound choose_bound(const Sample& sample, int k, bool prefer_large) {
 }
 
 // Lists what passes a bound, in position order, and returns how many: above `capacity` if they did
-// not fit. `choose()` gives the bound, while the first tile loads.
-template <typename Choose>
-DEVICE int filter(Slice slice, Choose choose, Candidate* list, int capacity) {
-  PendingTile even = slice.fetch(0), odd;
-  const Bound bound = choose();
+// not fit. `even` is the slice's first tile.
+DEVICE int filter(Slice slice, PendingTile even, Bound bound, Candidate* list, int capacity) {
+  PendingTile odd;
   const float with_ties = score_of(bound.key), without_ties = score_of(bound.key + 1);
 
   int count = 0, turn = 0, start = 0;

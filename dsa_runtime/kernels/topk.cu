@@ -125,13 +125,12 @@ select_topk(const __grid_constant__ TopkArguments arguments) {
   if (filtered) {
     const Sample sample(open, team.size);
     slice = DSA_CLUSTERS ? share_of(open, rank, even_share(open.end, team.size)) : open;
-    auto choose = [&] {
-      const Bound bound = choose_bound(sample, need, arguments.prefer_large);
-      lowest_key = bound.key;
-      clear_bins();
-      return bound;
-    };
-    candidates.end = filter(slice, choose, candidate_list, arguments.capacity);
+    count_sample(sample);
+    const PendingTile first = slice.fetch(0);  // arrives while the bound is chosen
+    const Bound bound = choose_bound(sample, need, arguments.prefer_large);
+    lowest_key = bound.key;
+    clear_bins();
+    candidates.end = filter(slice, first, bound, candidate_list, arguments.capacity);
     if (candidates.end > arguments.capacity) {
       if (threadIdx.x == 0) work.bins[bin_at(0)] = kOverflow;
       candidates.end = 0;

@@ -52,7 +52,7 @@ class Variant(NamedTuple):
 # Rows of one tile. More blocks at once hide each other's waits, but have fewer registers.
 SHORT = Variant(threads=512, blocks_per_sm=2, filters=False, clusters=False)
 SHORT_MANY = Variant(threads=512, blocks_per_sm=4, filters=False, clusters=False)
-# Longer rows: a block for each, or a cluster for each when that leaves multiprocessors idle.
+# Longer rows: two on a multiprocessor, or one or more multiprocessors for each.
 LONG = Variant(threads=512, blocks_per_sm=2, filters=True, clusters=False)
 LONG_FEW = Variant(threads=512, blocks_per_sm=1, filters=True, clusters=True)
 # Twice the tile, and twice the candidates; every step takes longer.
@@ -76,10 +76,11 @@ def choose_plan(gpu: Gpu, form: Form, rows: int, slots: int, k: int) -> Plan:
         return _make_plan(gpu, form, SHORT if one_wave else SHORT_MANY, 1)
     tiles = -(-slots // LONG.tile)
     cluster = _largest_cluster(gpu, form, rows, tiles)
-    saves_filtering = cluster < tiles <= 2 * cluster and rows <= gpu.multiprocessors
+    few = rows <= gpu.multiprocessors
+    saves_filtering = few and cluster < tiles <= 2 * cluster
     if saves_filtering or k > _LARGEST_K_FOR_ONE_TILE:
         return _make_plan(gpu, form, LARGE_TILE, min(cluster, -(-slots // LARGE_TILE.tile)))
-    return _make_plan(gpu, form, LONG_FEW if cluster > 1 else LONG, cluster)
+    return _make_plan(gpu, form, LONG_FEW if few else LONG, cluster)
 
 
 def _largest_cluster(gpu: Gpu, form: Form, rows: int, tiles: int) -> int:

@@ -4,8 +4,13 @@
 #include "mapping.cuh"
 #include "ordering.cuh"
 
-// Lanes that share the comparisons of one rival.
-constexpr int kLanesPerRival = 4;
+// Lanes that share the comparisons of one rival: fewer comparisons each, but more shuffles.
+constexpr int kLanesPerRival = 2;
+
+// Three instructions; `count += a > b` compiles to five.
+DEVICE void count_if_greater(int& count, Rival a, Rival b) {
+  asm("{ .reg .pred p; setp.gt.s64 p, %1, %2; @p add.s32 %0, %0, 1; }" : "+r"(count) : "l"(a), "l"(b));
+}
 
 DEVICE void clear_rivals() {
   work.rivals_won[threadIdx.x] = 0;
@@ -92,7 +97,7 @@ DEVICE void finish_by_ranking(Team team, const Tile& tile, bool holds_scores, Th
       for (int i = 0; i < 32; i += 2 * kLanesPerRival) {
         const Rival* pair = &work.rivals[batch + i + lane % kLanesPerRival * 2];
         const longlong2 others = *reinterpret_cast<const longlong2*>(pair);
-        better += (others.x > rival) + (others.y > rival);
+        count_if_greater(better, others.x, rival), count_if_greater(better, others.y, rival);
       }
 #pragma unroll
     for (int distance = 1; distance < kLanesPerRival; distance *= 2)
