@@ -143,7 +143,7 @@ class Attachment:
                 columns = token_positions.replay(self._replayed, layer, rows, columns)
             if self._tape is not None:
                 self._tape.write(layer, rows, columns)
-        return columns.unflatten(0, scores.shape[:2])
+        return columns.view(*scores.shape[:2], k)
 
 
 class _OurTopk(TorchFunctionMode):

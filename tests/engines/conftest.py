@@ -2,11 +2,12 @@ from collections import defaultdict
 
 import pytest
 
-from tests.engines.installed import advertise_entry_points
+from tests.engines.installed import advertise_entry_points, let_torchvision_import
 
 
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
+    let_torchvision_import()
     monkeypatch.syspath_prepend(advertise_entry_points(tmp_path))
     monkeypatch.setenv("DSA_RUNTIME_PLUGIN", "1")
 

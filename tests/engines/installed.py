@@ -1,7 +1,11 @@
-"""Loading our plug-ins as an engine does: through the entry points in setup.cfg."""
+"""Making a checkout, and engines without their dependencies, behave as if installed."""
 
 import configparser
+import functools
+import importlib.metadata
 from pathlib import Path
+
+import torch
 
 
 def advertise_entry_points(folder):
@@ -14,3 +18,12 @@ def advertise_entry_points(folder):
     groups = setup["options.entry_points"].items()
     (info / "entry_points.txt").write_text("".join(f"[{name}]{text}\n" for name, text in groups))
     return str(folder)
+
+
+@functools.cache
+def let_torchvision_import():
+    """Both engines import it. PyPI's build cannot load its operators beside a CPU-only torch."""
+    builds = [each.version for each in importlib.metadata.distributions(name="torchvision")]
+    if "+cpu" in torch.__version__ and builds and "+cpu" not in builds[0]:
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")

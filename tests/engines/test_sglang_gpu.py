@@ -3,7 +3,10 @@
 import pytest
 import torch
 
+from dsa_runtime.adapters.sglang_plugin import _Hooks
 from tests.backend_checks import assert_same_sets, tie_free
+from tests.distributed.engine import coordinator, engine_group
+from tests.distributed.ranks import run_ranks
 from tests.sglang_steps import STEPS, step
 
 pytestmark = pytest.mark.gpu
@@ -44,3 +47,31 @@ def test_a_captured_decode_step_needs_no_wide_table(sglang, load_sglang_plugins)
     call["logits"].copy_(logits)
     graph.replay()
     assert torch.equal(out.cpu(), case.mapped)
+
+
+def broadcast_over_sglangs_pynccl(rank):
+    """Calls the hook itself, since the module that it goes into needs all of SGLang."""
+    from sglang.srt.distributed.device_communicators.pynccl import PyNcclCommunicator
+    from sglang.srt.runtime_context import get_parallel
+
+    device_group = engine_group(rank, "nccl", [(0, 1)])
+    pynccl = PyNcclCommunicator(torch.distributed.group.WORLD, torch.cuda.current_device())
+    group = coordinator(device_group, pynccl)
+    hooks, indices = _Hooks(), torch.full((4, 2048), rank, dtype=torch.int32, device="cuda")
+    with get_parallel().override(attn_tp_group=group):
+        hooks.broadcast(indices)
+        seen = [indices.unique().tolist()]
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            hooks.broadcast(indices)
+    for replay in (1, 2):
+        indices.fill_(10 * replay + rank)
+        graph.replay()
+        seen.append(indices.unique().tolist())
+    (broadcaster,) = hooks._broadcasters.values()
+    return seen, broadcaster.transport(capturing=True)
+
+
+def test_the_broadcast_replays_on_sglangs_own_communicator():
+    pytest.importorskip("sglang.srt.distributed.device_communicators.pynccl")
+    assert run_ranks(2, broadcast_over_sglangs_pynccl) == [([[0], [10], [20]], "pynccl")] * 2

@@ -71,6 +71,26 @@ def test_windows_that_leave_the_row_or_the_table_are_cut(name):
     assert_same_sets(found, reference_topk(scores, ints(5120, 0, 5, 0), K))
 
 
+@pytest.mark.parametrize("cols", [9000, 70000])
+@pytest.mark.parametrize("name", NAMES)
+def test_windows_of_special_values_give_k_positions_inside_them(name, cols):
+    scores = tie_free(4, cols)
+    scores[0], scores[1], scores[2, 100:], scores[3] = -torch.inf, torch.nan, -torch.inf, 0
+    lengths, starts = ints(*[cols // 2] * 4), ints(1, 2, 3, 4)
+    found = select(usable(name, "cuda"), scores, lengths, row_starts=starts)
+    assert [len(set(row) & set(range(cols // 2))) for row in found.tolist()] == [K] * 4
+
+
+@pytest.mark.parametrize("starts", [False, True])
+def test_flashinfer_without_the_arguments_that_early_releases_lack(starts):
+    backend = usable("flashinfer", "cuda")
+    backend._has_pages = False
+    scores, lengths, row_starts = problem(K, starts)
+    for options in mappings(*scores.shape).values():
+        found = select(backend, scores, lengths, row_starts=row_starts, **options)
+        assert_same_sets(found, reference_topk(scores, lengths, K, row_starts, **options))
+
+
 @pytest.mark.parametrize("tie_break", ["small", "large"])
 @pytest.mark.parametrize("cols", [8192, 65536])
 def test_flashinfer_takes_the_tied_positions_it_should(tie_break, cols):
