@@ -1,5 +1,6 @@
 """Times one case, checks its answer, and measures scratch memory."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -32,21 +33,22 @@ def our_scores(indexer: Indexer, case: Case, inputs: Inputs) -> Callable[[], obj
 def measure_case(indexer: Indexer, case: Case, selectors: Sequence[str]) -> dict[str, Any]:
     """Microseconds for each contender, and how far our answer is from the references."""
     rotation = make_inputs(case)
-
-    def time(make: Callable[[Inputs], Callable[[], object]]) -> float:
-        replays = 15 if case.phase == "decode" else 5
-        return round(replay_microseconds([make(inputs) for inputs in rotation], replays), 1)
-
-    result: dict[str, Any] = {
-        "case": case.name,
-        "phase": case.phase,
-        "ours": time(partial(our_selection, indexer)),
-        "peers": {name: time(partial(score_and_select, name, case)) for name in selectors},
-        "ours from bf16": time(partial(our_selection, indexer, fp8=False)),
-        "our scores": time(partial(our_scores, indexer, case)),
-        "DeepGEMM scores": time(partial(deep_gemm_scores, case)),
+    contenders: dict[str, Callable[[Inputs], Callable[[], object]]] = {
+        "ours": partial(our_selection, indexer),
+        **{name: partial(score_and_select, name, case) for name in selectors},
+        "ours from bf16": partial(our_selection, indexer, fp8=False),
+        "our scores": partial(our_scores, indexer, case),
+        "DeepGEMM scores": partial(deep_gemm_scores, case),
     }
-    return result | _check(indexer, case, rotation[0])
+    calls = {name: list(map(make, rotation)) for name, make in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    # There and back, because prefill meets the power limit and whatever runs first is favoured.
+    for name in [*calls, *reversed(calls)]:
+        times[name].append(replay_microseconds(calls[name], 15 if case.phase == "decode" else 3))
+    means = {name: round(statistics.mean(both), 1) for name, both in times.items()}
+    peers = {name: means.pop(name) for name in selectors}
+    checked = _check(indexer, case, rotation[0])
+    return {"case": case.name, "phase": case.phase, "peers": peers, **means, **checked}
 
 
 def scratch_bytes(indexer: Indexer, case: Case) -> int:

@@ -60,52 +60,57 @@ class Chunks(NamedTuple):
     budget: int
     kernels: KernelConfig
 
-    def score(self, batch: Batch, skip_up_to: int) -> Iterator[tuple[slice, Windows, Tensor]]:
-        """Yield rows, their windows and their scores. The next chunk overwrites the scores."""
-        rows, heads, _ = batch.queries.shape
-        width = batch.windows.width
-        columns = pages_for(width) * PAGE_TOKENS
-        row_bytes = 4 * columns + heads * (HEAD_SIZE + 4)
-        if row_bytes > self.budget:
+    def allocate(self, batch: Batch) -> Tensor:
+        """float32 scratch for `batch`, with room for at least one row."""
+        size, floats = self.budget // 4, _row_floats(batch)
+        if floats > size:
             raise ConfigError(
-                f"one row of {width} scores needs {row_bytes} bytes, but memory_budget is "
-                f"{self.budget}; raise it, or set the windows' max_length"
+                f"one row of {batch.windows.width} scores needs {4 * floats} bytes, but "
+                f"memory_budget is {self.budget}; raise it, or set the windows' max_length"
             )
-        at_once = -(-rows // -(-rows // (self.budget // row_bytes)))  # equal chunks
-        scratch = self._allocate(at_once * row_bytes, batch.cache.device)
-        scores = scratch[: at_once * columns * 4].view(torch.float32).view(at_once, columns)
-        spare = scratch[at_once * columns * 4 :]
-        rows_each = _rows_each(batch.windows)
+        while size // _SIZE_STEP >= batch.queries.shape[0] * floats:
+            size //= _SIZE_STEP
+        return torch.empty(size, dtype=torch.float32, device=batch.cache.device)
+
+    def score(
+        self, batch: Batch, scratch: Tensor, skip_up_to: int
+    ) -> Iterator[tuple[slice, Windows, Tensor]]:
+        """Yield rows, their windows and their scores. The next chunk overwrites the scores."""
+        rows, width = batch.queries.shape[0], batch.windows.width
+        columns = pages_for(width) * PAGE_TOKENS
+        count = -(-rows // (scratch.numel() // _row_floats(batch)))
+        at_once, rows_each = -(-rows // count), _rows_each(batch.windows)
         for first in range(0, rows, at_once):
             part = slice(first, min(first + at_once, rows))
             chunk = batch.take(part)
-            queries, weights = self._quantised(chunk, spare)
+            scores = scratch.as_strided((part.stop - first, columns), (columns, 1))
+            queries, weights = self._quantised(chunk, scratch, scores.numel())
             request = Scoring(
                 queries, weights, chunk.cache.data, chunk.windows, skip_up_to, rows_each
             )
-            yield part, chunk.windows, self.scorer(request, scores[: len(queries)])[:, :width]
+            yield part, chunk.windows, self.scorer(request, scores)[:, :width]
 
-    def _allocate(self, needed: int, device: torch.device) -> Tensor:
-        size = self.budget
-        while size // _SIZE_STEP >= needed:
-            size //= _SIZE_STEP
-        return torch.empty(size, dtype=torch.uint8, device=device)
-
-    def _quantised(self, chunk: Batch, spare: Tensor) -> tuple[Tensor, Tensor]:
-        """Contiguous FP8 queries and float32 weights: the caller's own, or written to `spare`."""
+    def _quantised(self, chunk: Batch, scratch: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        """Contiguous FP8 queries and float32 weights: the caller's, or in `scratch[start:]`."""
         queries, weights = chunk.queries, chunk.weights
         given = queries.dtype == FP8
         if given and weights.dtype == torch.float32 and _dense(queries) and _dense(weights):
             return queries, weights.detach()
-        size = queries.numel()
+        (rows, heads), floats = weights.shape, HEAD_SIZE // 4
         into = (
-            spare[:size].view(FP8).view(queries.shape),
-            spare[size : size + 4 * weights.numel()].view(torch.float32).view(weights.shape),
+            scratch.as_strided((rows, heads, floats), (heads * floats, floats, 1), start).view(FP8),
+            scratch.as_strided((rows, heads), (heads, 1), start + rows * heads * floats),
         )
         if given:
             return into[0].copy_(queries.detach()), into[1].copy_(weights.detach())
         quantise_queries(queries, weights, into, chunk.cache.quantisation, self.kernels)
         return into
+
+
+def _row_floats(batch: Batch) -> int:
+    """The scratch for a row's scores, quantised queries and weights."""
+    heads = batch.queries.shape[1]
+    return pages_for(batch.windows.width) * PAGE_TOKENS + heads * (HEAD_SIZE // 4 + 1)
 
 
 def _dense(values: Tensor) -> bool:

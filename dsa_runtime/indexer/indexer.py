@@ -14,10 +14,9 @@ from dsa_runtime.indexer.deep_gemm import DeepGemmScorer
 from dsa_runtime.indexer.recorder import Recorder, Replay
 from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.indexer.scorer import NativeScorer, Scorer
-from dsa_runtime.indexer.selecting import Refuse, ScoreAndSelect, stand_in
+from dsa_runtime.indexer.selecting import Refuse, ScoreAndSelect
 from dsa_runtime.indexer.windows import Windows, check_windows
 from dsa_runtime.runtime import TopKRuntime
-from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import MAX_K, check_integer, prepare_output
 
@@ -134,7 +133,7 @@ class Indexer:
         result = torch.empty(len(queries), windows.width, dtype=torch.float32, device=device)
         if result.numel():
             columns = torch.arange(windows.width, device=device)
-            for rows, part, scores in self._chunks.score(batch, 0):
+            for rows, part, scores in self._chunks.score(batch, self._chunks.allocate(batch), 0):
                 outside = columns >= part.lengths[:, None]
                 result[rows].copy_(scores).masked_fill_(outside, -torch.inf)
         return result
@@ -171,20 +170,21 @@ class Indexer:
         runtime, device = self.runtime, self.runtime.device
         own = runtime.own_rows(rows)
         scores = lengths = None
-        backend: Backend | None = None
+        backend: ScoreAndSelect | None = None
         options: dict[str, Any] = {"rows": rows, "out": out, "phase": phase, **self._rules}
         try:
             if range(rows)[own]:
                 batch = check_batch(*given, device)
                 if len(batch.queries) != rows:
                     raise ArgumentError(f"rows is {rows}, but queries has {len(batch.queries)}")
-                scores, lengths = stand_in(rows, batch.windows.width, device), batch.windows.lengths
                 selector = runtime._backends.pick(phase, None)
                 backend = ScoreAndSelect(selector, self._chunks, batch.take(own))
+                scores, lengths = backend.stand_in(rows), batch.windows.lengths
             if slots:
                 options |= check_windows(given[3], rows, device, None).mapping._asdict()
         except Exception as error:  # the others are in the collective, so join it before raising
-            runtime.select(stand_in(rows, 1, device), None, k, backend=Refuse(error), **options)
+            stand_in = torch.empty(rows, 0, dtype=torch.float32, device=device)
+            runtime.select(stand_in, None, k, backend=Refuse(runtime.config, error), **options)
             raise
         return runtime.select(scores, lengths, k, backend=backend, **options)
 

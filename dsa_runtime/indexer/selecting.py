@@ -4,38 +4,47 @@ The runtime hands a backend just the rows that this rank computes, and keeps the
 the backend raises. It gets a stand-in for the scores, of which only the shape is used.
 """
 
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
-import torch
 from torch import Tensor
 
+from dsa_runtime.config import RuntimeConfig
 from dsa_runtime.indexer.batch import Batch, Chunks
 from dsa_runtime.topk.base import Backend, Capabilities
-from dsa_runtime.topk.request import TIE_BREAKS, Mapping, Selection
-
-
-def stand_in(rows: int, width: int, device: torch.device) -> Tensor:
-    return torch.empty(max(width, 1), dtype=torch.float32, device=device).expand(rows, -1)
+from dsa_runtime.topk.request import TIE_BREAKS, UNMAPPED, Selection
+from dsa_runtime.topk.select import run_selection
 
 
 class ScoreAndSelect(Backend):
     """Scores this rank's rows of one batch in chunks, and has `backend` select from each."""
 
     def __init__(self, backend: Backend, chunks: Chunks, own: Batch) -> None:
-        self.name, self.config = backend.name, backend.config
-        self.capabilities = backend.capabilities
+        super().__init__(backend.config)
+        self.name, self.capabilities = backend.name, backend.capabilities
         self._backend, self._chunks, self._own = backend, chunks, own
+        self._scratch = chunks.allocate(own)
+
+    def stand_in(self, rows: int) -> Tensor:
+        """Something of the shape of the whole batch's scores."""
+        return self._scratch.as_strided((rows, self._own.windows.width), (0, 1))
 
     def select(self, request: Selection, out: Tensor) -> None:
         # Our backend takes a window of at most k whole. Others order even that by its scores.
         skip_up_to = request.k if self.name == "native" else 0
         if self._own.windows.width <= skip_up_to:
-            self._backend.select(request, out)
+            run_selection(self._backend, request, out)
             return
-        for rows, windows, scores in self._chunks.score(self._own, skip_up_to):
-            mapping = Mapping() if request.mapping.is_identity else windows.mapping
+        for rows, windows, scores in self._chunks.score(self._own, self._scratch, skip_up_to):
+            mapping = UNMAPPED if request.mapping.is_identity else windows.mapping
             part = request._replace(scores=scores, lengths=windows.lengths, mapping=mapping)
-            self._backend.select(part, out[rows])
+            run_selection(self._backend, part, out[rows])
+
+    def _specialise(self, request: Selection, out: Tensor) -> Callable[[Selection, Tensor], None]:
+        # This is stored on the instance. A cycle would keep the scratch until the next collection.
+        return partial(ScoreAndSelect.select, weakref.proxy(self))
 
 
 class Refuse(Backend):
@@ -44,7 +53,8 @@ class Refuse(Backend):
     name = "refuse"
     capabilities = Capabilities(tie_breaks=TIE_BREAKS, repeats=True)
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, config: RuntimeConfig, error: Exception) -> None:
+        super().__init__(config)
         self._error = error
 
     def select(self, request: Selection, out: Tensor) -> NoReturn:

@@ -33,6 +33,7 @@ constexpr int kScorerRegisters =
 struct ScoringArguments {
   TensorMap cache;
   Problem problem;
+  int read_once;  // no other row needs these keys, so they should leave L2 to the scores
 };
 static_assert(sizeof(ScoringArguments) == 320, "scoring.py packs this many bytes");
 
@@ -56,8 +57,7 @@ struct Ring {
 
 DEVICE void feed_pages(const ScoringArguments& arguments, Stretch stretch, Ring ring) {
   const Problem& problem = arguments.problem;
-  // Decode reads a key once, and should leave L2 to the scores.
-  const unsigned long long policy = l2_policy(!kSplitRows && DSA_READ_ONCE);
+  const unsigned long long policy = l2_policy(arguments.read_once);
   for (Piece piece; stretch.next(problem, piece);) {
     const auto look_up = [&](int first) {
       return problem.page_number(piece.owner, min(first + lane_id(), piece.end_page - 1));
@@ -181,8 +181,11 @@ DEVICE void score_stretch(const Problem& problem, Stretch stretch, Ring ring, in
         for (int i = 0; i < Output::kLaneKeys; ++i)
           scales[i] = load_shared(ring.page() + scale_offset + 32 * i);
         finish_product(dots);
-        if (elected()) barrier_arrive(ring.free());
+        if (DSA_HASTY && elected()) barrier_arrive(ring.free());
         write_scores(dots, weights, scales, out, problem.row_stride, own_rows);
+        // No sooner: the stores needed the scales, which shows that their loads are over. A load
+        // that is only under way can be overtaken by the copy of the next page.
+        if (!DSA_HASTY && elected()) barrier_arrive(ring.free());
       }
     }
     ahead = page - piece.end_page;

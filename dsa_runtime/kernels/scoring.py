@@ -15,7 +15,7 @@ from dsa_runtime.kernels.tensor_map import page_map
 
 _PROBLEM = struct.Struct("3P2q5i4x")
 _PORTABLE_CACHE = struct.Struct("Pq2i")
-_ARGUMENT_BYTES = 320  # scoring.cu's struct, padded to its tensor map's alignment
+_HOPPER_TAIL = struct.Struct("i52x")  # padded to the tensor map's alignment
 _PAGE_TOKENS, _HEAD_SIZE, _STAGE_BYTES, _SWIZZLE_BYTES = 64, 128, 9216, 1024
 _PORTABLE_THREADS, _PORTABLE_BLOCKS_PER_SM = 128, 8
 # Query vectors in one matrix instruction. Fewer would be bound by shared memory, not arithmetic.
@@ -38,9 +38,9 @@ class Variant(NamedTuple):
     """Warpgroups hold different rows and read the same pages, not the other way round."""
     stages: int
     """Pages in flight."""
-    ordered: bool = False
-    read_once: bool = True
+    ordered: bool = True
     early: bool = True
+    hasty: bool = False
 
     @property
     def capacity(self) -> int:
@@ -65,7 +65,7 @@ def choose_variant(heads: int, rows_each: int) -> Variant:
     full = _FULL_WIDTH // heads
     if 0 < rows_each <= full:
         return Variant(heads, 1 if rows_each == 1 else full, 3, split_rows=False, stages=12)
-    return Variant(heads, full, 3, split_rows=True, stages=12)
+    return Variant(heads, full, 4, split_rows=True, stages=12)
 
 
 def launch_scoring(request: ScoringFields, scores: Tensor, config: KernelConfig) -> None:
@@ -82,10 +82,13 @@ def launch_scoring(request: ScoringFields, scores: Tensor, config: KernelConfig)
         return
     variant = choose_variant(heads, rows_each)
     tile = variant.capacity
-    if 0 < rows_each < tile:
+    read_once = 0 < rows_each <= tile
+    if read_once:
         tile -= tile % rows_each  # so that no sequence's rows straddle two tiles
     kernel = _hopper_kernel(gpu, variant)
-    arguments = (page_map(kernel, *cache) + _pack(request, scores, tile)).ljust(_ARGUMENT_BYTES)
+    arguments = (
+        page_map(kernel, *cache) + _pack(request, scores, tile) + _HOPPER_TAIL.pack(read_once)
+    )
     blocks = min(gpu.multiprocessors, rows * row_pages)
     kernel.launch(arguments, blocks, variant.threads, 1, variant.shared_bytes)
 

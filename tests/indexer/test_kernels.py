@@ -58,6 +58,16 @@ def test_random_ragged_batches_match_the_portable_kernel(heads):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 32, 64])
+def test_scores_repeat_under_full_load(heads):
+    """A page that is freed too early shows only in a few of a billion scores."""
+    indexer, cache = make_indexer("cuda"), filled_cache([32_768], "cuda")
+    batch = *queries_and_weights(0, 4096, heads, "cuda", FP8), cache, cache.windows({0: 4096})
+    first = indexer.scores(*batch)
+    assert all(torch.equal(indexer.scores(*batch), first) for _ in range(30))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows_each", [1, 2, 3])
 def test_a_decode_step_replays_as_one_graph_while_lengths_change(rows_each):
     indexer, rows = make_indexer("cuda", 2048), 3 * rows_each
