@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.indexer.checks import FLOAT_DTYPES, check_tensor, resolve_device
+from dsa_runtime.indexer.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, resolve_device
 from dsa_runtime.indexer.layout import FP8, HEAD_SIZE, PAGE_BYTES, PAGE_TOKENS, split_pages
 from dsa_runtime.indexer.page_book import Indices, PageBook, slots_of
 from dsa_runtime.indexer.quantise import Quantisation, store_keys
@@ -18,7 +18,6 @@ from dsa_runtime.indexer.windows import Windows
 from dsa_runtime.topk.request import MAX_COLUMNS, check_integer
 
 _MAX_PAGES = 2**31 // PAGE_TOKENS  # a slot is an int32
-_INDEX_DTYPES = (torch.int32, torch.int64)
 
 Counts = Mapping[Any, int]
 """Sequences, named by any hashable values, and a number of tokens for each."""
@@ -97,7 +96,7 @@ class PagedKeyCache:
         On a GPU this is one kernel, which can be captured and also skips slots past the end.
         """
         check_tensor("keys", keys, FLOAT_DTYPES, ["tokens", HEAD_SIZE], self.device)
-        check_tensor("slots", slots, _INDEX_DTYPES, [len(keys)], self.device)
+        check_tensor("slots", slots, INDEX_DTYPES, [len(keys)], self.device)
         if len(keys):
             if slots.is_cpu:
                 self._check_slots(slots[slots >= 0])
@@ -105,7 +104,7 @@ class PagedKeyCache:
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The FP8 `[tokens, 128]` keys and float32 `[tokens]` scales in `slots`. Waits for them."""
-        self._check_slots(check_tensor("slots", slots, _INDEX_DTYPES, ["tokens"], self.device))
+        self._check_slots(check_tensor("slots", slots, INDEX_DTYPES, ["tokens"], self.device))
         keys, scales = split_pages(self.data)
         place = slots // PAGE_TOKENS, slots % PAGE_TOKENS
         return keys[place].view(FP8), scales[place]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.indexer.checkpoint import read_json, read_weights
-from dsa_runtime.indexer.checks import FLOAT_DTYPES, check_tensor, resolve_device
+from dsa_runtime.indexer.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, resolve_device
 from dsa_runtime.indexer.layout import HEAD_SIZE
 from dsa_runtime.indexer.reuse import LayerReuse
 from dsa_runtime.indexer.rope import Rope
@@ -51,7 +51,9 @@ class IndexerFrontEnd(nn.Module):
         self.k_norm = nn.LayerNorm(HEAD_SIZE, eps=1e-6)
         self.weights_proj = nn.Linear(hidden, self.heads, bias=False)
         interleaved = config.get("indexer_rope_interleave", _INTERLEAVED_ROPE[str(model)])
-        self.rope = Rope(config, rotated, bool(interleaved))
+        if not isinstance(interleaved, bool):
+            raise ConfigError(f"indexer_rope_interleave must be true or false, got {interleaved!r}")
+        self.rope = Rope(config, rotated, interleaved)
 
     @classmethod
     def from_checkpoint(
@@ -88,7 +90,7 @@ class IndexerFrontEnd(nn.Module):
         device, dtype = self.wk.weight.device, self.wk.weight.dtype
         check_tensor("hidden", hidden, FLOAT_DTYPES, ["tokens", self.wk.in_features], device)
         check_tensor("q_lora", q_lora, FLOAT_DTYPES, [len(hidden), self.wq_b.in_features], device)
-        check_tensor("positions", positions, (torch.int32, torch.int64), [len(hidden)], device)
+        check_tensor("positions", positions, INDEX_DTYPES, [len(hidden)], device)
         queries = self.wq_b(q_lora.to(dtype)).unflatten(1, (self.heads, HEAD_SIZE))
         keys = self.k_norm(self.wk(hidden.to(dtype)).to(self.k_norm.weight.dtype)).to(dtype)
         weights = self.weights_proj(hidden.to(self.weights_proj.weight.dtype)).float()

@@ -38,13 +38,15 @@ class Rope(nn.Module):
 def _frequencies(config: Mapping[str, Any], size: int) -> tuple[Tensor, float]:
     """Each pair's radians a token, and the factor on the rotated values."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"the model's RoPE parameters must be an object, got {given!r}")
     rope = {key: value for key, value in given.items() if value is not None}
     base = rope.get("rope_theta", config.get("rope_theta"))
     if not isinstance(base, int | float) or not base > 1:
         raise ConfigError(f"the model's config must have a rope_theta above 1, got {base!r}")
     pairs = torch.arange(size // 2, dtype=torch.float32)
     plain = 1 / base ** (2 * pairs / size)
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = rope.get("rope_type", rope.get("type", None if "factor" in rope else "default"))
     if kind == "default":
         return plain, 1.0
     if kind != "yarn":

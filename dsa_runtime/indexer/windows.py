@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.indexer.checks import check_tensor
+from dsa_runtime.indexer.checks import INDEX_DTYPES, check_tensor
 from dsa_runtime.indexer.layout import PAGE_TOKENS
 from dsa_runtime.topk.request import (
     MAX_COLUMNS,
@@ -16,8 +16,6 @@ from dsa_runtime.topk.request import (
     check_mapping,
     check_per_row,
 )
-
-_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 class Windows(NamedTuple):
@@ -42,7 +40,7 @@ class Windows(NamedTuple):
 
         `sequence_lengths` counts those tokens too. It is not read on the host.
         """
-        check_tensor("sequence_lengths", sequence_lengths, _INDEX_DTYPES, ["sequences"], None)
+        check_tensor("sequence_lengths", sequence_lengths, INDEX_DTYPES, ["sequences"], None)
         check_integer("rows_each", rows_each, 1, MAX_COLUMNS)
         count, device = len(sequence_lengths), sequence_lengths.device
         back = torch.arange(1 - rows_each, 1, dtype=torch.int32, device=device)
@@ -75,7 +73,7 @@ def check_windows(windows: object, rows: int, device: torch.device, pages: int |
     """
     if not isinstance(windows, Windows):
         raise ArgumentError(f"windows must be a Windows, got {type(windows).__name__}")
-    check_tensor("page_table", windows.page_table, _INDEX_DTYPES, ["sequences", "pages"], device)
+    check_tensor("page_table", windows.page_table, INDEX_DTYPES, ["sequences", "pages"], device)
     check_per_row("lengths", windows.lengths, rows, device)
     check_mapping(windows.mapping, rows, device)
     if windows.max_length is not None:

@@ -1,4 +1,5 @@
 import importlib
+import inspect
 import json
 
 import pytest
@@ -62,8 +63,11 @@ def test_it_agrees_with_transformers(tmp_path, model, name, rope):
     positions = torch.arange(40) * 97
     angles = getattr(modeling, f"{name}RotaryEmbedding")(config)(hidden, positions[None])
     causal = torch.ones(40, 40, dtype=torch.bool).tril()
+    masking = [torch.arange(41)[None]]  # later releases take running counts of the tokens
+    if "position_ids" in inspect.signature(theirs.forward).parameters:
+        masking = [causal[None], positions[None]]
     with SeenByTopk() as seen:
-        theirs(hidden[None], q_lora[None], angles, causal[None], positions[None])
+        theirs(hidden[None], q_lora[None], angles, *masking)
     queries, keys, weights = ours(hidden, q_lora, positions)
     scores = torch.einsum("th,ths->ts", weights, (queries @ keys.T).relu())
     torch.testing.assert_close(scores[causal], seen.scores[0][causal], rtol=0, atol=1e-4)
@@ -112,6 +116,8 @@ def test_bfloat16_keeps_the_angles_of_late_positions(device):
         ({"q_lora_rank": None}, {}, "positive integer q_lora_rank"),
         ({"rope_theta": None}, {}, "rope_theta"),
         ({"rope_scaling": {"type": "llama3"}}, {}, "got 'llama3'"),
+        ({"rope_scaling": {"factor": 40}}, {}, "'default' or 'yarn', got None"),
+        ({"indexer_rope_interleave": "false"}, {}, "must be true or false"),
         ({"rope_scaling": {"type": "yarn"}}, {}, "positive factor"),
         ({"index_n_heads": 32}, {}, "size mismatch for wq_b.weight"),
         ({}, {"wk.weight": torch.zeros(128, 160).to(FP8)}, "wk.weight_scale_inv of shape"),
