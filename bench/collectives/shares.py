@@ -34,8 +34,9 @@ _SHAPES = (
     (4096, 131072, False),
     (4096, 131072, True),
 )
-# Each timed graph reads at least this much, from different copies, so that L2 cannot serve it.
-_BYTES_A_GRAPH = 1 << 30
+# A replay's own launch is shared among this many calls, which rotate over copies of the scores.
+_CALLS_A_GRAPH = 8
+_BYTES_OF_COPIES = 1 << 30
 
 
 def main() -> None:
@@ -56,7 +57,7 @@ def main() -> None:
         whole, share, reorder = _measure(rows, cols, ramp, arguments.ranks)
         measured.append(
             shape
-            | {"whole": whole, "slowest share": share, "whole / share": whole / share}
+            | {"whole": whole, "slowest share": share, "whole / share": f"{whole / share:.2f}"}
             | {"reordering": reorder}
         )
         wire = rows * _K * 4 / arguments.gigabytes_per_second / 1e3
@@ -80,8 +81,9 @@ def main() -> None:
 
 
 def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float, float]:
-    copies = max(2, min(8, _BYTES_A_GRAPH // (rows * cols * 4)))
+    copies = max(2, min(_CALLS_A_GRAPH, _BYTES_OF_COPIES // (rows * cols * 4)))
     batches = [torch.randn(rows, cols, device="cuda") for _ in range(copies)]
+    batches = [batches[call % copies] for call in range(_CALLS_A_GRAPH)]
     counting = torch.arange(1, rows + 1, dtype=torch.int32, device="cuda")
     lengths = counting * (cols // rows) if ramp else counting + (cols - rows)
     out = torch.empty(rows, _K, dtype=torch.int32, device="cuda")
@@ -96,7 +98,8 @@ def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float
         shares.append(
             replay_microseconds([partial(mode.compute, backend, r, False, out) for r in requests])
         )
-    return whole, max(shares), replay_microseconds([partial(mode.share, gathered[0], out)] * 4)
+    reorder = replay_microseconds([partial(mode.share, gathered[0], out)] * _CALLS_A_GRAPH)
+    return whole, max(shares), reorder
 
 
 def _merge(rows: int, cols: int, ranks: int) -> float:

@@ -36,23 +36,22 @@ class SyncMode(ABC):
         return torch.full((rows, k), -1, dtype=torch.int32, device=self.group.device)
 
     def compute(self, backend: Backend, request: Selection, fused: bool, out: Tensor) -> Tensor:
-        """Check the arguments and do this rank's part, here every row. `out` is checked already.
+        """Check the arguments and do this rank's part, here every row.
 
         `fused`: the backend also maps. Only a rank that `needs_scores` is asked.
         """
-        scores, rows = request.scores, out.shape[0]
-        if scores is None and not rows:
+        if request.scores is None and not out.shape[0]:
             return out
-        check_selection(request)
-        if scores.device != self.group.device or scores.shape[0] != rows:
-            _check_placement(scores, out, (rows,))
-        if rows:
-            if scores.is_cpu:
-                check_host_values(request)
+        try:
             if not fused and request.mapping is not UNMAPPED:
+                if out.is_cpu:
+                    _check_whole(request)
+                check_mapping(request.mapping, out.shape[0], self.group.device)
                 request = request._replace(mapping=UNMAPPED)
-            backend.select(request, out)
-        return out
+            return run_selection(backend, request, out)
+        except ArgumentError:  # where scores does not fit `out`, the fault is not `out`'s
+            _check_placement(request.scores, out, (out.shape[0],))
+            raise
 
     @abstractmethod
     def share(self, part: Tensor, out: Tensor | None) -> None:

@@ -201,7 +201,7 @@ def test_the_audit_reports_the_ranks_that_differ():
         (lambda r: r.select(SCORES, None, K, rows=4), r"shape \[4, cols\], got \[5, 200\]"),
         (lambda r: r.select(SCORES, None, K, rows=-1), "rows must be from 0"),
         (lambda r: r.select(SCORES[0], None, K), r"got \[200\]"),
-        (lambda r: r.select(SCORES.to("meta"), None, K), "scores must be on .* got meta"),
+        (lambda r: r.select(SCORES.to("meta"), None, K), "scores is on meta"),
         (lambda r: r.select(SCORES, None, K, phase="warmup"), "phase must be"),
         (lambda r: r.select(SCORES, None, K, backend="nothing"), "nothing"),
         (lambda r: r.broadcast([1, 2]), "indices must be a tensor"),

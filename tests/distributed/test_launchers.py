@@ -36,7 +36,7 @@ def passed_syncs(report, split):
 
 
 def test_check_passes_a_sweep_of_splits(tmp_path):
-    splits = [(1, 1), (2, 1), (4, 1), (4, 2), (4, 4), (8, 2)]
+    splits = [(2, 1), (4, 1), (4, 2), (4, 4), (8, 2)]
     sweep = [f"{tp},{dp}" for tp, dp in splits]
     with launched("check", "--sweep", *sweep, *QUICK, "--json", tmp_path / "r.json") as launcher:
         table = launcher.communicate()[0]
@@ -47,6 +47,12 @@ def test_check_passes_a_sweep_of_splits(tmp_path):
     assert all(case["microseconds"] > 0 for case in report["cases"] if case["status"] == "pass")
     assert "groups [0..3] [4..7]" in table
     assert table.splitlines()[-1].startswith("PASSED")
+
+
+def test_the_pytest_helper_passes_a_group_of_one():
+    report = assert_split(1, 1, *QUICK)
+    assert passed_syncs(report.as_json(), "tp=1 dp=1") == SYNCS
+    assert {outcome.transport for outcome in report.outcomes} == {"none"}
 
 
 def test_check_passes_across_two_nodes():
