@@ -27,20 +27,18 @@ class Server:
 
     def __init__(self, process: "subprocess.Popen[bytes]", log: Path) -> None:
         self.process, self._log = process, log
-        self.port = self.wait_ready(1)
+        self.wait_ready(1)
 
-    def wait_ready(self, times: int) -> int:
+    def wait_ready(self, times: int) -> None:
         while len(ports := re.findall(r"ready at \S+:(\d+)", self._log.read_text())) < times:
             if self.process.poll() is not None:
                 raise SystemExit(self._log.read_text())
             time.sleep(0.02)
-        return int(ports[-1])
-
-    def ranks(self) -> list[psutil.Process]:
-        return list(psutil.Process(self.process.pid).children())
+        self.port = int(ports[-1])
+        self.ranks = psutil.Process(self.process.pid).children()
 
     def resident_mb(self) -> float:
-        return sum(int(rank.memory_info().rss) for rank in self.ranks()) / 2**20
+        return sum(int(rank.memory_info().rss) for rank in self.ranks) / 2**20
 
 
 @contextmanager

@@ -96,7 +96,7 @@ def indexer(server: Server, flags: argparse.Namespace) -> None:
 
 def idle(server: Server, _: argparse.Namespace) -> None:
     """The share of a core that each rank takes with no requests."""
-    ranks = server.ranks()
+    ranks = server.ranks
     for rank in ranks:
         rank.cpu_percent()
     time.sleep(5)
@@ -167,7 +167,7 @@ def scale(server: Server, _: argparse.Namespace) -> None:
         memory, done = [server.resident_mb()], threading.Event()
 
         def watch(memory: list[float] = memory, done: threading.Event = done) -> None:
-            while not done.wait(0.005):
+            while not done.wait(0.02):
                 memory.append(server.resident_mb())
 
         threading.Thread(target=watch, daemon=True).start()
@@ -183,8 +183,8 @@ def restart(server: Server, _: argparse.Namespace) -> None:
     """From SIGKILL on a rank to the next right answer."""
     request, answer = topk_request(1, 4096, 2048)
     started = time.perf_counter()
-    server.ranks()[-1].kill()
-    server.port = server.wait_ready(2)
+    server.ranks[-1].kill()
+    server.wait_ready(2)
     round_trips(server.port, request, 0, answer)
     print(f"restart: {time.perf_counter() - started:.1f} s")
 

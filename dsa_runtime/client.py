@@ -16,7 +16,7 @@ from dsa_runtime.config import api_key_from_environment
 from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
 from dsa_runtime.service.protocol import JSON_LENGTH_HEADER, OUTPUT
 from dsa_runtime.service.refusal import ServiceError
-from dsa_runtime.service.tensors import DATATYPES, from_bytes, to_bytes
+from dsa_runtime.service.tensors import DATATYPES, from_bytes, to_bytes, to_tensor
 
 # A smaller body is joined and sent in one write.
 _JOIN_BYTES = 1 << 18
@@ -137,7 +137,7 @@ class Client:
             document = json.loads(body[:split])
             output, served = document["outputs"][0], document["parameters"]
             data = np.frombuffer(body, np.uint8, offset=split)
-            indices = from_bytes(OUTPUT, output["datatype"], output["shape"], data)
+            indices = to_tensor(from_bytes(OUTPUT, output["datatype"], output["shape"], data))
         except (ValueError, LookupError, TypeError) as error:
             raise ServiceError(f"{self.url} did not answer as dsa-runtime does", 200) from error
         if served.get("ranks_agree") is False:

@@ -3,6 +3,7 @@
 import dataclasses
 
 from dsa_runtime.config import PHASES, RuntimeConfig
+from dsa_runtime.errors import ArgumentError
 from dsa_runtime.topk.registry import backend_class
 from dsa_runtime.topk.request import Selection
 
@@ -23,6 +24,11 @@ class Abilities:
 
     def check(self, phase: str | None, selection: Selection) -> None:
         self._capabilities[phase].check(self.config.backend_for(phase), selection)
+
+    def check_k(self, phase: str | None, k: int) -> None:
+        if k not in (capabilities := self._capabilities[phase]).k:
+            name = self.config.backend_for(phase)
+            raise ArgumentError(f"backend {name!r} {capabilities.lacks_k(k)}")
 
     def can_batch(self, phase: str | None) -> bool:
         return self._capabilities[phase].batch_invariant

@@ -176,14 +176,13 @@ class Dispatcher:
             raise GroupError("its ranks are out of step")
         agree = len({reply.fields.get("digest") for reply in replies}) == 1
         self._count(first.model, len(batch), replies[0].fields, agree)
-        indices, row = replies[0].tensors[OUTPUT], 0
+        indices, row = replies[0].tensors[OUTPUT].numpy(), 0
         outcomes: list[tuple[Job, Answer | ServiceError]] = []
         for job in batch:
             parameters: dict[str, Any] = {"group": self.group.index}
             if job.verify:
                 parameters["ranks_agree"] = agree
-            own = indices if len(batch) == 1 else indices[row : row + job.rows]
-            outcomes.append((job, Answer(own, parameters)))
+            outcomes.append((job, Answer(indices[row : row + job.rows], parameters)))
             row += job.rows
         return outcomes
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +52,9 @@ class IndexerExecutor:
                 self._fill(self._inputs[heads], tensors, rows)
             return self._graphs[heads].launch(rows)
         out = torch.empty(rows, fields["k"], dtype=torch.int32, device=self._device)
-        inputs = {name: tensor.to(self._device) for name, tensor in tensors.items()}
+        inputs = {
+            name: tensor.to(self._device, non_blocking=True) for name, tensor in tensors.items()
+        }
         self._store(inputs)
         if rows == 0:
             return lambda: out
@@ -115,14 +118,14 @@ class IndexerExecutor:
 
     def _fill(self, buffers: dict[str, Tensor], tensors: dict[str, Tensor], rows: int) -> None:
         for name in ("keys", "queries", "weights"):  # quantising starts by widening to FP32 anyway
-            buffers[name][:rows] = tensors[name].to(self._device)
+            buffers[name][:rows].copy_(tensors[name], non_blocking=True)
         tables, pages = tensors["page_table"].shape
-        buffers["page_table"][:tables, :pages] = tensors["page_table"]
-        buffers["places"].copy_(self._padded(tensors["places"]))
+        buffers["page_table"][:tables, :pages].copy_(tensors["page_table"], non_blocking=True)
+        buffers["places"].copy_(self._padded(tensors["places"]), non_blocking=True)
 
     def _padded(self, places: Tensor) -> Tensor:
         """`places` for a whole graph: the spare rows store nothing and have empty windows."""
-        padded = places.new_zeros(3, self._config.batch_rows)
+        padded = np.zeros((3, self._config.batch_rows), np.int32)
         padded[0] = -1
-        padded[:, : places.shape[1]] = places
-        return padded
+        padded[:, : places.shape[1]] = places.numpy()
+        return torch.from_numpy(padded)

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dsa_runtime.indexer.layout import PAGE_TOKENS, pages_for
@@ -27,7 +26,8 @@ from dsa_runtime.service.model import Model, is_bulky, off_loop
 from dsa_runtime.service.protocol import InferRequest
 from dsa_runtime.service.refusal import ServiceError, quoted, too_large
 from dsa_runtime.service.sequences import Layer, OpenSequence, Pages, Sequences
-from dsa_runtime.topk.request import MAX_COLUMNS, Selection
+from dsa_runtime.service.tensors import to_tensor
+from dsa_runtime.topk.request import MAX_COLUMNS
 
 # Rows times context times heads in one launch: about a second on a core, less on a GPU. A longer
 # step is cut up, so that it neither passes the timeout nor keeps the others waiting.
@@ -37,7 +37,6 @@ _LAUNCH_KEYS, _LAUNCH_ROWS = 1 << 16, 1 << 12
 # The answers to the last few closing steps, if they are small, are kept for a retry.
 _KEPT_ANSWERS = 256
 _KEPT_INDICES = 1 << 14
-_NO_SCORES = torch.empty(0, 0)
 
 
 class IndexerJob(Job):
@@ -56,22 +55,14 @@ class IndexerJob(Job):
         if tokens.queries is not None and tokens.weights is not None:
             self.inputs |= {"queries": tokens.queries, "weights": tokens.weights}
             self.rows, self.heads = part.stop - part.start, tokens.queries.shape[1]
-            self.batch_key = (
-                self.model,
-                step.k,
-                step.phase,
-                self.heads,
-                tokens.keys.dtype,
-                tokens.queries.dtype,
-            )
+            dtypes = [values.dtype for values in self.inputs.values()]
+            self.batch_key = (self.model, step.k, step.phase, self.heads, *dtypes)
         if part.stop - part.start < len(tokens.keys):
             self.inputs = {name: values[part] for name, values in self.inputs.items()}
         self._work = work
 
-    def fits(self, batch: Sequence["IndexerJob"]) -> bool:
-        jobs = [*batch, self]
-        scores = sum(job.rows for job in jobs) * max(job.columns for job in jobs)
-        return scores * self.heads <= self._work
+    def fits(self, rows: int, columns: int) -> bool:
+        return rows * columns * self.heads <= self._work
 
     @staticmethod
     def pack(batch: Sequence["IndexerJob"]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -82,12 +73,13 @@ class IndexerJob(Job):
         positions = np.concatenate([np.arange(job.first, job.columns) for job in batch])
         owners = np.arange(len(batch)).repeat([job.columns - job.first for job in batch])
         slots = table[owners, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-        tensors = {
-            name: torch.cat([job.inputs[name] for job in batch]) if len(batch) > 1 else values
+        arrays = {
+            name: np.concatenate([job.inputs[name] for job in batch]) if len(batch) > 1 else values
             for name, values in first.inputs.items()
         }
-        tensors["places"] = torch.from_numpy(np.array([slots, positions + 1, owners], np.int32))
-        tensors["page_table"] = torch.from_numpy(table)
+        arrays["places"] = np.array([slots, positions + 1, owners], np.int32)
+        arrays["page_table"] = table
+        tensors = {name: to_tensor(values) for name, values in arrays.items()}
         rows = sum(job.rows for job in batch)
         shape = {"rows": rows, "columns": context, "heads": first.heads}
         return {**shape, "k": first.step.k, "phase": first.step.phase}, tensors
@@ -120,7 +112,7 @@ class IndexerModel(Model):
         """A step runs even if its client has gone, since the steps behind it count on it."""
         step, group = read_step(request, self.phase_of(request)), self.group_of(request)
         if "queries" in request.inputs:
-            self.abilities.check(step.phase, Selection(_NO_SCORES, None, step.k))
+            self.abilities.check_k(step.phase, step.k)
         place = partial(self._place, group) if step.start else None
         async with self._sequences.turn(step.sequence, place) as sequence:
             tokens = await off_loop(is_bulky(request), read_tokens, request.inputs)
@@ -159,7 +151,7 @@ class IndexerModel(Model):
         if end > MAX_COLUMNS:
             raise too_large(f"the sequence would hold {end} keys; the limit is {MAX_COLUMNS}")
         if end == position:
-            return Answer(torch.empty(0, step.k, dtype=torch.int32), {"group": sequence.group})
+            return Answer(np.empty((0, step.k), np.int32), {"group": sequence.group})
         pool.resize(layer, end)
         try:
             answer = await self._run(sequence.group, step, tokens, position, layer.pages)
@@ -187,11 +179,13 @@ class IndexerModel(Model):
         if len(answers) == 1:
             return answers[0]
         parameters = min((a.parameters for a in answers), key=lambda p: p.get("ranks_agree", True))
-        return Answer(await off_loop(True, torch.cat, [a.indices for a in answers]), parameters)
+        return Answer(
+            await off_loop(True, np.concatenate, [a.indices for a in answers]), parameters
+        )
 
     def _keep(self, step: Step, tokens: Tokens, answer: Answer) -> None:
-        if answer.indices.numel() <= _KEPT_INDICES:
-            kept = Answer(answer.indices.clone(), answer.parameters)  # apart from its batch
+        if answer.indices.size <= _KEPT_INDICES:
+            kept = Answer(answer.indices.copy(), answer.parameters)  # apart from its batch
             self._last_answers[step, tokens.digest] = kept
             if len(self._last_answers) > _KEPT_ANSWERS:
                 self._last_answers.popitem(last=False)

@@ -1,17 +1,16 @@
 """One request to the `indexer` model, read and checked."""
 
 import hashlib
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dsa_runtime.indexer.layout import HEAD_COUNTS, HEAD_SIZE
 from dsa_runtime.service.model import Model
 from dsa_runtime.service.protocol import InferRequest, Signature
 from dsa_runtime.service.refusal import ServiceError, quoted
-from dsa_runtime.service.tensors import to_bytes
+from dsa_runtime.service.tensors import BF16, FLOATS, Array, to_array, to_tensor
 from dsa_runtime.topk.request import MAX_COLUMNS, MAX_K
 
 SIGNATURE = Signature(
@@ -30,15 +29,15 @@ SIGNATURE = Signature(
 _MAX_LAYER = 1023
 _MAX_NAME_LENGTH = 256
 # The exponent bits of each float type, as an integer of its width. All set: infinite or NaN.
-_EXPONENTS: dict[torch.dtype, np.uint16 | np.uint32] = {
-    torch.float32: np.uint32(0x7F800000),
-    torch.bfloat16: np.uint16(0x7F80),
-    torch.float16: np.uint16(0x7C00),
+_EXPONENTS: dict[np.dtype[Any], np.uint16 | np.uint32] = {
+    np.dtype(np.float32): np.uint32(0x7F800000),
+    np.dtype(np.float16): np.uint16(0x7C00),
+    BF16: np.uint16(0x7F80),
 }
+_NO_KEYS = np.empty((0, HEAD_SIZE), np.float32)
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     """A step's parameters. `position` is None if the client leaves it to the server."""
 
     sequence: str
@@ -51,13 +50,12 @@ class Step:
     verify: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Tokens:
+class Tokens(NamedTuple):
     """A step's tensors: `[T, 128]`, and `[T, H, 128]` and `[T, H]` unless it only appends."""
 
-    keys: Tensor
-    queries: Tensor | None
-    weights: Tensor | None
+    keys: Array
+    queries: Array | None
+    weights: Array | None
     digest: bytes
     """Of the keys; it tells a retry from another step at the same position."""
 
@@ -66,7 +64,7 @@ def answer_shape(request: InferRequest) -> tuple[int, int]:
     queries = request.inputs.get("queries")
     if queries is None:
         return 0, request.integer("k", 1, MAX_K) or 0
-    return (len(queries) if queries.dim() > 2 else 1), Model.k_of(request)
+    return (len(queries) if queries.ndim > 2 else 1), Model.k_of(request)
 
 
 def read_step(request: InferRequest, phase: str | None) -> Step:
@@ -96,26 +94,26 @@ def read_step(request: InferRequest, phase: str | None) -> Step:
     return step
 
 
-def read_tokens(inputs: dict[str, Tensor]) -> Tokens:
-    keys = _values("keys", inputs.get("keys", torch.empty(0, HEAD_SIZE)), 2)
-    if keys.dim() != 2 or keys.shape[1] != HEAD_SIZE:
+def read_tokens(inputs: dict[str, Array]) -> Tokens:
+    keys = _values("keys", inputs.get("keys", _NO_KEYS), 2)
+    if keys.ndim != 2 or keys.shape[1] != HEAD_SIZE:
         raise ServiceError(f"keys must have shape [tokens, {HEAD_SIZE}], got {list(keys.shape)}")
-    digest = hashlib.sha256(to_bytes(keys.float()).data).digest()
+    digest = hashlib.sha256(keys.data).digest()
     if ("queries" in inputs) != ("weights" in inputs):
         raise ServiceError("send both 'queries' and 'weights' to select, or neither to only append")
     if "queries" not in inputs:
         return Tokens(keys, None, None, digest)
     queries = _values("queries", inputs["queries"], 3)
-    if queries.dim() != 3 or queries.shape[::2] != keys.shape:
+    if queries.ndim != 3 or queries.shape[::2] != keys.shape:
         raise ServiceError(
             f"queries must have shape [{len(keys)}, heads, {HEAD_SIZE}], one row for each key, "
             f"got {list(queries.shape)}"
         )
     if queries.shape[1] not in HEAD_COUNTS:
         raise ServiceError(f"queries must have 16, 32 or 64 heads, got {queries.shape[1]}")
-    if inputs["weights"].dtype == torch.uint8:
+    if inputs["weights"].dtype == np.uint8:
         raise ServiceError("weights cannot be UINT8, which stands for FP8; send FP32")
-    weights = _values("weights", inputs["weights"], 2).float()
+    weights = _values("weights", inputs["weights"], 2)
     if weights.shape != queries.shape[:2]:
         raise ServiceError(
             f"weights must have shape {list(queries.shape[:2])}, as tokens and heads of queries, "
@@ -124,16 +122,17 @@ def read_tokens(inputs: dict[str, Tensor]) -> Tokens:
     return Tokens(keys, queries, weights, digest)
 
 
-def _values(name: str, values: Tensor, dimensions: int) -> Tensor:
-    if values.dim() == dimensions - 1:  # a single token
+def _values(name: str, values: Array, dimensions: int) -> Array:
+    if values.ndim == dimensions - 1:  # a single token
         values = values[None]
-    if values.dtype == torch.uint8:
-        values = values.view(torch.float8_e4m3fn).bfloat16()
-    elif values.dtype not in _EXPONENTS:
-        values = values.float()
-    exponent = _EXPONENTS[values.dtype]
-    unusable = to_bytes(values).view(exponent.dtype) & exponent == exponent
-    if unusable.any():
-        place = [int(i) for i in np.unravel_index(unusable.argmax(), values.shape)]
-        raise ServiceError(f"{name}{place} is {float(values[tuple(place)])}; it must be finite")
+    if values.dtype == np.uint8:
+        values = to_array(torch.from_numpy(values).view(torch.float8_e4m3fn).bfloat16())
+    elif values.dtype not in FLOATS:
+        values = torch.from_numpy(values).float().numpy()
+    all_set = _EXPONENTS[values.dtype]
+    exponents = values.view(all_set.dtype) & all_set
+    if np.maximum.reduce(exponents, None, initial=0) == all_set:
+        place = [int(i) for i in np.unravel_index(exponents.argmax(), values.shape)]
+        value = float(to_tensor(values)[tuple(place)])
+        raise ServiceError(f"{name}{place} is {value}; it must be finite")
     return values

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dsa_runtime.service.tensors import Array
+
 # How many jobs that cannot join a batch are passed over in search of those that can.
 _LOOK_AHEAD = 256
 
 
 class Answer(NamedTuple):
-    indices: Tensor
+    indices: Array
     parameters: dict[str, Any]
 
 
@@ -32,8 +34,8 @@ class Job(ABC):
         return False
 
     @abstractmethod
-    def fits(self, batch: Sequence[Any]) -> bool:
-        """Whether this job may join `batch`, which has its key and room for its rows."""
+    def fits(self, rows: int, columns: int) -> bool:
+        """Whether a batch of such jobs may grow to this size."""
 
     @staticmethod
     @abstractmethod
@@ -44,13 +46,14 @@ class Job(ABC):
 def take_batch(queue: deque[Job], most_rows: int) -> list[Job]:
     """Remove the oldest job, and those that can share its launch."""
     batch = [queue.popleft()]
-    key, rows = batch[0].batch_key, batch[0].rows
+    key, rows, columns = batch[0].batch_key, batch[0].rows, batch[0].columns
     passed_over: list[Job] = []
     while key is not None and queue and rows < most_rows and len(passed_over) < _LOOK_AHEAD:
         job = queue.popleft()
-        if job.batch_key == key and rows + max(job.rows, 1) <= most_rows and job.fits(batch):
+        grown = rows + max(job.rows, 1), max(columns, job.columns)
+        if job.batch_key == key and grown[0] <= most_rows and job.fits(*grown):
             batch.append(job)
-            rows += max(job.rows, 1)
+            rows, columns = grown
         else:
             passed_over.append(job)
     queue.extendleft(reversed(passed_over))

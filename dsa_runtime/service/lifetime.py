@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import select
 import signal
 import sys
+import time
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -13,6 +15,8 @@ import torch.distributed as dist
 _PR_SET_PDEATHSIG = 1
 _CLOCK_MONOTONIC = 1
 _SIGEV_SIGNAL = 0
+# Spares a busy rank a system call for every command.
+_REARM_SECONDS = 0.1
 
 
 class _SignalEvent(ctypes.Structure):
@@ -52,6 +56,7 @@ class Lifetime:
         os.set_blocking(notices, False)
         signal.set_wakeup_fd(notices, warn_on_full_buffer=False)
         self._timer: ctypes.c_void_p | None = None
+        self._extended = -math.inf
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note_signal)
         if patience is not None and sys.platform == "linux":
@@ -73,7 +78,8 @@ class Lifetime:
 
     def extend(self) -> None:
         """Start the deadline, or start it again."""
-        if self._timer is not None:
+        if self._timer is not None and (now := time.monotonic()) > self._extended + _REARM_SECONDS:
+            self._extended = now
             _checked(self._librt.timer_settime(self._timer, 0, self._once, None))
 
     def _note_signal(self, *_: object) -> None:

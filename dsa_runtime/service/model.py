@@ -12,7 +12,8 @@ from dsa_runtime.service.dispatcher import Dispatcher
 from dsa_runtime.service.jobs import Answer
 from dsa_runtime.service.protocol import InferRequest, Signature
 from dsa_runtime.service.refusal import ServiceError
-from dsa_runtime.topk.request import MAX_K, SCORE_DTYPES
+from dsa_runtime.service.tensors import FLOATS
+from dsa_runtime.topk.request import MAX_K
 
 # Work on fewer values than this takes less time than handing it to a thread.
 BULKY_VALUES = 1 << 16
@@ -28,14 +29,15 @@ async def off_loop(bulky: bool, function: Callable[..., _Result], *arguments: An
 
 
 def is_bulky(request: InferRequest) -> bool:
-    sizes = (max((values.numel(), *values.shape)) for values in request.inputs.values())
+    # An array with no values may still have rows to check.
+    sizes = [values.size or max(values.shape) for values in request.inputs.values()]
     return sum(sizes) > BULKY_VALUES
 
 
 def working_bytes(request: InferRequest, rows: int, k: int) -> int:
     """About the most that checking, converting and mapping take, besides the body and answer."""
     inputs = request.inputs
-    converted = sum(v.numel() for v in inputs.values() if v.dtype not in SCORE_DTYPES)
+    converted = sum([values.size for values in inputs.values() if values.dtype not in FLOATS])
     mapped = rows * k if "page_table" in inputs or "offsets" in inputs else 0
     return _BYTES_IN_TEMPORARIES * (rows + converted + mapped)
 

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
 from dsa_runtime.service.document import parse_document
 from dsa_runtime.service.refusal import ServiceError, quoted, unknown
-from dsa_runtime.service.tensors import Bytes, as_number, from_bytes, from_json, to_bytes
+from dsa_runtime.service.tensors import Array, Bytes, as_number, from_bytes, from_json
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 OUTPUT = "indices"
@@ -47,7 +47,7 @@ class Signature:
 class InferRequest:
     """A request that is well formed. Whether its values make sense is the model's to say."""
 
-    inputs: dict[str, Tensor]
+    inputs: dict[str, Array]
     parameters: dict[str, Any]
     id: str | int | None = None
     binary_output: bool = False
@@ -105,7 +105,7 @@ def decode_request(signature: Signature, text: bytes, binary: Bytes) -> InferReq
 
 
 def encode_response(
-    model: str, request: InferRequest, indices: Tensor, parameters: dict[str, Any]
+    model: str, request: InferRequest, indices: Array, parameters: dict[str, Any]
 ) -> tuple[bytes, Bytes | None]:
     """The JSON part of an answer, and its binary data if the request asked for that."""
     document = {"model_name": model, "model_version": "1", "parameters": parameters}
@@ -116,9 +116,9 @@ def encode_response(
         f'[{{"name": "{OUTPUT}", "datatype": "INT32", "shape": [{rows}, {k}], '
     )
     if request.binary_output:
-        data = to_bytes(indices)
+        data = indices.reshape(-1).view(np.uint8)
         return f'{text}"parameters": {{"binary_data_size": {len(data)}}}}}]}}'.encode(), data
-    values = indices.numpy().reshape(-1)
+    values = indices.reshape(-1)
     pieces = (  # in pieces, to bound the memory in Python ints and to let other threads run
         json.dumps(values[first : first + _VALUES_AT_ONCE].tolist())[1:-1]
         for first in range(0, len(values), _VALUES_AT_ONCE)
@@ -128,8 +128,8 @@ def encode_response(
 
 def _decode_tensors(
     entries: list[dict[str, Any]], known: Collection[str], binary: Bytes
-) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
+) -> dict[str, Array]:
+    tensors: dict[str, Array] = {}
     used = 0
     for entry in entries:
         name, datatype, shape = entry.get("name"), entry.get("datatype"), entry.get("shape")

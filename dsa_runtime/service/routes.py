@@ -50,6 +50,8 @@ class Routes:
         self._models = {model.signature.name: model for model in models}
         self._config = config
         self._metrics = metrics
+        self._requests = {name: metrics.requests.labels(name) for name in self._models}
+        self._latency = {name: metrics.latency.labels(name) for name in self._models}
         self._answering = answering
         self._budget = Budget(config.max_queued_mb * MIB)
         metrics.queued_bytes.set_function(lambda: self._budget.used)
@@ -151,7 +153,7 @@ class Routes:
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         model = self._model(request)
-        self._metrics.requests.labels(model.signature.name).inc()
+        self._requests[model.signature.name].inc()
         if self.closed is not None:
             raise unavailable(self.closed)
         started = time.perf_counter()
@@ -169,7 +171,7 @@ class Routes:
                 response = await self._send(request, claim, *answer)
         finally:
             self.open_requests -= 1
-        self._metrics.latency.labels(model.signature.name).observe(time.perf_counter() - started)
+        self._latency[model.signature.name].observe(time.perf_counter() - started)
         return response
 
     async def _answer(

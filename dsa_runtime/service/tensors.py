@@ -1,4 +1,7 @@
-"""Tensors as the Open Inference Protocol writes them: a datatype, a shape, and JSON or bytes."""
+"""Tensors as the Open Inference Protocol writes them: a datatype, a shape, and JSON or bytes.
+
+They are read as numpy arrays, whose small operations cost a fraction of torch's.
+"""
 
 import itertools
 import math
@@ -12,11 +15,17 @@ from torch import Tensor
 
 from dsa_runtime.service.refusal import ServiceError, quoted, unknown
 
+Array = npt.NDArray[Any]
 Bytes = npt.NDArray[np.uint8]
+
+BF16 = np.dtype("<u2")
+"""numpy has no such type, so this one holds its bits. UINT16 itself is widened when it is read."""
+FLOATS = frozenset({np.dtype("<f4"), np.dtype("<f2"), BF16})
+"""The types that the kernels read as they are."""
 
 _STORAGE: dict[str, np.dtype[Any]] = {
     "FP16": np.dtype("<f2"),
-    "BF16": np.dtype("<i2"),  # numpy has no such type, so it holds the bits
+    "BF16": BF16,
     "FP32": np.dtype("<f4"),
     "FP64": np.dtype("<f8"),
     **{f"INT{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
@@ -35,6 +44,7 @@ DATATYPES = {
 }
 _MAX_DIMENSIONS = 4
 _MAX_EXTENT = 2**31 - 1
+_MAX_SPAN = 2**48  # strides must fit 64 bits even in an empty tensor
 # Protobuf and others write 64-bit integers, NaN and the infinities as strings.
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,20}")
 _REAL_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?(e[+-]?[0-9]+)?|nan|inf|infinity)", re.I | re.A)
@@ -51,15 +61,26 @@ def as_number(value: Any) -> Any:
     return value
 
 
+def to_tensor(values: Array) -> Tensor:
+    """A view of an array that was read here."""
+    if values.dtype == BF16:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
+
+
+def to_array(tensor: Tensor) -> Array:
+    """The reverse of `to_tensor`."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BF16)
+    return tensor.numpy()
+
+
 def to_bytes(tensor: Tensor) -> Bytes:
     """A CPU tensor's elements in row order; a view if it is contiguous."""
-    if tensor.numel() == 0:
-        return np.empty(0, np.uint8)
-    values = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
-    return np.ascontiguousarray(values.numpy()).reshape(-1).view(np.uint8)
+    return np.ascontiguousarray(to_array(tensor)).reshape(-1).view(np.uint8)
 
 
-def from_bytes(name: str, datatype: object, shape: object, data: Bytes) -> Tensor:
+def from_bytes(name: str, datatype: object, shape: object, data: Bytes) -> Array:
     """Read binary data, without a copy if it is aligned."""
     datatype, extents = _datatype(name, datatype), _shape(name, shape)
     needed = math.prod(extents) * _STORAGE[datatype].itemsize
@@ -68,14 +89,13 @@ def from_bytes(name: str, datatype: object, shape: object, data: Bytes) -> Tenso
             f"{name} is {datatype} {extents}, which takes {needed} bytes, "
             f"but its binary_data_size is {len(data)}"
         )
-    values = data.view(_STORAGE[datatype]).reshape(extents)
+    values: Array = np.ndarray(extents, _STORAGE[datatype], data)
     if not (values.flags.aligned and values.flags.writeable):
         values = values.copy()
-    tensor = _as_tensor(name, values)
-    return tensor.view(torch.bfloat16) if datatype == "BF16" else tensor
+    return _signed(name, datatype, values)
 
 
-def from_json(name: str, datatype: object, shape: object, data: object) -> Tensor:
+def from_json(name: str, datatype: object, shape: object, data: object) -> Array:
     """Read flat or nested JSON data. A shape or datatype that is left out is the data's own."""
     flat, nesting = _flatten(name, data)
     extents = nesting if shape is None else _shape(name, shape)
@@ -88,15 +108,15 @@ def from_json(name: str, datatype: object, shape: object, data: object) -> Tenso
         raise ServiceError(f"{name} has shape {extents}, but its data is nested as {nesting}")
     values = _numbers(name, flat).reshape(extents)
     if datatype is None:
-        return torch.from_numpy(values)
+        return values
     datatype = _datatype(name, datatype)
     if datatype == "BF16":
-        return torch.from_numpy(values).to(torch.bfloat16)
+        return to_array(torch.from_numpy(values).to(torch.bfloat16))
     with np.errstate(over="ignore", invalid="ignore"):
         cast = values.astype(_STORAGE[datatype], copy=False)
     if "INT" in datatype and (changed := cast != values).any():
         raise ServiceError(f"{name} holds {values[changed][0]}, which is not a valid {datatype}")
-    return _as_tensor(name, cast)
+    return _signed(name, datatype, cast)
 
 
 def whole_numbers(name: str, values: Tensor) -> Tensor:
@@ -109,12 +129,12 @@ def whole_numbers(name: str, values: Tensor) -> Tensor:
     return whole
 
 
-def _as_tensor(name: str, values: npt.NDArray[Any]) -> Tensor:
-    if values.dtype.kind == "u" and values.itemsize > 1:  # torch can do little with these
-        if values.max(initial=0) >= 2**63:
-            raise ServiceError(f"{name} holds {values.max()}, which is past INT64")
-        values = values.astype(np.int64)
-    return torch.from_numpy(values)
+def _signed(name: str, datatype: str, values: Array) -> Array:
+    if datatype not in ("UINT16", "UINT32", "UINT64"):  # torch can do little with these
+        return values
+    if values.max(initial=0) >= 2**63:
+        raise ServiceError(f"{name} holds {values.max()}, which is past INT64")
+    return values.astype(np.int64)
 
 
 def _datatype(name: str, datatype: object) -> str:
@@ -124,19 +144,20 @@ def _datatype(name: str, datatype: object) -> str:
 
 
 def _shape(name: str, shape: object) -> list[int]:
-    if isinstance(shape, list):
-        shape = [as_number(extent) for extent in shape[: _MAX_DIMENSIONS + 1]]
-    if (
-        not isinstance(shape, list)
-        or len(shape) > _MAX_DIMENSIONS
-        or not all(type(n) in (int, float) and 0 <= n <= _MAX_EXTENT and n % 1 == 0 for n in shape)
-        or math.prod(n or 1 for n in shape) > 2**48
-    ):
-        raise ServiceError(
-            f"{name} needs a shape of at most {_MAX_DIMENSIONS} whole numbers, none negative or "
-            f"beyond any memory, got {quoted(shape)}"
-        )
-    return [int(n) for n in shape]
+    if isinstance(shape, list) and len(shape) <= _MAX_DIMENSIONS:
+        extents, span = [], 1
+        for extent in shape:
+            extent = as_number(extent)
+            if type(extent) not in (int, float) or not 0 <= extent <= _MAX_EXTENT or extent % 1:
+                break
+            extents.append(int(extent))
+            span *= extent or 1
+        if len(extents) == len(shape) and span <= _MAX_SPAN:
+            return extents
+    raise ServiceError(
+        f"{name} needs a shape of at most {_MAX_DIMENSIONS} whole numbers, none negative or "
+        f"beyond any memory, got {quoted(shape)}"
+    )
 
 
 def _flatten(name: str, data: Any) -> tuple[list[Any], list[int]]:
@@ -155,7 +176,7 @@ def _flatten(name: str, data: Any) -> tuple[list[Any], list[int]]:
     return data, nesting
 
 
-def _numbers(name: str, flat: list[Any]) -> npt.NDArray[Any]:
+def _numbers(name: str, flat: list[Any]) -> Array:
     kinds = set(map(type, flat))
     if not kinds <= {int, float}:
         flat = [as_number(value) for value in flat]

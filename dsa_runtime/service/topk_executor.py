@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,13 +36,14 @@ class TopKExecutor:
         if self._graphs is not None and self._is_captured(rows, columns, options):
             if tensors:
                 # Widening to FP32 keeps every score's rank and every tie.
-                self._inputs["scores"][:rows, :columns] = tensors["scores"].to(self._out.device)
-                padding = (0, self._config.batch_rows - rows)
-                self._inputs["windows"].copy_(torch.nn.functional.pad(tensors["windows"], padding))
+                self._inputs["scores"][:rows, :columns].copy_(tensors["scores"], non_blocking=True)
+                windows = np.zeros((2, self._config.batch_rows), np.int32)
+                windows[:, :rows] = tensors["windows"].numpy()
+                self._inputs["windows"].copy_(torch.from_numpy(windows), non_blocking=True)
             return self._graphs.launch(rows)
         device = self._runtime.device
         out = torch.empty(rows, options["k"], dtype=torch.int32, device=device)
-        inputs = {name: tensor.to(device) for name, tensor in tensors.items()}
+        inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
         return partial(self._select, inputs, out, options)
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from dsa_runtime.service.jobs import Answer, Job
 from dsa_runtime.service.model import Model, is_bulky, off_loop
 from dsa_runtime.service.protocol import InferRequest, Signature
 from dsa_runtime.service.refusal import ServiceError
-from dsa_runtime.service.tensors import whole_numbers
+from dsa_runtime.service.tensors import to_tensor, whole_numbers
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
     MAX_COLUMNS,
@@ -56,9 +56,8 @@ class TopKJob(Job):
     def abandoned(self) -> bool:
         return self.client_gone()
 
-    def fits(self, batch: Sequence["TopKJob"]) -> bool:
-        jobs = [*batch, self]
-        return sum(job.rows for job in jobs) * max(job.columns for job in jobs) <= _BATCH_SCORES
+    def fits(self, rows: int, columns: int) -> bool:
+        return rows * columns <= _BATCH_SCORES
 
     @staticmethod
     def pack(batch: Sequence["TopKJob"]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -106,7 +105,7 @@ class TopKModel(Model):
 
     def answer_shape(self, request: InferRequest) -> tuple[int, int]:
         scores = request.inputs["scores"]
-        return (len(scores) if scores.dim() > 1 else 1), self.k_of(request)
+        return (len(scores) if scores.ndim > 1 else 1), self.k_of(request)
 
     async def infer(self, request: InferRequest, client_gone: Callable[[], bool]) -> Answer:
         bulky = is_bulky(request)
@@ -118,8 +117,10 @@ class TopKModel(Model):
         answer = await self._pick_group(request).submit(job)
         if not selection.mapping.is_identity:
             kernels = self.abilities.config.kernels
-            bulky = bulky or answer.indices.numel() > MAX_K
-            await off_loop(bulky, map_positions, answer.indices, selection.mapping, kernels)
+            bulky = bulky or answer.indices.size > MAX_K
+            await off_loop(
+                bulky, map_positions, to_tensor(answer.indices), selection.mapping, kernels
+            )
         return answer
 
     def _pick_group(self, request: InferRequest) -> Dispatcher:
@@ -134,7 +135,7 @@ class TopKModel(Model):
 def read_selection(request: InferRequest) -> Selection:
     """Bring a request into the form that `select_topk` takes, and make all of its checks."""
     indices = {
-        name: whole_numbers(name, values)
+        name: whole_numbers(name, to_tensor(values))
         for name, values in request.inputs.items()
         if name != "scores"
     }
@@ -144,7 +145,7 @@ def read_selection(request: InferRequest) -> Selection:
         elif values.dim() == 0 or values.shape[1:] == (1,):
             indices[name] = values.reshape(-1)
     selection = Selection(
-        _read_scores(request.inputs["scores"]),
+        _read_scores(to_tensor(request.inputs["scores"])),
         indices.get("lengths"),
         Model.k_of(request),
         indices.get("row_starts"),
