@@ -27,12 +27,19 @@ DEVICE void barrier_wait(unsigned barrier, int parity) {
 // Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Block barrier `id`, for `threads` threads that wait at it or only pass it.
+// Block barrier `id`, for only `threads` of the block's threads.
 DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
-DEVICE void pass_threads(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+
+// A whole warpgroup changes its registers a thread. Taking waits until others have given.
+template <int kCount>
+DEVICE void give_registers_down_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+DEVICE void take_registers_up_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 // True in one lane of a converged warp.
@@ -87,17 +94,11 @@ DEVICE unsigned long long describe_matrix(unsigned address) {
 #define DSA_LIST_128 DSA_LIST_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define DSA_LIST_256 DSA_LIST_128 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define DSA_OUT_16(i) "=f"(d[i]), "=f"(d[i + 1]), "=f"(d[i + 2]), "=f"(d[i + 3]), \
                       "=f"(d[i + 4]), "=f"(d[i + 5]), "=f"(d[i + 6]), "=f"(d[i + 7])
 #define DSA_OUT_32(i) DSA_OUT_16(i), DSA_OUT_16(i + 8)
 #define DSA_OUT_64(i) DSA_OUT_32(i), DSA_OUT_32(i + 16)
 #define DSA_OUT_128(i) DSA_OUT_64(i), DSA_OUT_64(i + 32)
-#define DSA_OUT_256(i) DSA_OUT_128(i), DSA_OUT_128(i + 64)
 #define DSA_STEP(n, a, b, step, accumulate)                            \
   "add.s64 a, " a ", 2 * " #step "; add.s64 b, " b ", 2 * " #step ";"  \
   "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" DSA_LIST_##n "}, a, b, " #accumulate ", 1, 1;"
@@ -116,7 +117,6 @@ DSA_PRODUCT(16, "%8", "%9")
 DSA_PRODUCT(32, "%16", "%17")
 DSA_PRODUCT(64, "%32", "%33")
 DSA_PRODUCT(128, "%64", "%65")
-DSA_PRODUCT(256, "%128", "%129")
 
 template <int kCount>
 DEVICE void finish_product(float (&d)[kCount]) {

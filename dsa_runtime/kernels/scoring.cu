@@ -70,7 +70,8 @@ DEVICE void feed_pages(const ScoringArguments& arguments, Stretch stretch, Ring 
       for (int i = 0; i < count; ++i, ring.advance(1)) {
         const int number = __shfl_sync(kAllLanes, numbers, i);
         barrier_wait(ring.free(), ring.parity ^ 1);
-        if (elected()) copy_box(ring.page(), arguments.cache, number, kPageBytes, ring.full(), policy);
+        if (elected())
+          copy_box(ring.page(), arguments.cache, number, kPageBytes, ring.full(), policy);
       }
     }
   }
@@ -132,7 +133,8 @@ DEVICE void write_scores(const float (&dots)[2 * kOwn], const float (&weights)[k
 #pragma unroll
       for (int key = 0; key < 2; ++key) {
         const float* run = runs[key] + 4 * row;
-        const float score = ((run[0] + run[1]) + (run[2] + run[3])) * scales[key % Output::kLaneKeys];
+        const float sum = (run[0] + run[1]) + (run[2] + run[3]);
+        const float score = sum * scales[key % Output::kLaneKeys];
         if (row < rows) out[row * row_stride + 8 * key] = score;
       }
   } else {
@@ -149,19 +151,16 @@ DEVICE void write_scores(const float (&dots)[2 * kOwn], const float (&weights)[k
 DEVICE void score_stretch(const Problem& problem, Stretch stretch, Ring ring, int warpgroup,
                           unsigned queries) {
   const int key = Output::first_key();
-  const unsigned scale_offset = held_by_lane(kKeyBytes + (4 * key ^ key / 32 * 16));  // swizzled too
+  // The scales are swizzled too, as rows 64 and 65 of the page.
+  const unsigned scale_offset = held_by_lane(kKeyBytes + (4 * key ^ key / 32 * 16));
   const int rows_before = kSplitRows ? warpgroup * kRows : 0;
   int ahead = ring.stage = kSplitRows ? 0 : warpgroup;  // pages until this warpgroup's turn
-  constexpr bool kOrdered = kSplitRows && DSA_ORDERED;
-  const int own_turn = 8 + warpgroup, next_turn = 8 + (warpgroup + 1) % kWarpgroups;
-  if (kOrdered && warpgroup == kWarpgroups - 1) pass_threads(next_turn, 256);
   for (Piece piece; stretch.next(problem, piece);) {
     const int row = piece.row + rows_before, rows = min(piece.rows - rows_before, kRows);
     int page = piece.first_page + ahead;
     if (rows <= 0) {
       for (; page < piece.end_page; page += kTurn, ring.advance(kTurn)) {
         barrier_wait(ring.full(), ring.parity);
-        if (kOrdered) sync_threads(own_turn, 256), pass_threads(next_turn, 256);
         if (elected()) barrier_arrive(ring.free());
       }
     } else if (page < piece.end_page) {
@@ -171,26 +170,23 @@ DEVICE void score_stretch(const Problem& problem, Stretch stretch, Ring ring, in
       float* out = problem.scores + (row + Output::first_row()) * problem.row_stride +
                    page * kPageTokens + key;
 #pragma unroll 1
-      for (; page < piece.end_page; page += kTurn, ring.advance(kTurn), out += kTurn * kPageTokens) {
+      for (; page < piece.end_page;
+           page += kTurn, ring.advance(kTurn), out += kTurn * kPageTokens) {
         float dots[2 * kOwn], scales[Output::kLaneKeys];
         barrier_wait(ring.full(), ring.parity);
-        if (kOrdered) sync_threads(own_turn, 256);
         start_product(dots, describe_matrix(ring.page()), describe_matrix(queries));
-        if (kOrdered) pass_threads(next_turn, 256);
 #pragma unroll
         for (int i = 0; i < Output::kLaneKeys; ++i)
           scales[i] = load_shared(ring.page() + scale_offset + 32 * i);
         finish_product(dots);
-        if (DSA_HASTY && elected()) barrier_arrive(ring.free());
         write_scores(dots, weights, scales, out, problem.row_stride, own_rows);
         // No sooner: the stores needed the scales, which shows that their loads are over. A load
         // that is only under way can be overtaken by the copy of the next page.
-        if (!DSA_HASTY && elected()) barrier_arrive(ring.free());
+        if (elected()) barrier_arrive(ring.free());
       }
     }
     ahead = page - piece.end_page;
   }
-  if (kOrdered && warpgroup == 0) sync_threads(own_turn, 256);
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void score_pages(
@@ -208,15 +204,16 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void score_pages(
   }
   if (threadIdx.x == kThreads - 1) prefetch_map(arguments.cache);
   wait_for_previous_kernel();
-  if (DSA_EARLY) let_next_kernel_start();
+  let_next_kernel_start();
 
   const Stretch stretch = find_stretch<kThreads>(arguments.problem);
   const int warp = held_by_warp(warp_id()), warpgroup = warp / 4;
   if (warpgroup == kWarpgroups) {
-    if constexpr (kLendRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFeederRegisters));
+    if constexpr (kLendRegisters) give_registers_down_to<kFeederRegisters>();
     if (warp % 4 == 0) feed_pages(arguments, stretch, ring);
   } else {
-    if constexpr (kLendRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kScorerRegisters));
-    score_stretch(arguments.problem, stretch, ring, warpgroup, queries + warpgroup * kVectors * kHeadSize);
+    if constexpr (kLendRegisters) take_registers_up_to<kScorerRegisters>();
+    score_stretch(arguments.problem, stretch, ring, warpgroup,
+                  queries + warpgroup * kVectors * kHeadSize);
   }
 }

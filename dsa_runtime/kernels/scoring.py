@@ -38,9 +38,6 @@ class Variant(NamedTuple):
     """Warpgroups hold different rows and read the same pages, not the other way round."""
     stages: int
     """Pages in flight."""
-    ordered: bool = True
-    early: bool = True
-    hasty: bool = False
 
     @property
     def capacity(self) -> int:
@@ -62,6 +59,10 @@ class Variant(NamedTuple):
 
 
 def choose_variant(heads: int, rows_each: int) -> Variant:
+    """Four warpgroups keep the tensor cores busier than three; decode waits for memory anyway.
+
+    Eight stages score as fast as twelve, but the selection that follows can then be slower.
+    """
     full = _FULL_WIDTH // heads
     if 0 < rows_each <= full:
         return Variant(heads, 1 if rows_each == 1 else full, 3, split_rows=False, stages=12)

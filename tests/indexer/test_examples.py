@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import io
 import re
 import subprocess
@@ -45,12 +46,24 @@ def test_the_decode_loop_runs_under_torchrun():
     assert done.stdout.splitlines() == printed(0, decode_loop.main, "--device cpu")[0]
 
 
-def test_ranks_drift_on_ties_except_with_our_selection():
-    lines = lines_of_job(2, tied_scores.main, "--tp 2 --device cpu")
-    native, racing, broadcast = (
+def differing_tokens(command):
+    """Between ranks and between runs: for our selection, the other kernel, and it broadcast."""
+    return (
         [int(count) for count in re.search(r"(\d+) of 2048.* (\d+) between runs", line).groups()]
-        for line in lines
+        for line in lines_of_job(2, tied_scores.main, command)
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(importlib.util.find_spec("sgl_kernel") is None, reason="needs sgl-kernel")
+def test_ranks_agree_beside_a_real_kernel_that_need_not_repeat():
+    native, _, broadcast = differing_tokens("--tp 2 --device cuda --kernel sgl-kernel")
+    assert native == [0, 0]
+    assert broadcast[0] == 0
+
+
+def test_ranks_drift_on_ties_except_with_our_selection():
+    native, racing, broadcast = differing_tokens("--tp 2 --device cpu")
     assert native == [0, 0]
     assert min(racing) > 1000
     assert broadcast[0] == 0 < broadcast[1]

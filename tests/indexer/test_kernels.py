@@ -60,7 +60,7 @@ def test_random_ragged_batches_match_the_portable_kernel(heads):
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", [16, 32, 64])
 def test_scores_repeat_under_full_load(heads):
-    """A page that is freed too early shows only in a few of a billion scores."""
+    """A page that is freed too early shows only in a few scores of a million."""
     indexer, cache = make_indexer("cuda"), filled_cache([32_768], "cuda")
     batch = *queries_and_weights(0, 4096, heads, "cuda", FP8), cache, cache.windows({0: 4096})
     first = indexer.scores(*batch)
