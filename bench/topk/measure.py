@@ -19,8 +19,10 @@ def measure_case(case: Case, names: Iterable[str]) -> dict[str, dict[str, Any]]:
     rotation = make_inputs(case)
     rows = torch.arange(case.rows - 1, -1, -max(1, case.rows // _CHECKED_ROWS), device="cuda")
     expected = _expected(case, rotation[0], rows)
+    pristine = rotation[0].scores.clone()
     results: dict[str, dict[str, Any]] = {}
     for name in names:
+        rotation[0].scores.copy_(pristine)  # a peer may write outside the windows
         try:
             calls = [CONTENDERS[name](case, inputs) for inputs in rotation]
             results[name] = {"us": round(replay_microseconds(calls), 2)}

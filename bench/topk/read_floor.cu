@@ -22,9 +22,11 @@ extern "C" __global__ void read_floor(const __grid_constant__ FloorArguments arg
   for (int i = share * span + threadIdx.x; i < vectors; i += arguments.blocks_per_row * span) {
     uint4 loaded[kInFlight];
 #pragma unroll
-    for (int j = 0; j < kInFlight; ++j) loaded[j] = scores[min(i + j * int(blockDim.x), vectors - 1)];
+    for (int j = 0; j < kInFlight; ++j)
+      loaded[j] = scores[min(i + j * int(blockDim.x), vectors - 1)];
 #pragma unroll
-    for (int j = 0; j < kInFlight; ++j) digest += loaded[j].x ^ loaded[j].y ^ loaded[j].z ^ loaded[j].w;
+    for (int j = 0; j < kInFlight; ++j)
+      digest += loaded[j].x ^ loaded[j].y ^ loaded[j].z ^ loaded[j].w;
   }
   if (digest == 0x9e3779b1u) arguments.out[row] = 0;  // keeps the loads alive
 }

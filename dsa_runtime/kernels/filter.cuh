@@ -10,11 +10,10 @@
 // candidates, and fewer rows that must be read again. Samples are runs of four, so on rows whose
 // neighbours are alike the margin is worth half as much.
 constexpr float kMargin = 6.0f;
-
-// Scores at `key` pass in chunks that touch positions [ties_from, ties_to); higher ones always do.
-struct Bound {
-  int key, ties_from, ties_to;
-};
+// In rows of this many bytes, a sample brings its whole line into L2, where the filter will find
+// it. Memory serves whole lines best, but in a shorter row they are so much of it that the bound is
+// late.
+constexpr int kWholeLinesFrom = 384 << 10;
 
 // One quad from each of 2^n equal strata of a row, jittered so that no period in the row lines up
 // with the strata. Every block of a team takes the same sample, so all get one bound.
@@ -35,7 +34,10 @@ struct Sample {
   DEVICE Quad draw(unsigned stratum) const {
     const unsigned jitter = (stratum * stratum + stratum) * 0x9e3779b1u;
     const unsigned fraction = __funnelshift_r(jitter, stratum, strata_log2);
-    return sample_quad(row.scores + 4 * (1 + __umulhi(fraction, (row.end >> 2) - 1)));
+    const Score* address = row.scores + 4 * (1 + __umulhi(fraction, (row.end >> 2) - 1));
+    return row.end * sizeof(Score) >= kWholeLinesFrom
+               ? load_with_line(address)
+               : __ldcg(reinterpret_cast<const Quad*>(address));
   }
 
   template <typename Visit>
@@ -73,29 +75,31 @@ DEVICE Bound choose_bound(const Sample& sample, int k, bool prefer_large) {
         bins.count(key_of(quad.z)), bins.count(key_of(quad.w));
       });
     });
-  Bound bound{min(at.low, kInfinityKey), -0x7fffffff, 0x7fffffff};
+  const int key = min(at.low, kInfinityKey);
+  Bound bound{score_of(key), score_of(key + 1), -0x7fffffff, 0x7fffffff};
   if (crowded() && at.low < kInfinityKey) {
     const int reach = __fdividef(at.need, at.inside) * row.end;
-    if (prefer_large) bound.ties_from = row.position(row.end - reach);
-    else bound.ties_to = row.position(reach);
+    if (prefer_large)
+      bound.ties_from = row.position(row.end - reach);
+    else
+      bound.ties_to = row.position(reach);
   }
   return bound;
 }
 
-// Lists what passes a bound, in position order, and returns how many: above `capacity` if they did
-// not fit. `even` is the slice's first tile.
-DEVICE int filter(Slice slice, PendingTile even, Bound bound, Candidate* list, int capacity) {
+// Lists what passes `work.bound`, in position order, and returns how many: above `capacity` if they
+// did not fit. `even` is the slice's first tile.
+DEVICE int filter(Slice slice, PendingTile even, Candidate* list, int capacity) {
   PendingTile odd;
-  const float with_ties = score_of(bound.key), without_ties = score_of(bound.key + 1);
-
   int count = 0, turn = 0, start = 0;
   auto step = [&](const PendingTile& current, PendingTile& next) {
+    const Bound bound = work.bound;
     const Tile tile = current.widened();
     const int chunk = slice.position(start + chunk_start());
     const bool ties = chunk + kChunk > bound.ties_from && chunk < bound.ties_to;
-    Numbering passed(tile.at_least(ties ? with_ties : without_ties) & tile.valid);
+    Numbering passed(tile.at_least(ties ? bound.with_ties : bound.without_ties) & tile.valid);
     // Not sooner: loads share a scoreboard, so waiting for this tile would wait for the next too.
-    next = slice.fetch(start + kTile);
+    next = Slice{slice.scores, 0, slice.end}.fetch(start + kTile);
     passed.across_warps(turn);
     const Candidate* first = list + count;
     count += passed.total;
@@ -111,6 +115,7 @@ DEVICE int filter(Slice slice, PendingTile even, Bound bound, Candidate* list, i
     return start < slice.end;
   };
   // The tiles take turns by name, so none is copied, which would wait for its loads.
-  while (step(even, odd) && step(odd, even)) {}
+  while (step(even, odd) && step(odd, even)) {
+  }
   return count;
 }

@@ -94,7 +94,8 @@ DEVICE void search_alone(int need, Bins keys_of) {
   need -= through - sum + warp_sum(lane_id() < warp_id() ? work.warp_counts[lane_id()] : 0);
   if (need > 0 && (need <= sum || threadIdx.x == kThreads - 1)) {
     const bool late = kRun == 8 && need > sum_of(first);
-    publish(place + 4 * late, late ? need - sum_of(first) : need, late ? second : first, {}, 0, keys_of);
+    publish(place + 4 * late, late ? need - sum_of(first) : need, late ? second : first, {}, 0,
+            keys_of);
   }
 }
 
@@ -162,14 +163,16 @@ DEVICE Threshold find_threshold(Team& team, int need, Bins keys_of) {
   __syncthreads();
   if (!team.shared()) search_alone(need, keys_of);
 #if DSA_CLUSTERS
-  else search_together(team, need, keys_of);
+  else
+    search_together(team, need, keys_of);
 #endif
   ++team.searches;
   __syncthreads();
   return work.threshold;
 }
 
-// One radix pass: narrows a threshold's range 2,048 times. `count_keys(bins)` counts this block's keys.
+// One radix pass: narrows a threshold's range 2,048 times. `count_keys(bins)` counts this block's
+// keys.
 template <typename CountKeys>
 DEVICE Threshold narrow(Team& team, Threshold wide, CountKeys count_keys) {
   const KeyBins bins(wide.low, wide.high);

@@ -2,7 +2,7 @@
 #pragma once
 #include "device.cuh"
 
-// Engines pass contiguous int32 tensors and power-of-two pages, and force no tokens. A kernel
+// Engines pass int32 tensors with dense rows and power-of-two pages, and force no tokens. A kernel
 // compiled for only that starts sooner.
 constexpr bool kAnyArguments = DSA_ANY_ARGUMENTS;
 
@@ -18,10 +18,12 @@ struct Indices {
   DEVICE int at(const char* address) const {
     if (!kAnyArguments || !wide) return *reinterpret_cast<const int*>(address);
     int value;
-    asm("cvt.sat.s32.s64 %0, %1;" : "=r"(value) : "l"(*reinterpret_cast<const long long*>(address)));
+    asm("cvt.sat.s32.s64 %0, %1;"
+        : "=r"(value)
+        : "l"(*reinterpret_cast<const long long*>(address)));
     return value;
   }
-  DEVICE int operator[](unsigned row) const { return at(data + row * (kAnyArguments ? stride : 4)); }
+  DEVICE int operator[](unsigned row) const { return at(data + row * stride); }
 };
 
 // Where indices go, and how positions become indices.
@@ -43,8 +45,12 @@ struct RowWriter {
   unsigned own;  // the row's row of the table, or its offset
 
   DEVICE RowWriter(const Destination& to, unsigned row)
-      : to(to), row(row),
-        own(to.table_rows ? to.table_rows[row] : to.offsets ? to.offsets[row] : to.table ? row : 0) {}
+      : to(to),
+        row(row),
+        own(to.table_rows ? to.table_rows[row]
+            : to.offsets  ? to.offsets[row]
+            : to.table    ? row
+                          : 0) {}
 
   // Only positions below this can be mapped.
   DEVICE int reach() const { return !to.table ? 0x7fffffff : own < to.tables ? to.reach : 0; }

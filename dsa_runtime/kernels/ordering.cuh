@@ -6,7 +6,8 @@ class Numbering {
  public:
   int total;  // marks in the whole tile
 
-  // The scan within a warp. A group holds at most 128 marks, so four byte counters scan as one word.
+  // The scan within a warp. A group holds at most 128 marks, so four byte counters scan as one
+  // word.
   DEVICE explicit Numbering(unsigned marks) : marks_(marks) {
     unsigned counts = marks - (marks >> 1 & 0x05050505u);
     counts = (counts & 0x03030303u) + (counts >> 2 & 0x03030303u);
@@ -37,7 +38,8 @@ class Numbering {
     unsigned next;
     for_each_bit([&](int group, int i, unsigned bit) {
       if (i == 0) {
-        const unsigned unit = unsigned{step} << 8 * group, earlier = step * 0x01010101u & (1u << 8 * group) - 1;
+        const unsigned unit = unsigned{step} << 8 * group,
+                       earlier = step * 0x01010101u & (1u << 8 * group) - 1;
         next = __dp4a(before_, unit, __dp4a(groups_, earlier, first + warp_start_ * step));
       }
       if (marks_ & bit) {

@@ -33,8 +33,8 @@ class Mailbox {
   }
   DEVICE void send(int peer, const void* slot, int4 value) const {
     asm volatile(
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
-            "r"(in_block(peer, shared_address(slot))),
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+        "[%5];" ::"r"(in_block(peer, shared_address(slot))),
         "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(in_block(peer, barrier_))
         : "memory");
   }
@@ -42,7 +42,8 @@ class Mailbox {
   // Once a round, by the whole block.
   DEVICE void expect(int bytes) const {
     if (threadIdx.x == kThreads - 1)
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier_), "r"(bytes)
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier_),
+                   "r"(bytes)
                    : "memory");
   }
 

@@ -40,6 +40,13 @@ DEVICE float4 widen(Quad quad) {
   return {__uint_as_float(quad.x), __uint_as_float(quad.y), __uint_as_float(quad.z),
           __uint_as_float(quad.w)};
 }
+DEVICE Quad load_with_line(const Score* address) {
+  Quad quad;
+  asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(quad.x), "=r"(quad.y), "=r"(quad.z), "=r"(quad.w)
+               : "l"(address));
+  return quad;
+}
 #else
 using Score = unsigned short;
 using Quad = uint2;
@@ -57,17 +64,26 @@ DEVICE float4 widen(Quad quad) {
   return {widen(Score(quad.x)), widen(Score(quad.x >> 16)), widen(Score(quad.y)),
           widen(Score(quad.y >> 16))};
 }
+DEVICE Quad load_with_line(const Score* address) {
+  Quad quad;
+  asm volatile("ld.global.L2::128B.v2.u32 {%0, %1}, [%2];"
+               : "=r"(quad.x), "=r"(quad.y)
+               : "l"(address));
+  return quad;
+}
 #endif
 
-// A tile is read once, so it is the first to leave L2. Samples stay until their tile is read.
-DEVICE Quad load_quad(const Score* address) { return __ldcs(reinterpret_cast<const Quad*>(address)); }
-DEVICE Quad sample_quad(const Score* address) { return __ldcg(reinterpret_cast<const Quad*>(address)); }
+// A tile is read once, so it is the first to leave L2.
+DEVICE Quad load_quad(const Score* address) {
+  return __ldcs(reinterpret_cast<const Quad*>(address));
+}
 
 DEVICE int chunk_start() { return warp_id() * kChunk; }
 DEVICE int first_slot() { return chunk_start() + lane_id() * 4; }
 DEVICE int slot_of_bit(int bit) { return first_slot() + (bit >> 3) * 128 + (bit & 3); }
 
-// Calls visit(group, i, bit) for each of a thread's scores, unrolled so that they stay in registers.
+// Calls visit(group, i, bit) for each of a thread's scores, unrolled so that they stay in
+// registers.
 template <typename Visit>
 DEVICE void for_each_bit(Visit visit) {
 #pragma unroll

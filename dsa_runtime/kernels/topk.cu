@@ -1,4 +1,5 @@
-// Exact top-k of each row's window, in ascending position order. docs/algorithm.md has the long form.
+// Exact top-k of each row's window, in ascending position order. docs/algorithm.md has the long
+// form.
 //
 // A cluster takes a row, and the row's own length decides how many of its blocks work and how:
 //   1. Hold the scores in registers: the row itself if it fits, otherwise the candidates that pass
@@ -84,7 +85,7 @@ DEVICE Slice share_of(Slice row, int rank, int slots) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM)
-select_topk(const __grid_constant__ TopkArguments arguments) {
+    select_topk(const __grid_constant__ TopkArguments arguments) {
   const int row = cluster_id(), rank = cluster_rank();
   auto took = [&](Path path) {
     if (arguments.paths && threadIdx.x == 0 && rank == 0) arguments.paths[row] = path;
@@ -120,7 +121,6 @@ select_topk(const __grid_constant__ TopkArguments arguments) {
   const bool filtered = DSA_FILTERS && tiles > team.size;
   Slice slice;
   Candidates candidates{candidate_list, 0};
-  int lowest_key = -kInfinityKey;
   Tile tile;
   if (filtered) {
     const Sample sample(open, team.size);
@@ -128,9 +128,10 @@ select_topk(const __grid_constant__ TopkArguments arguments) {
     count_sample(sample);
     const PendingTile first = slice.fetch(0);  // arrives while the bound is chosen
     const Bound bound = choose_bound(sample, need, arguments.prefer_large);
-    lowest_key = bound.key;
+    if (threadIdx.x == 0) work.bound = bound;
     clear_bins();
-    candidates.end = filter(slice, first, bound, candidate_list, arguments.capacity);
+    __syncthreads();
+    candidates.end = filter(slice, first, candidate_list, arguments.capacity);
     if (candidates.end > arguments.capacity) {
       if (threadIdx.x == 0) work.bins[bin_at(0)] = kOverflow;
       candidates.end = 0;
@@ -138,6 +139,9 @@ select_topk(const __grid_constant__ TopkArguments arguments) {
     candidates.pad();
     __syncthreads();
     tile = candidates.load(0);
+    // Bins are finest near zero, so count from the bound. Rounding may tie scores, never swap them.
+    const float origin = isinf(work.bound.with_ties) ? 0.0f : work.bound.with_ties;
+    for_each_bit([&](int group, int i, unsigned) { tile.score[group][i] -= origin; });
   } else {
     slice = share_of(open, rank, kTile);
     tile = slice.load(0);
@@ -155,14 +159,18 @@ select_topk(const __grid_constant__ TopkArguments arguments) {
   // Settle it. Padding was counted as -inf, so only the radix passes can settle that bin.
   const bool finite = at.low > -kInfinityKey && at.high < kInfinityKey;
   if (LIKELY(finite && at.inside <= kMostRivals)) {
-    finish_by_ranking(team, tile, holds_scores, at, arguments.prefer_large, writer, column,
-                      [&](int slot) { return filtered ? candidates.position(slot) : slice.position(slot); });
+    finish_by_ranking(
+        team, tile, holds_scores, at, arguments.prefer_large, writer, column,
+        [&](int bit) {
+          return filtered ? candidate_list[slot_of_bit(bit)].score : tile.at_bit(bit);
+        },
+        [&](int slot) { return filtered ? candidates.position(slot) : slice.position(slot); });
     return took(filtered ? kFilteredRanked : kHeldRanked);
   }
   // Too few candidates end the search at or below the bin of -inf.
   const bool misled = filtered && (at.inside >= kOverflow || at.low <= -kInfinityKey);
   if (filtered && !misled) {
-    at.low = max(at.low, lowest_key);
+    at = {key_of(work.bound.with_ties), kNanKey, 0, need, 0, 0};
     finish_by_radix(team, candidates, at, arguments.prefer_large, writer, column);
     return took(kFilteredRadix);
   }

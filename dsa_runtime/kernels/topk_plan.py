@@ -21,7 +21,7 @@ class Form(NamedTuple):
 
     dtype: torch.dtype
     any_arguments: bool
-    """Takes int64 or strided index tensors, any page size and forced tokens."""
+    """Takes int64 index tensors, gaps between columns, any page size and forced tokens."""
 
 
 class Variant(NamedTuple):

@@ -9,7 +9,9 @@ constexpr int kLanesPerRival = 2;
 
 // Three instructions; `count += a > b` compiles to five.
 DEVICE void count_if_greater(int& count, Rival a, Rival b) {
-  asm("{ .reg .pred p; setp.gt.s64 p, %1, %2; @p add.s32 %0, %0, 1; }" : "+r"(count) : "l"(a), "l"(b));
+  asm("{ .reg .pred p; setp.gt.s64 p, %1, %2; @p add.s32 %0, %0, 1; }"
+      : "+r"(count)
+      : "l"(a), "l"(b));
 }
 
 DEVICE void clear_rivals() {
@@ -47,10 +49,11 @@ DEVICE void write_winners(const Numbering& winners, const RowWriter& writer, int
 }
 
 // The usual end: the bin holds few scores, of finite value, and each block holds one tile.
-template <typename PositionOf>
+// `tile` holds the values that were counted; `score_of_bit` gives the score behind one.
+template <typename ScoreOf, typename PositionOf>
 DEVICE void finish_by_ranking(Team team, const Tile& tile, bool holds_scores, Threshold at,
                               bool prefer_large, const RowWriter& writer, int column,
-                              PositionOf position_of) {
+                              ScoreOf score_of_bit, PositionOf position_of) {
   const int lane = lane_id(), warp = warp_id();
   const unsigned flip = prefer_large ? 0 : ~0u;
 
@@ -63,7 +66,7 @@ DEVICE void finish_by_ranking(Team team, const Tile& tile, bool holds_scores, Th
       rest ^= 1u << bit;
       const unsigned place = team.rank * kTile + slot_of_bit(bit);
       work.rivals[at.inside_before + atomicInc(&work.own_rival_count, kMostRivals)] =
-          Rival{key_of(tile.at_bit(bit))} << 32 | place ^ flip;
+          Rival{key_of(score_of_bit(bit))} << 32 | place ^ flip;
     }
   }
   const int warp_above = warp_sum(__popc(above));
@@ -108,7 +111,8 @@ DEVICE void finish_by_ranking(Team team, const Tile& tile, bool holds_scores, Th
         atomicAdd(&work.rivals_won_before, 1);
       } else if (slot < kTile) {
         const int owner = slot / kChunk;
-        atomicOr(&work.rivals_won[owner * 32 + (slot >> 2 & 31)], 1u << (slot >> 4 & 24 | slot & 3));
+        atomicOr(&work.rivals_won[owner * 32 + (slot >> 2 & 31)],
+                 1u << (slot >> 4 & 24 | slot & 3));
         atomicAdd(&work.warp_winners[owner], 1);
       }
     }
@@ -144,8 +148,10 @@ DEVICE void finish_by_radix(Team team, Source source, Threshold at, bool prefer_
     unsigned won = 0, tied = 0;
     for_each_bit([&](int group, int i, unsigned bit) {
       const int key = key_of(tile.score[group][i]);
-      if (key > at.high) won |= bit;
-      else if (key >= at.low) tied |= bit;
+      if (key > at.high)
+        won |= bit;
+      else if (key >= at.low)
+        tied |= bit;
     });
     Numbering ties(tied & tile.valid);
     ties.across_warps(turn);

@@ -22,16 +22,24 @@ struct alignas(16) Threshold {
   int above_before, inside_before;
 };
 
+// What a score must reach to pass the filter. The two differ by one key, to cut a plateau.
+struct alignas(16) Bound {
+  float with_ties;  // in chunks that touch positions from `ties_from` up to `ties_to`
+  float without_ties;
+  int ties_from, ties_to;
+};
+
 constexpr int kLargestTeam = 16;
 enum Message { kBandCounts, kBinCounts, kRivals, kMessageKinds };
 
 struct alignas(16) Workspace {
   int bins[kBins];
   Threshold threshold;
+  Bound bound;                // read for each tile, since the filter has no registers to spare
   Rival rivals[kMostRivals];  // the whole team's, padded with the lowest there is
 #if DSA_CLUSTERS
   int4 team_bins[kLargestTeam][kBandBins / 4];  // one band of each block
-  int team_bands[2][kLargestTeam][kBands];  // rounds take turns
+  int team_bands[2][kLargestTeam][kBands];      // rounds take turns
   unsigned long long mailboxes[kMessageKinds];
 #endif
   int warp_counts[kWarps];
