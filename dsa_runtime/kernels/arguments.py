@@ -20,7 +20,7 @@ def pack_indices(values: Tensor | None) -> bytes:
     if values is None:
         return _NO_INDICES
     size = values.element_size()
-    return _INDICES.pack(values.data_ptr(), values.stride(0) * size, size == 8)
+    return _INDICES.pack(values.data_ptr(), values.stride()[0] * size, size == 8)
 
 
 def pack_destination(out: Tensor, mapping: MappingFields) -> bytes:
@@ -32,7 +32,9 @@ def pack_destination(out: Tensor, mapping: MappingFields) -> bytes:
     tables, pages = table.shape
     shift = page_size.bit_length() - 1 if page_size.bit_count() == 1 else -1
     reach = min(pages * page_size, _INT32_MAX)
-    geometry = _PAGES.pack(table.stride(1) * table.element_size(), tables, reach, page_size, shift)
+    geometry = _PAGES.pack(
+        table.stride()[1] * table.element_size(), tables, reach, page_size, shift
+    )
     # An empty table has no address, which would read as no table. Any will do: none is read.
     packed_table = pack_indices(table if tables and pages else out)
     return head + packed_table + pack_indices(table_rows) + _NO_INDICES + geometry

@@ -3,17 +3,20 @@
 import enum
 import functools
 import struct
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.kernels.arguments import MappingFields, pack_destination, pack_indices
-from dsa_runtime.kernels.loader import describe_gpu
+from dsa_runtime.kernels.loader import Kernel, describe_gpu
 from dsa_runtime.kernels.topk_plan import Form, Plan, choose_plan
 
 _SCORES = struct.Struct("Pq")
 _TAIL = struct.Struct("P6i")
+# The whole of `TopkArguments` again: its seven tensors' addresses, and the bytes after each.
+_AROUND_ADDRESSES = struct.Struct("P16s P16s P16s P40s P8s P16s P48s")
 
 SelectionFields = tuple[
     Tensor, Tensor | None, int, Tensor | None, str | None, int, int, MappingFields
@@ -39,9 +42,38 @@ class TopkLauncher:
 
     def __call__(self, request: SelectionFields, out: Tensor, paths: Tensor | None = None) -> None:
         """Select into `out` on the current stream. int32 `paths` receives each row's `RowPath`."""
+        kernel, arguments, shape = self._prepare(request, out, paths)
+        kernel.launch(arguments, *shape)
+
+    def specialise(
+        self, like: SelectionFields, like_out: Tensor
+    ) -> Callable[[SelectionFields, Tensor], None]:
+        """A launcher for calls that differ from this one in their tensors' addresses alone."""
+        kernel, arguments, shape = self._prepare(like, like_out, None)
+        a, b, c, d, e, f, g = _AROUND_ADDRESSES.unpack(arguments)[1::2]
+
+        def launch(request: SelectionFields, out: Tensor) -> None:
+            scores, lengths, _, row_starts, _, _, _, (table, _, owners, offsets) = request
+            target = out.data_ptr()
+            packed = _AROUND_ADDRESSES.pack(
+                target, a,
+                0 if table is None else table.data_ptr() or target, b,  # as pack_destination does
+                0 if owners is None else owners.data_ptr(), c,
+                0 if offsets is None else offsets.data_ptr(), d,
+                scores.data_ptr(), e,
+                0 if lengths is None else lengths.data_ptr(), f,
+                0 if row_starts is None else row_starts.data_ptr(), g,
+            )  # fmt: skip
+            kernel.launch(packed, *shape)
+
+        return launch
+
+    def _prepare(
+        self, request: SelectionFields, out: Tensor, paths: Tensor | None
+    ) -> tuple[Kernel, bytes, tuple[int, int, int, int]]:
         scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping = request
         rows, cols = scores.shape
-        address, stride = scores.data_ptr(), scores.stride(0)
+        address, (stride, _) = scores.data_ptr(), scores.stride()
         # The kernel counts a row from the four-score boundary at or before its start.
         slots = cols + 3 if (address // scores.element_size() | stride) & 3 else cols
         kernel, threads, cluster, capacity, shared_bytes = self._plan(
@@ -55,7 +87,7 @@ class TopkLauncher:
             + pack_indices(row_starts)
             + _TAIL.pack(report, cols, k, keep_first, keep_last, tie_break == "large", capacity)
         )
-        kernel.launch(arguments, rows * cluster, threads, cluster, shared_bytes)
+        return kernel, arguments, (rows * cluster, threads, cluster, shared_bytes)
 
     def _choose_plan(
         self, device: int, dtype: torch.dtype, unusual: bool, rows: int, slots: int, k: int
@@ -70,7 +102,9 @@ def _is_unusual(request: SelectionFields, out: Tensor) -> bool:
     )
     if keep_first or keep_last or page_size & (page_size - 1):
         return True
-    for indices in (out, lengths, row_starts, table, owners, offsets):
-        if indices is not None and (indices.element_size() != 4 or indices.stride(-1) != 1):
+    if out.stride()[1] != 1 or (table is not None and table.stride()[1] != 1):
+        return True
+    for indices in (lengths, row_starts, table, owners, offsets):
+        if indices is not None and indices.element_size() != 4:
             return True
     return False

@@ -1,6 +1,7 @@
 """The interface that every backend implements, and what it declares about itself."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -68,6 +69,7 @@ class Backend(ABC):
     def __init__(self, config: RuntimeConfig) -> None:
         self.config = config
         self.capabilities = self.capabilities_with(config)
+        self._specialised: dict[Hashable, Callable[[Selection, Tensor], None]] = {}
 
     @classmethod
     def capabilities_with(cls, config: RuntimeConfig) -> Capabilities:
@@ -87,3 +89,7 @@ class Backend(ABC):
 
         The request has passed `check_selection` and has at least one row.
         """
+
+    def _specialise(self, request: Selection, out: Tensor) -> Callable[[Selection, Tensor], None]:
+        """`select` for GPU calls that differ from this one in their tensors' addresses alone."""
+        return self.select

@@ -1,5 +1,7 @@
 """Our own backend: the CUDA kernel on a GPU, vectorised torch on the CPU, the same bytes."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -32,3 +34,6 @@ class NativeBackend(Backend):
         else:
             select_positions(request, out)
             map_positions(out, request.mapping, self.config.kernels)
+
+    def _specialise(self, request: Selection, out: Tensor) -> Callable[[Selection, Tensor], None]:
+        return self._launch.specialise(request, out)

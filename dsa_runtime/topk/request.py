@@ -191,7 +191,7 @@ def _check_scores(scores: Tensor) -> int:
     rows, cols = scores.shape
     if cols > MAX_COLUMNS:
         raise ArgumentError(f"scores may have at most {MAX_COLUMNS} columns, got {cols}")
-    if scores.stride(1) != 1 and cols > 1 and rows > 0:
+    if scores.stride()[1] != 1 and cols > 1 and rows > 0:
         raise ArgumentError(
             f"scores must be contiguous in its last dimension, got strides {scores.stride()}; "
             "call .contiguous()"

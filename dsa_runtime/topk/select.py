@@ -16,6 +16,8 @@ from dsa_runtime.topk.request import (
     prepare_output,
 )
 
+_REMEMBERED_LAYOUTS = 1024
+
 
 def select_topk(
     scores: Tensor,
@@ -78,16 +80,48 @@ def select_topk(
 
 
 def run_selection(backend: Backend, request: Selection, out: Tensor | None = None) -> Tensor:
-    """Check `request` and `out`, and have `backend` select."""
-    check_selection(request)
-    scores = request.scores
-    rows = scores.shape[0]
-    out = prepare_output(out, rows, request.k, scores.device)
-    if rows:
-        if scores.is_cpu:
-            check_host_values(request)
-        backend.select(request, out)
+    """Check `request` and `out`, and have `backend` select.
+
+    An engine makes the same call in every layer. So on a GPU a layout that has passed the checks
+    is remembered with its launch, which halves the host's time.
+    """
+    scores, known = request.scores, backend._specialised
+    try:
+        layout = _layout(request, out) if scores.is_cuda else None
+        select = known.get(layout)
+    except (AttributeError, TypeError, RuntimeError):
+        layout = select = None  # the checks will name the argument
+    if select is None:
+        check_selection(request)
+        out = prepare_output(out, scores.shape[0], request.k, scores.device)
+        if out.shape[0] == 0:
+            return out
+        if layout is None:
+            select = backend.select
+            if scores.is_cpu:
+                check_host_values(request)
+        else:
+            if len(known) >= _REMEMBERED_LAYOUTS:
+                known.clear()
+            select = known[layout] = backend._specialise(request, out)
+    elif out is None:
+        out = torch.empty(scores.shape[0], request.k, dtype=torch.int32, device=scores.device)
+    select(request, out)
     return out
+
+
+def _layout(request: Selection, out: Tensor | None) -> tuple[object, ...]:
+    """All that the checks and a launch depend on, other than addresses."""
+    scores, lengths, k, row_starts, tie_break, first, last, mapping = request
+    table, page_size, table_rows, offsets = mapping
+    # 8.0 and True equal integers, and are refused.
+    types = (type(k), type(first), type(last), type(page_size))
+    layout: list[object] = [k, tie_break, first, last, page_size, types, scores.data_ptr() & 15]
+    for each in (scores, lengths, row_starts, table, table_rows, offsets, out):
+        layout.append(
+            None if each is None else (each.shape, each.stride(), each.dtype, each.device)
+        )
+    return tuple(layout)
 
 
 # The operators that a compiled graph holds. Eager calls go around them, because torch's

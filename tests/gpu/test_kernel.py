@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench.distributions import DISTRIBUTIONS
-from dsa_runtime import RuntimeConfig, select_topk
+from dsa_runtime import DSAError, RuntimeConfig, select_topk
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.kernels.topk import RowPath, TopkLauncher
 from dsa_runtime.reference import reference_topk
@@ -190,3 +190,20 @@ def test_no_allocation_and_no_wait_with_out():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+
+
+def test_a_repeated_layout_reads_its_own_tensors_and_is_still_checked():
+    for seed in range(3):
+        scores, lengths = noise(2, 9000, seed), ints(8000, 100 + seed)
+        table = torch.randperm(400, dtype=torch.int32).view(2, 200)
+        starts = ints(seed, 5)
+        assert_matches("cuda", scores, lengths, 64, row_starts=starts, offsets=ints(7, seed))
+        assert_matches("cuda", scores, lengths, 64, page_table=table, table_rows=ints(seed % 2, 1))
+    row = noise(1, 8196)
+    for shift in (0, 1):  # the second no longer fits one tile
+        assert_matches("cuda", row[:, shift : shift + 8192], None, 64)
+    scores, lengths = scores.cuda(), lengths.cuda()
+    select_topk(scores, lengths, 1)
+    for arguments in ((lengths, 1.0), (lengths, True), (lengths.cpu(), 1), (lengths.float(), 1)):
+        with pytest.raises(DSAError):
+            select_topk(scores, *arguments)
