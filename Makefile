@@ -5,6 +5,7 @@ TP ?= 4
 DP ?= 2
 WORKERS ?= 2
 
+COMMA := ,
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 # The major version of torch's CUDA; empty for a CPU build.
@@ -41,4 +42,4 @@ $(VENV)/.dev: $(VENV)/.runtime
 	$(PIP) --editable '.[dev$(if $(CUDA),,$(COMMA)compile)]'
 	touch $@
 
-COMMA := ,
+include tests/engines/engines.mk
