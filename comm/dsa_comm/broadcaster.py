@@ -1,6 +1,7 @@
 """`Broadcaster`: one group's collectives, over the right transport, with a watchdog."""
 
 import contextlib
+import json
 import math
 from types import TracebackType
 from typing import Any
@@ -81,6 +82,8 @@ class Broadcaster:
 
     def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
         """Overwrite `tensor`, of any dtype and strides, with that of group-local rank `src`."""
+        if not isinstance(tensor, Tensor):
+            raise SetupError(f"tensor must be a tensor, got {type(tensor).__name__}")
         if not 0 <= src < self.size:
             raise SetupError(f"src is a rank within the group, 0 to {self.size - 1}, got {src}")
         if self.size == 1 or not tensor.numel():
@@ -94,6 +97,8 @@ class Broadcaster:
 
     def all_gather(self, part: Tensor) -> Tensor:
         """Return `[size, *part.shape]`: every rank's `part`, which all have one shape."""
+        if not isinstance(part, Tensor):
+            raise SetupError(f"part must be a tensor, got {type(part).__name__}")
         if self.size == 1:
             return part.unsqueeze(0).clone()
         gathered = part.new_empty((self.size, *part.shape))
@@ -103,6 +108,10 @@ class Broadcaster:
 
     def exchange(self, message: Any) -> list[Any]:
         """Give a JSON value and get every rank's, in group order. Blocks the host."""
+        try:  # before the call is counted, or the others would seem to be behind
+            json.dumps(message)
+        except (TypeError, ValueError) as error:
+            raise SetupError(f"message must be a JSON value: {error}") from error
         if self.size == 1:
             return self._control.exchange(message, self._timeout)
         self.check_alive()
