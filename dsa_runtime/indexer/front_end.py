@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsa_runtime.errors import ConfigError
+from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.checkpoint import read_json, read_weights
 from dsa_runtime.indexer.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, resolve_device
 from dsa_runtime.indexer.layout import HEAD_SIZE
-from dsa_runtime.indexer.reuse import LayerReuse
+from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.indexer.rope import Rope
+from dsa_runtime.topk.request import check_integer
 
 _INTERLEAVED_ROPE = {"deepseek_v32": False, "glm_moe_dsa": True}
 
@@ -36,8 +37,7 @@ class IndexerFrontEnd(nn.Module):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
-        if not isinstance(config, Mapping):
-            raise ConfigError(f"config must be a dict, got {type(config).__name__}")
+        self.reuse = LayerReuse.from_config(config)
         if (model := config.get("model_type")) not in list(_INTERLEAVED_ROPE):
             raise ConfigError(f"model_type must be {' or '.join(_INTERLEAVED_ROPE)}, got {model!r}")
         if (size := _size(config, "index_head_dim")) != HEAD_SIZE:
@@ -45,7 +45,7 @@ class IndexerFrontEnd(nn.Module):
         if (rotated := _size(config, "qk_rope_head_dim")) % 2 or rotated > HEAD_SIZE:
             raise ConfigError(f"qk_rope_head_dim must be even and at most 128, got {rotated}")
         hidden, self.heads = _size(config, "hidden_size"), _size(config, "index_n_heads")
-        self.k, self.reuse = _size(config, "index_topk"), LayerReuse.from_config(config)
+        self.k = _size(config, "index_topk")
         self.wq_b = nn.Linear(_size(config, "q_lora_rank"), self.heads * HEAD_SIZE, bias=False)
         self.wk = nn.Linear(hidden, HEAD_SIZE, bias=False)
         self.k_norm = nn.LayerNorm(HEAD_SIZE, eps=1e-6)
@@ -67,9 +67,12 @@ class IndexerFrontEnd(nn.Module):
 
         The norm and the head weights stay float32, whatever `dtype` is.
         """
-        folder = Path(folder).expanduser()
+        check_integer("layer", layer, 0, MAX_LAYER)
+        if dtype not in FLOAT_DTYPES:
+            raise ArgumentError(f"dtype must be torch.bfloat16, float16 or float32, got {dtype!r}")
+        folder, device = Path(folder).expanduser(), resolve_device(device)
         config = read_json(folder / "config.json")
-        module = cls(config)
+        module = cls(config).float()  # whatever torch's default dtype is
         prefix = f"model.layers.{layer}.self_attn.indexer."
         weights = read_weights(folder, prefix, config)
         if not weights and module.reuse.reuses(layer):
@@ -77,13 +80,15 @@ class IndexerFrontEnd(nn.Module):
                 f"layer {layer} has no indexer: it reuses the selection of "
                 f"layer {module.reuse.source(layer)}"
             )
+        if not weights:
+            raise ConfigError(f"no safetensors file in {folder} holds {prefix}*")
         try:
             module.load_state_dict(weights)
         except RuntimeError as error:
             raise ConfigError(f"{prefix}* in {folder} does not fit its config: {error}") from error
         module.wq_b.to(dtype)
         module.wk.to(dtype)
-        return module.to(resolve_device(device)).requires_grad_(False)
+        return module.to(device).requires_grad_(False)
 
     def forward(self, hidden: Tensor, q_lora: Tensor, positions: Tensor) -> IndexerInputs:
         """From the attention block's input, its normed low-rank query, and token positions."""

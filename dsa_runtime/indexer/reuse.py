@@ -39,6 +39,11 @@ class LayerReuse:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "LayerReuse":
         """From the contents of a Hugging Face `config.json`."""
+        if not isinstance(config, Mapping):
+            raise ConfigError(
+                f"config must be a dict, such as a transformers config's to_dict(), "
+                f"got {type(config).__name__}"
+            )
         for key in ("indexer_types", "index_topk_pattern"):
             pattern = config.get(key)
             if isinstance(pattern, list | tuple):
@@ -46,7 +51,10 @@ class LayerReuse:
             if pattern is not None:
                 return cls(pattern=pattern)
         frequency, offset = config.get("index_topk_freq"), config.get("index_skip_topk_offset")
-        return cls(1 if frequency is None else frequency, 2 if offset is None else offset)
+        try:
+            return cls(1 if frequency is None else frequency, 2 if offset is None else offset)
+        except ConfigError as error:
+            raise ConfigError(f"index_topk_freq and index_skip_topk_offset: {error}") from None
 
     @property
     def shares(self) -> bool:

@@ -9,6 +9,16 @@ from torch import Tensor, nn
 
 from dsa_runtime.errors import ConfigError
 
+_NUMBERS = (
+    "factor",
+    "original_max_position_embeddings",
+    "beta_fast",
+    "beta_slow",
+    "attention_factor",
+    "mscale",
+    "mscale_all_dim",
+)
+
 
 class Rope(nn.Module):
     """Rotates the first `size` values of each vector. Every value stays in its place.
@@ -16,18 +26,18 @@ class Rope(nn.Module):
     A pair is two neighbours if `interleaved`, and otherwise values `size / 2` apart.
     """
 
-    _frequency_bits: Tensor
-
     def __init__(self, config: Mapping[str, Any], size: int, interleaved: bool) -> None:
         super().__init__()
         self.size, self.interleaved = size, interleaved
-        frequencies, self._gain = _frequencies(config, size)
-        # Kept as integers, so that casting the module to bfloat16 cannot round them.
-        self.register_buffer("_frequency_bits", frequencies.view(torch.int32), persistent=False)
+        # Not a buffer, which a cast to bfloat16 would round and `to_empty` would leave unset.
+        self._frequencies, self._gain = _frequencies(config, size)
 
     def forward(self, vectors: Tensor, positions: Tensor) -> Tensor:
         """`vectors` is `[tokens, heads, values]` and `positions` is `[tokens]`."""
-        angles = positions[:, None, None] * self._frequency_bits.view(torch.float32)
+        frequencies = self._frequencies.to(positions.device)
+        if not frequencies.is_meta:
+            self._frequencies = frequencies
+        angles = positions[:, None, None] * frequencies
         cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
         shape, axis = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
         x, y = vectors[..., : self.size].float().unflatten(-1, shape).unbind(axis)
@@ -37,14 +47,11 @@ class Rope(nn.Module):
 
 def _frequencies(config: Mapping[str, Any], size: int) -> tuple[Tensor, float]:
     """Each pair's radians a token, and the factor on the rotated values."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(given, Mapping):
-        raise ConfigError(f"the model's RoPE parameters must be an object, got {given!r}")
-    rope = {key: value for key, value in given.items() if value is not None}
+    rope = _parameters(config)
     base = rope.get("rope_theta", config.get("rope_theta"))
     if not isinstance(base, int | float) or not base > 1:
         raise ConfigError(f"the model's config must have a rope_theta above 1, got {base!r}")
-    pairs = torch.arange(size // 2, dtype=torch.float32)
+    pairs = torch.arange(size // 2, dtype=torch.float32, device="cpu")
     plain = 1 / base ** (2 * pairs / size)
     kind = rope.get("rope_type", rope.get("type", None if "factor" in rope else "default"))
     if kind == "default":
@@ -52,7 +59,7 @@ def _frequencies(config: Mapping[str, Any], size: int) -> tuple[Tensor, float]:
     if kind != "yarn":
         raise ConfigError(f"the model's rope_type must be 'default' or 'yarn', got {kind!r}")
     for key in ("factor", "original_max_position_embeddings"):
-        if not isinstance(rope.get(key), int | float) or not rope[key] > 0:
+        if not rope.get(key):
             raise ConfigError(f"the model's YaRN needs a positive {key}, got {rope.get(key)!r}")
 
     def pair_turning(turns: float) -> float:
@@ -68,6 +75,17 @@ def _frequencies(config: Mapping[str, Any], size: int) -> tuple[Tensor, float]:
     fast, slow = max(fast, 0), min(slow, size - 1)
     slowed = ((pairs - fast) / max(slow - fast, 1e-3)).clamp(0, 1)
     return torch.lerp(plain, plain / rope["factor"], slowed), _yarn_gain(rope)
+
+
+def _parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"the model's RoPE parameters must be an object, got {given!r}")
+    rope = {key: value for key, value in given.items() if value is not None}
+    for key in _NUMBERS:
+        if type(value := rope.get(key, 0)) not in (int, float) or not 0 <= value < math.inf:
+            raise ConfigError(f"the model's RoPE needs a positive number as {key}, got {value!r}")
+    return rope
 
 
 def _yarn_gain(rope: Mapping[str, Any]) -> float:

@@ -23,6 +23,7 @@ SIZES = {
 CONFIG = {"model_type": "deepseek_v32", "rope_theta": 10_000, **SIZES}
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
 PREFIX = "model.layers.3.self_attn.indexer."
+FP8_KEYS = {"wk.weight": torch.zeros(128, 160).to(FP8)}
 
 
 def random_weights():
@@ -83,8 +84,9 @@ class SeenByTopk(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_fp8_weights_load_from_the_one_shard_that_holds_them(tmp_path):
-    weights, scales = random_weights(), torch.tensor([[0.5, 4.0]])
+@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.float8_e8m0fnu])
+def test_fp8_weights_load_from_the_one_shard_that_holds_them(tmp_path, scale_dtype):
+    weights, scales = random_weights(), torch.tensor([[0.5, 4.0]]).to(scale_dtype)
     stored = (weights["wk.weight"] * 10).to(FP8)
     weights |= {"wk.weight": stored, "wk.weight_scale_inv": scales}
     write_checkpoint(tmp_path, CONFIG | {"index_topk_freq": 2}, weights)
@@ -119,8 +121,12 @@ def test_bfloat16_keeps_the_angles_of_late_positions(device):
         ({"rope_scaling": {"factor": 40}}, {}, "'default' or 'yarn', got None"),
         ({"indexer_rope_interleave": "false"}, {}, "must be true or false"),
         ({"rope_scaling": {"type": "yarn"}}, {}, "positive factor"),
+        ({"rope_scaling": {**YARN, "beta_fast": "32"}}, {}, "number as beta_fast, got '32'"),
+        ({"index_topk_freq": "4"}, {}, "index_topk_freq"),
+        ({"quantization_config": {"weight_block_size": 128}}, FP8_KEYS, "two positive integers"),
+        ({}, FP8_KEYS | {"wk.weight_scale_inv": torch.ones(1, 2).byte()}, "floating-point"),
         ({"index_n_heads": 32}, {}, "size mismatch for wq_b.weight"),
-        ({}, {"wk.weight": torch.zeros(128, 160).to(FP8)}, "wk.weight_scale_inv of shape"),
+        ({}, FP8_KEYS, "wk.weight_scale_inv of shape"),
     ],
 )
 def test_an_unusable_checkpoint_is_refused_with_the_cause(tmp_path, changes, weights, message):
@@ -129,3 +135,32 @@ def test_an_unusable_checkpoint_is_refused_with_the_cause(tmp_path, changes, wei
     write_checkpoint(tmp_path, CONFIG | changes, random_weights() | weights)
     with pytest.raises(DSAError, match=message):
         IndexerFrontEnd.from_checkpoint(tmp_path, 3)
+
+
+def test_a_wrong_argument_is_named(tmp_path):
+    write_checkpoint(tmp_path, CONFIG, random_weights())
+    with pytest.raises(DSAError, match=r"no safetensors file in .* holds model\.layers\.61\."):
+        IndexerFrontEnd.from_checkpoint(tmp_path, 61)
+    with pytest.raises(DSAError, match="dtype must be"):
+        IndexerFrontEnd.from_checkpoint(tmp_path, 3, dtype=FP8)
+    with pytest.raises(DSAError, match="config must be a dict"):
+        LayerReuse.from_config("config.json")
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": null}')
+    with pytest.raises(DSAError, match="must have a weight_map"):
+        IndexerFrontEnd.from_checkpoint(tmp_path, 3)
+
+
+def test_the_ways_that_engines_build_modules_change_no_result(tmp_path):
+    write_checkpoint(tmp_path, CONFIG, random_weights())
+    inputs = normal(0, 4, 160), normal(1, 4, 48), torch.arange(1000, 1004)
+    expected = IndexerFrontEnd.from_checkpoint(tmp_path, 3, dtype=torch.float32)(*inputs)
+    with torch.device("meta"):
+        late = IndexerFrontEnd(CONFIG)
+    late.to_empty(device="cpu").load_state_dict(random_weights())
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        loaded = IndexerFrontEnd.from_checkpoint(tmp_path, 3, dtype=torch.float32)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for module in (late, loaded):
+        assert all(map(torch.equal, module(*inputs), expected))
