@@ -1,7 +1,7 @@
 """`Indexer`: queries, weights and a key cache in; indices out, on every rank of a group."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -18,7 +18,13 @@ from dsa_runtime.indexer.selecting import Refuse, ScoreAndSelect
 from dsa_runtime.indexer.windows import Windows, check_windows
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import MAX_K, check_integer, prepare_output
+from dsa_runtime.topk.request import (
+    MAX_K,
+    Selection,
+    check_integer,
+    check_selection,
+    prepare_output,
+)
 
 _MAX_ROWS = 2**31 - 1
 
@@ -54,7 +60,8 @@ class Indexer:
             )
         if not isinstance(reuse, LayerReuse | None):
             raise ConfigError(f"reuse must be a LayerReuse or None, got {type(reuse).__name__}")
-        check_integer("k", k, 1, MAX_K)
+        no_scores = torch.empty(0, 0, dtype=torch.float32, device="cpu")
+        check_selection(Selection(no_scores, None, k, None, tie_break, keep_first, keep_last))
         check_integer("memory_budget", memory_budget, 1, 2**62)
         self.runtime, self.k, self.reuse = runtime, k, reuse or LayerReuse()
         self._chunks = Chunks(_scorer(scorer, runtime), memory_budget, runtime.config.kernels)
@@ -79,7 +86,7 @@ class Indexer:
     ) -> Tensor:
         """The best `k` tokens of each row's window. A collective, unless it reuses or replays.
 
-        On a GPU it never waits for the device, and can be captured in a CUDA graph.
+        On a GPU it never waits for the device and can be captured, unless it replays.
 
         Args:
             queries: `[rows, heads, 128]` after RoPE, with 16, 32 or 64 heads. Floats are quantised
@@ -98,27 +105,31 @@ class Indexer:
             int32 `[rows, k]`, as from `select_topk`.
         """
         k = self.k if k is None else k
-        rows = _count_rows(rows, queries, windows, out)
         given = queries, weights, cache, windows
         if not (self.reuse.shares or self._recorder or self._replay):
             return self._compute(given, rows, k, slots, out, phase)
         if layer is None:
             raise ArgumentError("pass layer: this indexer reuses, records or replays by layer")
         check_integer("layer", layer, 0, MAX_LAYER)
-        check_integer("k", k, 1, MAX_K)
+        device = self.runtime.device
         if self._replay is not None or self.reuse.reuses(layer):
-            out = prepare_output(out, rows, k, self.runtime.device)
+            rows = _count_rows(rows, queries, windows, out)
+            check_integer("k", k, 1, MAX_K)
+            out = prepare_output(out, rows, k, device)
+            if slots or (self._replay is not None and windows is not None):
+                check_windows(windows, rows, device, None)  # before a replay moves on
             out.copy_(self._recall(layer, rows, k, windows))
         else:
             self._kept = None
             out = self._compute(given, rows, k, False, out, phase)
             if self.reuse.is_reused(layer):
                 self._kept = layer, out.clone()
-        mapping = check_windows(windows, rows, out.device, None).mapping if slots else None
+            if slots:
+                check_windows(windows, len(out), device, None)
         if self._recorder is not None:
             self._recorder.record(layer, out)
-        if mapping is not None:
-            map_positions(out, mapping, self.runtime.config.kernels)
+        if slots and windows is not None:
+            map_positions(out, windows.mapping, self.runtime.config.kernels)
         return out
 
     def scores(
@@ -161,13 +172,19 @@ class Indexer:
     def _compute(
         self,
         given: tuple[Tensor | None, Tensor | None, PagedKeyCache | None, Windows | None],
-        rows: int,
+        rows: int | None,
         k: int,
         slots: bool,
         out: Tensor | None,
         phase: str | None,
     ) -> Tensor:
         runtime, device = self.runtime, self.runtime.device
+        try:
+            rows = _count_rows(rows, given[0], given[3], out)
+        except ArgumentError:
+            with suppress(ArgumentError):  # it cannot tell the shape either, and tells the group
+                runtime.select(None, None, k, rows=rows)
+            raise
         own = runtime.own_rows(rows)
         scores = lengths = None
         backend: ScoreAndSelect | None = None
@@ -190,10 +207,7 @@ class Indexer:
 
     def _recall(self, layer: int, rows: int, k: int, windows: Windows | None) -> Tensor:
         if self._replay is not None:
-            if windows is None:
-                return self._replay.next(layer, rows, k)
-            lengths = check_windows(windows, rows, self.runtime.device, None).lengths
-            return self._replay.next(layer, rows, k, lengths)
+            return self._replay.next(layer, rows, k, None if windows is None else windows.lengths)
         source = self.reuse.source(layer)
         if self._kept is None or self._kept[0] != source:
             raise ArgumentError(

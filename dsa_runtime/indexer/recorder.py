@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.indexer.checks import check_tensor, resolve_device
+from dsa_runtime.indexer.checks import INDEX_DTYPES, check_tensor, resolve_device
 from dsa_runtime.indexer.recording import Recording, RecordingError
 from dsa_runtime.indexer.reuse import MAX_LAYER
 from dsa_runtime.topk.request import MAX_K, check_integer
@@ -33,8 +33,9 @@ class Recorder:
 
     def record(self, layer: int, positions: Tensor) -> None:
         """Append int32 `[rows, k]` token positions, not cache slots, to a layer."""
-        check_integer("layer", layer, 0, self.layers - 1)
-        check_tensor("positions", positions, (torch.int32,), ["rows", self.k], self.device)
+        check_integer("layer", layer, 0, MAX_LAYER)
+        check_tensor("positions", positions, (torch.int32,), ["rows", "k"], self.device)
+        _check_sizes("recorder", self, layer, positions.shape[1])
         count, rows = self._counts[layer], len(positions)
         if count.is_cpu:
             self._check_room(int(count) + rows)
@@ -42,16 +43,23 @@ class Recorder:
         self._rows[:, layer].index_copy_(0, places, positions)
         count += rows
 
-    def take(self) -> Recording:
-        """Wait for the current stream, return what is recorded, on the CPU, and start again."""
+    def take(self, *, partial: bool = False) -> Recording:
+        """Wait for the current stream, return what is recorded, on the CPU, and start again.
+
+        Args:
+            partial: after an overflow or an unfinished step, return the tokens that every layer
+                holds and drop the rest, instead of raising `RecordingError`.
+        """
         counts = self._counts.tolist()
-        self._check_room(max(counts))
-        if min(counts) != max(counts):
-            raise RecordingError(
-                f"layer {counts.index(max(counts))} has recorded {max(counts)} tokens but layer "
-                f"{counts.index(min(counts))} has {min(counts)}; finish the step, or clear()"
-            )
-        recording = Recording(self._rows[: counts[0]].to("cpu", copy=True))
+        least, most = min(counts), max(counts)
+        if not partial:
+            self._check_room(most)
+            if least != most:
+                raise RecordingError(
+                    f"layer {counts.index(most)} has recorded {most} tokens but layer "
+                    f"{counts.index(least)} has {least}; finish the step, or take(partial=True)"
+                )
+        recording = Recording(self._rows[: min(least, self.tokens)].to("cpu", copy=True))
         self.clear()
         return recording
 
@@ -63,7 +71,7 @@ class Recorder:
         if tokens > self.tokens:
             raise RecordingError(
                 f"the recorder has room for {self.tokens} tokens, not {tokens}; "
-                "make it larger, or take() more often"
+                "make it larger or take() more often; take(partial=True) returns those that fit"
             )
 
 
@@ -81,16 +89,13 @@ class Replay:
     def next(self, layer: int, rows: int, k: int, lengths: Tensor | None = None) -> Tensor:
         """A view of the layer's next `[rows, k]` positions.
 
-        With `lengths` on the CPU, refuse rows that cannot have come from windows of those lengths.
+        With `lengths`, wait for the device and refuse rows that cannot have come from such windows.
         """
         check_integer("layer", layer, 0, MAX_LAYER)
         check_integer("rows", rows, 0, _MAX_TOKENS)
         if self._indices.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RecordingError("a graph would repeat the same tokens; replay outside the capture")
-        if layer >= self.layers:
-            raise RecordingError(f"the recording has {self.layers} layers, so no layer {layer}")
-        if k != self.k:
-            raise RecordingError(f"the recording has k={self.k}, but this run has k={k}")
+        _check_sizes("recording", self, layer, k)
         first = self._next[layer]
         if first + rows > self.tokens:
             raise RecordingError(
@@ -98,7 +103,8 @@ class Replay:
                 f"after {first}; seek() to replay tokens again"
             )
         positions = self._indices[first : first + rows, layer]
-        if lengths is not None and lengths.is_cpu and positions.is_cpu:
+        if lengths is not None:
+            check_tensor("lengths", lengths, INDEX_DTYPES, [rows], self.device)
             _check_fit(positions, lengths, layer, first)
         self._next[layer] += rows
         return positions
@@ -107,6 +113,13 @@ class Replay:
         """Make every layer go on from `token`."""
         check_integer("token", token, 0, self.tokens)
         self._next = [token] * self.layers
+
+
+def _check_sizes(name: str, tape: Recorder | Replay, layer: int, k: int) -> None:
+    if layer >= tape.layers:
+        raise RecordingError(f"the {name} has {tape.layers} layers, so no layer {layer}")
+    if k != tape.k:
+        raise RecordingError(f"the {name} has k={tape.k}, but this run has k={k}")
 
 
 def _check_fit(positions: Tensor, lengths: Tensor, layer: int, first: int) -> None:

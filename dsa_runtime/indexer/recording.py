@@ -34,6 +34,8 @@ class Recording:
         indices = self.indices.cpu().contiguous()
         metadata = {"format": _FORMAT, "version": _VERSION, "crc32": _checksum(indices)}
         try:
+            if target.exists() and not target.is_file():
+                raise OSError("it is there already, and is not a regular file")
             with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
                 partial = Path(folder, "recording")
                 partial.touch()
@@ -57,8 +59,10 @@ class Recording:
         k: int | None = None,
     ) -> "Recording":
         """Read a file onto the CPU. Refuse it if it is damaged, or differs from a size given."""
+        source = Path(path).expanduser()
         try:
-            with safetensors.safe_open(Path(path).expanduser(), framework="pt") as file:
+            source.open("rb").close()  # safetensors misnames these failures
+            with safetensors.safe_open(source, framework="pt") as file:
                 metadata = file.metadata() or {}
                 _check_format(path, metadata)
                 indices = file.get_tensor(_TENSOR).clone()  # not a view of a file that may change

@@ -5,7 +5,15 @@ from unittest import mock
 import pytest
 import torch
 
-from dsa_runtime import DSAError, Indexer, PagedKeyCache, PeerError, RuntimeConfig, TopKRuntime
+from dsa_runtime import (
+    DSAError,
+    Indexer,
+    LayerReuse,
+    PagedKeyCache,
+    PeerError,
+    RuntimeConfig,
+    TopKRuntime,
+)
 from dsa_runtime.indexer.scorer import NativeScorer
 from dsa_runtime.reference import reference_topk
 from tests.distributed.ranks import run_ranks
@@ -67,7 +75,16 @@ def _failing_leader(rank, sync):
         else:
             with pytest.raises(PeerError, match="no room"):
                 indexer.select(*batch)
-        return torch.equal(indexer.select(*batch), expected)
+        same = torch.equal(indexer.select(*batch), expected)
+    config = RuntimeConfig(tp=2, sync=sync, device="cpu", timeout=20, check_calls=True)
+    with TopKRuntime(config) as runtime:
+        # A rank that cannot tell the result's shape still answers the others.
+        indexer = Indexer(runtime, 40, reuse=LayerReuse(pattern="FS"))
+        with pytest.raises(DSAError, match="rows"):
+            indexer.select(*([None] * 4 if rank else batch), layer=0)
+        with pytest.raises(DSAError, match="k must be"):
+            indexer.select(*batch, k=0 if rank else 40, layer=0)
+        return same and torch.equal(indexer.select(*batch, layer=0), expected)
 
 
 @pytest.mark.parametrize("sync", ["broadcast", "sharded"])

@@ -1,10 +1,19 @@
+import contextlib
 import os
 
 import pytest
 import safetensors.torch
 import torch
 
-from dsa_runtime import LayerReuse, PagedKeyCache, Recorder, Recording, RecordingError, Replay
+from dsa_runtime import (
+    DSAError,
+    LayerReuse,
+    PagedKeyCache,
+    Recorder,
+    Recording,
+    RecordingError,
+    Replay,
+)
 from tests.indexer.cases import filled_cache, make_indexer, normal, queries_and_weights
 
 INDICES = torch.arange(24, dtype=torch.int32).view(4, 2, 3)
@@ -52,6 +61,25 @@ def test_a_recorder_reports_overflow_and_unfinished_steps(device):
         overflow()
 
 
+def test_the_whole_tokens_outlive_an_overflow_or_an_unfinished_step(device):
+    recorder, indices = Recorder(3, 2, 3, device), INDICES.to(device)
+    recorder.record(0, indices[:3, 0])
+    recorder.record(1, indices[:2, 1])
+    assert torch.equal(recorder.take(partial=True).indices, INDICES[:2])
+    for layer in range(2):
+        recorder.record(layer, indices[:3, layer])
+        with contextlib.suppress(RecordingError):  # the CPU refuses at once
+            recorder.record(layer, indices[3:, layer])
+    assert torch.equal(recorder.take(partial=True).indices, INDICES[:3])
+
+
+def test_a_recorder_of_other_sizes_is_named():
+    with pytest.raises(RecordingError, match="the recorder has k=4, but this run has k=3"):
+        Recorder(5, 2, 4).record(0, INDICES[:, 0])
+    with pytest.raises(RecordingError, match="the recorder has 2 layers, so no layer 2"):
+        Recorder(5, 2, 3).record(2, INDICES[:, 0])
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -61,13 +89,15 @@ def test_a_recorder_reports_overflow_and_unfinished_steps(device):
         ({}, "token 3 of layer 0 has 3 positions up to 20, but its window has 20 tokens"),
     ],
 )
-def test_a_replay_that_does_not_match_the_run_is_refused(call, message):
-    indexer, windows = make_indexer("cpu", k=3), filled_cache([20], "cpu").windows({0: 4})
-    with (
-        indexer.replaying(Replay(Recording(INDICES))),
-        pytest.raises(RecordingError, match=message),
-    ):
-        indexer.select(None, None, None, **{"windows": windows, "layer": 0, **call})
+def test_a_replay_that_does_not_match_the_run_is_refused(device, call, message):
+    indexer, windows = make_indexer(device, k=3), filled_cache([20], device).windows({0: 4})
+    with indexer.replaying(Replay(Recording(INDICES), device)):
+        with pytest.raises(RecordingError, match=message):
+            indexer.select(None, None, None, **{"windows": windows, "layer": 0, **call})
+        with pytest.raises(DSAError, match="windows must be a Windows"):
+            indexer.select(None, None, None, None, rows=2, layer=0, slots=True)
+        first = indexer.select(None, None, None, None, rows=4, layer=0)  # nothing was used up
+    assert torch.equal(first.cpu(), INDICES[:, 0])
 
 
 def test_a_file_cut_anywhere_or_changed_is_refused(tmp_path):
@@ -92,6 +122,15 @@ def test_a_file_cut_anywhere_or_changed_is_refused(tmp_path):
         Recording.load(path, layers=61)
     with pytest.raises(RecordingError, match="cannot read"):
         Recording.load(tmp_path / "absent")
+    with pytest.raises(RecordingError, match="Is a directory"):
+        Recording.load(tmp_path)
+
+
+def test_saving_replaces_only_a_regular_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(RecordingError, match="not a regular file"):
+        Recording(INDICES).save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
