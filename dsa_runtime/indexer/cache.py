@@ -1,6 +1,5 @@
 """`PagedKeyCache`: one layer's FP8 keys, in the engines' page layout."""
 
-import math
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -50,8 +49,10 @@ class PagedKeyCache:
     ) -> None:
         check_integer("pages", pages, 1, _MAX_PAGES)
         self._configure(hadamard, scale_format, page_size, kernels)
-        self.data = torch.empty(pages, PAGE_BYTES, dtype=torch.uint8, device=resolve_device(device))
-        """uint8 `[pages, 8448]`. Bytes that no key was stored in hold anything."""
+        device = resolve_device(device)
+        with torch.inference_mode(False):  # so that it can be written in any mode
+            self.data = torch.empty(pages, PAGE_BYTES, dtype=torch.uint8, device=device)
+            """uint8 `[pages, 8448]`. Bytes that no key was stored in hold anything."""
         self._own_book: PageBook | None = PageBook(pages)
 
     @classmethod
@@ -223,7 +224,8 @@ def _as_pages(tensor: Tensor) -> Tensor:
     shape = tensor.shape if isinstance(tensor, Tensor) else ()
     check_tensor("the cache", tensor, (torch.uint8, FP8), shape, None)
     resolve_device(tensor.device)
-    if len(shape) < 2 or math.prod(shape[1:]) != PAGE_BYTES or not 0 < shape[0] <= _MAX_PAGES:
+    page = [size for size in shape[1:] if size != 1]
+    if page not in ([PAGE_BYTES], [PAGE_TOKENS, HEAD_SIZE + 4]) or not 0 < shape[0] <= _MAX_PAGES:
         raise ArgumentError(
             f"the cache must have shape [pages, {PAGE_BYTES}] or [pages, 64, 132], for a page size "
             f"of {PAGE_TOKENS} tokens, got {list(shape)}"

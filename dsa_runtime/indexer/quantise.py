@@ -13,6 +13,7 @@ from dsa_runtime.kernels.quantise import launch_quantise_queries, launch_store_k
 SCALE_FORMATS = ("float32", "ue8m0")
 _FP8_MAX = 448.0
 _SMALLEST_AMAX = 1e-4
+_BLOCK_VECTORS = 4096  # the CPU quantises this many queries at once: 2 MB of float32
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,12 @@ def quantise_queries(
     if queries.is_cuda:
         launch_quantise_queries(queries, weights.float(), *into, how.flags, config)
         return
-    values, scales = quantise(queries, how)
-    into[0].copy_(values)
-    torch.mul(weights.detach().float(), scales, out=into[1])
+    step = _BLOCK_VECTORS // queries.shape[1]
+    for first in range(0, len(queries), step):
+        rows = slice(first, first + step)
+        values, scales = quantise(queries[rows], how)
+        into[0][rows] = values
+        torch.mul(weights[rows].detach().float(), scales, out=into[1][rows])
 
 
 def _rotate(values: Tensor) -> Tensor:

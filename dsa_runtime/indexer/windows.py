@@ -35,7 +35,13 @@ class Windows(NamedTuple):
     """No length is greater. It sizes the scratch. None: all that `page_table` covers."""
 
     @classmethod
-    def speculative(cls, page_table: Tensor, sequence_lengths: Tensor, rows_each: int) -> "Windows":
+    def speculative(
+        cls,
+        page_table: Tensor,
+        sequence_lengths: Tensor,
+        rows_each: int,
+        max_length: int | None = None,
+    ) -> "Windows":
         """The causal windows of the last `rows_each` tokens of every sequence.
 
         `sequence_lengths` counts those tokens too. It is not read on the host.
@@ -45,7 +51,8 @@ class Windows(NamedTuple):
         count, device = len(sequence_lengths), sequence_lengths.device
         back = torch.arange(1 - rows_each, 1, dtype=torch.int32, device=device)
         owners = torch.arange(count * rows_each, dtype=torch.int32, device=device) // rows_each
-        return cls(page_table, (sequence_lengths[:, None] + back).clamp_(min=0).flatten(), owners)
+        lengths = (sequence_lengths[:, None] + back).clamp_(min=0).flatten()
+        return cls(page_table, lengths, owners, max_length)
 
     @property
     def width(self) -> int:
@@ -62,7 +69,7 @@ class Windows(NamedTuple):
         """The windows of some rows, as views."""
         table, lengths, owners, longest = self
         if owners is None:
-            return Windows(table[rows], lengths[rows], None, longest)
+            return Windows(table[: len(lengths)][rows], lengths[rows], None, longest)
         return Windows(table, lengths[rows], owners[rows], longest)
 
 

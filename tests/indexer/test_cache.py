@@ -126,6 +126,13 @@ def test_one_layer_of_a_larger_tensor_is_wrapped_in_place(device):
     assert not layers.view(torch.uint8)[:, 0].any()
 
 
+def test_a_cache_made_in_inference_mode_is_written_outside_it():
+    with torch.inference_mode():
+        cache = PagedKeyCache(1)
+    cache.append(0, normal(0, 3, 128))
+    assert torch.equal(stored_keys(cache, 0)[1], quantise(normal(0, 3, 128), Quantisation())[1])
+
+
 def pages(*shape):
     return torch.zeros(shape, dtype=torch.uint8)
 
@@ -138,6 +145,7 @@ def pages(*shape):
         (lambda c: PagedKeyCache(4, "gpu"), "device must be cpu, cuda or cuda:N"),
         (lambda c: PagedKeyCache(0), "pages must be from 1"),
         (lambda c: c.wrap(pages(4, 16, 132)), "page size of 64 tokens, got [4, 16, 132]"),
+        (lambda c: c.wrap(pages(2, 4, 16, 132)), "page size of 64 tokens, got [2, 4, 16, 132]"),
         (lambda c: c.wrap(torch.zeros(4, 8448)), "got torch.float32"),
         (lambda c: c.wrap(pages(4, 64, 140)[..., :132]), "pages must be contiguous"),
         (lambda c: c.wrap(pages(4, 8452)[:, :8448]), "16-byte boundaries"),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dsa_runtime import DSAError, Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime, Windows
+from dsa_runtime.indexer.quantise import quantise
 from dsa_runtime.indexer.scorer import NativeScorer
 from dsa_runtime.reference import reference_topk
 from tests.indexer.cases import filled_cache, make_indexer, normal, queries_and_weights
@@ -62,6 +63,28 @@ def test_scratch_comes_in_few_sizes_as_requests_grow(scored):
     assert {scratch.untyped_storage().nbytes() for scratch in scored} == {200_000}
 
 
+class Allocations(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        self.sizes = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not result._is_view():
+            self.sizes.add(result.nbytes)
+        return result
+
+
+def test_the_cpu_never_widens_a_whole_chunk_of_queries():
+    indexer, cache = make_indexer("cpu", k=8), filled_cache([20], "cpu", hadamard=True)
+    queries, weights = queries_and_weights(0, 300, 64, "cpu")
+    windows = Windows(cache.windows({0: 1}).page_table.expand(300, -1), torch.full((300,), 20))
+    with Allocations() as made:
+        indices = indexer.select(queries, weights, cache, windows)
+    assert 2 * queries.nbytes not in made.sizes
+    values, scales = quantise(queries, cache.quantisation)
+    assert torch.equal(indices, indexer.select(values, weights * scales, cache, windows))
+
+
 def test_decode_selects_what_prefill_does_after_a_rejected_draft(device):
     indexer, keys = make_indexer(device, k=16), normal(0, 140, 128, device=device)
     queries, weights = queries_and_weights(1, 140, 32, device)
@@ -105,6 +128,12 @@ def test_a_speculative_row_before_the_sequence_starts_is_empty():
     windows = Windows.speculative(torch.zeros(2, 1, dtype=torch.int32), torch.tensor([9, 1]), 3)
     assert windows.lengths.tolist() == [7, 8, 9, 0, 0, 1]
     assert windows.table_rows.tolist() == [0, 0, 0, 1, 1, 1]
+    assert Windows.speculative(windows.page_table, torch.tensor([9, 1]), 3, 9).width == 9
+
+
+def test_rows_keep_their_sequences_in_a_table_with_spare_rows():
+    last = Windows(torch.arange(4)[:, None], torch.tensor([5, 6])).take(slice(-1, None))
+    assert (last.page_table.tolist(), last.lengths.tolist()) == ([[1]], [6])
 
 
 @pytest.mark.parametrize(
@@ -143,9 +172,15 @@ def test_a_wrong_argument_is_named(argument, spoil, message):
         ({"scorer": "deep_gemm"}, "needs a GPU"),
         ({"reuse": "FS"}, "reuse must be a LayerReuse"),
         ({"k": 0}, "k must be from 1 to 8192"),
-        ({"keep_last": 65}, "count within k"),
     ],
 )
 def test_a_wrong_setting_is_named(options, message):
     with pytest.raises(DSAError, match=message):
         make_indexer("cpu", **options).select(*ragged("cpu"))
+
+
+def test_wrong_rules_are_refused_at_start_up():
+    with pytest.raises(DSAError, match="count within k"):
+        make_indexer("cpu", keep_last=65)
+    with pytest.raises(DSAError, match="tie_break must be"):
+        make_indexer("cpu", tie_break="first")
