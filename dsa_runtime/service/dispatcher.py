@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import queue
 import threading
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from typing import Any
 from dsa_runtime.errors import GroupError
 from dsa_runtime.service.control import BROKEN, IDLE, REFUSED, RUN, SKIPPED, STOP, Channel, Message
 from dsa_runtime.service.jobs import Answer, Job, take_batch
-from dsa_runtime.service.metrics import Metrics
+from dsa_runtime.service.metrics import Metrics, labelled
 from dsa_runtime.service.protocol import OUTPUT
 from dsa_runtime.service.refusal import ServiceError, unavailable
 
@@ -20,9 +21,11 @@ HEARTBEAT_SECONDS = 0.5
 # An idle group that takes this long over a heartbeat is not ready, and new work avoids it.
 _LATE_SECONDS = 2.0
 # Waking a thread and being woken by it cost more than a small launch. So where rank 0 is a group
-# by itself, the event loop makes a launch if the last one of its kind took less than this.
-_QUICK_SECONDS = 0.002
+# by itself, the event loop makes a launch if the last one of its kind took less than these.
+_QUICK_SECONDS, _QUICK_SECONDS_A_JOB = 0.002, 0.0001
 _QUICK_KINDS = 1024
+
+_Outcomes = list[tuple[Job, Answer | ServiceError]]
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +42,7 @@ class Group:
 
 
 class Dispatcher:
-    """`run` has a thread to itself; the other methods belong to the event loop."""
+    """The event loop keeps the queue and forms batches; `run`, on a thread, launches them."""
 
     def __init__(
         self, group: Group, batch_rows: int, metrics: Metrics, loop: asyncio.AbstractEventLoop
@@ -54,9 +57,11 @@ class Dispatcher:
         self._loop = loop
         self._open: set[Job] = set()
         self._queue: deque[Job] = deque()
-        self._wake = threading.Condition(threading.Lock())
+        self._launching = False
+        """A batch is about to be formed, or is with the thread."""
+        self._mailbox: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
+        self._commanding = threading.Lock()
         self._stopping = False
-        self._thread_waits = False
         self._quick: set[Hashable] = set()
         self._in_flight: tuple[str, float] | None = None
         metrics.queued_requests.labels(group.index).set_function(lambda: len(self._open))
@@ -82,12 +87,8 @@ class Dispatcher:
             raise unavailable(self.fault or "the server is shutting down")
         job.future = self._loop.create_future()
         self._open.add(job)
-        with self._wake:
-            self._queue.append(job)
-            if not self._quick:
-                self._wake.notify()
-            elif len(self._queue) == 1:  # after the requests that arrived together with this one
-                self._loop.call_soon(self._launch_if_quick)
+        self._queue.append(job)
+        self._launch_soon()
         return job.future
 
     def fail(self, fault: str) -> None:
@@ -96,10 +97,9 @@ class Dispatcher:
         self._settle([(job, unavailable(fault)) for job in self._open])
 
     def stop(self) -> None:
-        """Have `run` stop the group's ranks and return, once the queue is empty."""
-        with self._wake:
-            self._stopping = True
-            self._wake.notify()
+        """Have `run` stop the group's ranks and return. No job may be open."""
+        self._stopping = True
+        self._mailbox.put(None)
 
     def run(self, local: Callable[[Message], Message]) -> None:
         """Dispatch until `stop` or a fault. `local` runs a command on rank 0 itself."""
@@ -107,12 +107,8 @@ class Dispatcher:
         try:
             self._exchange(Message(IDLE))
             self.warm = True
-            while (batch := self._next_batch()) is not None:
-                if batch:
-                    self._loop.call_soon_threadsafe(self._settle, self._timed_launch(batch))
-                    del batch  # an idle wait must not keep a request's memory
-                else:
-                    self._exchange(Message(IDLE))
+            while self._serve_mailbox():
+                pass
             self._exchange(Message(STOP))
         except Exception as error:
             self._note_fault(error)
@@ -122,43 +118,54 @@ class Dispatcher:
             _log.error("the dispatcher of group %d failed", self.group.index, exc_info=error)
         self.fault = self.fault or f"group {self.group.index} failed: {error}"
 
-    def _next_batch(self) -> list[Job] | None:
-        """What waits now, without waiting for more. Empty if a heartbeat is due; None to stop."""
-        with self._wake:
-            if not self._queue and not self._stopping:
-                self._thread_waits = True
-                self._wake.wait(HEARTBEAT_SECONDS)
-                self._thread_waits = False
-            if not self._queue:
-                return None if self._stopping else []
-            return take_batch(self._queue, self._batch_rows)
+    def _serve_mailbox(self) -> bool:
+        """On the thread: launch one batch, or send one heartbeat. False when it is time to stop."""
+        try:
+            batch = self._mailbox.get(timeout=HEARTBEAT_SECONDS)
+        except queue.Empty:
+            with self._commanding:
+                self._exchange(Message(IDLE))
+            return True
+        if batch is not None:
+            self._loop.call_soon_threadsafe(self._finish, self._timed_launch(batch))
+        return batch is not None
 
-    def _launch_if_quick(self) -> None:
-        with self._wake:  # keeps the thread waiting
-            if self._thread_waits and self._queue and self.fault is None:
-                batch = take_batch(self._queue, self._batch_rows)
-                if _kind(batch) not in self._quick:
-                    self._queue.extendleft(reversed(batch))
-                else:
-                    try:
-                        self._settle(self._timed_launch(batch))
-                    except Exception as error:
-                        self._note_fault(error)
-            if self._queue:
-                self._wake.notify()
+    def _launch_soon(self) -> None:
+        if self._queue and not self._launching and self.fault is None:
+            self._launching = True
+            # Requests that have arrived already are read first, and so share the launch.
+            self._loop.call_soon(self._launch_next)
 
-    def _timed_launch(self, batch: list[Job]) -> list[tuple[Job, Answer | ServiceError]]:
+    def _launch_next(self) -> None:
+        batch = take_batch(self._queue, self._batch_rows)
+        if _kind(batch) not in self._quick or not self._commanding.acquire(blocking=False):
+            self._mailbox.put(batch)
+            return
+        try:
+            self._finish(self._timed_launch(batch))
+        except Exception as error:
+            self._note_fault(error)
+        finally:
+            self._commanding.release()
+
+    def _finish(self, outcomes: _Outcomes) -> None:
+        self._settle(outcomes)
+        self._launching = False
+        self._launch_soon()
+
+    def _timed_launch(self, batch: list[Job]) -> _Outcomes:
         started = time.perf_counter()
         outcomes = self._launch(batch)
         if self.group.ranks == (0,) and batch[0].batch_key is not None:
             if len(self._quick) > _QUICK_KINDS:
                 self._quick.pop()
-            quick = time.perf_counter() - started < _QUICK_SECONDS
+            allowed = _QUICK_SECONDS + _QUICK_SECONDS_A_JOB * len(batch)
+            quick = time.perf_counter() - started < allowed
             answered = isinstance(outcomes[0][1], Answer)
             (self._quick.add if quick and answered else self._quick.discard)(_kind(batch))
         return outcomes
 
-    def _launch(self, batch: list[Job]) -> list[tuple[Job, Answer | ServiceError]]:
+    def _launch(self, batch: list[Job]) -> _Outcomes:
         first = batch[0]
         if all(job.abandoned() for job in batch):
             return [(job, ServiceError("the client has gone")) for job in batch]
@@ -177,7 +184,7 @@ class Dispatcher:
         agree = len({reply.fields.get("digest") for reply in replies}) == 1
         self._count(first.model, len(batch), replies[0].fields, agree)
         indices, row = replies[0].tensors[OUTPUT].numpy(), 0
-        outcomes: list[tuple[Job, Answer | ServiceError]] = []
+        outcomes: _Outcomes = []
         for job in batch:
             parameters: dict[str, Any] = {"group": self.group.index}
             if job.verify:
@@ -204,16 +211,16 @@ class Dispatcher:
         return replies
 
     def _count(self, model: str, requests: int, leader: dict[str, Any], agree: bool) -> None:
-        self._metrics.batch_size.labels(model).observe(requests)
+        labelled(self._metrics.batch_size, model).observe(requests)
         if leader["replayed"]:
-            self._metrics.graph_replays.labels(model).inc()
+            labelled(self._metrics.graph_replays, model).inc()
         if "transport" in leader:
-            self._metrics.broadcasts.labels(leader["transport"]).inc()
+            labelled(self._metrics.broadcasts, leader["transport"]).inc()
         if not agree:
             self._metrics.disagreements.inc()
             _log.error("the ranks of group %d hold different indices", self.group.index)
 
-    def _settle(self, outcomes: list[tuple[Job, Answer | ServiceError]]) -> None:
+    def _settle(self, outcomes: _Outcomes) -> None:
         for job, outcome in outcomes:
             self._open.discard(job)
             if job.future.done():

@@ -1,9 +1,18 @@
 """The service's Prometheus metrics."""
 
+import functools
+from typing import Any
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+@functools.cache
+def labelled(metric: Counter | Histogram, label: str) -> Any:
+    """`metric.labels(label)`, without its checks and its lock on every request."""
+    return metric.labels(label)
 
 
 class Metrics:

@@ -14,7 +14,7 @@ from dsa_runtime.service.body import PACE_BYTES, read_body
 from dsa_runtime.service.budget import Budget, Claim
 from dsa_runtime.service.config import MIB, ServiceConfig
 from dsa_runtime.service.document import parsed_bytes
-from dsa_runtime.service.metrics import Metrics
+from dsa_runtime.service.metrics import Metrics, labelled
 from dsa_runtime.service.model import BULKY_VALUES, Model, off_loop, working_bytes
 from dsa_runtime.service.protocol import JSON_LENGTH_HEADER, decode_request, encode_response
 from dsa_runtime.service.refusal import ServiceError, quoted, too_large, unavailable, unknown
@@ -50,8 +50,6 @@ class Routes:
         self._models = {model.signature.name: model for model in models}
         self._config = config
         self._metrics = metrics
-        self._requests = {name: metrics.requests.labels(name) for name in self._models}
-        self._latency = {name: metrics.latency.labels(name) for name in self._models}
         self._answering = answering
         self._budget = Budget(config.max_queued_mb * MIB)
         metrics.queued_bytes.set_function(lambda: self._budget.used)
@@ -153,7 +151,7 @@ class Routes:
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         model = self._model(request)
-        self._requests[model.signature.name].inc()
+        labelled(self._metrics.requests, model.signature.name).inc()
         if self.closed is not None:
             raise unavailable(self.closed)
         started = time.perf_counter()
@@ -171,7 +169,7 @@ class Routes:
                 response = await self._send(request, claim, *answer)
         finally:
             self.open_requests -= 1
-        self._latency[model.signature.name].observe(time.perf_counter() - started)
+        labelled(self._metrics.latency, model.signature.name).observe(time.perf_counter() - started)
         return response
 
     async def _answer(
