@@ -4,12 +4,15 @@ A row is named by its sequence and by how many keys it sees, so nothing here dep
 padding, on how a sequence is cut into calls, or on how often a layer is run again.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from dsa_runtime.indexer.recording import Recording, RecordingError
+
+_MARK_WIDTH = 8  # values of a token's embedding that tell it from other tokens
 
 
 class Rows:
@@ -52,14 +55,20 @@ class Tape:
     def __init__(self, layers: int, k: int) -> None:
         self._layers, self._k = layers, k
         self._parts: list[dict[int, list[tuple[Tensor, Tensor]]]] = []
+        self._first_layer: int | None = None
+        self._marks: defaultdict[int, list[list[float]]] = defaultdict(list)
 
-    def write(self, layer: int, rows: Rows, columns: Tensor) -> None:
+    def write(self, layer: int, rows: Rows, columns: Tensor, inputs: Tensor) -> None:
+        """Keep `columns`. `inputs` are the layer's, a row for each of `rows`."""
         self._parts = self._parts or [{} for _ in range(rows.sequences)]
         if rows.sequences != len(self._parts):
             raise RecordingError(
                 f"the recording began with {len(self._parts)} sequences, but this call has "
                 f"{rows.sequences}; record one batch at a time"
             )
+        if self._first_layer in (None, layer):
+            self._first_layer = layer
+            self._check_continues(rows, inputs[:, :_MARK_WIDTH].float().cpu())
         positions = rows.to_positions(columns, self._k).cpu()
         for parts, (own, tokens) in zip(self._parts, rows.by_sequence(), strict=True):
             if len(own):
@@ -78,6 +87,29 @@ class Tape:
                     indices[tokens[tokens < count], layer] = positions[tokens < count]
             recordings.append(Recording(indices))
         return recordings
+
+    def _check_continues(self, rows: Rows, marks: Tensor) -> None:
+        """A sequence may take back its last tokens, as a draft does, or be run again whole."""
+        for sequence, (own, tokens) in enumerate(rows.by_sequence()):
+            if not len(own):
+                continue
+            seen, first, new = self._marks[sequence], int(tokens[0]), marks[own]
+            if first > len(seen):
+                raise RecordingError(
+                    f"sequence {sequence} goes on at token {first}, but {len(seen)} are recorded; "
+                    "fill its cache inside the record block"
+                )
+            if first == 0 and seen and not _starts_with(new, torch.tensor(seen).to(new)):
+                raise RecordingError(
+                    f"row {sequence} now holds another sequence than the one recorded; "
+                    "record one batch at a time, and no beam search"
+                )
+            seen[first:] = new.tolist()
+
+
+def _starts_with(marks: Tensor, start: Tensor) -> bool:
+    """Up to rounding, which on a GPU depends on the batch's shape."""
+    return len(marks) >= len(start) and marks[: len(start)].allclose(start, 0.02, 1e-4, True)
 
 
 def replay(recordings: Sequence[Recording], layer: int, rows: Rows, columns: Tensor) -> Tensor:

@@ -7,17 +7,18 @@ does that. Only the `topk` that it calls on its scores is replaced.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.utils.module_tracker import ModuleTracker
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dsa_runtime.adapters import token_positions
+from dsa_runtime.adapters.indexer_call import IndexerCall
 from dsa_runtime.config import RuntimeConfig
-from dsa_runtime.errors import ArgumentError, UnavailableError
+from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.recording import Recording, RecordingError
 from dsa_runtime.rules import check_config
 from dsa_runtime.runtime import TopKRuntime
@@ -27,7 +28,6 @@ from dsa_runtime.topk.select import select_topk
 __all__ = ["Attachment", "attach"]
 
 _INDEXERS = ("DeepseekV32Indexer", "GlmMoeDsaIndexer", "HYV4Indexer", "AXK2Indexer")
-_MASK_POSITION = 3
 
 
 def attach(
@@ -41,7 +41,10 @@ def attach(
             takes it. Attaching and every forward pass are then collectives. None: no other rank.
         config: None: the defaults and the environment.
     """
-    return Attachment(model, group, config or RuntimeConfig.from_environment())
+    config = RuntimeConfig.from_environment() if config is None else config
+    if not isinstance(config, RuntimeConfig):
+        raise ConfigError(f"config must be a RuntimeConfig, got {type(config).__name__}")
+    return Attachment(model, group, config)
 
 
 class Attachment:
@@ -50,17 +53,24 @@ class Attachment:
     def __init__(self, model: nn.Module, group: Any, config: RuntimeConfig) -> None:
         indexers = _find_indexers(model)
         self._layers, self._k = indexers[0].config.num_hidden_layers, indexers[0].index_topk
+        device = next(indexers[0].parameters()).device
+        if config.device not in ("auto", device.type, str(device)):
+            raise ConfigError(
+                f"device is {config.device!r}, but the model is on {device}; "
+                "move the model first, or use 'auto'"
+            )
+        config = dataclasses.replace(config, topk=self._k, device=str(device))
         self._config, self._runtime = config, None
         self._tape: token_positions.Tape | None = None
+        self._guarded_caches: list[Any] = []
         self._replayed: Sequence[Recording] | None = None
-        self._cleanup = contextlib.ExitStack()
-        device = next(indexers[0].parameters()).device
+        self._replayed_by_pass = WeakIdKeyDictionary()
+        self._cleanup, self._autograd = contextlib.ExitStack(), ModuleTracker()
         if group is None:
-            check_config(config, device_type=device.type)
+            check_config(config)
             self._backends = create_backends(config, device)
         else:
-            placed = dataclasses.replace(config, device=str(device))
-            self._runtime = self._cleanup.enter_context(TopKRuntime(placed, group))
+            self._runtime = self._cleanup.enter_context(TopKRuntime(config, group))
         self._attached = True
         for indexer in indexers:
             self._cleanup.callback(_restore, indexer, vars(indexer).get("forward"))
@@ -75,8 +85,8 @@ class Attachment:
     def record(self) -> Iterator[list[Recording]]:
         """Record one batch. When the block ends, the list holds a `Recording` for each sequence.
 
-        Positions count a sequence's own tokens, without padding. Beam search, which moves
-        sequences between rows, cannot be recorded.
+        Positions count a sequence's own tokens, without padding. Beam search, a second batch and
+        a cache that was filled before the block raise `RecordingError`.
         """
         self._check_idle(self._tape, "record")
         recordings: list[Recording] = []
@@ -85,16 +95,18 @@ class Attachment:
             yield recordings
         finally:
             self._tape = None
+            while self._guarded_caches:
+                del self._guarded_caches.pop().reorder_cache
         recordings += tape.recordings()
 
     @contextlib.contextmanager
-    def replay(self, recordings: Sequence[Recording]) -> Iterator[None]:
+    def replay(self, recordings: Iterable[Recording]) -> Iterator[None]:
         """Attend to the recorded tokens: one recording for each sequence of the batch, in order.
 
-        With gradient checkpointing, call `backward` inside the block too.
+        Checkpointed layers replay again in `backward`, after the block too, until `detach`.
         """
         self._check_idle(self._replayed, "replay")
-        recordings = [recordings] if isinstance(recordings, Recording) else list(recordings)
+        recordings = list(recordings) if isinstance(recordings, Iterable) else [recordings]
         for index, recording in enumerate(recordings):
             if not isinstance(recording, Recording):
                 raise ArgumentError(f"replay takes Recordings, got {type(recording).__name__}")
@@ -121,48 +133,50 @@ class Attachment:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
         return self
 
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("an attached model cannot be pickled; detach it, or save its weights")
+
     def _check_idle(self, running: object, action: str) -> None:
         if not self._attached:
             raise ArgumentError(f"cannot {action}: the model is detached; call attach again")
         if running is not None:
             raise ArgumentError(f"cannot {action} inside another {action} block")
 
-    def _columns(self, layer: int, mask: Any, scores: Tensor, k: int) -> Tensor:
+    def _columns(self, call: IndexerCall, scores: Tensor, k: int) -> Tensor:
         """`[batch, queries, k]` columns of masked scores: the visible ones first, ascending."""
         flat, phase = scores.flatten(0, 1), "decode" if scores.shape[1] == 1 else "prefill"
+        # A short batch asks for all of its keys, and a backend may have no k but the model's.
+        asked = max(k, self._k) if k == flat.shape[1] else k
         if self._runtime is None:
-            chosen = select_topk(flat, None, k, None, self._config.tie_break, self._backends[phase])
+            tie_break = self._config.tie_break
+            chosen = select_topk(flat, None, asked, None, tie_break, self._backends[phase])
         else:
-            chosen = self._runtime.select(flat, None, k, phase=phase)
-        visible, columns = _visible(mask, scores), chosen.long()
+            chosen = self._runtime.select(flat, None, asked, phase=phase)
+        visible, columns = call.visible(scores), chosen[:, :k].long()
         hidden = ~visible.flatten(0, 1).gather(1, columns)
         columns = columns.gather(1, hidden.byte().argsort(dim=1, stable=True))
-        if self._replayed is not None or self._tape is not None:
+        replayed = self._recordings_for(call)
+        if replayed is not None or self._tape is not None:
             rows = token_positions.Rows(visible)
-            if self._replayed is not None:
-                columns = token_positions.replay(self._replayed, layer, rows, columns)
+            if replayed is not None:
+                columns = token_positions.replay(replayed, call.layer, rows, columns)
             if self._tape is not None:
-                self._tape.write(layer, rows, columns)
+                self._tape.write(call.layer, rows, columns, call.inputs())
+                self._guard(call.cache())
         return columns.view(*scores.shape[:2], k)
 
+    def _recordings_for(self, call: IndexerCall) -> Sequence[Recording] | None:
+        """A checkpointed layer runs again in `backward`, and must attend as it did before."""
+        if not self._autograd.is_bw:
+            self._replayed_by_pass[call.forward_pass()] = self._replayed
+        found: Sequence[Recording] | None
+        found = self._replayed_by_pass.get(call.forward_pass(), self._replayed)
+        return found
 
-class _OurTopk(TorchFunctionMode):
-    """While it is entered, on this thread, `topk` along the keys of 3-D scores is `choose`."""
-
-    def __init__(self, choose: Callable[[Tensor, int], Tensor]) -> None:
-        super().__init__()
-        self._choose, self.calls = choose, 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (torch.topk, Tensor.topk):
-            call = dict(zip(("input", "k", "dim", "largest"), args, strict=False)) | kwargs
-            scores = call["input"]
-            if scores.dim() == 3 and call.get("dim", -1) in (-1, 2) and call.get("largest", True):
-                self.calls += 1
-                columns = self._choose(scores, call["k"])
-                return torch.return_types.topk((scores.gather(2, columns), columns))
-        return func(*args, **kwargs)
+    def _guard(self, cache: Any) -> None:
+        if cache is not None and "reorder_cache" not in vars(cache):
+            cache.reorder_cache = functools.partial(_reorder, self, cache.reorder_cache)
+            self._guarded_caches.append(cache)
 
 
 def _forward(
@@ -170,24 +184,16 @@ def _forward(
 ) -> Any:
     if not attachment._attached:  # a copy of a model that has since been detached
         return forward(*args, **kwargs)
-    mask = args[_MASK_POSITION] if len(args) > _MASK_POSITION else kwargs.get("attention_mask")
-    with _OurTopk(functools.partial(attachment._columns, layer, mask)) as ours:
-        indices = forward(*args, **kwargs)
-    if ours.calls != 1:
-        raise UnavailableError(
-            f"layer {layer}'s indexer called topk {ours.calls} times, not once, so we cannot "
-            "select for it; use transformers 5.17 to 5.27, without hub kernels"
-        )
-    return indices
+    call = IndexerCall(layer, args, kwargs)
+    return call.run(forward, functools.partial(attachment._columns, call))
 
 
-def _visible(mask: Any, scores: Tensor) -> Tensor:
-    """Early releases pass a dense mask, boolean or additive. Later ones just leave -inf."""
-    if not isinstance(mask, Tensor) or mask.dim() != 3:
-        return scores != -torch.inf
-    if mask.dtype != torch.bool:
-        mask = mask > torch.finfo(mask.dtype).min / 2
-    return mask.expand(scores.shape)  # type: ignore[no-any-return]
+def _reorder(attachment: Attachment, reorder: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if attachment._tape is None:  # a copy of a cache that has outlived the recording
+        return reorder(*args, **kwargs)
+    raise RecordingError(
+        "beam search moves sequences between rows, so it cannot be recorded; use num_beams=1"
+    )
 
 
 def _find_indexers(model: nn.Module) -> list[Any]:

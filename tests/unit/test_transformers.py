@@ -2,12 +2,22 @@
 
 import contextlib
 import copy
+import pickle
 
 import pytest
 import torch
 
-from dsa_runtime import DSAError, Recording, RecordingError
+from dsa_runtime import (
+    Capabilities,
+    DSAError,
+    Recording,
+    RecordingError,
+    RuntimeConfig,
+    register_backend,
+    select_topk,
+)
 from dsa_runtime.adapters.transformers import attach
+from dsa_runtime.topk import registry
 from tests.distributed.engine import engine_group
 from tests.distributed.ranks import run_ranks
 from tests.selection_checks import seeded
@@ -189,6 +199,103 @@ def test_a_recording_of_something_else_is_refused():
                 model(ids.repeat(2, 1))
     with pytest.raises(DSAError, match="detached"), ours.record():
         pass
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_beam_search_generates_but_is_not_recorded(use_cache):
+    model, options = build(), {"num_beams": 2, "use_cache": use_cache}
+    stock = generate(model, **options)
+    with attach(model) as ours:
+        with pytest.raises(RecordingError, match="beam search"), ours.record():
+            generate(model, **options)
+        assert torch.equal(generate(model, **options), stock)
+
+
+def cache_of(output):
+    name = "cache" if "cache" in output else "past_key_values"
+    return {name: output[name]}
+
+
+@torch.no_grad()
+def test_a_recording_that_would_lose_tokens_is_refused():
+    model, (longest, short, middle) = build(), (each[None] for each in prompts())
+    with attach(model) as ours:
+        for first, second in [(short, middle), (longest, longest[:, :10])]:
+            with ours.record():
+                model(first)
+                with pytest.raises(RecordingError, match="row 0 now holds another sequence"):
+                    model(second)
+        with ours.record():
+            filled = cache_of(model(longest[:, :10]))
+            (twin,) = copy.deepcopy(filled).values()
+        twin.reorder_cache(torch.tensor([0]))
+        assert not any("reorder_cache" in vars(each) for each in filled.values())
+        with pytest.raises(RecordingError, match="at token 10, but 0 are recorded"), ours.record():
+            model(longest[:, 10:], **filled)
+
+
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 4}])
+def test_drafts_and_chunks_record_what_one_pass_selects(options):
+    model, ids = build(), prompts()[0].repeat(1, 2)
+    with attach(model) as ours:
+        with ours.record() as generated:
+            ids = model.generate(ids, max_new_tokens=NEW, do_sample=False, **options)
+        with ours.record() as whole:
+            model(ids)
+    assert torch.equal(generated[0].indices[: ids.shape[1] - 1], whole[0].indices[:-1])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers_replay_in_a_backward_after_the_block(reentrant):
+    model, batches = build().train(), [each[None] for each in prompts()[::2]]
+
+    def loss(ids):
+        return model(ids, labels=ids, use_cache=False).loss
+
+    def gradient(recordings):
+        model.zero_grad()
+        total = loss(batches[0])
+        for ids, recorded in zip(batches, recordings, strict=True):
+            with ours.replay(recorded):
+                total = total + loss(ids)
+        total.backward()
+        return model.model.layers[0].self_attn.q_b_proj.weight.grad
+
+    with attach(model) as ours:
+        recordings = []
+        for ids in batches:
+            with ours.record() as recorded:
+                loss(ids)
+            recordings.append(recorded)
+        scramble_indexers(model, 1)
+        expected = gradient(recordings)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        torch.testing.assert_close(gradient(recordings), expected)
+
+
+def test_a_backend_needs_the_models_k_and_no_other(monkeypatch):
+    monkeypatch.setattr(registry, "_BACKENDS", dict(registry._BACKENDS))
+    register_backend("fits", select_topk, Capabilities(k=range(K, K + 1)))
+    register_backend("misfits", select_topk, Capabilities(k=range(1, K)))
+    model, short = build(), prompts()[1][None]
+    stock = model(short).logits
+    with attach(model, config=RuntimeConfig(backend="fits")):
+        assert torch.equal(model(short).logits, stock)
+    with pytest.raises(DSAError, match="only a k of 1 to 7, got 8"):
+        attach(model, config=RuntimeConfig(decode_backend="misfits"))
+
+
+def test_mistakes_are_named():
+    model = build()
+    with pytest.raises(DSAError, match="must be a RuntimeConfig, got dict"):
+        attach(model, config={"backend": "torch"})
+    with pytest.raises(DSAError, match="device is 'cuda', but the model is on cpu"):
+        attach(model, config=RuntimeConfig(device="cuda"))
+    with attach(model) as ours:
+        with pytest.raises(DSAError, match="got NoneType"), ours.replay(None):
+            pass
+        with pytest.raises(DSAError, match="cannot be pickled; detach"):
+            pickle.dumps(model)
 
 
 def test_a_model_that_we_cannot_select_for_is_refused():
