@@ -7,11 +7,14 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.spelling import canonical, not_among
+from dsa_runtime.spelling import canonical, name_of, not_among
 
 PHASES = ("prefill", "decode", "speculative")
 SYNC_MODES = ("broadcast", "sharded", "replicated")
+DEVICES = ("auto", "cpu", "cuda", "cuda:N")
 
 _TRUE, _FALSE = ("true", "1", "yes", "y", "on"), ("false", "0", "no", "n", "off")
 _BOOLEANS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
@@ -93,8 +96,9 @@ class RuntimeConfig:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            if isinstance(value := getattr(self, setting.name), str):
-                name = canonical(value)
+            value = getattr(self, setting.name)
+            name = str(value) if isinstance(value, torch.device) else name_of(value)
+            if name is not None:
                 unset = setting.default is None and name in ("", "none")
                 object.__setattr__(self, setting.name, None if unset else name)
 

@@ -12,8 +12,8 @@ import torch
 from dsa_comm import SetupError, Topology
 from dsa_comm.topology import name_ranks
 from dsa_comm.transports.choice import TRANSPORTS
-from dsa_runtime.config import PHASES, SYNC_MODES, KernelConfig, RuntimeConfig, refusal
-from dsa_runtime.errors import UnavailableError
+from dsa_runtime.config import DEVICES, PHASES, SYNC_MODES, KernelConfig, RuntimeConfig, refusal
+from dsa_runtime.errors import ConfigError, UnavailableError
 from dsa_runtime.spelling import not_among
 from dsa_runtime.topk.base import Capabilities
 from dsa_runtime.topk.registry import backend_class, backend_names
@@ -50,7 +50,7 @@ def _names_are_known(start: _Start) -> Iterator[str]:
             yield not_among(setting, value, names)
     device = start.config.device
     if not (isinstance(device, str) and re.fullmatch("auto|cpu|cuda(:[0-9]+)?", device)):
-        yield not_among("device", device, ("auto", "cpu", "cuda", "cuda:N"))
+        yield not_among("device", device, DEVICES)
 
 
 def _values_are_in_range(start: _Start) -> Iterator[str]:
@@ -157,6 +157,15 @@ def check_config(
         for setting in ("flashinfer_deterministic", "flashinfer_tie_break"):
             if getattr(config, setting):
                 _log.warning("%s has no effect, since no backend is 'flashinfer'", setting)
+
+
+def check_values(config: object) -> None:
+    """Refuse misspelt and mistyped settings, where no runtime starts that would."""
+    if not isinstance(config, RuntimeConfig):
+        raise ConfigError(f"config must be a RuntimeConfig, got {type(config).__name__}")
+    start = _Start(config, None, False, {})
+    if problems := [*_names_are_known(start), *_values_are_in_range(start)]:
+        raise refusal(problems)
 
 
 def shared_settings(config: RuntimeConfig) -> dict[str, Any]:

@@ -2,11 +2,18 @@
 
 import difflib
 from collections.abc import Iterable
+from enum import Enum
 
 
 def canonical(name: str) -> str:
     """`SGL_Kernel` and `sgl-kernel` are one name."""
     return name.strip().lower().replace("_", "-")
+
+
+def name_of(value: object) -> str | None:
+    """The canonical name in a string or in an enum's member. None: `value` is no name."""
+    text = value.value if isinstance(value, Enum) else value
+    return canonical(text) if isinstance(text, str) else None
 
 
 def not_among(what: str, value: object, choices: Iterable[str]) -> str:

@@ -10,12 +10,18 @@ from torch import Tensor
 
 from dsa_runtime.config import RuntimeConfig, process_config
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.spelling import canonical, not_among
+from dsa_runtime.rules import check_values
+from dsa_runtime.spelling import name_of, not_among
+from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.registry import create_backend
 from dsa_runtime.topk.request import UNMAPPED, Mapping, Selection
 from dsa_runtime.topk.select import run_selection
 
-_backend = functools.lru_cache(maxsize=32)(create_backend)
+
+@functools.lru_cache(maxsize=32)
+def _checked_backend(name: str, config: RuntimeConfig) -> Backend:
+    check_values(config)
+    return create_backend(name, config)
 
 
 class TopkTransformMethod(IntEnum):
@@ -39,8 +45,8 @@ class DSATopKBackend(Enum):
     @classmethod
     def _missing_(cls, value: object) -> "DSATopKBackend":
         members = {member.value: member for member in cls}
-        if isinstance(value, str) and canonical(value) in members:
-            return members[canonical(value)]
+        if (name := name_of(value)) in members:
+            return members[name]
         raise ConfigError(not_among("the top-k backend", value, members))
 
     def is_native(self) -> bool:
@@ -65,7 +71,9 @@ class DSATopKBackend(Enum):
         config: RuntimeConfig | None = None,
     ) -> Tensor:
         """int32 `[rows, topk]` positions, counted from each window's start and padded with -1."""
-        return self._select(score, lengths, topk, row_starts, UNMAPPED, config or process_config())
+        backend = self._backend(config)
+        request = Selection(score, lengths, topk, row_starts, backend.config.tie_break)
+        return run_selection(backend, request)
 
     def topk_transform(
         self,
@@ -93,8 +101,8 @@ class DSATopKBackend(Enum):
             packed_extend_topk: trust `attn_metadata.token_to_batch_idx` in a context-parallel
                 shard too.
         """
-        config = config or process_config()
-        if force_unfused_topk or not config.fuse_topk:
+        backend = self._backend(config)
+        if force_unfused_topk or not backend.config.fuse_topk:
             mapping = UNMAPPED
         elif topk_transform_method == TopkTransformMethod.RAGGED:
             if topk_indices_offset is None:
@@ -114,19 +122,17 @@ class DSATopKBackend(Enum):
             raise ArgumentError(
                 f"topk_transform_method must be PAGED or RAGGED, got {topk_transform_method!r}"
             )
-        return self._select(logits, lengths, topk, row_starts, mapping, config)
+        tie_break = backend.config.tie_break
+        request = Selection(logits, lengths, topk, row_starts, tie_break, mapping=mapping)
+        return run_selection(backend, request)
 
-    def _select(
-        self,
-        scores: Tensor,
-        lengths: Tensor,
-        k: int,
-        row_starts: Tensor | None,
-        mapping: Mapping,
-        config: RuntimeConfig,
-    ) -> Tensor:
-        request = Selection(scores, lengths, k, row_starts, config.tie_break, mapping=mapping)
-        return run_selection(_backend(self.value, config), request)
+    def _backend(self, config: RuntimeConfig | None) -> Backend:
+        config = process_config() if config is None else config
+        try:
+            return _checked_backend(self.value, config)
+        except TypeError:  # it cannot be hashed, so something in it has the wrong type
+            check_values(config)
+            raise
 
 
 def _page_table(metadata: Any) -> tuple[Tensor, int]:

@@ -8,8 +8,26 @@ from torch import Tensor
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.topk.base import Backend, Capabilities
 from dsa_runtime.topk.library import LibraryBackend, Windows
+from dsa_runtime.topk.request import MAX_K, SCORE_DTYPES, TIE_BREAKS
 
 SelectFunction = Callable[..., Tensor]
+
+
+def check_declaration(declared: Capabilities) -> None:
+    """Refuse what would later give a puzzling error, or a promise that is not kept."""
+    if not isinstance(declared, Capabilities):
+        raise ArgumentError(f"capabilities must be a Capabilities, got {declared!r}")
+    choices = {"devices": ("cpu", "cuda"), "dtypes": SCORE_DTYPES, "tie_breaks": TIE_BREAKS}
+    for field, known in choices.items():
+        given = getattr(declared, field)
+        listed = isinstance(given, tuple | list) and (given or field == "tie_breaks")
+        if not listed or any(each not in known for each in given):
+            raise ArgumentError(f"{field} must be a tuple of some of {known}, got {given!r}")
+    k = declared.k
+    if not (isinstance(k, range) and k.step == 1 and 1 <= k.start < k.stop <= MAX_K + 1):
+        raise ArgumentError(f"k must be a range within range(1, {MAX_K + 1}), got {k!r}")
+    if declared.fused:
+        raise ArgumentError("a registered function is never fused, since mapping is done for it")
 
 
 def backend_around(label: str, select: SelectFunction, declared: Capabilities) -> type[Backend]:
@@ -25,8 +43,20 @@ def backend_around(label: str, select: SelectFunction, declared: Capabilities) -
             found = select(scores, lengths, k, windows.starts_or_zeros(), **options)
             is_tensor, shape = isinstance(found, Tensor), [len(scores), k]
             if is_tensor and list(found.shape) == shape and found.dtype in (torch.int, torch.long):
+                if found.is_cpu and lengths.is_cpu:  # on a GPU, looking would stall the stream
+                    _check_inside(label, found, lengths)
                 return found
             got = f"{found.dtype} {list(found.shape)}" if is_tensor else type(found).__name__
             raise ArgumentError(f"backend {label!r} must return int32 or int64 {shape}, got {got}")
 
     return CustomBackend
+
+
+def _check_inside(label: str, found: Tensor, lengths: Tensor) -> None:
+    outside = (found < -1) | (found >= lengths[:, None])
+    if outside.any():
+        row, column = outside.nonzero()[0].tolist()
+        raise ArgumentError(
+            f"backend {label!r} returned {int(found[row, column])} for row {row}, whose window has "
+            f"{int(lengths[row])} positions; count from the window's start, and pad with -1"
+        )

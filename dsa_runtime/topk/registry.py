@@ -1,14 +1,15 @@
 """Backends by name."""
 
 import re
+from typing import Any
 
 import torch
 
-from dsa_runtime.config import PHASES, RuntimeConfig, process_config
+from dsa_runtime.config import DEVICES, PHASES, RuntimeConfig, process_config
 from dsa_runtime.errors import ArgumentError, UnavailableError
-from dsa_runtime.spelling import canonical, not_among
+from dsa_runtime.spelling import canonical, name_of, not_among
 from dsa_runtime.topk.base import Backend, Capabilities
-from dsa_runtime.topk.custom import SelectFunction, backend_around
+from dsa_runtime.topk.custom import SelectFunction, backend_around, check_declaration
 from dsa_runtime.topk.flashinfer_topk import FlashInferBackend
 from dsa_runtime.topk.native import NativeBackend
 from dsa_runtime.topk.sgl_kernel_topk import SglKernelBackend
@@ -41,9 +42,9 @@ def register_backend(
         raise ArgumentError(
             f"select must be a function of (scores, lengths, k, row_starts), got {select!r}"
         )
-    if not isinstance(capabilities, Capabilities | None):
-        raise ArgumentError(f"capabilities must be a Capabilities, got {capabilities!r}")
-    _BACKENDS[name] = backend_around(name, select, capabilities or Capabilities())
+    declared = Capabilities() if capabilities is None else capabilities
+    check_declaration(declared)
+    _BACKENDS[name] = backend_around(name, select, declared)
 
 
 def available_backends(device: torch.device | str | None = None) -> dict[str, str | None]:
@@ -52,9 +53,14 @@ def available_backends(device: torch.device | str | None = None) -> dict[str, st
     `device` is by default the current GPU, or the CPU if there is none. This imports the optional
     libraries and, on a GPU, tries each once.
     """
-    if device in (None, "auto"):
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    return {name: _obstacle(name, torch.device(device or "cpu")) for name in _BACKENDS}
+    wanted: Any = name_of(device) or device
+    if wanted in (None, "auto"):
+        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        found = torch.device(wanted)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(not_among("device", device, DEVICES)) from error
+    return {name: _obstacle(name, found) for name in _BACKENDS}
 
 
 def backend_names() -> tuple[str, ...]:
@@ -62,9 +68,9 @@ def backend_names() -> tuple[str, ...]:
 
 
 def backend_class(name: str) -> type[Backend]:
-    if not isinstance(name, str) or canonical(name) not in _BACKENDS:
+    if (kind := _BACKENDS.get(name_of(name) or "")) is None:
         raise ArgumentError(not_among("backend", name, _BACKENDS))
-    return _BACKENDS[canonical(name)]
+    return kind
 
 
 def create_backend(name: str, config: RuntimeConfig) -> Backend:
@@ -101,6 +107,8 @@ def _obstacle(name: str, device: torch.device) -> str | None:
         reasons.append(kind.capabilities.lacks_device(device.type))
     elif device.type == "cuda" and not torch.cuda.is_available():
         reasons.append(f"torch {torch.__version__} sees no GPU")
+    elif device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        reasons.append(f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs")
     try:
         kind.load()
         if not reasons:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from dsa_comm.transports import cupy_nccl
 from dsa_runtime import DSAError, RuntimeConfig, __version__, available_backends
-from dsa_runtime.config import VARIABLES
+from dsa_runtime.config import VARIABLES, plugin_switched_on
 
 _OPTIONAL = (
     *("cupy-cuda12x", "cupy-cuda13x", "flashinfer-python", "sglang-kernel", "sgl-kernel"),
@@ -28,6 +28,7 @@ def main(argv: list[str]) -> int:
     try:
         config = RuntimeConfig.from_environment()
         settings = {name: str(getattr(config, name)) for name, _ in VARIABLES.values()}
+        settings["plug-ins"] = "on" if plugin_switched_on() else "off"
     except DSAError as error:
         settings = {"refused": str(error)}
     _print("settings from the environment", settings)

@@ -1,6 +1,7 @@
 """The torch backend, a user's own, and libraries that cannot be used."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -116,12 +117,29 @@ def test_bad_registrations_are_refused():
         (("", by_sorting), "name must be"),
         (("mine", None), "select must be a function"),
         (("mine", by_sorting, {"exact": True}), "must be a Capabilities"),
+        (("mine", by_sorting, Capabilities(k=2048)), "k must be a range"),
+        (("mine", by_sorting, Capabilities(k=(512, 2048))), "k must be a range"),
+        (("mine", by_sorting, Capabilities(k=range(2048))), "k must be a range"),
+        (("mine", by_sorting, Capabilities(devices="cuda")), "devices must be a tuple"),
+        (("mine", by_sorting, Capabilities(dtypes=())), "dtypes must be a tuple"),
+        (("mine", by_sorting, Capabilities(tie_breaks=("first",))), "tie_breaks must be"),
+        (("mine", by_sorting, Capabilities(fused=True)), "never fused"),
     ]:
         with pytest.raises(DSAError, match=message):
             register_backend(*arguments)
     register_backend("one-row", lambda scores, lengths, k, starts: ints(*range(k)))
     with pytest.raises(DSAError, match=r"must return int32 or int64 \[3, 2\], got .* \[2\]"):
         select_topk(noise(3, 4), None, 2, backend="one-row")
+    register_backend("no-window", lambda scores, lengths, k, starts: scores.topk(k).indices)
+    with pytest.raises(DSAError, match="returned 8 for row 0, whose window has 3 positions"):
+        select_topk(torch.arange(9.0)[None], ints(3), 2, backend="no-window")
+
+
+def test_the_device_to_try_is_spelt_like_a_setting():
+    assert available_backends("CPU") == available_backends(torch.device("cpu"))
+    assert available_backends("cuda:99")["torch"] is not None
+    with pytest.raises(DSAError, match="did you mean 'cuda'"):
+        available_backends("cdua")
 
 
 @pytest.mark.parametrize(
@@ -193,9 +211,10 @@ def test_doctor_gives_a_reason_for_whatever_is_unusable(capsys, monkeypatch):
     assert {"native usable", "torch usable", "process-group (gloo) usable"} <= set(lines)
     assert any(line.startswith(f"torch {torch.__version__}") for line in lines)
     assert any(line.startswith("sgl-kernel not usable") and "pip install" in line for line in lines)
-    monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", "ye")
-    assert doctor.main([]) == 1
-    assert "did you mean 'yes'" in capsys.readouterr().out
+    for variable in ("DSA_RUNTIME_PLUGIN", "SGLANG_DSA_FUSE_TOPK"):
+        monkeypatch.setenv(variable, "ye")
+        assert doctor.main([]) == 1
+        assert re.search(f"{variable}.*did you mean 'yes'", capsys.readouterr().out)
 
 
 def test_the_docs_table_is_the_declaration():

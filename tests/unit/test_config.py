@@ -9,7 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from dsa_runtime import DSATopKBackend, RuntimeConfig, TopKRuntime, TopkTransformMethod, config
+from dsa_runtime import (
+    DSATopKBackend,
+    RuntimeConfig,
+    TopKRuntime,
+    TopkTransformMethod,
+    config,
+    select_topk,
+)
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.flags import FLAGS, add_runtime_arguments, runtime_config
 from tests.selection_checks import ints
@@ -55,6 +62,13 @@ def test_names_match_in_any_case_with_either_separator():
     )
     names = [found.backend_for(phase) for phase in (None, *config.PHASES)]
     assert names == ["sgl-kernel", "sgl-kernel", "sgl-kernel", "torch"]
+
+
+def test_enums_and_devices_stand_for_their_names():
+    found = RuntimeConfig(backend=DSATopKBackend.SGL_KERNEL, device=torch.device("cuda", 1))
+    assert found == RuntimeConfig(backend="sgl-kernel", device="cuda:1")
+    best_first = select_topk(torch.arange(3.0)[None], None, 2, backend=DSATopKBackend.TORCH)
+    assert best_first.tolist() == [[2, 1]]
 
 
 @pytest.mark.parametrize(

@@ -63,9 +63,11 @@ def test_names():
         ("decode-paged", {"attn_metadata": None}, "needs attn_metadata with real_page_table"),
         ("decode-paged", {"topk_transform_method": "paged"}, "must be PAGED or RAGGED"),
         ("some-requests-paged", {"batch_idx_list": [0, 1, 2]}, "3 entries, for 6 rows of 2"),
+        ("decode-paged", {"config": RuntimeConfig(fuse_topk="false")}, "must be True or False"),
+        ("decode-paged", {"config": {}}, "must be a RuntimeConfig, got dict"),
     ],
 )
-def test_what_a_mapping_lacks_is_named(name, change, message):
+def test_what_is_lacking_or_wrong_is_named(name, change, message):
     with pytest.raises(DSAError, match=message):
         transform(DSATopKBackend.NATIVE, step(name, K), **change)
 
