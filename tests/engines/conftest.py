@@ -1,8 +1,9 @@
+import importlib
 from collections import defaultdict
 
 import pytest
 
-from tests.engines.installed import advertise_entry_points, let_torchvision_import
+from tests.engines.installed import advertise_entry_points, let_torchvision_import, skip_without
 
 
 @pytest.fixture
@@ -15,7 +16,8 @@ def installed(tmp_path, monkeypatch):
 @pytest.fixture
 def sglang(installed, monkeypatch):
     """SGLang's top-k module, which is put back as it was afterwards."""
-    module = pytest.importorskip("sglang.srt.layers.attention.dsa.dsa_topk_backend")
+    skip_without("sglang")
+    module = importlib.import_module("sglang.srt.layers.attention.dsa.dsa_topk_backend")
     from sglang.srt import plugins
 
     monkeypatch.setattr(plugins, "_plugins_loaded", False)

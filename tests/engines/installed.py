@@ -3,9 +3,17 @@
 import configparser
 import functools
 import importlib.metadata
+import importlib.util
 from pathlib import Path
 
+import pytest
 import torch
+
+
+def skip_without(engine):
+    """An engine that is there but fails to import is a failure, where `importorskip` may skip."""
+    if importlib.util.find_spec(engine) is None:
+        pytest.skip(f"needs {engine}: make test-engines")
 
 
 def advertise_entry_points(folder):

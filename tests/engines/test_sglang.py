@@ -14,7 +14,7 @@ import torch.distributed as dist
 import dsa_runtime
 from tests.backend_checks import assert_same_sets
 from tests.distributed.ranks import run_ranks
-from tests.engines.installed import advertise_entry_points, let_torchvision_import
+from tests.engines.installed import advertise_entry_points, let_torchvision_import, skip_without
 from tests.sglang_steps import STEPS, step
 
 K = 40
@@ -135,6 +135,6 @@ def broadcast_in_sglang(rank, folder):
 
 @needs_dependencies
 def test_the_broadcast_is_ours_on_sglangs_group(tmp_path):
-    pytest.importorskip("sglang")
+    skip_without("sglang")
     found = run_ranks(3, broadcast_in_sglang, advertise_entry_points(tmp_path), seconds=280)
     assert found == [[[1], [3]], [[11], [13]], [[11], [13]]]

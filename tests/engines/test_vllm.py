@@ -6,6 +6,7 @@ import torch
 from dsa_runtime import DSAError
 from dsa_runtime.reference import reference_topk
 from tests.backend_checks import assert_same_sets, tie_free
+from tests.engines.installed import skip_without
 from tests.selection_checks import ints
 
 K = 40
@@ -14,7 +15,7 @@ K = 40
 @pytest.fixture
 def selector(installed, monkeypatch):
     """vLLM's selector with its own torch path. Its class is put back as it was afterwards."""
-    pytest.importorskip("vllm")
+    skip_without("vllm")
     from vllm import envs
     from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 
