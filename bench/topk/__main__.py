@@ -10,8 +10,8 @@ import torch
 from bench.topk.cases import all_cases
 from bench.topk.contenders import CONTENDERS, OURS
 from bench.topk.host_cost import measure_host_cost
-from bench.topk.measure import measure_case
-from bench.topk.report import Entry, draw_chart, markdown
+from bench.topk.measure import measure_case, time_again
+from bench.topk.report import draw_chart, markdown
 
 
 def main() -> int:
@@ -25,21 +25,23 @@ def main() -> int:
         parser.error("needs a CUDA device")
 
     names = list(dict.fromkeys([OURS, *options.peers]))
-    cases: list[Entry] = [
-        {"group": case.group, "name": case.name, "results": measure_case(case, names)}
-        for case in all_cases()
-        if case.group in options.groups
-    ]
+    measured = {
+        case: measure_case(case, names) for case in all_cases() if case.group in options.groups
+    }
+    host = measure_host_cost()
+    for case, results in measured.items():
+        time_again(case, results)
+    cases = [{"group": c.group, "name": c.name, "results": r} for c, r in measured.items()]
     device = torch.cuda.get_device_name()
     run = {"version": 1, "device": device, "torch": torch.__version__, "cases": cases}
-    run["host"] = measure_host_cost()
+    run["host"] = host
 
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "topk.json").write_text(json.dumps(run, indent=1), encoding="utf-8")
     (options.output / "topk.md").write_text(tables := markdown(run), encoding="utf-8")
     draw_chart(run, options.output / "topk.png")
     print(tables)
-    ours = [case["results"][OURS] for case in cases]
+    ours = [results[OURS] for results in measured.values()]
     return 0 if all(result.get("contract") and result["repeats"] for result in ours) else 1
 
 

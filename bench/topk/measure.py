@@ -37,6 +37,15 @@ def measure_case(case: Case, names: Iterable[str]) -> dict[str, dict[str, Any]]:
     return results
 
 
+def time_again(case: Case, results: dict[str, dict[str, Any]]) -> None:
+    """Keep each contender's better time: on a shared host, whole seconds can run slow."""
+    rotation = make_inputs(case)
+    for name, result in reversed(results.items()):
+        if "us" in result:
+            calls = [CONTENDERS[name](case, inputs) for inputs in rotation]
+            result["us"] = min(result["us"], round(replay_microseconds(calls), 2))
+
+
 def _expected(case: Case, inputs: Inputs, rows: Tensor) -> Tensor:
     """The reference, on the GPU. Every window holds at least k finite scores."""
     scores = inputs.scores[rows, : case.length].float() + 0.0

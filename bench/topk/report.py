@@ -18,8 +18,7 @@ def markdown(run: dict[str, Any]) -> str:
         chosen = [entry for entry in entries if entry["group"] == group]
         parts += [f"## Microseconds: {group}", _times(chosen)]
     parts += ["## Answers", _answers(entries)]
-    if run["host"]:
-        parts += ["## Host cost", _table(["", OURS], [[*pair] for pair in run["host"].items()])]
+    parts += ["## Host cost", _table(["", OURS], [[*pair] for pair in run["host"].items()])]
     return "\n\n".join(parts) + "\n"
 
 
