@@ -68,8 +68,8 @@ def topology_for(tp: int, dp: int, replicas: bool) -> Topology:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("placement").add_argument
-    add("--tp", type=int, help="tensor-parallel size, and the number of ranks (default 1)")
-    add("--dp", type=int, help="data-parallel groups (default 1)")
+    add("--tp", "--tp-size", type=int, help="tensor-parallel size, and number of ranks (default 1)")
+    add("--dp", "--dp-size", type=int, help="data-parallel groups (default 1)")
     add("--replicas", action="store_true", help="start tp * dp ranks: dp groups of tp each")
     add("--nnodes", type=int, default=1, help="machines; run the same command on each")
     add("--node-rank", type=int, default=0, help="this machine's number, from 0")
