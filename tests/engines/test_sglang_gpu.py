@@ -68,6 +68,7 @@ def broadcast_over_sglangs_pynccl(rank):
         indices.fill_(10 * replay + rank)
         graph.replay()
         seen.append(indices.unique().tolist())
+    torch.distributed.barrier()  # the sender never waits, and must not exit first
     (broadcaster,) = hooks._broadcasters.values()
     return seen, broadcaster.transport(capturing=True)
 
