@@ -27,7 +27,7 @@ def draw_chart(run: dict[str, Any], path: Path) -> None:
 
     entries = [entry for entry in run["cases"] if entry["group"] in _MAIN_GROUPS]
     repeating = _repeating_peers(run["cases"])
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
     axes = figure.subplots()
     for shift, label, peers, colour in (
         (-0.2, "against the fastest peer", None, "#1f6fb2"),
@@ -42,7 +42,7 @@ def draw_chart(run: dict[str, Any], path: Path) -> None:
     axes.set_ylabel("times as fast")
     axes.set_title(f"dsa-runtime top-k by rows x length, k = 2048, {run['device']}")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)
 
 
