@@ -1,6 +1,7 @@
 """Starts one rank of the service, and runs it to its end."""
 
 import contextlib
+import gc
 import json
 import logging
 import socket
@@ -65,6 +66,8 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
     ):
         if dist.is_initialized():
             dist.barrier()  # heartbeats start once every rank is warm
+        gc.collect()
+        gc.freeze()  # or every full collection would stall requests to walk all of torch's objects
         lifetime = Lifetime(timeout + _GRACE_SECONDS if dist.is_initialized() else None)
         worker = Worker(runtime, {"topk": topk, "indexer": indexer}, lifetime)
         if front is not None:

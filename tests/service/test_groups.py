@@ -6,8 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-import tritonclient.http as triton
-from tritonclient.utils import InferenceServerException
 
 from dsa_runtime.reference import reference_topk
 from tests.service.cases import selections
@@ -46,7 +44,7 @@ def test_idle_groups_take_turns(job):
 
 @pytest.mark.parametrize("binary", [True, False])
 @pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
-def test_tritonclient_gets_the_same_answers(job, binary, compression):
+def test_tritonclient_gets_the_same_answers(triton, job, binary, compression):
     scores, lengths = torch.randn(3, 500), torch.tensor([500, 3, 77], dtype=torch.int32)
     inputs = [
         triton.InferInput("scores", [3, 500], "FP32").set_data_from_numpy(scores.numpy(), binary),
@@ -67,7 +65,7 @@ def test_tritonclient_gets_the_same_answers(job, binary, compression):
             assert result.get_response()["id"] == "r1"
 
 
-def test_tritonclient_reads_health_metadata_and_errors(job):
+def test_tritonclient_reads_health_metadata_and_errors(triton, job):
     with triton.InferenceServerClient(f"127.0.0.1:{job.port}") as client:
         assert client.is_server_live()
         assert client.is_server_ready()
@@ -75,7 +73,7 @@ def test_tritonclient_reads_health_metadata_and_errors(job):
         assert not client.is_model_ready("other")
         assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
         assert client.get_model_metadata("topk")["outputs"][0]["name"] == "indices"
-        with pytest.raises(InferenceServerException, match="needs the input 'scores'"):
+        with pytest.raises(triton.InferenceServerException, match="needs the input 'scores'"):
             client.infer("topk", [], parameters={"k": 1})
 
 

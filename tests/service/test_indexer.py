@@ -3,11 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
-import tritonclient.http as triton
 
 from dsa_runtime import ServiceError
 from tests.service.job import INDEXER, Job, wait_until
@@ -75,7 +73,8 @@ def test_a_long_step_is_cut_into_launches(job):
     assert job.metric("dsa_batch_size_count") - launches == 2
 
 
-def test_tritonclient_drives_a_sequence(job):
+def test_tritonclient_drives_a_sequence(triton, job):
+    ml_dtypes = pytest.importorskip("ml_dtypes")
     with triton.InferenceServerClient(f"127.0.0.1:{job.port}") as client:
         assert client.get_model_metadata("indexer")["inputs"][0]["name"] == "keys"
         groups = set()
