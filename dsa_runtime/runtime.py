@@ -21,6 +21,7 @@ from dsa_runtime.sync.startup import Startup
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
+    MAX_ROWS,
     UNMAPPED,
     Mapping,
     Selection,
@@ -81,7 +82,7 @@ class TopKRuntime:
 
     def own_rows(self, rows: int) -> slice:
         """The rows, of a batch of `rows`, whose scores this rank reads."""
-        check_integer("rows", rows, 0, 2**31 - 1)
+        check_integer("rows", rows, 0, MAX_ROWS)
         return self._mode.own_rows(rows)
 
     def select(

@@ -20,13 +20,12 @@ from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
     MAX_K,
+    MAX_ROWS,
     Selection,
     check_integer,
     check_selection,
     prepare_output,
 )
-
-_MAX_ROWS = 2**31 - 1
 
 
 class Indexer:
@@ -240,7 +239,7 @@ def _scorer(name: str, runtime: TopKRuntime) -> Scorer:
 
 def _count_rows(rows: int | None, queries: object, windows: object, out: object) -> int:
     if rows is not None:
-        check_integer("rows", rows, 0, _MAX_ROWS)
+        check_integer("rows", rows, 0, MAX_ROWS)
         return rows
     lengths = windows.lengths if isinstance(windows, Windows) else None
     for values, dimensions in ((lengths, 1), (queries, 3), (out, 2)):

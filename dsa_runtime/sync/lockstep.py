@@ -8,9 +8,7 @@ from dsa_comm import Broadcaster
 from dsa_comm.agreement import compare_calls
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.sync.errors import describe_error
-from dsa_runtime.topk.request import MAX_K, check_integer
-
-_MAX_ROWS = 2**31 - 1
+from dsa_runtime.topk.request import MAX_K, MAX_ROWS, check_integer
 
 
 class Collective(Protocol):
@@ -24,7 +22,7 @@ def result_shape(
 ) -> tuple[int, int]:
     """`(rows, k)` from whichever arguments tell it. A rank that knows this can always join."""
     if rows is not None:
-        check_integer("rows", rows, 0, _MAX_ROWS)
+        check_integer("rows", rows, 0, MAX_ROWS)
     elif isinstance(scores, Tensor) and len(shape := scores.shape) == 2:
         rows = shape[0]
     elif isinstance(lengths, Tensor) and lengths.dim() == 1:

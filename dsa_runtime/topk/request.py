@@ -10,6 +10,7 @@ from torch import Tensor
 from dsa_runtime.errors import ArgumentError
 
 MAX_K = 8192
+MAX_ROWS = 2**31 - 1
 MAX_COLUMNS = 1 << 24
 SCORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 TIE_BREAKS = ("small", "large")
