@@ -163,17 +163,8 @@ def read_selection(request: InferRequest) -> Selection:
     table = selection.mapping.page_table
     if table is not None and table.numel() == 0 and max(table.shape) > len(selection.scores):
         raise ServiceError(f"page_table has shape {list(table.shape)}, so it holds no page")
-    if not _plainly_inside(selection):
-        check_host_values(selection)
+    check_host_values(selection)
     return selection
-
-
-def _plainly_inside(selection: Selection) -> bool:
-    """Clears the usual request at a tenth of the full check's cost."""
-    if selection.row_starts is not None or not selection.mapping.is_identity:
-        return False
-    lengths = selection.lengths
-    return lengths is None or bool(lengths.numpy().max(initial=0) <= selection.scores.shape[1])
 
 
 def _read_scores(scores: Tensor) -> Tensor:

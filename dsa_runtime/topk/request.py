@@ -125,6 +125,9 @@ def check_host_values(request: Selection) -> None:
     """Refuse windows that leave their row or page table. For CPU tensors, where it is cheap."""
     # In NumPy, whose calls on a few numbers cost a fraction of torch's.
     rows, cols = request.scores.shape
+    plain = request.row_starts is None and request.mapping.is_identity
+    if plain and (request.lengths is None or request.lengths.numpy().max(initial=0) <= cols):
+        return  # the usual request, for which the longest window decides
     starts = np.zeros(rows, np.int64) if request.row_starts is None else _int64(request.row_starts)
     lengths = cols - starts if request.lengths is None else _int64(request.lengths)
     live = (lengths > 0) | (request.lengths is None)
