@@ -83,7 +83,7 @@ def run_selection(backend: Backend, request: Selection, out: Tensor | None = Non
     """Check `request` and `out`, and have `backend` select.
 
     An engine makes the same call in every layer. So on a GPU a layout that has passed the checks
-    is remembered with its launch, which halves the host's time.
+    is remembered with its launch, which saves about a third of the host's time.
     """
     scores, known = request.scores, backend._specialised
     try:
