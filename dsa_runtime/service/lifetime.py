@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import math
 import os
-import select
 import signal
 import sys
 import time
@@ -12,6 +11,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+_ENDING = (signal.SIGTERM, signal.SIGINT)
 _PR_SET_PDEATHSIG = 1
 _CLOCK_MONOTONIC = 1
 _SIGEV_SIGNAL = 0
@@ -53,11 +53,13 @@ class Lifetime:
         self.signalled = False
         """Set once the main thread has seen a signal, which it cannot inside a collective."""
         self._arrivals, notices = os.pipe()
+        self._arrived = False
+        os.set_blocking(self._arrivals, False)
         os.set_blocking(notices, False)
         signal.set_wakeup_fd(notices, warn_on_full_buffer=False)
         self._timer: ctypes.c_void_p | None = None
         self._extended = -math.inf
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in _ENDING:
             signal.signal(number, self._note_signal)
         if patience is not None and sys.platform == "linux":
             self._librt = ctypes.PyDLL("librt.so.1", use_errno=True)
@@ -72,9 +74,9 @@ class Lifetime:
 
     def signal_arrived(self) -> bool:
         """Like `signalled`, for another thread: true even while the main thread is held up."""
-        poll = select.poll()
-        poll.register(self._arrivals, select.POLLIN)
-        return bool(poll.poll(0))
+        with contextlib.suppress(BlockingIOError):  # a byte for each signal that has a handler
+            self._arrived |= any(number in _ENDING for number in os.read(self._arrivals, 256))
+        return self._arrived
 
     def extend(self) -> None:
         """Start the deadline, or start it again."""
