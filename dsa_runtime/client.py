@@ -16,7 +16,7 @@ from dsa_runtime.config import api_key_from_environment
 from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
 from dsa_runtime.service.protocol import JSON_LENGTH_HEADER, OUTPUT
 from dsa_runtime.service.refusal import ServiceError
-from dsa_runtime.service.tensors import DATATYPES, from_bytes, to_bytes, to_tensor
+from dsa_runtime.service.tensors import DATATYPES, Span, to_bytes, to_tensor
 
 # A smaller body is joined and sent in one write.
 _JOIN_BYTES = 1 << 18
@@ -136,8 +136,9 @@ class Client:
             split = int(response.getheader(JSON_LENGTH_HEADER, ""))
             document = json.loads(body[:split])
             output, served = document["outputs"][0], document["parameters"]
-            data = np.frombuffer(body, np.uint8, offset=split)
-            indices = to_tensor(from_bytes(OUTPUT, output["datatype"], output["shape"], data))
+            size = len(body) - split
+            span = Span.checked(OUTPUT, output["datatype"], output["shape"], split, size)
+            indices = to_tensor(span.read(body))
         except (ValueError, LookupError, TypeError) as error:
             raise ServiceError(f"{self.url} did not answer as dsa-runtime does", 200) from error
         if served.get("ranks_agree") is False:

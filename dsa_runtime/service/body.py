@@ -5,14 +5,14 @@ import time
 import zlib
 
 import numpy as np
-from aiohttp import web
+from aiohttp import HttpVersion11, StreamReader, hdrs, web
 from aiohttp.http import HttpProcessingError
 
 from dsa_runtime.service.budget import Claim
 from dsa_runtime.service.config import MIB, ServiceConfig
 from dsa_runtime.service.protocol import JSON_LENGTH_HEADER
 from dsa_runtime.service.refusal import ServiceError, quoted, too_large, unknown
-from dsa_runtime.service.tensors import Bytes
+from dsa_runtime.service.tensors import Binary
 
 PACE_BYTES = 1 << 18
 """A client has its timeout for each piece of this size, of a request or of an answer."""
@@ -23,31 +23,58 @@ _INFLATE_STEP = 1 << 18
 
 
 async def read_body(
-    request: web.Request, config: ServiceConfig, claim: Claim
-) -> tuple[bytes, Bytes]:
+    request: web.BaseRequest, config: ServiceConfig, claim: Claim
+) -> tuple[bytes, Binary]:
     """Return the JSON part and the binary part.
 
     Memory is claimed as bytes arrive, so a client that announces much and sends little takes
     nothing from the others.
     """
-    body = _Body(_json_length(request), config, claim)
-    encoding = request.headers.get("Content-Encoding", "").strip().lower() or "identity"
+    headers, size = request.headers, request.content_length
+    json_length = _json_length(headers.get(JSON_LENGTH_HEADER))
+    encoding = headers.get(hdrs.CONTENT_ENCODING, "").strip().lower() or "identity"
     if encoding not in _ENCODINGS:
         raise unknown("Content-Encoding", encoding, _ENCODINGS)
-    if request.content_length is not None:
-        body.check_size(request.content_length)
-        claim.check(request.content_length)
-    chunks = _Chunks(request, config.client_timeout)
+    if size is not None:
+        _check_size(size, json_length, config)
+        claim.check(size)
+    if hdrs.EXPECT in headers:
+        _invite(request)
+    chunks = _Chunks(request.content, config.client_timeout)
+    chunk = await chunks.next()
+    if encoding == "identity" and len(chunk) == size and (cut := json_length or size) <= size:
+        claim.take(size)  # the usual small body, in one piece
+        return chunk[:cut], bytearray(memoryview(chunk)[cut:])
+    body = _Body(json_length, config, claim)
     if encoding == "identity":
-        body.expect(request.content_length or 0)
-        while chunk := await chunks.next():
+        body.expect(size or 0)
+        while chunk:
             body.append(chunk)
+            chunk = await chunks.next()
     else:
         try:
-            await _inflate(chunks, body)
+            await _inflate(chunk, chunks, body)
         except zlib.error as error:
             raise ServiceError(f"the body is not valid {encoding} data ({error})") from None
     return body.parts()
+
+
+def _invite(request: web.BaseRequest) -> None:
+    """Tell a client that waits for it, as curl does before a long body, to go on."""
+    waits = request.headers[hdrs.EXPECT].lower() == "100-continue"
+    if waits and request.version >= HttpVersion11 and request.transport is not None:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+
+def _check_size(size: int, json_length: int | None, config: ServiceConfig) -> None:
+    if size > config.max_body_mb * MIB:
+        raise too_large(
+            f"the body is over {config.max_body_mb} MiB (--max-body-mb); send fewer rows"
+        )
+    if (json_length or size) > config.max_json_mb * MIB:
+        raise too_large(
+            f"the JSON is over {config.max_json_mb} MiB (--max-json-mb); send binary data"
+        )
 
 
 class _Body:
@@ -67,20 +94,9 @@ class _Body:
             room[: self._filled] = self._binary[: self._filled]
             self._binary = room
 
-    def check_size(self, size: int) -> None:
-        config = self._config
-        if size > config.max_body_mb * MIB:
-            raise too_large(
-                f"the body is over {config.max_body_mb} MiB (--max-body-mb); send fewer rows"
-            )
-        if (self._json_length or size) > config.max_json_mb * MIB:
-            raise too_large(
-                f"the JSON is over {config.max_json_mb} MiB (--max-json-mb); send binary data"
-            )
-
     def append(self, chunk: bytes) -> None:
         size = len(self._text) + self._filled + len(chunk)
-        self.check_size(size)
+        _check_size(size, self._json_length, self._config)
         self._claim.take(len(chunk))
         text = len(chunk) if self._json_length is None else self._json_length - len(self._text)
         self._text += chunk[:text]
@@ -90,7 +106,7 @@ class _Body:
             self._binary[self._filled : self._filled + len(rest)] = rest
             self._filled += len(rest)
 
-    def parts(self) -> tuple[bytes, Bytes]:
+    def parts(self) -> tuple[bytes, Binary]:
         if self._json_length is not None and len(self._text) < self._json_length:
             raise ServiceError(
                 f"{JSON_LENGTH_HEADER} is {self._json_length}, "
@@ -99,8 +115,7 @@ class _Body:
         return bytes(self._text), self._binary[: self._filled]
 
 
-def _json_length(request: web.Request) -> int | None:
-    value = request.headers.get(JSON_LENGTH_HEADER)
+def _json_length(value: str | None) -> int | None:
     if value is None:
         return None
     value = value.strip()
@@ -112,8 +127,8 @@ def _json_length(request: web.Request) -> int | None:
 class _Chunks:
     """A body's bytes as they come, from a client that must keep up a least pace."""
 
-    def __init__(self, request: web.Request, timeout: int) -> None:
-        self._content, self._timeout = request.content, timeout
+    def __init__(self, content: StreamReader, timeout: int) -> None:
+        self._content, self._timeout = content, timeout
         self._owed, self._waited = PACE_BYTES, 0.0
 
     async def next(self) -> bytes:
@@ -137,16 +152,16 @@ class _Chunks:
         return chunk
 
 
-async def _inflate(chunks: _Chunks, body: _Body) -> None:
+async def _inflate(chunk: bytes, chunks: _Chunks, body: _Body) -> None:
     inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-    while chunk := await chunks.next():
-        while chunk:
-            if inflater.eof:  # gzip allows several members in a row
-                inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-            body.append(inflater.decompress(chunk, _INFLATE_STEP))
-            chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-            if chunk:
-                await asyncio.sleep(0)
+    while chunk:
+        if inflater.eof:  # gzip allows several members in a row
+            inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+        body.append(inflater.decompress(chunk, _INFLATE_STEP))
+        if chunk := (inflater.unused_data if inflater.eof else inflater.unconsumed_tail):
+            await asyncio.sleep(0)
+        else:
+            chunk = await chunks.next()
     body.append(inflater.flush())
     if not inflater.eof:
         raise zlib.error("it ends early")

@@ -17,24 +17,18 @@ class Budget:
 
 
 class Claim:
-    """One request's share of a `Budget`. As a context manager it gives the share back."""
+    """One request's share of a `Budget`."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._held = 0
-
-    def __enter__(self) -> "Claim":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release(self._held)
+        self.held = 0
 
     def check(self, size: int) -> None:
         """Refuse the request if `size` more bytes would not fit now."""
         budget = self._budget
-        if self._held + size > budget.limit:
+        if self.held + size > budget.limit:
             raise too_large(
-                f"this request needs {(self._held + size) / MIB:.1f} MiB, and the server allows "
+                f"this request needs {(self.held + size) / MIB:.1f} MiB, and the server allows "
                 f"{budget.limit // MIB} MiB (--max-queued-mb); split it, or send binary data"
             )
         if budget.used + size > budget.limit:
@@ -44,14 +38,16 @@ class Claim:
             )
 
     def take(self, size: int) -> None:
-        self.check(size)
-        self._held += size
-        self._budget.used += size
-        self.note_progress()
+        budget = self._budget
+        if budget.used + size > budget.limit:
+            self.check(size)
+        self.held += size
+        budget.used += size
+        budget.last_progress = time.monotonic()
 
     def note_progress(self) -> None:
         self._budget.last_progress = time.monotonic()
 
     def release(self, size: int) -> None:
-        self._held -= size
+        self.held -= size
         self._budget.used -= size

@@ -1,28 +1,28 @@
 """What rank 0 and a group's ranks say to each other, point to point over gloo.
 
 A message is a frame of fixed size that holds its JSON, then the JSON's overflow if there is any,
-then the bytes of each tensor that the JSON describes. Nothing is pickled.
+then the bytes of each array that the JSON describes. Nothing is pickled.
 """
 
 import json
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from dsa_runtime.errors import GroupError
-from dsa_runtime.service.tensors import DATATYPES, to_bytes
+from dsa_runtime.service.tensors import Array
 
 RUN, IDLE, STOP = "run", "idle", "stop"
 DONE, REFUSED, SKIPPED, BROKEN = "done", "refused", "skipped", "broken"
 
 _FRAME_BYTES = 4096
 _LENGTH = struct.Struct("<Q")
-_DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class Message:
 
     kind: str
     fields: dict[str, Any] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    arrays: dict[str, Array] = field(default_factory=dict)
 
 
 class Channel:
@@ -49,34 +49,35 @@ class Channel:
             self._group = dist.new_group(self._ranks, timedelta(seconds=timeout), backend="gloo")
 
     def send(self, rank: int, message: Message) -> None:
-        layout = [(name, DATATYPES[t.dtype], t.shape) for name, t in message.tensors.items()]
+        layout = [(name, array.dtype.str, array.shape) for name, array in message.arrays.items()]
         text = json.dumps([message.kind, message.fields, layout]).encode()
-        head = bytearray((_LENGTH.pack(len(text)) + text).ljust(_FRAME_BYTES))
-        framed = torch.frombuffer(head, dtype=torch.uint8)
-        parts = [framed[:_FRAME_BYTES], framed[_FRAME_BYTES:]]
-        parts += [torch.from_numpy(to_bytes(tensor)) for tensor in message.tensors.values()]
+        head = np.frombuffer(bytearray(_LENGTH.pack(len(text)) + text).ljust(_FRAME_BYTES), "u1")
+        parts = [head[:_FRAME_BYTES], head[_FRAME_BYTES:], *message.arrays.values()]
         self._transfer(self._group.send, rank, parts, first_tag=0)
 
     def receive(self, rank: int) -> Message:
-        frame = torch.empty(_FRAME_BYTES, dtype=torch.uint8)
+        frame = np.empty(_FRAME_BYTES, np.uint8)
         self._transfer(self._group.recv, rank, [frame], first_tag=0)
-        head = frame.numpy().tobytes()
+        head = frame.tobytes()
         end = _LENGTH.size + _LENGTH.unpack_from(head)[0]
         if end > _FRAME_BYTES:
-            overflow = torch.empty(end - _FRAME_BYTES, dtype=torch.uint8)
+            overflow = np.empty(end - _FRAME_BYTES, np.uint8)
             self._transfer(self._group.recv, rank, [overflow], first_tag=1)
-            head += overflow.numpy().tobytes()
+            head += overflow.tobytes()
         kind, fields, layout = json.loads(head[_LENGTH.size : end])
-        tensors = {name: torch.empty(shape, dtype=_DTYPES[kind]) for name, kind, shape in layout}
-        parts = [torch.from_numpy(to_bytes(tensor)) for tensor in tensors.values()]
-        self._transfer(self._group.recv, rank, parts, first_tag=2)
-        return Message(kind, fields, tensors)
+        arrays = {name: np.empty(shape, dtype) for name, dtype, shape in layout}
+        self._transfer(self._group.recv, rank, arrays.values(), first_tag=2)
+        return Message(kind, fields, arrays)
 
-    def _transfer(self, start: Any, rank: int, parts: list[Tensor], first_tag: int) -> None:
+    def _transfer(self, start: Any, rank: int, parts: Iterable[Array], first_tag: int) -> None:
         peer = self._ranks.index(rank)
         try:
-            numbered = enumerate(parts, first_tag)
-            for work in [start([part], peer, tag) for tag, part in numbered if part.numel()]:
+            works = [
+                start([torch.from_numpy(part.ravel().view(np.uint8))], peer, tag)
+                for tag, part in enumerate(parts, first_tag)
+                if part.size
+            ]
+            for work in works:
                 work.wait()
         except RuntimeError as error:
             silent = "timed out" in str(error).lower()

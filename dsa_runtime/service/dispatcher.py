@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsa_runtime.errors import GroupError
-from dsa_runtime.service.control import BROKEN, IDLE, REFUSED, RUN, SKIPPED, STOP, Channel, Message
-from dsa_runtime.service.jobs import Answer, Job, take_batch
+from dsa_runtime.service.control import BROKEN, DONE, IDLE, REFUSED, RUN, STOP, Channel, Message
+from dsa_runtime.service.jobs import Answer, Batch, Job, take_batch
 from dsa_runtime.service.metrics import Metrics, labelled
 from dsa_runtime.service.protocol import OUTPUT
 from dsa_runtime.service.refusal import ServiceError, unavailable
@@ -59,7 +59,7 @@ class Dispatcher:
         self._queue: deque[Job] = deque()
         self._launching = False
         """A batch is about to be formed, or is with the thread."""
-        self._mailbox: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
+        self._mailbox: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self._commanding = threading.Lock()
         self._stopping = False
         self._quick: set[Hashable] = set()
@@ -153,45 +153,51 @@ class Dispatcher:
         self._launching = False
         self._launch_soon()
 
-    def _timed_launch(self, batch: list[Job]) -> _Outcomes:
+    def _timed_launch(self, batch: Batch) -> _Outcomes:
         started = time.perf_counter()
         outcomes = self._launch(batch)
-        if self.group.ranks == (0,) and batch[0].batch_key is not None:
+        if self.group.ranks == (0,) and batch.jobs[0].batch_key is not None:
             if len(self._quick) > _QUICK_KINDS:
                 self._quick.pop()
-            allowed = _QUICK_SECONDS + _QUICK_SECONDS_A_JOB * len(batch)
+            allowed = _QUICK_SECONDS + _QUICK_SECONDS_A_JOB * len(batch.jobs)
             quick = time.perf_counter() - started < allowed
             answered = isinstance(outcomes[0][1], Answer)
             (self._quick.add if quick and answered else self._quick.discard)(_kind(batch))
         return outcomes
 
-    def _launch(self, batch: list[Job]) -> _Outcomes:
-        first = batch[0]
-        if all(job.abandoned() for job in batch):
-            return [(job, ServiceError("the client has gone")) for job in batch]
-        fields, tensors = first.pack(batch)
-        verify = any(job.verify for job in batch)
-        fields.update(model=first.model, verify=verify)
-        replies = self._exchange(Message(RUN, fields, tensors))
-        refusal = next((reply.fields for reply in replies if reply.kind == REFUSED), None)
-        if refusal is not None and len(batch) > 1:  # one request must not fail its neighbours
-            return [outcome for job in batch for outcome in self._launch([job])]
-        if refusal is not None:
-            error = unavailable if refusal["status"] == 503 else ServiceError
-            return [(first, error(refusal["error"]))]
-        if any(reply.kind == SKIPPED for reply in replies):
-            raise GroupError("its ranks are out of step")
-        agree = len({reply.fields.get("digest") for reply in replies}) == 1
-        self._count(first.model, len(batch), replies[0].fields, agree)
-        indices, row = replies[0].tensors[OUTPUT].numpy(), 0
+    def _launch(self, batch: Batch) -> _Outcomes:
+        jobs, rows, columns = batch
+        first = jobs[0]
+        if first.abandoned() and all(job.abandoned() for job in jobs):
+            return [(job, ServiceError("the client has gone")) for job in jobs]
+        fields, arrays = first.pack(jobs, rows, columns)
+        verify = any(job.verify for job in jobs)
+        fields.update(model=first.model, rows=rows, columns=columns, verify=verify)
+        replies = self._exchange(Message(RUN, fields, arrays))
+        for reply in replies:
+            if reply.kind != DONE:
+                return self._refused(jobs, replies)
+        agree = not verify or len({reply.fields["digest"] for reply in replies}) == 1
+        self._count(first.model, len(jobs), replies[0].fields, agree)
+        indices, row = replies[0].arrays[OUTPUT], 0
         outcomes: _Outcomes = []
-        for job in batch:
-            parameters: dict[str, Any] = {"group": self.group.index}
+        for job in jobs:
+            parameters: dict[str, int] = {"group": self.group.index}
             if job.verify:
                 parameters["ranks_agree"] = agree
             outcomes.append((job, Answer(indices[row : row + job.rows], parameters)))
             row += job.rows
         return outcomes
+
+    def _refused(self, jobs: list[Job], replies: list[Message]) -> _Outcomes:
+        refusal = next((reply.fields for reply in replies if reply.kind == REFUSED), None)
+        if refusal is None:
+            raise GroupError("its ranks are out of step")
+        if len(jobs) > 1:  # one request must not fail its neighbours
+            alone = (Batch([job], job.rows, job.columns) for job in jobs)
+            return [outcome for batch in alone for outcome in self._launch(batch)]
+        error = unavailable if refusal["status"] == 503 else ServiceError
+        return [(jobs[0], error(refusal["error"]))]
 
     def _exchange(self, command: Message) -> list[Message]:
         """Give every rank of the group a command. Returns their replies, the leader's first."""
@@ -231,6 +237,5 @@ class Dispatcher:
                 job.future.set_exception(outcome)
 
 
-def _kind(batch: list[Job]) -> Hashable:
-    rows, columns = sum(job.rows for job in batch), max(job.columns for job in batch)
-    return batch[0].batch_key, rows.bit_length(), columns.bit_length()
+def _kind(batch: Batch) -> Hashable:
+    return batch.jobs[0].batch_key, batch.rows.bit_length(), batch.columns.bit_length()

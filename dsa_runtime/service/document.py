@@ -1,6 +1,7 @@
 """JSON text from a stranger, parsed within bounds."""
 
 import json
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -62,11 +63,10 @@ def _check_nesting(text: bytes) -> None:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in members:
-            raise ServiceError(f"the JSON gives {quoted(name)} twice in one object")
-        members[name] = value
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        name, _ = Counter(name for name, _ in pairs).most_common(1)[0]
+        raise ServiceError(f"the JSON gives {quoted(name)} twice in one object")
     return members
 
 

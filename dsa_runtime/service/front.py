@@ -15,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatcher import Dispatcher, Group
+from dsa_runtime.service.inference import Inference
 from dsa_runtime.service.lifetime import Lifetime, exit_now
 from dsa_runtime.service.metrics import Metrics
 from dsa_runtime.service.model import Model
@@ -90,8 +91,10 @@ class Front:
         self._loop = asyncio.new_event_loop()
         metrics = Metrics()
         self._dispatchers = [Dispatcher(g, config.batch_rows, metrics, self._loop) for g in groups]
+        self._inference = Inference(config, metrics)
         self._routes = Routes(
             make_models(self._dispatchers, metrics),
+            self._inference,
             config,
             metrics,
             lambda: all(dispatcher.answering for dispatcher in self._dispatchers),
@@ -127,33 +130,29 @@ class Front:
             exit_now(1)
 
     async def _life(self) -> None:
-        routes, dispatchers = self._routes, self._dispatchers
+        inference, dispatchers = self._inference, self._dispatchers
         logging.getLogger("aiohttp.server").addFilter(_not_a_clients_mistake)
-        runner = web.AppRunner(
-            routes.application(),
-            access_log=None,
-            auto_decompress=False,
-            shutdown_timeout=_FLUSH_SECONDS / 2,
-        )
+        server = web.Server(self._routes.handle, access_log=None, auto_decompress=False)
+        runner = web.ServerRunner(server, shutdown_timeout=_FLUSH_SECONDS / 2)
         await runner.setup()
         await web.SockSite(runner, self._listener, backlog=_BACKLOG).start()
         await self._watch_until(lambda: all(dispatcher.warm for dispatcher in dispatchers))
-        routes.closed = None
+        inference.closed = None
         print(f"dsa-runtime is ready at {self._url}", flush=True)
 
         await self._watch_until(
             lambda: self._signal_arrived() or any(d.signalled for d in dispatchers)
         )
-        routes.closed = "the server is shutting down"
-        _log.info("shutting down after %d open requests", routes.open_requests)
+        inference.closed = "the server is shutting down"
+        _log.info("shutting down after %d open requests", inference.open_requests)
         deadline = time.monotonic() + _DRAIN_SECONDS
 
         def drained() -> bool:
-            return not routes.open_requests or routes.only_stalled_clients(_STALL_SECONDS)
+            return not inference.open_requests or inference.only_stalled_clients(_STALL_SECONDS)
 
         await self._watch_until(lambda: drained() or time.monotonic() > deadline)
         if not drained():
-            await self._abort(f"{routes.open_requests} requests outlasted the shutdown")
+            await self._abort(f"{inference.open_requests} requests outlasted the shutdown")
         for dispatcher in dispatchers:
             dispatcher.stop()
         await self._watch_until(lambda: self._finished)
@@ -182,11 +181,11 @@ class Front:
     async def _abort(self, fault: str) -> None:
         """Fail what is open and exit, which ends the other ranks and lets torchrun restart."""
         _log.error("%s; stopping", fault)
-        self._routes.closed = message = f"{fault}; the server is stopping"
+        self._inference.closed = message = f"{fault}; the server is stopping"
         for dispatcher in self._dispatchers:
             dispatcher.fail(message)
         deadline = time.monotonic() + _FLUSH_SECONDS
-        while self._routes.open_requests and time.monotonic() < deadline:
+        while self._inference.open_requests and time.monotonic() < deadline:
             await asyncio.sleep(_WATCH_SECONDS / 10)
         await asyncio.sleep(_WATCH_SECONDS)
         exit_now(1)

@@ -16,6 +16,8 @@ from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import MIB, ServiceConfig
 from dsa_runtime.service.graphs import Graphs
+from dsa_runtime.service.staging import Staging
+from dsa_runtime.service.tensors import Array
 
 # Scores in flight. One row of the longest sequence fits, and so does the default largest graph.
 _SCRATCH_BYTES = 128 * MIB
@@ -28,7 +30,10 @@ class IndexerExecutor:
     `page_table`. Only ranks that score have a cache.
     """
 
-    def __init__(self, runtime: TopKRuntime, config: ServiceConfig, abilities: Abilities) -> None:
+    def __init__(
+        self, runtime: TopKRuntime, config: ServiceConfig, abilities: Abilities, staging: Staging
+    ) -> None:
+        self._staging = staging
         self._device = runtime.device
         self._config = config
         self._indexer = Indexer(runtime, abilities.usual_k(), memory_budget=_SCRATCH_BYTES)
@@ -41,20 +46,22 @@ class IndexerExecutor:
                 kernels=runtime.config.kernels,
             )
         self._graphs: dict[int, Graphs] = {}
-        self._inputs: dict[int, dict[str, Tensor]] = {}
+        # A graph's spare rows store nothing and have empty windows.
+        self._no_places = np.zeros((3, config.batch_rows), np.int32)
+        self._no_places[0] = -1
         if abilities.can_capture(None, config.graph_k):
             self._capture()
 
-    def prepare(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> Callable[[], Tensor]:
-        rows, heads = fields["rows"], fields["heads"]
+    def prepare(self, fields: dict[str, Any], arrays: dict[str, Array]) -> Callable[[], Tensor]:
+        rows, staging = fields["rows"], self._staging
         if self._is_captured(fields):
-            if tensors:
-                self._fill(self._inputs[heads], tensors, rows)
-            return self._graphs[heads].launch(rows)
-        out = torch.empty(rows, fields["k"], dtype=torch.int32, device=self._device)
-        inputs = {
-            name: tensor.to(self._device, non_blocking=True) for name, tensor in tensors.items()
-        }
+            if arrays:
+                places = self._no_places.copy()
+                places[:, :rows] = arrays["places"]
+                arrays = {**arrays, "places": places}
+            # The graph's inputs are FP32, to which quantising would widen them anyway.
+            return self._graphs[fields["heads"]].launch(rows, staging.upload(arrays))
+        out, inputs = staging.output(rows, fields["k"]), staging.upload(arrays)
         self._store(inputs)
         if rows == 0:
             return lambda: out
@@ -95,17 +102,15 @@ class IndexerExecutor:
         integers = partial(floats, dtype=torch.int32)
         out = integers(rows, config.graph_k)
         for heads in HEAD_COUNTS:
-            inputs = self._inputs[heads] = {}
+            inputs = {}
             if self._cache is not None:
                 inputs["keys"] = floats(rows, HEAD_SIZE)
                 inputs["queries"] = floats(rows, heads, HEAD_SIZE)
                 inputs["weights"] = floats(rows, heads)
                 inputs["page_table"] = integers(rows, pages_for(config.graph_columns))
-                inputs["places"] = self._padded(torch.empty(3, 0, dtype=torch.int32)).to(
-                    self._device
-                )
+                inputs["places"] = torch.from_numpy(self._no_places).to(self._device)
             self._graphs[heads] = Graphs(
-                partial(self._graph_step, inputs, out), out, config.graph_rows
+                partial(self._graph_step, inputs, out), inputs, out, config.graph_rows
             )
 
     def _graph_step(self, buffers: dict[str, Tensor], out: Tensor, rows: int) -> None:
@@ -115,17 +120,3 @@ class IndexerExecutor:
         }
         self._store(inputs)
         self._select(inputs, self._config.graph_columns, out[:rows], None)
-
-    def _fill(self, buffers: dict[str, Tensor], tensors: dict[str, Tensor], rows: int) -> None:
-        for name in ("keys", "queries", "weights"):  # quantising starts by widening to FP32 anyway
-            buffers[name][:rows].copy_(tensors[name], non_blocking=True)
-        tables, pages = tensors["page_table"].shape
-        buffers["page_table"][:tables, :pages].copy_(tensors["page_table"], non_blocking=True)
-        buffers["places"].copy_(self._padded(tensors["places"]), non_blocking=True)
-
-    def _padded(self, places: Tensor) -> Tensor:
-        """`places` for a whole graph: the spare rows store nothing and have empty windows."""
-        padded = np.zeros((3, self._config.batch_rows), np.int32)
-        padded[0] = -1
-        padded[:, : places.shape[1]] = places.numpy()
-        return torch.from_numpy(padded)

@@ -1,12 +1,11 @@
 """The `indexer` model on rank 0: orders a sequence's steps, gives them pages, and batches them."""
 
+import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from dsa_runtime.indexer.layout import PAGE_TOKENS, pages_for
 from dsa_runtime.service.abilities import Abilities
@@ -20,13 +19,12 @@ from dsa_runtime.service.indexer_step import (
     read_step,
     read_tokens,
 )
-from dsa_runtime.service.jobs import Answer, Job
+from dsa_runtime.service.jobs import Answer, Job, Packed
 from dsa_runtime.service.metrics import Metrics
-from dsa_runtime.service.model import Model, is_bulky, off_loop
+from dsa_runtime.service.model import Model, is_bulky
 from dsa_runtime.service.protocol import InferRequest
 from dsa_runtime.service.refusal import ServiceError, quoted, too_large
 from dsa_runtime.service.sequences import Layer, OpenSequence, Pages, Sequences
-from dsa_runtime.service.tensors import to_tensor
 from dsa_runtime.topk.request import MAX_COLUMNS
 
 # Rows times context times heads in one launch: about a second on a core, less on a GPU. A longer
@@ -40,49 +38,42 @@ _KEPT_INDICES = 1 << 14
 
 
 class IndexerJob(Job):
-    """Stores `tokens[part]` of a step that starts at `position`, and selects for their queries."""
+    """Stores tokens of a step from `position` on, and selects for their queries."""
 
     model = "indexer"
 
-    def __init__(
-        self, step: Step, tokens: Tokens, part: slice, position: int, pages: Pages, work: int
-    ) -> None:
-        self.step, self.verify, self.pages = step, step.verify, pages
-        self.first, self.columns = position + part.start, position + part.stop
-        self.inputs = {"keys": tokens.keys}
-        self.rows = self.heads = 0
-        self.batch_key = None
-        if tokens.queries is not None and tokens.weights is not None:
-            self.inputs |= {"queries": tokens.queries, "weights": tokens.weights}
-            self.rows, self.heads = part.stop - part.start, tokens.queries.shape[1]
-            dtypes = [values.dtype for values in self.inputs.values()]
-            self.batch_key = (self.model, step.k, step.phase, self.heads, *dtypes)
-        if part.stop - part.start < len(tokens.keys):
-            self.inputs = {name: values[part] for name, values in self.inputs.items()}
+    def __init__(self, step: Step, tokens: Tokens, position: int, pages: Pages, work: int) -> None:
+        self.step, self.tokens, self.verify, self.pages = step, tokens, step.verify, pages
+        keys, queries, weights = tokens
+        self.first, self.columns = position, position + len(keys)
         self._work = work
+        if queries is None or weights is None:
+            self.rows = self.heads = 0
+            self.batch_key = None
+        else:
+            self.rows, self.heads = weights.shape
+            dtypes = keys.dtype, queries.dtype, weights.dtype
+            self.batch_key = (step.k, step.phase, self.heads, dtypes)
 
     def fits(self, rows: int, columns: int) -> bool:
         return rows * columns * self.heads <= self._work
 
     @staticmethod
-    def pack(batch: Sequence["IndexerJob"]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        first, context = batch[0], max(job.columns for job in batch)
-        table = np.zeros((len(batch), pages_for(context)), np.int32)
-        for row, job in zip(table, batch, strict=True):
-            row[: len(job.pages)] = job.pages[: len(row)]
-        positions = np.concatenate([np.arange(job.first, job.columns) for job in batch])
-        owners = np.arange(len(batch)).repeat([job.columns - job.first for job in batch])
-        slots = table[owners, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-        arrays = {
-            name: np.concatenate([job.inputs[name] for job in batch]) if len(batch) > 1 else values
-            for name, values in first.inputs.items()
-        }
-        arrays["places"] = np.array([slots, positions + 1, owners], np.int32)
-        arrays["page_table"] = table
-        tensors = {name: to_tensor(values) for name, values in arrays.items()}
-        rows = sum(job.rows for job in batch)
-        shape = {"rows": rows, "columns": context, "heads": first.heads}
-        return {**shape, "k": first.step.k, "phase": first.step.phase}, tensors
+    def pack(batch: Sequence["IndexerJob"], rows: int, columns: int) -> Packed:
+        first, width = batch[0], pages_for(columns)
+        table = np.zeros((len(batch), width), np.int32)
+        for owner, job in enumerate(batch):
+            table[owner, : len(job.pages)] = job.pages[:width]
+        counts = [job.columns - job.first for job in batch]
+        owners = np.arange(len(batch)).repeat(counts)
+        lengths = np.concatenate([np.arange(job.first + 1, job.columns + 1) for job in batch])
+        pages, offsets = np.divmod(lengths - 1, PAGE_TOKENS)
+        slots = table[owners, pages] * PAGE_TOKENS + offsets
+        arrays = {"places": np.array([slots, lengths, owners], np.int32), "page_table": table}
+        for name, *parts in zip(Tokens._fields, *[job.tokens for job in batch], strict=True):
+            if parts[0] is not None:
+                arrays[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        return {"heads": first.heads, "k": first.step.k, "phase": first.step.phase}, arrays
 
 
 class IndexerModel(Model):
@@ -114,22 +105,29 @@ class IndexerModel(Model):
         if "queries" in request.inputs:
             self.abilities.check_k(step.phase, step.k)
         place = partial(self._place, group) if step.start else None
-        async with self._sequences.turn(step.sequence, place) as sequence:
-            tokens = await off_loop(is_bulky(request), read_tokens, request.inputs)
+        sequence = await self._sequences.hold(step.sequence, place)
+        try:
+            if is_bulky(request):
+                tokens, digest = await asyncio.to_thread(read_tokens, request.inputs)
+            else:
+                tokens, digest = read_tokens(request.inputs)
             if sequence is None:
-                if (answer := self._last_answers.get((step, tokens.digest))) is None:
+                if (answer := self._last_answers.get((step, digest))) is None:
                     raise self._sequences.missing(step.sequence)
                 return answer
             if group not in (None, sequence.group):
                 raise ServiceError(
                     f"sequence {quoted(step.sequence)} lives on group {sequence.group}, not {group}"
                 )
-            answer = await self._append(sequence, step, tokens)
+            answer = await self._append(sequence, step, tokens, digest)
             sequence.started = True
             if step.end:
                 self._sequences.close(sequence, "has ended")
-                self._keep(step, tokens, answer)
+                self._keep(step, digest, answer)
             return answer
+        finally:
+            if sequence is not None:
+                self._sequences.release(sequence)
 
     def _place(self, group: int | None) -> int:
         """The group that was asked for, or the one with the fewest sequences, then pages."""
@@ -141,12 +139,14 @@ class IndexerModel(Model):
 
         return min(range(len(self.dispatchers)), key=load) if group is None else group
 
-    async def _append(self, sequence: OpenSequence, step: Step, tokens: Tokens) -> Answer:
+    async def _append(
+        self, sequence: OpenSequence, step: Step, tokens: Tokens, digest: bytes
+    ) -> Answer:
         layer = sequence.layers.get(step.layer) or Layer()
         position = layer.length if step.position is None else step.position
         end, pool = position + len(tokens.keys), self._sequences.pools[sequence.group]
         # A retry stores the same keys in the same slots again, and selects as before.
-        if position != layer.length and (position, tokens.digest) != layer.last_step:
+        if position != layer.length and (position, digest) != layer.last_step:
             raise _out_of_place(step, layer.length)
         if end > MAX_COLUMNS:
             raise too_large(f"the sequence would hold {end} keys; the limit is {MAX_COLUMNS}")
@@ -155,38 +155,44 @@ class IndexerModel(Model):
         pool.resize(layer, end)
         try:
             answer = await self._run(sequence.group, step, tokens, position, layer.pages)
-            layer.length, layer.last_step = end, (position, tokens.digest)
-            sequence.layers[step.layer] = layer
-        finally:
+        except BaseException:
             pool.resize(layer, layer.length)
+            raise
+        layer.length, layer.last_step = end, (position, digest)
+        sequence.layers[step.layer] = layer
         answer.parameters["position"] = position
         return answer
 
-    async def _run(
+    def _run(
         self, group: int, step: Step, tokens: Tokens, position: int, pages: Pages
-    ) -> Answer:
+    ) -> Awaitable[Answer]:
         count, at_once = len(tokens.keys), _LAUNCH_KEYS
         if tokens.queries is not None:
             row_work = (position + count) * tokens.queries.shape[1]
-            at_once = min(max(1, self._work // row_work), _LAUNCH_ROWS)
-        answers = []
-        for first in range(0, count, at_once):
-            part = slice(first, min(first + at_once, count))
-            job = IndexerJob(step, tokens, part, position, pages, self._work)
-            if not self.abilities.can_batch(step.phase):
-                job.batch_key = None
-            answers.append(await self.dispatchers[group].submit(job))
-        if len(answers) == 1:
-            return answers[0]
-        parameters = min((a.parameters for a in answers), key=lambda p: p.get("ranks_agree", True))
-        return Answer(
-            await off_loop(True, np.concatenate, [a.indices for a in answers]), parameters
-        )
+            at_once = min(self._work // row_work or 1, _LAUNCH_ROWS)
+        if count <= at_once:
+            return self._submit(group, IndexerJob(step, tokens, position, pages, self._work))
+        jobs = [
+            IndexerJob(step, tokens.part(first, at_once), position + first, pages, self._work)
+            for first in range(0, count, at_once)
+        ]
+        return self._run_in_turn(group, jobs)
 
-    def _keep(self, step: Step, tokens: Tokens, answer: Answer) -> None:
+    async def _run_in_turn(self, group: int, jobs: list[IndexerJob]) -> Answer:
+        answers = [await self._submit(group, job) for job in jobs]
+        parameters = min((a.parameters for a in answers), key=lambda p: p.get("ranks_agree", True))
+        indices = await asyncio.to_thread(np.concatenate, [a.indices for a in answers])
+        return Answer(indices, parameters)
+
+    def _submit(self, group: int, job: IndexerJob) -> Awaitable[Answer]:
+        if not self.abilities.can_batch(job.step.phase):
+            job.batch_key = None
+        return self.dispatchers[group].submit(job)
+
+    def _keep(self, step: Step, digest: bytes, answer: Answer) -> None:
         if answer.indices.size <= _KEPT_INDICES:
             kept = Answer(answer.indices.copy(), answer.parameters)  # apart from its batch
-            self._last_answers[step, tokens.digest] = kept
+            self._last_answers[step, digest] = kept
             if len(self._last_answers) > _KEPT_ANSWERS:
                 self._last_answers.popitem(last=False)
 

@@ -56,8 +56,12 @@ class Tokens(NamedTuple):
     keys: Array
     queries: Array | None
     weights: Array | None
-    digest: bytes
-    """Of the keys; it tells a retry from another step at the same position."""
+
+    def part(self, first: int, count: int) -> "Tokens":
+        own = slice(first, first + count)
+        if self.queries is None or self.weights is None:
+            return Tokens(self.keys[own], None, None)
+        return Tokens(self.keys[own], self.queries[own], self.weights[own])
 
 
 def answer_shape(request: InferRequest) -> tuple[int, int]:
@@ -94,7 +98,8 @@ def read_step(request: InferRequest, phase: str | None) -> Step:
     return step
 
 
-def read_tokens(inputs: dict[str, Array]) -> Tokens:
+def read_tokens(inputs: dict[str, Array]) -> tuple[Tokens, bytes]:
+    """The tokens, and a digest of their keys, which tells a retry from another step."""
     keys = _values("keys", inputs.get("keys", _NO_KEYS), 2)
     if keys.ndim != 2 or keys.shape[1] != HEAD_SIZE:
         raise ServiceError(f"keys must have shape [tokens, {HEAD_SIZE}], got {list(keys.shape)}")
@@ -102,7 +107,7 @@ def read_tokens(inputs: dict[str, Array]) -> Tokens:
     if ("queries" in inputs) != ("weights" in inputs):
         raise ServiceError("send both 'queries' and 'weights' to select, or neither to only append")
     if "queries" not in inputs:
-        return Tokens(keys, None, None, digest)
+        return Tokens(keys, None, None), digest
     queries = _values("queries", inputs["queries"], 3)
     if queries.ndim != 3 or queries.shape[::2] != keys.shape:
         raise ServiceError(
@@ -119,7 +124,7 @@ def read_tokens(inputs: dict[str, Array]) -> Tokens:
             f"weights must have shape {list(queries.shape[:2])}, as tokens and heads of queries, "
             f"got {list(weights.shape)}"
         )
-    return Tokens(keys, queries, weights, digest)
+    return Tokens(keys, queries, weights), digest
 
 
 def _values(name: str, values: Array, dimensions: int) -> Array:
@@ -131,7 +136,7 @@ def _values(name: str, values: Array, dimensions: int) -> Array:
         values = torch.from_numpy(values).float().numpy()
     all_set = _EXPONENTS[values.dtype]
     exponents = values.view(all_set.dtype) & all_set
-    if np.maximum.reduce(exponents, None, initial=0) == all_set:
+    if exponents.size and exponents.item(exponents.argmax()) == all_set:  # max() is slower
         place = [int(i) for i in np.unravel_index(exponents.argmax(), values.shape)]
         value = float(to_tensor(values)[tuple(place)])
         raise ServiceError(f"{name}{place} is {value}; it must be finite")

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from dsa_runtime.service.tensors import Array
+
+Packed = tuple[dict[str, Any], dict[str, Array]]
+"""A command's fields and arrays."""
 
 # How many jobs that cannot join a batch are passed over in search of those that can.
 _LOOK_AHEAD = 256
@@ -16,7 +17,7 @@ _LOOK_AHEAD = 256
 
 class Answer(NamedTuple):
     indices: Array
-    parameters: dict[str, Any]
+    parameters: dict[str, int]
 
 
 class Job(ABC):
@@ -39,22 +40,32 @@ class Job(ABC):
 
     @staticmethod
     @abstractmethod
-    def pack(batch: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The fields and tensors that the model's executor takes."""
+    def pack(batch: Sequence[Any], rows: int, columns: int) -> Packed:
+        """What the model's executor takes, besides the batch's `rows` and `columns`."""
 
 
-def take_batch(queue: deque[Job], most_rows: int) -> list[Job]:
+class Batch(NamedTuple):
+    """Jobs that share a launch, with the sum of their rows and the most of their columns."""
+
+    jobs: list[Job]
+    rows: int
+    columns: int
+
+
+def take_batch(queue: deque[Job], most_rows: int) -> Batch:
     """Remove the oldest job, and those that can share its launch."""
-    batch = [queue.popleft()]
-    key, rows, columns = batch[0].batch_key, batch[0].rows, batch[0].columns
+    jobs = [queue.popleft()]
+    key, rows, columns = jobs[0].batch_key, jobs[0].rows, jobs[0].columns
     passed_over: list[Job] = []
-    while key is not None and queue and rows < most_rows and len(passed_over) < _LOOK_AHEAD:
+    while key is not None and queue and len(passed_over) < _LOOK_AHEAD:
+        if max(rows, len(jobs)) >= most_rows:  # a job may have no rows
+            break
         job = queue.popleft()
-        grown = rows + max(job.rows, 1), max(columns, job.columns)
+        grown = rows + job.rows, max(columns, job.columns)
         if job.batch_key == key and grown[0] <= most_rows and job.fits(*grown):
-            batch.append(job)
+            jobs.append(job)
             rows, columns = grown
         else:
             passed_over.append(job)
     queue.extendleft(reversed(passed_over))
-    return batch
+    return Batch(jobs, rows, columns)

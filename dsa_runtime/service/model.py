@@ -29,17 +29,21 @@ async def off_loop(bulky: bool, function: Callable[..., _Result], *arguments: An
 
 
 def is_bulky(request: InferRequest) -> bool:
-    # An array with no values may still have rows to check.
-    sizes = [values.size or max(values.shape) for values in request.inputs.values()]
-    return sum(sizes) > BULKY_VALUES
+    count = 0
+    for values in request.inputs.values():
+        count += values.size or max(values.shape)  # with no values, it may have rows to check
+    return count > BULKY_VALUES
 
 
 def working_bytes(request: InferRequest, rows: int, k: int) -> int:
     """About the most that checking, converting and mapping take, besides the body and answer."""
-    inputs = request.inputs
-    converted = sum([values.size for values in inputs.values() if values.dtype not in FLOATS])
-    mapped = rows * k if "page_table" in inputs or "offsets" in inputs else 0
-    return _BYTES_IN_TEMPORARIES * (rows + converted + mapped)
+    inputs, count = request.inputs, rows
+    for values in inputs.values():
+        if values.dtype not in FLOATS:
+            count += values.size
+    if "page_table" in inputs or "offsets" in inputs:
+        count += rows * k
+    return _BYTES_IN_TEMPORARIES * count
 
 
 class Model(ABC):
@@ -68,7 +72,7 @@ class Model(ABC):
     def phase_of(self, request: InferRequest) -> str | None:
         """None unless the phase has its own backend, so that the rest share batches and graphs."""
         phase, runtime = request.choice("phase", PHASES), self.abilities.config
-        return None if runtime.backend_for(phase) == runtime.backend else phase
+        return None if phase is None or runtime.backend_for(phase) == runtime.backend else phase
 
     @staticmethod
     def k_of(request: InferRequest) -> int:

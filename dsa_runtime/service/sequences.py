@@ -7,8 +7,7 @@ that fails leaves its sequence as it was, whatever it wrote past the end.
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Hashable
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -57,7 +56,8 @@ class PagePool:
     def resize(self, layer: Layer, tokens: int) -> None:
         """Give `layer` exactly the pages that hold `tokens`."""
         pages = pages_for(tokens)
-        more = pages - len(layer.pages)
+        if not (more := pages - len(layer.pages)):
+            return
         if pages > self.total:
             raise too_large(
                 f"the sequence would hold {tokens} keys, and the cache holds "
@@ -71,7 +71,7 @@ class PagePool:
         if more > 0:
             taken = self._stack[self.free - more : self.free][::-1]
             layer.pages = np.concatenate([layer.pages, taken])
-        elif more < 0:
+        else:
             self._stack[self.free : self.free - more] = layer.pages[pages:][::-1]
             layer.pages = layer.pages[:pages]
         self.free -= more
@@ -87,11 +87,8 @@ class Sequences:
         self._fates: OrderedDict[str, str] = OrderedDict()
         self._since = time.monotonic()
 
-    @asynccontextmanager
-    async def turn(
-        self, name: str, place: Callable[[], int] | None
-    ) -> AsyncIterator[OpenSequence | None]:
-        """Hold a sequence, after the steps that came before. None if there is no such sequence.
+    async def hold(self, name: str, place: Callable[[], int] | None) -> OpenSequence | None:
+        """Hold a sequence until `release`, after the steps that came before. None if there is none.
 
         With `place`, which picks its group, a sequence is opened instead. It stays only if the
         holder marks it `started`.
@@ -100,17 +97,25 @@ class Sequences:
         while (sequence := self._open.get(name) or self._start(name, place)) is not None:
             sequence.open_steps += 1
             try:
-                async with sequence.turn:
-                    if self._open.get(name) is not sequence:
-                        continue  # an earlier step closed it
-                    try:
-                        yield sequence
-                    finally:
-                        self._put_back(sequence)
-                    return
-            finally:
+                await sequence.turn.acquire()
+            except asyncio.CancelledError:
                 sequence.open_steps -= 1
-        yield None
+                raise
+            if self._open.get(name) is sequence:
+                return sequence
+            self.release(sequence)  # an earlier step closed it
+        return None
+
+    def release(self, sequence: OpenSequence) -> None:
+        sequence.open_steps -= 1
+        sequence.turn.release()
+        if self._open.get(sequence.name) is not sequence:
+            return
+        if sequence.started:
+            sequence.last_used = time.monotonic()
+            self._open.move_to_end(sequence.name)
+        else:
+            self.close(sequence, None)
 
     def close(self, sequence: OpenSequence, fate: str | None) -> None:
         """Free a sequence. `fate` completes "sequence X ..." for a step that comes too late."""
@@ -158,12 +163,3 @@ class Sequences:
         sequence = self._open[name] = OpenSequence(name, place())
         self.pools[sequence.group].sequences += 1
         return sequence
-
-    def _put_back(self, sequence: OpenSequence) -> None:
-        if self._open.get(sequence.name) is not sequence:
-            return
-        if sequence.started:
-            sequence.last_used = time.monotonic()
-            self._open.move_to_end(sequence.name)
-        else:
-            self.close(sequence, None)

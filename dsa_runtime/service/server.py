@@ -22,6 +22,7 @@ from dsa_runtime.service.indexer_model import IndexerModel
 from dsa_runtime.service.lifetime import Lifetime, exit_now
 from dsa_runtime.service.metrics import Metrics
 from dsa_runtime.service.model import Model
+from dsa_runtime.service.staging import PinnedStaging, Staging
 from dsa_runtime.service.topk_executor import TopKExecutor
 from dsa_runtime.service.topk_model import TopKModel
 from dsa_runtime.service.worker import Worker
@@ -60,16 +61,17 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
             for index, (ranks, channel) in enumerate(zip(topology.groups, channels, strict=True))
         ]
         front = Front(listener, groups, make_models, config, timeout)
+    staging = (PinnedStaging if runtime.device.type == "cuda" else Staging)(runtime.device)
     with (
-        contextlib.closing(TopKExecutor(runtime, config, abilities)) as topk,
-        contextlib.closing(IndexerExecutor(runtime, config, abilities)) as indexer,
+        contextlib.closing(TopKExecutor(runtime, config, abilities, staging)) as topk,
+        contextlib.closing(IndexerExecutor(runtime, config, abilities, staging)) as indexer,
     ):
         if dist.is_initialized():
             dist.barrier()  # heartbeats start once every rank is warm
         gc.collect()
         gc.freeze()  # or every full collection would stall requests to walk all of torch's objects
         lifetime = Lifetime(timeout + _GRACE_SECONDS if dist.is_initialized() else None)
-        worker = Worker(runtime, {"topk": topk, "indexer": indexer}, lifetime)
+        worker = Worker(runtime, {"topk": topk, "indexer": indexer}, staging, lifetime)
         if front is not None:
             front.serve(worker, lifetime)
             return 0

@@ -6,7 +6,7 @@ They are read as numpy arrays, whose small operations cost a fraction of torch's
 import itertools
 import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +17,7 @@ from dsa_runtime.service.refusal import ServiceError, quoted, unknown
 
 Array = npt.NDArray[Any]
 Bytes = npt.NDArray[np.uint8]
+Binary = Bytes | bytes | bytearray
 
 BF16 = np.dtype("<u2")
 """numpy has no such type, so this one holds its bits. UINT16 itself is widened when it is read."""
@@ -42,6 +43,7 @@ DATATYPES = {
     torch.int64: "INT64",
     torch.uint8: "UINT8",
 }
+_WIDENED = frozenset({"UINT16", "UINT32", "UINT64"})  # torch can do little with these
 _MAX_DIMENSIONS = 4
 _MAX_EXTENT = 2**31 - 1
 _MAX_SPAN = 2**48  # strides must fit 64 bits even in an empty tensor
@@ -80,19 +82,32 @@ def to_bytes(tensor: Tensor) -> Bytes:
     return np.ascontiguousarray(to_array(tensor)).reshape(-1).view(np.uint8)
 
 
-def from_bytes(name: str, datatype: object, shape: object, data: Bytes) -> Array:
-    """Read binary data, without a copy if it is aligned."""
-    datatype, extents = _datatype(name, datatype), _shape(name, shape)
-    needed = math.prod(extents) * _STORAGE[datatype].itemsize
-    if len(data) != needed:
-        raise ServiceError(
-            f"{name} is {datatype} {extents}, which takes {needed} bytes, "
-            f"but its binary_data_size is {len(data)}"
-        )
-    values: Array = np.ndarray(extents, _STORAGE[datatype], data)
-    if not (values.flags.aligned and values.flags.writeable):
-        values = values.copy()
-    return _signed(name, datatype, values)
+class Span(NamedTuple):
+    """Where a tensor lies in a body's binary part."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def checked(cls, name: str, datatype: object, shape: object, offset: int, size: int) -> "Span":
+        datatype, extents = _datatype(name, datatype), _shape(name, shape)
+        needed = math.prod(extents) * _STORAGE[datatype].itemsize
+        if size != needed:
+            raise ServiceError(
+                f"{name} is {datatype} {extents}, which takes {needed} bytes, "
+                f"but its binary_data_size is {size}"
+            )
+        return cls(name, datatype, tuple(extents), offset)
+
+    def read(self, binary: Binary) -> Array:
+        """The tensor, without a copy if it is aligned."""
+        name, datatype, shape, offset = self
+        values: Array = np.ndarray(shape, _STORAGE[datatype], binary, offset)
+        if not values.flags.behaved:  # aligned and writeable, as torch wants it
+            values = values.copy()
+        return _widened(name, values) if datatype in _WIDENED else values
 
 
 def from_json(name: str, datatype: object, shape: object, data: object) -> Array:
@@ -116,7 +131,7 @@ def from_json(name: str, datatype: object, shape: object, data: object) -> Array
         cast = values.astype(_STORAGE[datatype], copy=False)
     if "INT" in datatype and (changed := cast != values).any():
         raise ServiceError(f"{name} holds {values[changed][0]}, which is not a valid {datatype}")
-    return _signed(name, datatype, cast)
+    return _widened(name, cast) if datatype in _WIDENED else cast
 
 
 def whole_numbers(name: str, values: Tensor) -> Tensor:
@@ -129,9 +144,7 @@ def whole_numbers(name: str, values: Tensor) -> Tensor:
     return whole
 
 
-def _signed(name: str, datatype: str, values: Array) -> Array:
-    if datatype not in ("UINT16", "UINT32", "UINT64"):  # torch can do little with these
-        return values
+def _widened(name: str, values: Array) -> Array:
     if values.max(initial=0) >= 2**63:
         raise ServiceError(f"{name} holds {values.max()}, which is past INT64")
     return values.astype(np.int64)

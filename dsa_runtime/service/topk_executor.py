@@ -12,12 +12,17 @@ from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.graphs import Graphs
+from dsa_runtime.service.staging import Staging
+from dsa_runtime.service.tensors import Array
 
 
 class TopKExecutor:
     """Selects eagerly, or by replaying a graph over fixed buffers. Creating one is a collective."""
 
-    def __init__(self, runtime: TopKRuntime, config: ServiceConfig, abilities: Abilities) -> None:
+    def __init__(
+        self, runtime: TopKRuntime, config: ServiceConfig, abilities: Abilities, staging: Staging
+    ) -> None:
+        self._staging = staging
         self._runtime = runtime
         self._config = config
         self._graphs: Graphs | None = None
@@ -28,23 +33,20 @@ class TopKExecutor:
                 self._inputs["scores"] = torch.zeros(rows, config.graph_columns, device=device)
                 self._inputs["windows"] = torch.zeros(2, rows, dtype=torch.int32, device=device)
             self._out = torch.empty(rows, config.graph_k, dtype=torch.int32, device=device)
-            self._graphs = Graphs(self._graph_step, self._out, config.graph_rows)
+            self._graphs = Graphs(self._graph_step, self._inputs, self._out, config.graph_rows)
         self._warm_up(abilities.usual_k())
 
-    def prepare(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> Callable[[], Tensor]:
-        rows, columns, options = fields["rows"], fields["columns"], fields["options"]
-        if self._graphs is not None and self._is_captured(rows, columns, options):
-            if tensors:
-                # Widening to FP32 keeps every score's rank and every tie.
-                self._inputs["scores"][:rows, :columns].copy_(tensors["scores"], non_blocking=True)
-                windows = np.zeros((2, self._config.batch_rows), np.int32)
-                windows[:, :rows] = tensors["windows"].numpy()
-                self._inputs["windows"].copy_(torch.from_numpy(windows), non_blocking=True)
-            return self._graphs.launch(rows)
-        device = self._runtime.device
-        out = torch.empty(rows, options["k"], dtype=torch.int32, device=device)
-        inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
-        return partial(self._select, inputs, out, options)
+    def prepare(self, fields: dict[str, Any], arrays: dict[str, Array]) -> Callable[[], Tensor]:
+        rows, options, staging = fields["rows"], fields["options"], self._staging
+        if self._graphs is None or not self._is_captured(rows, fields["columns"], options):
+            out = staging.output(rows, options["k"])
+            return partial(self._select, staging.upload(arrays), out, options)
+        if arrays:
+            windows = np.zeros((2, self._config.batch_rows), np.int32)
+            windows[:, :rows] = arrays["windows"]
+            arrays = {**arrays, "windows": windows}
+        # The graph's scores are FP32. Widening keeps every score's rank and every tie.
+        return self._graphs.launch(rows, staging.upload(arrays))
 
     def close(self) -> None:
         if self._graphs is not None:
@@ -56,7 +58,7 @@ class TopKExecutor:
             0 < rows <= config.batch_rows
             and columns <= config.graph_columns
             and options["k"] == config.graph_k
-            and not any(value for name, value in options.items() if name != "k")
+            and len(options) == 1
         )
 
     def _graph_step(self, rows: int) -> None:

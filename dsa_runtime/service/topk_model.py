@@ -1,7 +1,8 @@
 """The `topk` model on rank 0: checks a request, picks its group, and batches it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,17 +11,18 @@ from torch import Tensor
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatcher import Dispatcher
-from dsa_runtime.service.jobs import Answer, Job
-from dsa_runtime.service.model import Model, is_bulky, off_loop
+from dsa_runtime.service.jobs import Answer, Job, Packed
+from dsa_runtime.service.model import BULKY_VALUES, Model, is_bulky, off_loop
 from dsa_runtime.service.protocol import InferRequest, Signature
 from dsa_runtime.service.refusal import ServiceError
-from dsa_runtime.service.tensors import to_tensor, whole_numbers
+from dsa_runtime.service.tensors import FLOATS, Array, to_array, to_tensor, whole_numbers
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
     MAX_COLUMNS,
     MAX_K,
     SCORE_DTYPES,
     TIE_BREAKS,
+    UNMAPPED,
     Mapping,
     Selection,
     check_host_values,
@@ -28,8 +30,25 @@ from dsa_runtime.topk.request import (
 )
 
 _PER_ROW = ("lengths", "row_starts", "table_rows", "offsets")
+_INDICES = (np.dtype(np.int32), np.dtype(np.int64))
 # Scores in a batch, padding included. Past this, copying them costs more than launches do.
 _BATCH_SCORES = 1 << 21
+
+
+class _Rows(NamedTuple):
+    """Scores and their windows, checked."""
+
+    scores: Array
+    lengths: Array | None
+    row_starts: Array | None
+
+
+class _Options(NamedTuple):
+    k: int
+    tie_break: str | None
+    keep_first: int
+    keep_last: int
+    phase: str | None
 
 
 class TopKJob(Job):
@@ -38,48 +57,40 @@ class TopKJob(Job):
     model = "topk"
 
     def __init__(
-        self, selection: Selection, phase: str | None, verify: bool, batchable: bool
+        self, given: _Rows, options: _Options, verify: bool, client_gone: Callable[[], bool]
     ) -> None:
-        self.selection = selection
-        self.rows, self.columns = selection.scores.shape
-        self.verify = verify
-        self.options = {
-            "k": selection.k,
-            "phase": phase,
-            "tie_break": selection.tie_break,
-            "keep_first": selection.keep_first,
-            "keep_last": selection.keep_last,
-        }
-        self.batch_key = (selection.scores.dtype, *self.options.values()) if batchable else None
-        self.client_gone: Callable[[], bool] = lambda: False
+        self.given, self.options, self.verify = given, options, verify
+        self.rows, self.columns = given.scores.shape
+        self.batch_key = (given.scores.dtype, options)
+        self._client_gone = client_gone
 
     def abandoned(self) -> bool:
-        return self.client_gone()
+        return self._client_gone()
 
     def fits(self, rows: int, columns: int) -> bool:
         return rows * columns <= _BATCH_SCORES
 
     @staticmethod
-    def pack(batch: Sequence["TopKJob"]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        rows, columns = sum(job.rows for job in batch), max(job.columns for job in batch)
-        scores = batch[0].selection.scores
+    def pack(batch: Sequence["TopKJob"], rows: int, columns: int) -> Packed:
+        packed = batch[0].given.scores
         if len(batch) > 1:
-            scores = scores.new_empty(rows, columns)
+            packed = np.empty((rows, columns), packed.dtype)
         windows = np.zeros((2, rows), np.int32)
         row = 0
         for job in batch:
-            own, selection = slice(row, row + job.rows), job.selection
+            own, (scores, lengths, starts) = slice(row, row + job.rows), job.given
             if len(batch) > 1:
-                scores[own, : job.columns] = selection.scores
-            if selection.row_starts is not None:  # an empty row may start anywhere
-                windows[1, own] = selection.row_starts.numpy().clip(0, job.columns)
-            if selection.lengths is None:
-                windows[0, own] = job.columns - windows[1, own]
+                packed[own, : job.columns] = scores
+            if starts is not None:  # an empty row may start anywhere
+                windows[1, own] = starts = starts.clip(0, job.columns)
+            if lengths is not None:
+                windows[0, own] = np.maximum(lengths, 0)
             else:
-                windows[0, own] = np.maximum(selection.lengths.numpy(), 0)
+                windows[0, own] = job.columns if starts is None else job.columns - starts
             row += job.rows
-        fields = {"rows": rows, "columns": columns, "options": batch[0].options}
-        return fields, {"scores": scores, "windows": torch.from_numpy(windows)}
+        given = zip(_Options._fields, batch[0].options, strict=True)
+        options = {name: value for name, value in given if value}
+        return {"options": options}, {"scores": packed, "windows": windows}
 
 
 class TopKModel(Model):
@@ -102,41 +113,75 @@ class TopKModel(Model):
     ) -> None:
         super().__init__(dispatchers, config, abilities)
         self._turn = 0
+        self._check_options = lru_cache(maxsize=256)(partial(_check_options, abilities))
 
     def answer_shape(self, request: InferRequest) -> tuple[int, int]:
         scores = request.inputs["scores"]
         return (len(scores) if scores.ndim > 1 else 1), self.k_of(request)
 
     async def infer(self, request: InferRequest, client_gone: Callable[[], bool]) -> Answer:
-        bulky = is_bulky(request)
-        selection = await off_loop(bulky, read_selection, request)
-        phase = self.phase_of(request)
-        self.abilities.check(phase, selection)
-        job = TopKJob(selection, phase, request.flag("verify"), self.abilities.can_batch(phase))
-        job.client_gone = client_gone
+        options = _Options(
+            self.k_of(request),
+            request.choice("tie_break", TIE_BREAKS),
+            request.integer("keep_first", 0, MAX_K) or 0,
+            request.integer("keep_last", 0, MAX_K) or 0,
+            self.phase_of(request),
+        )
+        page_size = request.integer("page_size", 1, MAX_COLUMNS) or 64
+        rows, mapping = _plain_rows(request.inputs), UNMAPPED
+        if rows is None:
+            rows, mapping = await off_loop(is_bulky(request), _any_rows, request.inputs, page_size)
+        self._check_options(rows.scores.dtype, options)
+        job = TopKJob(rows, options, request.flag("verify"), client_gone)
+        if not self.abilities.can_batch(options.phase):
+            job.batch_key = None
         answer = await self._pick_group(request).submit(job)
-        if not selection.mapping.is_identity:
+        if not mapping.is_identity:
+            bulky = is_bulky(request) or answer.indices.size > MAX_K
             kernels = self.abilities.config.kernels
-            bulky = bulky or answer.indices.size > MAX_K
-            await off_loop(
-                bulky, map_positions, to_tensor(answer.indices), selection.mapping, kernels
-            )
+            await off_loop(bulky, map_positions, to_tensor(answer.indices), mapping, kernels)
         return answer
 
     def _pick_group(self, request: InferRequest) -> Dispatcher:
         """The group that was asked for, or the least loaded; equals take turns."""
-        if (group := self.group_of(request)) is not None:
-            return self.dispatchers[group]
+        if (group := self.group_of(request)) is not None or len(self.dispatchers) == 1:
+            return self.dispatchers[group or 0]
         self._turn = (self._turn + 1) % len(self.dispatchers)
         in_turn = [*self.dispatchers[self._turn :], *self.dispatchers[: self._turn]]
         return min(in_turn, key=lambda dispatcher: (not dispatcher.answering, dispatcher.load))
 
 
-def read_selection(request: InferRequest) -> Selection:
-    """Bring a request into the form that `select_topk` takes, and make all of its checks."""
+def _check_options(abilities: Abilities, dtype: np.dtype[Any], options: _Options) -> None:
+    k, tie_break, keep_first, keep_last, phase = options
+    no_scores = to_tensor(np.empty((0, 0), dtype))
+    selection = Selection(no_scores, None, k, None, tie_break, keep_first, keep_last)
+    check_selection(selection)
+    abilities.check(phase, selection)
+
+
+def _plain_rows(inputs: dict[str, Array]) -> _Rows | None:
+    """The usual request, cleared without torch, whose calls are slow. None for any other."""
+    scores, lengths = inputs["scores"], inputs.get("lengths")
+    if scores.dtype not in FLOATS or scores.ndim != 2 or scores.shape[1] > MAX_COLUMNS:
+        return None
+    if lengths is None:
+        plain = len(inputs) == 1
+    else:
+        plain = (
+            len(inputs) == 2
+            and lengths.dtype in _INDICES
+            and lengths.shape == scores.shape[:1]
+            and len(lengths) <= BULKY_VALUES
+            and lengths.max(initial=0) <= scores.shape[1]
+        )
+    return _Rows(scores, lengths, None) if plain else None
+
+
+def _any_rows(inputs: dict[str, Array], page_size: int) -> tuple[_Rows, Mapping]:
+    """Bring inputs into the form that `select_topk` takes, and make its checks of them."""
     indices = {
         name: whole_numbers(name, to_tensor(values))
-        for name, values in request.inputs.items()
+        for name, values in inputs.items()
         if name != "scores"
     }
     for name, values in indices.items():
@@ -144,27 +189,16 @@ def read_selection(request: InferRequest) -> Selection:
             indices[name] = values[None] if values.dim() == 1 else values
         elif values.dim() == 0 or values.shape[1:] == (1,):
             indices[name] = values.reshape(-1)
-    selection = Selection(
-        _read_scores(to_tensor(request.inputs["scores"])),
-        indices.get("lengths"),
-        Model.k_of(request),
-        indices.get("row_starts"),
-        request.choice("tie_break", TIE_BREAKS),
-        request.integer("keep_first", 0, MAX_K) or 0,
-        request.integer("keep_last", 0, MAX_K) or 0,
-        Mapping(
-            indices.get("page_table"),
-            request.integer("page_size", 1, MAX_COLUMNS) or 64,
-            indices.get("table_rows"),
-            indices.get("offsets"),
-        ),
-    )
+    scores, table = _read_scores(to_tensor(inputs["scores"])), indices.get("page_table")
+    lengths, starts = indices.get("lengths"), indices.get("row_starts")
+    mapping = Mapping(table, page_size, indices.get("table_rows"), indices.get("offsets"))
+    selection = Selection(scores, lengths, 1, starts, mapping=mapping)
     check_selection(selection)
-    table = selection.mapping.page_table
-    if table is not None and table.numel() == 0 and max(table.shape) > len(selection.scores):
+    if table is not None and table.numel() == 0 and max(table.shape) > len(scores):
         raise ServiceError(f"page_table has shape {list(table.shape)}, so it holds no page")
     check_host_values(selection)
-    return selection
+    windows = [None if each is None else each.numpy() for each in (lengths, starts)]
+    return _Rows(to_array(scores), *windows), mapping
 
 
 def _read_scores(scores: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -24,7 +25,8 @@ from dsa_runtime.service.control import (
 from dsa_runtime.service.graphs import Replay
 from dsa_runtime.service.lifetime import Lifetime
 from dsa_runtime.service.protocol import OUTPUT
-from dsa_runtime.service.tensors import to_bytes
+from dsa_runtime.service.staging import Staging
+from dsa_runtime.service.tensors import Array
 from dsa_runtime.sync.errors import PeerError
 
 _log = logging.getLogger(__name__)
@@ -33,10 +35,10 @@ _log = logging.getLogger(__name__)
 class Executor(Protocol):
     """One model's work on one rank."""
 
-    def prepare(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> Callable[[], Tensor]:
+    def prepare(self, fields: dict[str, Any], arrays: dict[str, Array]) -> Callable[[], Tensor]:
         """Allocate and upload, with no collective. Returns the launch, which gives the indices.
 
-        `tensors` is empty on a rank that reads no inputs.
+        `arrays` is empty on a rank that reads no inputs.
         """
 
 
@@ -44,11 +46,17 @@ class Worker:
     """Runs commands on this rank, in step with the other ranks of its group."""
 
     def __init__(
-        self, runtime: TopKRuntime, executors: dict[str, Executor], lifetime: Lifetime
+        self,
+        runtime: TopKRuntime,
+        executors: dict[str, Executor],
+        staging: Staging,
+        lifetime: Lifetime,
     ) -> None:
         self._runtime = runtime
         self._executors = executors
+        self._staging = staging
         self._lifetime = lifetime
+        self._threads: set[int] = set()
 
     def follow(self, channel: Channel) -> None:
         """The loop of every rank but 0. Returns when told to; raises `GroupError` on a fault."""
@@ -64,8 +72,10 @@ class Worker:
     def handle(self, command: Message) -> Message:
         self._lifetime.extend()
         try:
-            if self._runtime.device.type == "cuda":  # rank 0 comes here on two threads
-                torch.cuda.set_device(self._runtime.device)
+            if threading.get_ident() not in self._threads:  # rank 0 comes here on two
+                self._threads.add(threading.get_ident())
+                if self._runtime.device.type == "cuda":
+                    torch.cuda.set_device(self._runtime.device)
             reply = self._run(command) if command.kind == RUN else Message(DONE)
             self._runtime.check()
         except Exception as error:
@@ -83,7 +93,7 @@ class Worker:
         # all of them allocate first and then vote.
         try:
             launch = self._executors[command.fields["model"]].prepare(
-                command.fields, command.tensors
+                command.fields, command.arrays
             )
         except Exception as error:
             reply = self._refusal(error)
@@ -102,14 +112,14 @@ class Worker:
         if group.size > 1 and self._runtime.config.sync != "replicated" and len(indices):
             reply.fields["transport"] = group.transport(capturing=replayed)
         verify, leader = command.fields["verify"], self._runtime.is_leader
-        if leader or verify:
-            indices = indices.cpu()
-        elif indices.is_cuda:
-            torch.cuda.current_stream().synchronize()
+        if not (leader or verify):
+            self._staging.wait()
+            return reply
+        answer = self._staging.download(indices)
         if verify:
-            reply.fields["digest"] = hashlib.sha256(to_bytes(indices).data).hexdigest()
+            reply.fields["digest"] = hashlib.sha256(answer.ravel().data).hexdigest()
         if leader:
-            reply.tensors[OUTPUT] = indices
+            reply.arrays[OUTPUT] = answer
         return reply
 
     def _all_willing(self, willing: bool) -> bool:

@@ -11,15 +11,15 @@ FOLLOWER_OUT_OF_MEMORY, LEADER_OUT_OF_MEMORY, WIDE_OUT_OF_MEMORY, DISAGREE = 101
 WIDE = 500
 
 
-def _prepare(self, fields, tensors, prepare=TopKExecutor.prepare):
-    k, leader = fields["options"]["k"], bool(tensors)
+def _prepare(self, fields, arrays, prepare=TopKExecutor.prepare):
+    k, leader = fields["options"]["k"], bool(arrays)
     if (
         (k == FOLLOWER_OUT_OF_MEMORY and not leader)
         or (k == LEADER_OUT_OF_MEMORY and leader)
         or (k == WIDE_OUT_OF_MEMORY and fields["columns"] >= WIDE)
     ):
         raise torch.OutOfMemoryError("injected")
-    launch = prepare(self, fields, tensors)
+    launch = prepare(self, fields, arrays)
     return (lambda: launch() + 1) if k == DISAGREE and not leader else launch
 
 
