@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -87,16 +88,20 @@ class Job:
             self._holding = True
         Job._holders += self._holding
         store = dist.distributed_c10d._get_default_store()
-        self.world = Members(tuple(range(dist.get_world_size())), dist.get_rank(), store)
+        ranks = tuple(range(dist.get_world_size()))
+        ours = self._holding and dist.get_backend() == "gloo"
+        self.world = Members(ranks, dist.get_rank(), store, default_is_ours=ours)
 
     def group(self, topology: Topology) -> Members:
         """The members of this rank's group."""
-        rank = self.world.index
-        ranks = topology.groups[topology.group_of(rank)]
+        return self.members(topology.groups[topology.group_of(self.world.index)])
+
+    def members(self, ranks: tuple[int, ...]) -> Members:
+        """Some ranks of the job, this one among them."""
         if len(ranks) == 1:
             return Members(ranks, 0)
-        store = PrefixStore(f"dsa_comm/{ranks[0]}-{ranks[-1]}", self.world.store)
-        return Members(ranks, ranks.index(rank), store)
+        store = PrefixStore(f"dsa_comm/{'-'.join(map(str, ranks))}", self.world.store)
+        return replace(self.world, ranks=ranks, index=ranks.index(self.world.index), store=store)
 
     def close(self) -> None:
         if self._holding:

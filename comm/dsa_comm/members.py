@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
@@ -27,6 +28,8 @@ class Members:
     process_group: Any = None
     """Someone else's group: used, never destroyed. None: we make our own."""
     pynccl: Any = None
+    default_is_ours: bool = False
+    """We started torch's default group, on gloo."""
 
     @property
     def size(self) -> int:
@@ -41,12 +44,26 @@ class Members:
         """A private gloo group. Unlike `new_group`, it needs no rank outside `ranks`."""
         patience = timedelta(seconds=startup_seconds(timeout))
         try:
-            return dist.ProcessGroupGloo(self.fresh_store(purpose), self.index, self.size, patience)
+            options: Any = _beside_default_group(patience) if self.default_is_ours else patience
+            return dist.ProcessGroupGloo(self.fresh_store(purpose), self.index, self.size, options)
         except RuntimeError as error:
             raise CommError(
                 f"ranks {list(self.ranks)} could not connect over gloo: {error}. Every one of them "
                 "must take part in start-up; GLOO_SOCKET_IFNAME picks the network interface"
             ) from error
+
+
+def _beside_default_group(timeout: timedelta) -> Any:
+    """Options for a gloo group that shares the default group's network thread.
+
+    Every such thread wakes 100 times a second, which is most of what an idle rank costs.
+    """
+    world: Any = dist.group.WORLD
+    gloo = world._get_backend(torch.device("cpu"))
+    theirs = getattr(gloo, "wrapped_pg", gloo).options  # TORCH_DISTRIBUTED_DEBUG wraps it
+    options = type(theirs)()
+    options._devices, options._threads, options._timeout = theirs._devices, theirs._threads, timeout
+    return options
 
 
 def members_of(group: Any) -> Members:

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
+from dsa_comm.members import Members
 from dsa_runtime.errors import GroupError
 from dsa_runtime.service.tensors import Array
 
@@ -39,14 +39,16 @@ class Message:
 
 
 class Channel:
-    """Joins rank 0 with one group's ranks. Every rank of the job creates every channel."""
+    """Joins rank 0 with one group's ranks. Creating it is a collective of `members`."""
 
-    def __init__(self, members: tuple[int, ...], timeout: float) -> None:
-        self._ranks = sorted({0, *members})
+    def __init__(self, members: Members, timeout: float) -> None:
+        self._ranks = members.ranks
         self._timeout = timeout
-        self._group: Any = None
-        if len(self._ranks) > 1:
-            self._group = dist.new_group(self._ranks, timedelta(seconds=timeout), backend="gloo")
+        self._patience = timedelta(seconds=timeout)
+        self._group: Any = members.open_gloo("service", timeout) if members.size > 1 else None
+
+    def close(self) -> None:
+        self._group = None
 
     def send(self, rank: int, message: Message) -> None:
         layout = [(name, array.dtype.str, array.shape) for name, array in message.arrays.items()]
@@ -78,7 +80,7 @@ class Channel:
                 if part.size
             ]
             for work in works:
-                work.wait()
+                work.wait(self._patience)
         except RuntimeError as error:
             silent = "timed out" in str(error).lower()
             state = f"has not answered for {self._timeout:g} s" if silent else "is gone"

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from dsa_comm.job import Job
 from dsa_runtime.errors import ConfigError, GroupError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.abilities import Abilities
@@ -38,8 +39,21 @@ _log = logging.getLogger(__name__)
 
 def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
     """Serve until a signal or a fault. Returns the exit status."""
-    topology, timeout = runtime.topology, runtime.config.timeout
-    channels = [Channel(ranks, timeout + HEARTBEAT_SECONDS) for ranks in topology.groups]
+    timeout = runtime.config.timeout
+    with contextlib.closing(Job(timeout)) as job:
+        channels = {
+            index: Channel(job.members(tuple(sorted({0, *ranks}))), timeout + HEARTBEAT_SECONDS)
+            for index, ranks in enumerate(runtime.topology.groups)
+            if runtime.rank in (0, *ranks)
+        }
+    status = _serve(runtime, config, channels)
+    for channel in channels.values():
+        channel.close()
+    return status
+
+
+def _serve(runtime: TopKRuntime, config: ServiceConfig, channels: dict[int, Channel]) -> int:
+    timeout = runtime.config.timeout
     listener = _listen(runtime, config)
     if not _everyone_can_start(config, runtime.rank != 0 or listener is not None):
         return 1
@@ -57,8 +71,8 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
     front = None
     if listener is not None:
         groups = [
-            Group(index, ranks, _readers(runtime, ranks), channel)
-            for index, (ranks, channel) in enumerate(zip(topology.groups, channels, strict=True))
+            Group(index, ranks, _readers(runtime, ranks), channels[index])
+            for index, ranks in enumerate(runtime.topology.groups)
         ]
         front = Front(listener, groups, make_models, config, timeout)
     staging = (PinnedStaging if runtime.device.type == "cuda" else Staging)(runtime.device)
