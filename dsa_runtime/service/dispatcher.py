@@ -170,13 +170,18 @@ class Dispatcher:
         first = jobs[0]
         if first.abandoned() and all(job.abandoned() for job in jobs):
             return [(job, ServiceError("the client has gone")) for job in jobs]
-        fields, arrays = first.pack(jobs, rows, columns)
+        try:
+            fields, arrays = first.pack(jobs, rows, columns)
+        except ServiceError as error:
+            return self._refuse(jobs, error)
+        except MemoryError:
+            return self._refuse(jobs, unavailable("rank 0 is out of memory"))
         verify = any(job.verify for job in jobs)
         fields.update(model=first.model, rows=rows, columns=columns, verify=verify)
         replies = self._exchange(Message(RUN, fields, arrays))
         for reply in replies:
             if reply.kind != DONE:
-                return self._refused(jobs, replies)
+                return self._refuse(jobs, _refusal(replies))
         agree = not verify or len({reply.fields["digest"] for reply in replies}) == 1
         self._count(first.model, len(jobs), replies[0].fields, agree)
         indices, row = replies[0].arrays[OUTPUT], 0
@@ -189,15 +194,11 @@ class Dispatcher:
             row += job.rows
         return outcomes
 
-    def _refused(self, jobs: list[Job], replies: list[Message]) -> _Outcomes:
-        refusal = next((reply.fields for reply in replies if reply.kind == REFUSED), None)
-        if refusal is None:
-            raise GroupError("its ranks are out of step")
-        if len(jobs) > 1:  # one request must not fail its neighbours
-            alone = (Batch([job], job.rows, job.columns) for job in jobs)
-            return [outcome for batch in alone for outcome in self._launch(batch)]
-        error = unavailable if refusal["status"] == 503 else ServiceError
-        return [(jobs[0], error(refusal["error"]))]
+    def _refuse(self, jobs: list[Job], error: ServiceError) -> _Outcomes:
+        """One request must not fail its neighbours, so a batch is launched again in halves."""
+        if (half := len(jobs) // 2) == 0:
+            return [(jobs[0], error)]
+        return self._launch(Batch.of(jobs[:half])) + self._launch(Batch.of(jobs[half:]))
 
     def _exchange(self, command: Message) -> list[Message]:
         """Give every rank of the group a command. Returns their replies, the leader's first."""
@@ -235,6 +236,14 @@ class Dispatcher:
                 job.future.set_result(outcome)
             else:
                 job.future.set_exception(outcome)
+
+
+def _refusal(replies: list[Message]) -> ServiceError:
+    for reply in replies:
+        if reply.kind == REFUSED:
+            error = unavailable if reply.fields["status"] == 503 else ServiceError
+            return error(reply.fields["error"])
+    raise GroupError("its ranks are out of step")
 
 
 def _kind(batch: Batch) -> Hashable:

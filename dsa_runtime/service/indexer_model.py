@@ -16,6 +16,7 @@ from dsa_runtime.service.indexer_step import (
     Step,
     Tokens,
     answer_shape,
+    check_finite,
     read_step,
     read_tokens,
 )
@@ -70,9 +71,14 @@ class IndexerJob(Job):
         pages, offsets = np.divmod(lengths - 1, PAGE_TOKENS)
         slots = table[owners, pages] * PAGE_TOKENS + offsets
         arrays = {"places": np.array([slots, lengths, owners], np.int32), "page_table": table}
-        for name, *parts in zip(Tokens._fields, *[job.tokens for job in batch], strict=True):
-            if parts[0] is not None:
-                arrays[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        tokens = first.tokens
+        if len(batch) > 1:  # only steps with queries are batched
+            tokens = Tokens(*map(np.concatenate, zip(*[job.tokens for job in batch], strict=True)))
+        if 1 in counts:
+            check_finite(tokens)
+        arrays["keys"] = tokens.keys
+        if tokens.queries is not None and tokens.weights is not None:
+            arrays["queries"], arrays["weights"] = tokens.queries, tokens.weights
         return {"heads": first.heads, "k": first.step.k, "phase": first.step.phase}, arrays
 
 
@@ -108,22 +114,22 @@ class IndexerModel(Model):
         sequence = await self._sequences.hold(step.sequence, place)
         try:
             if is_bulky(request):
-                tokens, digest = await asyncio.to_thread(read_tokens, request.inputs)
+                tokens, mark = await asyncio.to_thread(read_tokens, request.inputs)
             else:
-                tokens, digest = read_tokens(request.inputs)
+                tokens, mark = read_tokens(request.inputs)
             if sequence is None:
-                if (answer := self._last_answers.get((step, digest))) is None:
+                if (answer := self._last_answers.get((step, mark))) is None:
                     raise self._sequences.missing(step.sequence)
                 return answer
             if group not in (None, sequence.group):
                 raise ServiceError(
                     f"sequence {quoted(step.sequence)} lives on group {sequence.group}, not {group}"
                 )
-            answer = await self._append(sequence, step, tokens, digest)
+            answer = await self._append(sequence, step, tokens, mark)
             sequence.started = True
             if step.end:
                 self._sequences.close(sequence, "has ended")
-                self._keep(step, digest, answer)
+                self._keep(step, mark, answer)
             return answer
         finally:
             if sequence is not None:
@@ -140,13 +146,13 @@ class IndexerModel(Model):
         return min(range(len(self.dispatchers)), key=load) if group is None else group
 
     async def _append(
-        self, sequence: OpenSequence, step: Step, tokens: Tokens, digest: bytes
+        self, sequence: OpenSequence, step: Step, tokens: Tokens, mark: bytes
     ) -> Answer:
         layer = sequence.layers.get(step.layer) or Layer()
         position = layer.length if step.position is None else step.position
         end, pool = position + len(tokens.keys), self._sequences.pools[sequence.group]
         # A retry stores the same keys in the same slots again, and selects as before.
-        if position != layer.length and (position, digest) != layer.last_step:
+        if position != layer.length and (position, mark) != layer.last_step:
             raise _out_of_place(step, layer.length)
         if end > MAX_COLUMNS:
             raise too_large(f"the sequence would hold {end} keys; the limit is {MAX_COLUMNS}")
@@ -158,7 +164,7 @@ class IndexerModel(Model):
         except BaseException:
             pool.resize(layer, layer.length)
             raise
-        layer.length, layer.last_step = end, (position, digest)
+        layer.length, layer.last_step = end, (position, mark)
         sequence.layers[step.layer] = layer
         answer.parameters["position"] = position
         return answer
@@ -189,10 +195,10 @@ class IndexerModel(Model):
             job.batch_key = None
         return self.dispatchers[group].submit(job)
 
-    def _keep(self, step: Step, digest: bytes, answer: Answer) -> None:
+    def _keep(self, step: Step, mark: bytes, answer: Answer) -> None:
         if answer.indices.size <= _KEPT_INDICES:
             kept = Answer(answer.indices.copy(), answer.parameters)  # apart from its batch
-            self._last_answers[step, digest] = kept
+            self._last_answers[step, mark] = kept
             if len(self._last_answers) > _KEPT_ANSWERS:
                 self._last_answers.popitem(last=False)
 

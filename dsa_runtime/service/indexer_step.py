@@ -34,6 +34,7 @@ _EXPONENTS: dict[np.dtype[Any], np.uint16 | np.uint32] = {
     np.dtype(np.float16): np.uint16(0x7C00),
     BF16: np.uint16(0x7F80),
 }
+_FP8 = np.dtype(np.uint8)
 _NO_KEYS = np.empty((0, HEAD_SIZE), np.float32)
 
 
@@ -99,16 +100,38 @@ def read_step(request: InferRequest, phase: str | None) -> Step:
 
 
 def read_tokens(inputs: dict[str, Array]) -> tuple[Tokens, bytes]:
-    """The tokens, and a digest of their keys, which tells a retry from another step."""
-    keys = _values("keys", inputs.get("keys", _NO_KEYS), 2)
+    """The tokens, and what tells their keys from those of another step.
+
+    A single token still needs `check_finite`, which costs much less for a whole batch.
+    """
+    tokens = _read_shapes(inputs)
+    if len(tokens.keys) == 1:
+        return tokens, tokens.keys.tobytes()
+    check_finite(tokens)
+    return tokens, hashlib.sha256(tokens.keys.data).digest()
+
+
+def check_finite(tokens: Tokens) -> None:
+    for name, values in zip(Tokens._fields, tokens, strict=True):
+        if values is None or not values.size:
+            continue
+        all_set = _EXPONENTS[values.dtype]
+        exponents = values.view(all_set.dtype) & all_set
+        if exponents.item(largest := exponents.argmax()) == all_set:
+            place = [int(i) for i in np.unravel_index(largest, values.shape)]
+            value = float(to_tensor(values)[tuple(place)])
+            raise ServiceError(f"{name}{place} is {value}; it must be finite")
+
+
+def _read_shapes(inputs: dict[str, Array]) -> Tokens:
+    keys = _floats(inputs.get("keys", _NO_KEYS), 2)
     if keys.ndim != 2 or keys.shape[1] != HEAD_SIZE:
         raise ServiceError(f"keys must have shape [tokens, {HEAD_SIZE}], got {list(keys.shape)}")
-    digest = hashlib.sha256(keys.data).digest()
     if ("queries" in inputs) != ("weights" in inputs):
         raise ServiceError("send both 'queries' and 'weights' to select, or neither to only append")
     if "queries" not in inputs:
-        return Tokens(keys, None, None), digest
-    queries = _values("queries", inputs["queries"], 3)
+        return Tokens(keys, None, None)
+    queries = _floats(inputs["queries"], 3)
     if queries.ndim != 3 or queries.shape[::2] != keys.shape:
         raise ServiceError(
             f"queries must have shape [{len(keys)}, heads, {HEAD_SIZE}], one row for each key, "
@@ -116,28 +139,22 @@ def read_tokens(inputs: dict[str, Array]) -> tuple[Tokens, bytes]:
         )
     if queries.shape[1] not in HEAD_COUNTS:
         raise ServiceError(f"queries must have 16, 32 or 64 heads, got {queries.shape[1]}")
-    if inputs["weights"].dtype == np.uint8:
+    if inputs["weights"].dtype == _FP8:
         raise ServiceError("weights cannot be UINT8, which stands for FP8; send FP32")
-    weights = _values("weights", inputs["weights"], 2)
+    weights = _floats(inputs["weights"], 2)
     if weights.shape != queries.shape[:2]:
         raise ServiceError(
             f"weights must have shape {list(queries.shape[:2])}, as tokens and heads of queries, "
             f"got {list(weights.shape)}"
         )
-    return Tokens(keys, queries, weights), digest
+    return Tokens(keys, queries, weights)
 
 
-def _values(name: str, values: Array, dimensions: int) -> Array:
+def _floats(values: Array, dimensions: int) -> Array:
     if values.ndim == dimensions - 1:  # a single token
         values = values[None]
-    if values.dtype == np.uint8:
-        values = to_array(torch.from_numpy(values).view(torch.float8_e4m3fn).bfloat16())
-    elif values.dtype not in FLOATS:
-        values = torch.from_numpy(values).float().numpy()
-    all_set = _EXPONENTS[values.dtype]
-    exponents = values.view(all_set.dtype) & all_set
-    if exponents.size and exponents.item(exponents.argmax()) == all_set:  # max() is slower
-        place = [int(i) for i in np.unravel_index(exponents.argmax(), values.shape)]
-        value = float(to_tensor(values)[tuple(place)])
-        raise ServiceError(f"{name}{place} is {value}; it must be finite")
-    return values
+    if values.dtype in FLOATS:
+        return values
+    if values.dtype == _FP8:
+        return to_array(torch.from_numpy(values).view(torch.float8_e4m3fn).bfloat16())
+    return torch.from_numpy(values).float().numpy()

@@ -41,7 +41,10 @@ class Job(ABC):
     @staticmethod
     @abstractmethod
     def pack(batch: Sequence[Any], rows: int, columns: int) -> Packed:
-        """What the model's executor takes, besides the batch's `rows` and `columns`."""
+        """What the model's executor takes, besides the batch's `rows` and `columns`.
+
+        Raises `ServiceError` if some job of the batch cannot run.
+        """
 
 
 class Batch(NamedTuple):
@@ -50,6 +53,10 @@ class Batch(NamedTuple):
     jobs: list[Job]
     rows: int
     columns: int
+
+    @classmethod
+    def of(cls, jobs: list[Job]) -> "Batch":
+        return cls(jobs, sum(job.rows for job in jobs), max(job.columns for job in jobs))
 
 
 def take_batch(queue: deque[Job], most_rows: int) -> Batch:
