@@ -90,7 +90,7 @@ class ContextParallel:
         end = held.count_before(starts + lengths - keep_last).clamp_(max=cols)
         found = run_selection(backend, Selection(scores, end - begin, free, begin, tie_break))
         local = (found + begin[:, None]).clamp_(0, cols - 1)
-        keys = ordered_keys(scores.detach().gather(1, local)).long()
+        keys = ordered_keys(scores.detach().gather(1, local).float().view(torch.int32)).long()
         positions = held.whole_columns(local) - starts[:, None]
         items = keys.bitwise_left_shift_(32).bitwise_or_(self._preference(positions))
         part[:-2].view(rows, k)[:, :free] = items.masked_fill_(found < 0, _NO_CANDIDATE)

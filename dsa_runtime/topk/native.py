@@ -1,4 +1,4 @@
-"""Our own backend: the CUDA kernel on a GPU, vectorised torch on the CPU, the same bytes."""
+"""Our own backend: the CUDA kernel on a GPU, NumPy on the CPU, the same bytes."""
 
 from collections.abc import Callable
 
