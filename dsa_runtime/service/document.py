@@ -46,6 +46,17 @@ def parse_document(text: bytes) -> dict[str, Any]:
     return document
 
 
+def parse_flat(text: bytes) -> dict[str, Any] | None:
+    """Quickly parse a UTF-8 object that holds no array, and one object at most. Else None."""
+    if b"[" in text or text.count(b"{") > 2:
+        return None
+    try:
+        document = _DECODER.decode(text.decode())
+    except (ValueError, ServiceError):
+        return None
+    return document if isinstance(document, dict) else None
+
+
 def _check_nesting(text: bytes) -> None:
     containers = text.count(b"[") + text.count(b"{")
     if containers <= MAX_DEPTH:

@@ -67,7 +67,8 @@ class IndexerJob(Job):
             table[owner, : len(job.pages)] = job.pages[:width]
         counts = [job.columns - job.first for job in batch]
         owners = np.arange(len(batch)).repeat(counts)
-        lengths = np.concatenate([np.arange(job.first + 1, job.columns + 1) for job in batch])
+        behind = np.array([job.columns for job in batch]) - np.array(counts).cumsum()
+        lengths = behind[owners] + np.arange(1, len(owners) + 1)
         pages, offsets = np.divmod(lengths - 1, PAGE_TOKENS)
         slots = table[owners, pages] * PAGE_TOKENS + offsets
         arrays = {"places": np.array([slots, lengths, owners], np.int32), "page_table": table}

@@ -28,11 +28,11 @@ SIGNATURE = Signature(
 )
 _MAX_LAYER = 1023
 _MAX_NAME_LENGTH = 256
-# The exponent bits of each float type, as an integer of its width. All set: infinite or NaN.
-_EXPONENTS: dict[np.dtype[Any], np.uint16 | np.uint32] = {
-    np.dtype(np.float32): np.uint32(0x7F800000),
-    np.dtype(np.float16): np.uint16(0x7C00),
-    BF16: np.uint16(0x7F80),
+# Each float type's +inf as a signed integer, and -inf as an unsigned one. Only NaNs lie above them.
+_INFINITIES: dict[np.dtype[Any], list[tuple[type, int]]] = {
+    np.dtype(np.float32): [(np.int32, 0x7F800000), (np.uint32, 0xFF800000)],
+    np.dtype(np.float16): [(np.int16, 0x7C00), (np.uint16, 0xFC00)],
+    BF16: [(np.int16, 0x7F80), (np.uint16, 0xFF80)],
 }
 _FP8 = np.dtype(np.uint8)
 _NO_KEYS = np.empty((0, HEAD_SIZE), np.float32)
@@ -115,12 +115,12 @@ def check_finite(tokens: Tokens) -> None:
     for name, values in zip(Tokens._fields, tokens, strict=True):
         if values is None or not values.size:
             continue
-        all_set = _EXPONENTS[values.dtype]
-        exponents = values.view(all_set.dtype) & all_set
-        if exponents.item(largest := exponents.argmax()) == all_set:
-            place = [int(i) for i in np.unravel_index(largest, values.shape)]
-            value = float(to_tensor(values)[tuple(place)])
-            raise ServiceError(f"{name}{place} is {value}; it must be finite")
+        for kind, infinity in _INFINITIES[values.dtype]:
+            bits = values.view(kind)
+            if bits.item(largest := bits.argmax()) >= infinity:
+                place = [int(i) for i in np.unravel_index(largest, values.shape)]
+                value = float(to_tensor(values)[tuple(place)])
+                raise ServiceError(f"{name}{place} is {value}; it must be finite")
 
 
 def _read_shapes(inputs: dict[str, Array]) -> Tokens:

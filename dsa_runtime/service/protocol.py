@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsa_runtime.service.document import parse_document
+from dsa_runtime.service.document import parse_document, parse_flat
 from dsa_runtime.service.refusal import ServiceError, quoted, unknown
 from dsa_runtime.service.tensors import Array, Binary, Span, as_number, from_json
 
@@ -147,11 +147,8 @@ def _read_repeated(
     cut = text.rfind(_PARAMETERS)
     if cut < 0 or (form := _read_opening(signature, text[:cut], size)) is None:
         return None
-    try:
-        ending = parse_document(b"{" + text[cut:])
-    except ServiceError:
-        return None
-    return (form, _parameters(ending)) if len(ending) == 1 else None
+    ending = parse_flat(b"{" + text[cut:])
+    return None if ending is None or len(ending) > 1 else (form, _parameters(ending))
 
 
 @functools.lru_cache(maxsize=1024)
