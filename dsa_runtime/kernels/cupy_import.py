@@ -1,20 +1,25 @@
 """The one place where the kernels import CuPy."""
 
 import functools
+import threading
 from typing import Any
 
 import torch
 
 from dsa_runtime.errors import UnavailableError
 
+# NVRTC is loaded before its library of builtins. A thread that compiles in between fails.
+_LOADING = threading.Lock()
+
 
 @functools.cache
 def import_cupy() -> Any:
     """Return the `cupy` module with NVRTC loaded, or say how to get it."""
     try:
-        import cupy
+        with _LOADING:
+            import cupy
 
-        cupy.cuda.nvrtc.getVersion()
+            cupy.cuda.nvrtc.getVersion()
     except (ImportError, OSError, RuntimeError) as error:
         major = (torch.version.cuda or "13").split(".")[0]
         raise UnavailableError(

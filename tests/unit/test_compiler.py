@@ -2,6 +2,7 @@
 
 import importlib.util
 import multiprocessing
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,6 +48,35 @@ def test_selection_kernels_compile(turn, arch, tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         assert all(cubin.startswith(ELF) for cubin in pool.map(compile_one, jobs))
+
+
+SECOND_THREAD = """
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from dsa_runtime.kernels.compiler import build_cubin
+
+source, cache = map(Path, sys.argv[1:])
+pool, others = ThreadPoolExecutor(), []
+
+def overtake(event, arguments):
+    if event == "ctypes.dlopen" and "nvrtc-builtins" in str(arguments[0]) and not others:
+        others.append(pool.submit(build_cubin, source, "sm_90", {"VALUE": 2}, cache))
+        wait(others, 0.5)
+
+sys.addaudithook(overtake)
+build_cubin(source, "sm_90", {"VALUE": 1}, cache)
+print(len([other.result() for other in others]))
+"""
+
+
+@needs_cupy
+def test_a_thread_may_compile_while_another_is_loading_nvrtc(source, tmp_path):
+    code = f"import sys; sys.path = {sys.path!r}{SECOND_THREAD}"
+    overtaken = subprocess.check_output([sys.executable, "-c", code, source, tmp_path / "cache"])
+    if not int(overtaken):
+        pytest.skip("this NVRTC loads its builtins itself")
+    assert len(list((tmp_path / "cache").iterdir())) == 2
 
 
 @needs_cupy
