@@ -4,9 +4,6 @@ The runtime hands a backend just the rows that this rank computes, and keeps the
 the backend raises. It gets a stand-in for the scores, of which only the shape is used.
 """
 
-import weakref
-from collections.abc import Callable
-from functools import partial
 from typing import NoReturn
 
 from torch import Tensor
@@ -41,10 +38,6 @@ class ScoreAndSelect(Backend):
             mapping = UNMAPPED if request.mapping.is_identity else windows.mapping
             part = request._replace(scores=scores, lengths=windows.lengths, mapping=mapping)
             run_selection(self._backend, part, out[rows])
-
-    def _specialise(self, request: Selection, out: Tensor) -> Callable[[Selection, Tensor], None]:
-        # This is stored on the instance. A cycle would keep the scratch until the next collection.
-        return partial(ScoreAndSelect.select, weakref.proxy(self))
 
 
 class Refuse(Backend):

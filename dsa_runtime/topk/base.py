@@ -65,11 +65,12 @@ class Backend(ABC):
     name: str
     capabilities = Capabilities()
     """On the class, with default settings; on an instance, with its own."""
+    _specialised: dict[Hashable, Callable[[Selection, Tensor], None]] | None = None
+    """What `_specialise` gave for each layout. None: this backend gains nothing by that."""
 
     def __init__(self, config: RuntimeConfig) -> None:
         self.config = config
         self.capabilities = self.capabilities_with(config)
-        self._specialised: dict[Hashable, Callable[[Selection, Tensor], None]] = {}
 
     @classmethod
     def capabilities_with(cls, config: RuntimeConfig) -> Capabilities:

@@ -23,6 +23,8 @@ class NativeBackend(Backend):
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
         self._launch = TopkLauncher(config.kernels)
+        if type(self).select is NativeBackend.select:  # a subclass's own must not be passed over
+            self._specialised = {}
 
     def prepare(self, device: torch.device) -> None:
         if device.type == "cuda":

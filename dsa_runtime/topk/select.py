@@ -83,20 +83,21 @@ def run_selection(backend: Backend, request: Selection, out: Tensor | None = Non
     """Check `request` and `out`, and have `backend` select.
 
     An engine makes the same call in every layer. So on a GPU a layout that has passed the checks
-    is remembered with its launch, which saves about a third of the host's time.
+    is remembered with its native launch, which saves about a third of the host's time.
     """
     scores, known = request.scores, backend._specialised
+    layout = select = None
     try:
-        layout = _layout(request, out) if scores.is_cuda else None
-        select = known.get(layout)
+        if known is not None and scores.is_cuda:
+            select = known.get(layout := _layout(request, out))
     except (AttributeError, TypeError, RuntimeError):
-        layout = select = None  # the checks will name the argument
+        layout = None  # the checks will name the argument
     if select is None:
         check_selection(request)
         out = prepare_output(out, scores.shape[0], request.k, scores.device)
         if out.shape[0] == 0:
             return out
-        if layout is None:
+        if known is None or layout is None:
             select = backend.select
             if scores.is_cpu:
                 check_host_values(request)

@@ -192,6 +192,17 @@ def test_no_allocation_and_no_wait_with_out():
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
 
 
+def test_a_subclass_keeps_its_own_select():
+    class Negated(NativeBackend):
+        def select(self, request, out):
+            super().select(request._replace(scores=-request.scores), out)
+
+    scores, backend = noise(2, 500), Negated(RuntimeConfig())
+    for _ in range(2):
+        answer = select_topk(scores.cuda(), None, 8, backend=backend)
+        assert torch.equal(answer.cpu(), reference_topk(-scores, None, 8))
+
+
 def test_a_repeated_layout_reads_its_own_tensors_and_is_still_checked():
     for seed in range(3):
         scores, lengths = noise(2, 9000, seed), ints(8000, 100 + seed)
