@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import numpy.typing as npt
 import psutil
 from aiohttp import web
@@ -108,11 +107,11 @@ class Connection:
         body = await self._reader.readexactly(int(given["Content-Length"]))
         return int(status.split()[1]), body[int(given.get(JSON_LENGTH, 0)) :]
 
-    async def indices(self, request: Request) -> npt.NDArray[np.int32]:
+    async def answer(self, request: Request) -> bytes:
         status, body = await self.post(request)
         if status != 200:
             raise SystemExit(f"{status}: {body.decode()}")
-        return np.frombuffer(body, np.int32)
+        return body
 
     async def close(self) -> None:
         self._writer.close()

@@ -7,12 +7,12 @@ import argparse
 import asyncio
 import gzip
 import http.client
-import itertools
 import statistics
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
+from functools import partial
 
 import numpy as np
 import torch
@@ -60,38 +60,58 @@ def latency(server: Server, _: argparse.Namespace) -> None:
             )
 
 
-async def _steps_a_second(port: int, clients: int, context: int, seconds: float) -> float:
-    shapes = {"keys": (1, 128), "queries": (1, 64, 128), "weights": (1, 64)}
-    token = {name: RANDOM.standard_normal(shape).astype("f2") for name, shape in shapes.items()}
-    prompt = {"keys": RANDOM.standard_normal((context, 128)).astype("f2")}
-    connections = [await Connection.open(port) for _ in range(clients)]
-    for name, connection in enumerate(connections):
-        opening = binary_request("indexer", prompt, sequence_id=name, sequence_start=True)
-        await connection.indices(opening)
+class Decoder:
+    """A client that sends one sequence's steps, each with its position, as `Client` does."""
 
-    async def decode(name: int, connection: Connection) -> int:
-        step, steps = binary_request("indexer", token, sequence_id=name, k=2048), 0
-        while time.perf_counter() < started + seconds:
-            await connection.indices(step)
-            steps += 1
-        return steps
+    def __init__(self, connection: Connection, name: int, position: int) -> None:
+        shapes = {"keys": (1, 128), "queries": (1, 64, 128), "weights": (1, 64)}
+        token = {each: RANDOM.standard_normal(shape).astype("f2") for each, shape in shapes.items()}
+        self._request = binary_request("indexer", token, sequence_id=name, k=2048, position=10**8)
+        self._around_position = self._request.body.split(b"%d" % 10**8, 1)
+        self._connection, self._position = connection, position
 
+    async def run(self, until: float) -> int:
+        first = self._position
+        while time.perf_counter() < until:
+            body = (b"%9d" % self._position).join(self._around_position)
+            await self._connection.answer(self._request._replace(body=body))
+            self._position += 1
+        return self._position - first
+
+
+async def _steps_a_second(decoders: list[Decoder], seconds: float) -> float:
     started = time.perf_counter()
-    steps = sum(await asyncio.gather(*itertools.starmap(decode, enumerate(connections))))
-    rate = steps / (time.perf_counter() - started)
-    for name, connection in enumerate(connections):
-        await connection.indices(binary_request("indexer", {}, sequence_id=name, sequence_end=True))
-        await connection.close()
-    return rate
+    steps = await asyncio.gather(*(decoder.run(started + seconds) for decoder in decoders))
+    return sum(steps) / (time.perf_counter() - started)
+
+
+async def _decode_rates(ports: list[int], context: int) -> list[float]:
+    """For each port, the median rate of one client and of 64."""
+    prompt = {"keys": RANDOM.standard_normal((context, 128)).astype("f2")}
+    async with AsyncExitStack() as stack:
+        crowds = []
+        for port in ports:
+            decoders = []
+            for name in range(64):
+                connection = await Connection.open(port)
+                stack.push_async_callback(connection.close)
+                if port == ports[0]:
+                    about = partial(binary_request, "indexer", sequence_id=name)
+                    await connection.answer(about(prompt, sequence_start=True))
+                    stack.push_async_callback(connection.answer, about({}, sequence_end=True))
+                decoders.append(Decoder(connection, name, context))
+            crowds += [decoders[:1], decoders]
+        rounds = [[await _steps_a_second(crowd, 0.3) for crowd in crowds] for _ in range(9)]
+    return list(np.median(rounds, axis=0))
 
 
 def indexer(server: Server, flags: argparse.Namespace) -> None:
-    """Decode steps a second with 64 heads, from one client and from 64."""
-    one, many = (asyncio.run(_steps_a_second(server.port, n, flags.context, 2)) for n in (1, 64))
-    print(
-        f"indexer at {flags.context} tokens: 1 client {one:.0f} steps/s, "
-        f"64 clients {many:.0f} steps/s, {many / one:.2f} times"
-    )
+    """Decode steps a second with 64 heads from one client and from 64, in alternating rounds."""
+    with echo() as mirror:
+        rates = asyncio.run(_decode_rates([server.port, mirror.port], flags.context))
+    names = f"indexer at {flags.context} tokens", "echo of the same steps"
+    for name, one, many in zip(names, rates[::2], rates[1::2], strict=True):
+        print(f"{name}: 1 client {one:.0f} steps/s, 64 clients {many:.0f}, {many / one:.2f} times")
 
 
 def idle(server: Server, _: argparse.Namespace) -> None:
@@ -99,7 +119,7 @@ def idle(server: Server, _: argparse.Namespace) -> None:
     ranks = server.ranks
     for rank in ranks:
         rank.cpu_percent()
-    time.sleep(5)
+    time.sleep(10)
     print("idle:", ", ".join(f"{rank.cpu_percent():.1f}%" for rank in ranks), "of a core a rank")
 
 
