@@ -116,11 +116,15 @@ def check_finite(tokens: Tokens) -> None:
         if values is None or not values.size:
             continue
         for kind, infinity in _INFINITIES[values.dtype]:
-            bits = values.view(kind)
-            if bits.item(largest := bits.argmax()) >= infinity:
-                place = [int(i) for i in np.unravel_index(largest, values.shape)]
-                value = float(to_tensor(values)[tuple(place)])
-                raise ServiceError(f"{name}{place} is {value}; it must be finite")
+            bits: Array = values.view(kind)
+            if bits.item(bits.argmax()) >= infinity:  # max() takes longer to start
+                raise _not_finite(name, to_tensor(values))
+
+
+def _not_finite(name: str, values: torch.Tensor) -> ServiceError:
+    first = values.isfinite().numpy().argmin()
+    place = [int(i) for i in np.unravel_index(first, values.shape)]
+    return ServiceError(f"{name}{place} is {float(values[tuple(place)])}; it must be finite")
 
 
 def _read_shapes(inputs: dict[str, Array]) -> Tokens:

@@ -1,5 +1,6 @@
 """The server, with faults that a request's k sets off: `torchrun -m tests.service.faulty`."""
 
+import signal
 import sys
 
 import torch
@@ -25,4 +26,5 @@ def _prepare(self, fields, arrays, prepare=TopKExecutor.prepare):
 
 if __name__ == "__main__":
     TopKExecutor.prepare = _prepare
+    signal.signal(signal.SIGUSR1, lambda *_: print("handled", flush=True))  # as a profiler might
     sys.exit(serve.main())

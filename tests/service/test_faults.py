@@ -64,6 +64,14 @@ def test_verify_finds_a_rank_that_disagrees(job):
 
 
 @shares_a_job
+def test_a_signal_that_a_library_handles_stops_nothing(job):
+    job.ranks[0].send_signal(signal.SIGUSR1)
+    wait_until(lambda: "handled" in job.log, 20, "the handler")
+    time.sleep(0.5)  # the front end looks for signals five times a second
+    assert job.client.ready()
+
+
+@shares_a_job
 def test_sigterm_finishes_accepted_requests_and_exits(job):
     with ThreadPoolExecutor(3) as pool:
         job.ranks[1].suspend()

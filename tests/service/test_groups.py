@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -35,6 +36,12 @@ def test_four_ranks_answer_as_the_reference(job):
         job.metric("dsa_broadcasts_total", transport="process-group") >= 2 * len(selections()) - 2
     )
     assert job.metric("dsa_disagreements_total") == 0
+
+
+def test_a_ranks_gloo_groups_share_one_port_and_so_one_thread(job):
+    for rank in job.ranks.values():
+        ports = {s.laddr.port for s in rank.net_connections() if s.status == psutil.CONN_LISTEN}
+        assert len(ports - {job.port}) == 1
 
 
 def test_idle_groups_take_turns(job):

@@ -202,3 +202,25 @@ def test_waiting_steps_share_a_launch_and_get_their_own_answers(job):
         for future, (_, tokens, first, end) in zip(futures, steps, strict=True):
             assert torch.equal(future.result(), tokens.expected(first, end, K))
         assert job.metric("dsa_batch_size_count") - launches <= 2
+
+
+def test_a_token_that_is_not_finite_spares_its_batch(job):
+    with ExitStack() as stack, ThreadPoolExecutor(6) as pool:
+        sequences = [stack.enter_context(job.client.sequence(K, group=1)) for _ in range(6)]
+        for sequence in sequences:
+            sequence.append(TOKENS.keys[:64])
+        steps = [[values.clone() for values in TOKENS.step(64, 65)] for _ in sequences]
+        steps[3][1][0, 2, 5] = -torch.inf
+        job.ranks[3].suspend()
+        try:
+            futures = []
+            for sequence, step in zip(sequences, steps, strict=True):
+                futures.append(pool.submit(sequence.step, *step))
+                job.wait_queued(len(futures))
+        finally:
+            job.ranks[3].resume()
+        with pytest.raises(ServiceError, match=r"queries\[0, 2, 5\] is -inf"):
+            futures.pop(3).result()
+        assert job.metric("dsa_cache_pages", state="used") <= 11
+        futures.append(pool.submit(sequences[3].step, *TOKENS.step(64, 65)))
+        assert [f.result().flatten().tolist() for f in futures] == [right(64, 65)] * 6

@@ -133,6 +133,7 @@ REFUSED = {
     "did you mean 'tie_break'": (request({"tiebreak": "large"}),),
     "'small' or 'large', got 'first'": (request({"tie_break": "first"}),),
     "group must be a whole number from 0 to 0, got 1": (request({"group": 1}),),
+    "lengths[0] = 9": (request(more=lengths([9, 1], datatype="INT32")),),
     "keep_first=3": (request({"keep_first": 3}),),
     "did you mean 'scores'": (request(name="score"),),
     "'scores' is given twice": (request(more=request()["inputs"]),),
@@ -169,11 +170,29 @@ def test_a_bad_request_is_a_400_that_names_the_cause(job, cause):
     assert job.request(TOPK, CLEAN).indices == ANSWER
 
 
-@pytest.mark.parametrize("path", ["/v2/models/top/infer", "/v2/models/topk/versions/2/infer", "/"])
-def test_what_does_not_exist_is_a_404(job, path):
-    reply = job.request(path, CLEAN)
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/v2/models/top/infer", CLEAN, "did you mean 'topk'"),
+        ("/v2/models/Indexer/ready", None, "did you mean 'indexer'"),
+        ("/v2/models/topk/versions/2/infer", CLEAN, "unknown model version '2'"),
+        ("/", CLEAN, "no route for POST '/'"),
+        (TOPK, None, "no route for GET"),
+    ],
+)
+def test_what_does_not_exist_is_a_404(job, path, body, cause):
+    reply = job.request(path, body)
     assert reply.status == 404
-    assert reply.error
+    assert cause in reply.error
+
+
+def test_a_path_may_have_a_version_or_a_query_and_a_probe_may_use_head(job):
+    assert job.request("/v2/models/topk/versions/1/infer?from=test", CLEAN).indices == ANSWER
+    with job.connect() as connection:
+        for path in ("/v2/health/ready", "/v2/models/topk/versions/1/ready"):
+            connection.request("HEAD", path)
+            response = connection.getresponse()
+            assert (response.status, response.read()) == (200, b"")
 
 
 TOO_LARGE = {
@@ -229,6 +248,16 @@ def test_a_trickling_client_is_dropped(job):
         peer = start_upload(job, stack, MIB, b"{")
         wait_until(lambda: peer.send(b" ") and select.select([peer], [], [], 0)[0], 20, "a 400")
         assert b"--client-timeout" in peer.recv(4096)
+
+
+def test_a_client_that_waits_is_invited_or_refused_before_it_sends(job):
+    with ExitStack() as stack:
+        peer = start_upload(job, stack, len(CLEAN), b"", "Expect: 100-continue\r\n")
+        assert peer.recv(4096) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        peer.sendall(CLEAN)
+        assert peer.recv(4096).startswith(b"HTTP/1.1 200 ")
+        peer = start_upload(job, stack, 5 * MIB, b"", "Expect: 100-continue\r\n")
+        assert peer.recv(4096).startswith(b"HTTP/1.1 413 ")
 
 
 def test_malformed_http_is_a_400(job):
