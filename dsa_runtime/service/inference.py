@@ -11,6 +11,7 @@ from dsa_runtime.service.config import MIB, ServiceConfig
 from dsa_runtime.service.document import parsed_bytes
 from dsa_runtime.service.metrics import Metrics, labelled
 from dsa_runtime.service.model import BULKY_VALUES, Model, working_bytes
+from dsa_runtime.service.polling import Polling
 from dsa_runtime.service.protocol import JSON_LENGTH_HEADER, decode_request, encode_response
 from dsa_runtime.service.refusal import too_large, unavailable
 from dsa_runtime.service.tensors import Binary
@@ -34,6 +35,7 @@ class Inference:
         self._config = config
         self._metrics = metrics
         self._budget = Budget(config.max_queued_mb * MIB)
+        self._polling = Polling(config.busy_poll_us / 1e6)
         metrics.queued_bytes.set_function(lambda: self._budget.used)
 
     def only_stalled_clients(self, seconds: float) -> bool:
@@ -51,6 +53,7 @@ class Inference:
             claim.take(_REQUEST_BYTES)
             text, binary = await read_body(request, self._config, claim)
             self._computing += 1
+            self._polling.pause()
             try:
                 text, data = await self._compute(model, request, claim, text, binary)
             finally:
@@ -70,6 +73,8 @@ class Inference:
             self.open_requests -= 1
             claim.release(claim.held)
         labelled(self._metrics.latency, name).observe(time.perf_counter() - started)
+        if not self.open_requests:
+            self._polling.resume(started)
         return response
 
     async def _compute(
