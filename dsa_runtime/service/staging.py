@@ -73,13 +73,20 @@ class PinnedStaging(Staging):
             return super().output(rows, k)
         return self._outputs.tensors((rows, k))[1]
 
+    def shared_output(self, rows: int, k: int) -> Tensor:
+        """A small output in host memory, for which `download` needs no copy from the device."""
+        return self._outputs.shared(rows, k)
+
     def download(self, indices: Tensor) -> Array:
         rows, k = indices.shape
         if not 0 < 4 * rows * k <= _BLOCK_BYTES:
             self.wait()
             return super().download(indices)
-        self._outputs.tensors((rows, k))[0].copy_(indices)
-        self._uploading = False
+        if indices.data_ptr() == self._outputs.address:
+            self.wait()
+        else:
+            self._outputs.tensors((rows, k))[0].copy_(indices)
+            self._uploading = False
         return self._outputs.host[: rows * k].reshape(rows, k).copy()
 
     def wait(self) -> None:
@@ -91,11 +98,16 @@ class _Block:
     """Pinned memory, and as much on the device. Its views come in pairs, the host's first."""
 
     def __init__(self, device: torch.device) -> None:
-        self._pinned = torch.zeros(_BLOCK_BYTES // 4, dtype=torch.int32, pin_memory=True)
+        self.host, self._shared = shared_block((_BLOCK_BYTES // 4,), torch.int32, device)
+        self._pinned = torch.from_numpy(self.host)
         self._on_device = self._pinned.to(device)
-        self.host = self._pinned.numpy()
+        self.address = self._pinned.data_ptr()
+        self.shared = functools.lru_cache(_VIEWS)(self._shared_rows)
         self.arrays = functools.lru_cache(_VIEWS)(self._arrays)
         self.tensors = functools.lru_cache(_VIEWS)(self._tensors)
+
+    def _shared_rows(self, rows: int, k: int) -> Tensor:
+        return self._shared[: rows * k].view(rows, k)
 
     def _arrays(
         self, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int
@@ -108,6 +120,18 @@ class _Block:
     def _tensors(self, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         host, on_device = self._arrays(self.host.dtype, shape, 0)
         return self._pinned[: host.size].view(shape), on_device
+
+
+def shared_block(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[Array, Tensor]:
+    """Pinned host memory, as an array that owns it and as a tensor that kernels can use."""
+    pinned = torch.zeros(shape, dtype=dtype, pin_memory=True)
+    # With unified addressing, every GPU reaches pinned memory at the host's address.
+    storage = torch._C._construct_storage_from_data_pointer(
+        pinned.data_ptr(), device, pinned.nbytes
+    )
+    return pinned.numpy(), torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
 
 
 def _aligned(size: int) -> int:

@@ -12,8 +12,9 @@ from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.graphs import Graphs
-from dsa_runtime.service.staging import Staging
+from dsa_runtime.service.staging import PinnedStaging, Staging
 from dsa_runtime.service.tensors import Array
+from dsa_runtime.service.topk_in_place import InPlaceTopK
 
 
 class TopKExecutor:
@@ -34,10 +35,16 @@ class TopKExecutor:
                 self._inputs["windows"] = torch.zeros(2, rows, dtype=torch.int32, device=device)
             self._out = torch.empty(rows, config.graph_k, dtype=torch.int32, device=device)
             self._graphs = Graphs(self._graph_step, self._inputs, self._out, config.graph_rows)
+        self._in_place: InPlaceTopK | None = None
+        alone = runtime.group.size == 1
+        if isinstance(staging, PinnedStaging) and alone and runtime.config.backend == "native":
+            self._in_place = InPlaceTopK(runtime, config, staging)
         self._warm_up(abilities.usual_k())
 
     def prepare(self, fields: dict[str, Any], arrays: dict[str, Array]) -> Callable[[], Tensor]:
         rows, options, staging = fields["rows"], fields["options"], self._staging
+        if self._in_place is not None and (launch := self._in_place.prepare(options, arrays)):
+            return launch
         if self._graphs is None or not self._is_captured(rows, fields["columns"], options):
             out = staging.output(rows, options["k"])
             return partial(self._select, staging.upload(arrays), out, options)
@@ -49,8 +56,9 @@ class TopKExecutor:
         return self._graphs.launch(rows, staging.upload(arrays))
 
     def close(self) -> None:
-        if self._graphs is not None:
-            self._graphs.close()
+        for part in (self._graphs, self._in_place):
+            if part is not None:
+                part.close()
 
     def _is_captured(self, rows: int, columns: int, options: dict[str, Any]) -> bool:
         config = self._config
