@@ -24,6 +24,8 @@ _LATE_SECONDS = 2.0
 # by itself, the event loop makes a launch if the last one of its kind took less than these.
 _QUICK_SECONDS, _QUICK_SECONDS_A_JOB = 0.002, 0.0001
 _QUICK_KINDS = 1024
+# Turns of the event loop that take a request from its socket to the queue.
+_TURNS_TO_READ = 4
 
 _Outcomes = list[tuple[Job, Answer | ServiceError]]
 
@@ -134,7 +136,16 @@ class Dispatcher:
         if self._queue and not self._launching and self.fault is None:
             self._launching = True
             # Requests that have arrived already are read first, and so share the launch.
-            self._loop.call_soon(self._launch_next)
+            self._loop.call_soon(self._gather, 1, 0)
+
+    def _gather(self, seen: int, turns: int) -> None:
+        """While several jobs wait and more keep coming, let the loop read on. It never sleeps."""
+        waiting = len(self._queue)
+        turns = _TURNS_TO_READ if waiting > seen else turns - 1
+        if turns > 0 and waiting < self._batch_rows:
+            self._loop.call_soon(self._gather, waiting, turns)
+        else:
+            self._launch_next()
 
     def _launch_next(self) -> None:
         batch = take_batch(self._queue, self._batch_rows)
