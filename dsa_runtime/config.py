@@ -115,6 +115,13 @@ class RuntimeConfig:
         return self.backend if phase is None else getattr(self, f"{phase}_backend") or self.backend
 
 
+def as_config(config: object) -> RuntimeConfig:
+    """`config` itself. Anything of another type is refused."""
+    if not isinstance(config, RuntimeConfig):
+        raise ConfigError(f"config must be a RuntimeConfig, got {type(config).__name__}")
+    return config
+
+
 def read_environment(settings: Mapping[str, Any]) -> tuple[RuntimeConfig, list[str]]:
     """The config that `settings` and the environment give, and the variables that make no sense."""
     found: dict[str, Any] = {}

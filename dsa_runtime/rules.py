@@ -10,10 +10,18 @@ from typing import Any, NamedTuple
 import torch
 
 from dsa_comm import SetupError, Topology
-from dsa_comm.topology import name_ranks
+from dsa_comm.topology import name_ranks, ranks_by_value
 from dsa_comm.transports.choice import TRANSPORTS
-from dsa_runtime.config import DEVICES, PHASES, SYNC_MODES, KernelConfig, RuntimeConfig, refusal
-from dsa_runtime.errors import ConfigError, UnavailableError
+from dsa_runtime.config import (
+    DEVICES,
+    PHASES,
+    SYNC_MODES,
+    KernelConfig,
+    RuntimeConfig,
+    as_config,
+    refusal,
+)
+from dsa_runtime.errors import UnavailableError
 from dsa_runtime.spelling import not_among
 from dsa_runtime.topk.base import Capabilities
 from dsa_runtime.topk.registry import backend_class, backend_names
@@ -161,9 +169,7 @@ def check_config(
 
 def check_values(config: object) -> None:
     """Refuse misspelt and mistyped settings, where no runtime starts that would."""
-    if not isinstance(config, RuntimeConfig):
-        raise ConfigError(f"config must be a RuntimeConfig, got {type(config).__name__}")
-    start = _Start(config, None, False, {})
+    start = _Start(as_config(config), None, False, {})
     if problems := [*_names_are_known(start), *_values_are_in_range(start)]:
         raise refusal(problems)
 
@@ -179,9 +185,7 @@ def check_same_settings(ranks: Sequence[int], settings: Sequence[dict[str, Any]]
     """Refuse ranks whose `shared_settings` differ, naming the ranks and the setting."""
     problems = []
     for name in dict.fromkeys(name for each in settings for name in each):
-        holders: dict[Any, list[int]] = {}
-        for rank, each in zip(ranks, settings, strict=True):
-            holders.setdefault(each.get(name), []).append(rank)
+        holders = ranks_by_value(ranks, [each.get(name) for each in settings])
         if len(holders) > 1:
             listed = "; ".join(f"{value!r} on {name_ranks(who)}" for value, who in holders.items())
             problems.append(f"every rank must have the same {name}, but it is {listed}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from dsa_comm import CommError
 from dsa_comm.agreement import Audit
 from dsa_comm.topology import describe_group
-from dsa_runtime.config import RuntimeConfig
+from dsa_runtime.config import RuntimeConfig, as_config
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.sync.backends import Backends
 from dsa_runtime.sync.context_parallel import ContextParallel
@@ -50,9 +50,8 @@ class TopKRuntime:
     def __init__(
         self, config: RuntimeConfig | None = None, group: Any = None, *, relay_errors: bool = True
     ) -> None:
-        self.config = config = RuntimeConfig.from_environment() if config is None else config
-        if not isinstance(config, RuntimeConfig):
-            raise ConfigError(f"config must be a RuntimeConfig, got {type(config).__name__}")
+        config = RuntimeConfig.from_environment() if config is None else as_config(config)
+        self.config = config
         with ExitStack() as cleanup:
             startup = Startup(config, cleanup)
             try:

@@ -1,16 +1,12 @@
 """Checks that the ranks of a group make the same calls and hold the same results."""
 
-from collections.abc import Hashable, Sequence
-from typing import TypeVar
-
 import torch
 from torch import Tensor
 
 from dsa_comm.broadcaster import Broadcaster
 from dsa_comm.errors import DivergenceError, PeerError
-from dsa_comm.topology import name_ranks
+from dsa_comm.topology import name_ranks, ranks_by_value
 
-_V = TypeVar("_V", bound=Hashable)
 # Odd multipliers with well-mixed bits. int64 products wrap, alike on every device.
 _SCATTER = 0x2545F4914F6CDD1D
 _CHAIN = 0x5851F42D4C957F2D
@@ -25,12 +21,12 @@ def compare_calls(group: Broadcaster, call: str, error: str | None) -> None:
     headers = group.exchange([call, error])
     if error is not None:
         return
-    failures = _sides(group.ranks, [text for _, text in headers])
+    failures = ranks_by_value(group.ranks, [text for _, text in headers])
     failures.pop(None)
     if failures:
         listed = (f"on {name_ranks(ranks)}: {text}" for text, ranks in failures.items())
         raise PeerError(f"{call} failed {'; '.join(listed)}")
-    calls = _sides(group.ranks, [described for described, _ in headers])
+    calls = ranks_by_value(group.ranks, [described for described, _ in headers])
     if len(calls) > 1:
         listed = (f"{name_ranks(ranks)} called {text}" for text, ranks in calls.items())
         raise PeerError(f"the ranks made different calls: {'; '.join(listed)}")
@@ -64,7 +60,7 @@ class Audit:
         states = self._group.exchange({"audit": mine})
         if not all(isinstance(state, dict) and "audit" in state for state in states):
             raise PeerError("the ranks made different calls: only some of them began an audit")
-        sides = _sides(self._group.ranks, [tuple(state["audit"]) for state in states])
+        sides = ranks_by_value(self._group.ranks, [tuple(state["audit"]) for state in states])
         if len(sides) == 1:
             return int(mine[1])
         majority = max(sides.values(), key=len)  # in a draw, the side that comes first
@@ -78,10 +74,3 @@ class Audit:
             f"({'; '.join(listed)})",
             outliers,
         )
-
-
-def _sides(ranks: Sequence[int], values: Sequence[_V]) -> dict[_V, list[int]]:
-    sides: dict[_V, list[int]] = {}
-    for rank, value in zip(ranks, values, strict=True):
-        sides.setdefault(value, []).append(rank)
-    return sides

@@ -1,9 +1,12 @@
 """Which ranks form a group."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from dsa_comm.errors import SetupError
+
+_V = TypeVar("_V", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -69,3 +72,11 @@ def describe_group(ranks: Sequence[int]) -> str:
 def name_ranks(ranks: Sequence[int]) -> str:
     """`rank 2` or `ranks 2, 3`, for messages."""
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+
+
+def ranks_by_value(ranks: Sequence[int], values: Sequence[_V]) -> dict[_V, list[int]]:
+    """The ranks that hold each value, given one value for each rank."""
+    holders: dict[_V, list[int]] = {}
+    for rank, value in zip(ranks, values, strict=True):
+        holders.setdefault(value, []).append(rank)
+    return holders

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dsa_runtime.adapters import token_positions
 from dsa_runtime.adapters.indexer_call import IndexerCall
-from dsa_runtime.config import RuntimeConfig
+from dsa_runtime.config import RuntimeConfig, as_config
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.recording import Recording, RecordingError
 from dsa_runtime.rules import check_config
@@ -41,9 +41,7 @@ def attach(
             takes it. Attaching and every forward pass are then collectives. None: no other rank.
         config: None: the defaults and the environment.
     """
-    config = RuntimeConfig.from_environment() if config is None else config
-    if not isinstance(config, RuntimeConfig):
-        raise ConfigError(f"config must be a RuntimeConfig, got {type(config).__name__}")
+    config = RuntimeConfig.from_environment() if config is None else as_config(config)
     return Attachment(model, group, config)
 
 

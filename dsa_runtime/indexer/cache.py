@@ -9,12 +9,12 @@ from torch import Tensor
 
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.indexer.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, resolve_device
+from dsa_runtime.indexer.checks import FLOAT_DTYPES, check_tensor, resolve_device
 from dsa_runtime.indexer.layout import FP8, HEAD_SIZE, PAGE_BYTES, PAGE_TOKENS, split_pages
 from dsa_runtime.indexer.page_book import Indices, PageBook, slots_of
 from dsa_runtime.indexer.quantise import Quantisation, store_keys
 from dsa_runtime.indexer.windows import Windows
-from dsa_runtime.topk.request import MAX_COLUMNS, check_integer
+from dsa_runtime.topk.request import INDEX_DTYPES, MAX_COLUMNS, check_integer
 
 _MAX_PAGES = 2**31 // PAGE_TOKENS  # a slot is an int32
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from dsa_runtime.errors import ArgumentError
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def check_tensor(

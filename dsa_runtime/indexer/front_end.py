@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.checkpoint import read_json, read_weights
-from dsa_runtime.indexer.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, resolve_device
+from dsa_runtime.indexer.checks import FLOAT_DTYPES, check_tensor, resolve_device
 from dsa_runtime.indexer.layout import HEAD_SIZE
 from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.indexer.rope import Rope
-from dsa_runtime.topk.request import check_integer
+from dsa_runtime.topk.request import INDEX_DTYPES, check_integer
 
 _INTERLEAVED_ROPE = {"deepseek_v32": False, "glm_moe_dsa": True}
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.indexer.checks import INDEX_DTYPES, check_tensor, resolve_device
+from dsa_runtime.indexer.checks import check_tensor, resolve_device
 from dsa_runtime.indexer.recording import Recording, RecordingError
 from dsa_runtime.indexer.reuse import MAX_LAYER
-from dsa_runtime.topk.request import MAX_K, check_integer
+from dsa_runtime.topk.request import INDEX_DTYPES, MAX_K, check_integer
 
 _MAX_TOKENS = 2**31 - 1
 

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.indexer.checks import INDEX_DTYPES, check_tensor
+from dsa_runtime.indexer.checks import check_tensor
 from dsa_runtime.indexer.layout import PAGE_TOKENS
 from dsa_runtime.topk.request import (
+    INDEX_DTYPES,
     MAX_COLUMNS,
     Mapping,
     check_host_mapping,
     check_integer,
     check_mapping,
     check_per_row,
+    pages_in_windows,
 )
 
 
@@ -102,11 +104,8 @@ def _check_host_values(windows: Windows, pages: int | None) -> None:
         raise ArgumentError(f"lengths[{row}] = {int(lengths[row])} is over max_length={max_length}")
     if pages is None:
         return
-    live = lengths > 0
-    owners = torch.arange(len(lengths)) if table_rows is None else table_rows.long()
-    reach = torch.zeros(len(table), dtype=torch.int64)
-    reach.scatter_reduce_(0, owners[live], lengths[live].long(), "amax")
-    outside = (table >= pages) & (torch.arange(table.shape[1]) * PAGE_TOKENS < reach[:, None])
+    used = pages_in_windows(table, PAGE_TOKENS, table_rows, lengths)
+    outside = (table >= pages) & torch.from_numpy(used)
     if outside.any():
         owner, page = outside.nonzero()[0].tolist()
         raise ArgumentError(

@@ -2,15 +2,15 @@
 
 import contextlib
 import gc
-import json
 import logging
 import socket
 from collections.abc import Sequence
 
-import torch
 import torch.distributed as dist
 
+from dsa_comm.control import Control
 from dsa_comm.job import Job
+from dsa_comm.members import Members, startup_seconds
 from dsa_runtime.errors import ConfigError, GroupError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.abilities import Abilities
@@ -32,7 +32,6 @@ from dsa_runtime.service.worker import Worker
 _GRACE_SECONDS = 3.0
 # The settings that every rank acts on. The others concern rank 0 alone.
 _SHARED_SETTINGS = ("batch_rows", "graph_k", "graph_columns", "cache_tokens", "scale_format")
-_SETTINGS_BYTES = 256
 
 _log = logging.getLogger(__name__)
 
@@ -41,22 +40,28 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
     """Serve until a signal or a fault. Returns the exit status."""
     timeout = runtime.config.timeout
     with contextlib.closing(Job(timeout)) as job:
+        listener = _listen(runtime, config)
+        able = runtime.rank != 0 or listener is not None
+        if not _everyone_can_start(job.world, timeout, config, able):
+            return 1
         channels = {
             index: Channel(job.members(tuple(sorted({0, *ranks}))), timeout + HEARTBEAT_SECONDS)
             for index, ranks in enumerate(runtime.topology.groups)
             if runtime.rank in (0, *ranks)
         }
-    status = _serve(runtime, config, channels)
+    status = _serve(runtime, config, listener, channels)
     for channel in channels.values():
         channel.close()
     return status
 
 
-def _serve(runtime: TopKRuntime, config: ServiceConfig, channels: dict[int, Channel]) -> int:
+def _serve(
+    runtime: TopKRuntime,
+    config: ServiceConfig,
+    listener: socket.socket | None,
+    channels: dict[int, Channel],
+) -> int:
     timeout = runtime.config.timeout
-    listener = _listen(runtime, config)
-    if not _everyone_can_start(config, runtime.rank != 0 or listener is not None):
-        return 1
     if runtime.rank == 0:
         for line in runtime.describe().splitlines():
             _log.info("%s", line)
@@ -105,15 +110,11 @@ def _listen(runtime: TopKRuntime, config: ServiceConfig) -> socket.socket | None
         return None
 
 
-def _everyone_can_start(config: ServiceConfig, able: bool) -> bool:
+def _everyone_can_start(world: Members, timeout: float, config: ServiceConfig, able: bool) -> bool:
     """Raises `ConfigError` on every rank if their settings differ."""
-    if not dist.is_initialized():
-        return able
-    mine = json.dumps([able, *(getattr(config, name) for name in _SHARED_SETTINGS)]).encode()
-    frame = torch.frombuffer(bytearray(mine.ljust(_SETTINGS_BYTES)), dtype=torch.uint8)
-    frames = [torch.empty_like(frame) for _ in range(dist.get_world_size())]
-    dist.all_gather(frames, frame)
-    everyone, *settings = zip(*(json.loads(each.numpy().tobytes()) for each in frames), strict=True)
+    mine = [able, *(getattr(config, name) for name in _SHARED_SETTINGS)]
+    with contextlib.closing(Control(world, timeout)) as control:
+        everyone, *settings = zip(*control.exchange(mine, startup_seconds(timeout)), strict=True)
     for name, values in zip(_SHARED_SETTINGS, settings, strict=True):
         for rank, value in enumerate(values):
             if value != values[0]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.service.refusal import ServiceError, quoted, unknown
+from dsa_runtime.topk.request import INDEX_DTYPES
 
 Array = npt.NDArray[Any]
 Bytes = npt.NDArray[np.uint8]
@@ -136,7 +137,7 @@ def from_json(name: str, datatype: object, shape: object, data: object) -> Array
 
 def whole_numbers(name: str, values: Tensor) -> Tensor:
     """An index input of any datatype as int32 or int64."""
-    if values.dtype in (torch.int32, torch.int64):
+    if values.dtype in INDEX_DTYPES:
         return values
     whole = values.long()
     if values.is_floating_point() and (changed := whole != values).any():

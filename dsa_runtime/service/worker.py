@@ -27,7 +27,7 @@ from dsa_runtime.service.lifetime import Lifetime
 from dsa_runtime.service.protocol import OUTPUT
 from dsa_runtime.service.staging import Staging
 from dsa_runtime.service.tensors import Array
-from dsa_runtime.sync.errors import PeerError
+from dsa_runtime.sync.errors import PeerError, describe_error
 
 _log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Worker:
                 reply = Message(BROKEN, {"error": str(error)})
             else:
                 _log.exception("cannot go on")
-                reply = Message(BROKEN, {"error": f"{type(error).__name__}: {error}"})
+                reply = Message(BROKEN, {"error": describe_error(error)})
         if self._lifetime.signalled:
             reply.fields["signalled"] = True
         return reply

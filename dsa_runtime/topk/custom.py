@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.topk.base import Backend, Capabilities
 from dsa_runtime.topk.library import LibraryBackend, Windows
-from dsa_runtime.topk.request import MAX_K, SCORE_DTYPES, TIE_BREAKS
+from dsa_runtime.topk.request import INDEX_DTYPES, MAX_K, SCORE_DTYPES, TIE_BREAKS
 
 SelectFunction = Callable[..., Tensor]
 
@@ -42,7 +41,7 @@ def backend_around(label: str, select: SelectFunction, declared: Capabilities) -
             options = {"tie_break": tie_break} if declared.tie_breaks else {}
             found = select(scores, lengths, k, windows.starts_or_zeros(), **options)
             is_tensor, shape = isinstance(found, Tensor), [len(scores), k]
-            if is_tensor and list(found.shape) == shape and found.dtype in (torch.int, torch.long):
+            if is_tensor and list(found.shape) == shape and found.dtype in INDEX_DTYPES:
                 if found.is_cpu and lengths.is_cpu:  # on a GPU, looking would stall the stream
                     _check_inside(label, found, lengths)
                 return found

@@ -14,7 +14,7 @@ MAX_ROWS = 2**31 - 1
 MAX_COLUMNS = 1 << 24
 SCORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 TIE_BREAKS = ("small", "large")
-_INDEX_DTYPES = (torch.int32, torch.int64)
+INDEX_DTYPES = (torch.int32, torch.int64)
 _INT32_MAX = 2**31 - 1
 
 
@@ -170,9 +170,7 @@ def check_host_mapping(mapping: Mapping, lengths: Tensor | NDArray[np.int64]) ->
             f"of page_size={page_size}"
         )
     # Engines leave anything in a table's unused tail, so only pages inside a window count.
-    reach = np.zeros(tables, np.int64)
-    np.maximum.at(reach, owners[live], lengths[live])
-    used = np.arange(pages) * page_size < reach[:, None]
+    used = pages_in_windows(table, page_size, owners, lengths)
     entries = table.numpy()
     unusable = used & ((entries < 0) | (entries > (_INT32_MAX + 1) // page_size - 1))
     if (entry := _first(unusable.flatten())) is not None:
@@ -181,6 +179,20 @@ def check_host_mapping(mapping: Mapping, lengths: Tensor | NDArray[np.int64]) ->
             f"page_table[{owner}, {page}] = {int(table[owner, page])} lies inside a window "
             f"and gives indices outside 0 to {_INT32_MAX}"
         )
+
+
+def pages_in_windows(
+    table: Tensor,
+    page_size: int,
+    table_rows: Tensor | NDArray[np.int64] | None,
+    lengths: Tensor | NDArray[np.int64],
+) -> NDArray[np.bool_]:
+    """A mask of the entries of a CPU page table that some row's window reaches."""
+    (tables, pages), lengths = table.shape, _int64(lengths)
+    owners = np.arange(len(lengths)) if table_rows is None else _int64(table_rows)
+    reach, live = np.zeros(tables, np.int64), lengths > 0
+    np.maximum.at(reach, owners[live], lengths[live])
+    return np.arange(pages) * page_size < reach[:, None]
 
 
 def _check_scores(scores: Tensor) -> int:
@@ -212,7 +224,7 @@ def _check_tensor(name: str, values: Tensor, device: torch.device) -> None:
 
 def _check_indices(name: str, values: Tensor, device: torch.device) -> None:
     _check_tensor(name, values, device)
-    if values.dtype not in _INDEX_DTYPES:
+    if values.dtype not in INDEX_DTYPES:
         raise ArgumentError(f"{name} must be int32 or int64, got {values.dtype}")
 
 

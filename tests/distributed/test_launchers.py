@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ import psutil
 import pytest
 
 from dsa_launch.testing import assert_split
+from tests.service.job import free_port, is_running
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 QUICK = ("--backend", "native", "--repeats", "1")
@@ -56,8 +56,7 @@ def test_the_pytest_helper_passes_a_group_of_one():
 
 
 def test_check_passes_across_two_nodes():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     flags = (
         "check",
         "--tp",
@@ -93,12 +92,6 @@ def test_a_restarted_job_forms_new_groups():
     assert output.count("attempt 1 received 10") == 2
 
 
-def _gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
 @pytest.mark.parametrize(
     ("target", "how", "status"),
     [
@@ -119,6 +112,6 @@ def test_serve_leaves_no_process_behind(target, how, status):
         os.kill(launcher.pid if target == "launcher" else family[0].pid, how)
         assert launcher.wait(60) == status
         deadline = time.monotonic() + (60 if status < 0 else 0)
-        while not all(map(_gone, family)) and time.monotonic() < deadline:
+        while any(map(is_running, family)) and time.monotonic() < deadline:
             time.sleep(0.1)
-        assert all(map(_gone, family))
+        assert not any(map(is_running, family))

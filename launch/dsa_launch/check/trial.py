@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dsa_comm.topology import name_ranks
+from dsa_comm.topology import name_ranks, ranks_by_value
 from dsa_launch.check.plan import Plan
 from dsa_launch.check.problem import PAGE_SIZE, OwnPages, Problem, Promise, digest
 from dsa_runtime import TopKRuntime
@@ -108,10 +108,8 @@ class Trial:
             kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
             fault = f"{kind}{error}"
         answers = group.exchange([value, fault])
-        faults: dict[str, list[int]] = {}
-        for rank, (_, text) in zip(group.ranks, answers, strict=True):
-            if text is not None:
-                faults.setdefault(text, []).append(rank)
+        faults = ranks_by_value(group.ranks, [text for _, text in answers])
+        faults.pop(None, None)
         if faults:
             listed = "; ".join(f"on {name_ranks(ranks)}, {text}" for text, ranks in faults.items())
             raise Mismatch(f"{label}: {listed}")
