@@ -42,4 +42,4 @@ $(VENV)/.dev: $(VENV)/.runtime
 	$(PIP) --editable '.[dev$(if $(CUDA),,$(COMMA)compile)]'
 	touch $@
 
-include tests/engines/engines.mk
+include tests/adapters/engines/engines.mk

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsa_runtime.config import api_key_from_environment
 from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
-from dsa_runtime.service.protocol import JSON_LENGTH_HEADER, OUTPUT
-from dsa_runtime.service.refusal import ServiceError
-from dsa_runtime.service.tensors import DATATYPES, Span, to_bytes, to_tensor
+from dsa_runtime.protocol.messages import JSON_LENGTH_HEADER, OUTPUT
+from dsa_runtime.protocol.refusal import ServiceError
+from dsa_runtime.protocol.tensors import DATATYPES, Span, to_bytes, to_tensor
+from dsa_runtime.settings.config import api_key_from_environment
 
 # A smaller body is joined and sent in one write.
 _JOIN_BYTES = 1 << 18

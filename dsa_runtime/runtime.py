@@ -10,8 +10,8 @@ from torch import Tensor
 from dsa_comm import CommError
 from dsa_comm.agreement import Audit
 from dsa_comm.topology import describe_group
-from dsa_runtime.config import RuntimeConfig, as_config
 from dsa_runtime.errors import ArgumentError, ConfigError
+from dsa_runtime.settings.config import RuntimeConfig, as_config
 from dsa_runtime.sync.backends import Backends
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.errors import translate

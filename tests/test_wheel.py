@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.service.job import ROOT, Job
-from tests.unit.test_docs import snippets
+from tests.test_docs import snippets
 
 pytestmark = pytest.mark.xdist_group("wheel")
 PACKAGES = [ROOT / "dsa_runtime", ROOT / "comm/dsa_comm", ROOT / "launch/dsa_launch"]

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch.distributed as dist
 
-from dsa_comm.job import world_size
+from dsa_comm.bootstrap.job import world_size
 from dsa_runtime import RuntimeConfig, TopKRuntime
 from dsa_runtime.errors import ConfigError
 

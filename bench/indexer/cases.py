@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dsa_runtime import PagedKeyCache, Windows
-from dsa_runtime.indexer.layout import HEAD_SIZE, PAGE_BYTES, PAGE_TOKENS
-from dsa_runtime.indexer.quantise import quantise
+from dsa_runtime.cache.layout import HEAD_SIZE, PAGE_BYTES, PAGE_TOKENS
+from dsa_runtime.cache.quantise import quantise
 
 K = 1024
 TOP_K = 2048

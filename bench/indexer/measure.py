@@ -11,7 +11,7 @@ from bench.graph_timing import replay_microseconds
 from bench.indexer.cases import TOP_K, Case, Inputs, make_inputs
 from bench.indexer.peers import deep_gemm_scores, score_and_select
 from dsa_runtime import Indexer
-from dsa_runtime.indexer.scorer import NativeScorer, Scoring
+from dsa_runtime.indexer.scorers.native import NativeScorer, Scoring
 from dsa_runtime.reference import reference_topk
 
 _CHECKED_ROWS = 4

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from bench.indexer.cases import TOP_K, Case, Inputs
-from dsa_runtime.indexer.deep_gemm import import_deep_gemm
-from dsa_runtime.indexer.layout import FP8, PAGE_TOKENS, split_pages
+from dsa_runtime.cache.layout import FP8, PAGE_TOKENS, split_pages
+from dsa_runtime.indexer.scorers.deep_gemm import import_deep_gemm
 
 Call = Callable[[], Tensor]
 Select = Callable[[Tensor], object]

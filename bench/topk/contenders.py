@@ -14,7 +14,7 @@ from torch import Tensor
 from bench.topk.cases import PAGE_SIZE, Case, Inputs
 from dsa_runtime import select_topk
 from dsa_runtime.config import KernelConfig
-from dsa_runtime.kernels.loader import Kernel, describe_gpu
+from dsa_runtime.jit.loader import Kernel, describe_gpu
 
 Call = Callable[[], Tensor]
 OURS, FLOOR, V2 = "native", "read floor", "SGLang v2"

@@ -1,5 +1,5 @@
 // Reads each row's window once and keeps nothing: no selection can be faster.
-#include "device.cuh"
+#include "common/device.cuh"
 
 struct FloorArguments {
   const uint4* scores;

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_comm.control import Control
+from dsa_comm.bootstrap.control import Control
+from dsa_comm.bootstrap.members import members_of
 from dsa_comm.errors import CommError, PeerError, SetupError
-from dsa_comm.members import members_of
-from dsa_comm.routes import Routes
+from dsa_comm.health.watchdog import Watchdog
 from dsa_comm.transports.choice import TRANSPORTS
 from dsa_comm.transports.process_group import backend_for
+from dsa_comm.transports.routes import Routes
 from dsa_comm.waiting import await_stream
-from dsa_comm.watchdog import Watchdog
 
 
 class Broadcaster:

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_runtime.config import KernelConfig
+from dsa_runtime.arguments import FLOAT_DTYPES, check_tensor
+from dsa_runtime.cache.layout import FP8, HEAD_COUNTS, HEAD_SIZE, PAGE_TOKENS, pages_for
+from dsa_runtime.cache.paged import PagedKeyCache
+from dsa_runtime.cache.quantise import quantise_queries
+from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.indexer.cache import PagedKeyCache
-from dsa_runtime.indexer.checks import FLOAT_DTYPES, check_tensor
-from dsa_runtime.indexer.layout import FP8, HEAD_COUNTS, HEAD_SIZE, PAGE_TOKENS, pages_for
-from dsa_runtime.indexer.quantise import quantise_queries
-from dsa_runtime.indexer.scorer import Scorer, Scoring
-from dsa_runtime.indexer.windows import Windows, check_windows
+from dsa_runtime.indexer.scorers.native import Scorer, Scoring
+from dsa_runtime.settings.config import KernelConfig
 
 # Scratch comes in a few sizes, the budget divided by powers of this, so that torch's allocator
 # reuses them and does not keep a block for every length that it has seen.

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.cache.paged import PagedKeyCache
+from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.batch import Chunks, check_batch
-from dsa_runtime.indexer.cache import PagedKeyCache
-from dsa_runtime.indexer.deep_gemm import DeepGemmScorer
-from dsa_runtime.indexer.recorder import Recorder, Replay
 from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
-from dsa_runtime.indexer.scorer import NativeScorer, Scorer
+from dsa_runtime.indexer.scorers.deep_gemm import DeepGemmScorer
+from dsa_runtime.indexer.scorers.native import NativeScorer, Scorer
 from dsa_runtime.indexer.selecting import Refuse, ScoreAndSelect
-from dsa_runtime.indexer.windows import Windows, check_windows
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
@@ -26,6 +25,7 @@ from dsa_runtime.topk.request import (
     check_selection,
     prepare_output,
 )
+from dsa_runtime.training.recorder import Recorder, Replay
 
 
 class Indexer:

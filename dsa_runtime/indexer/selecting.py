@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from dsa_runtime.config import RuntimeConfig
 from dsa_runtime.indexer.batch import Batch, Chunks
+from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.topk.base import Backend, Capabilities
 from dsa_runtime.topk.request import TIE_BREAKS, UNMAPPED, Selection
 from dsa_runtime.topk.select import run_selection

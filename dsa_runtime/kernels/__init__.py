@@ -1,1 +1,1 @@
-"""Our CUDA sources, each beside a thin launcher, and the compile cache."""
+"""The CUDA kernels, one folder each, with the Python that plans and launches them."""

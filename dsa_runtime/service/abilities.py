@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from dsa_runtime.config import PHASES, RuntimeConfig
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.config import PHASES, RuntimeConfig
 from dsa_runtime.topk.registry import backend_class
 from dsa_runtime.topk.request import Selection
 

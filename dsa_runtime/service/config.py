@@ -3,9 +3,9 @@
 import argparse
 from dataclasses import dataclass, field, fields
 
+from dsa_runtime.cache.layout import pages_for
+from dsa_runtime.cache.quantise import SCALE_FORMATS
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.indexer.layout import pages_for
-from dsa_runtime.indexer.quantise import SCALE_FORMATS
 from dsa_runtime.topk.request import MAX_COLUMNS, MAX_K
 
 MIB = 1 << 20

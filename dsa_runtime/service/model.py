@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from dsa_runtime.config import PHASES
+from dsa_runtime.protocol.messages import InferRequest, Signature
+from dsa_runtime.protocol.refusal import ServiceError
+from dsa_runtime.protocol.tensors import FLOATS
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig
-from dsa_runtime.service.dispatcher import Dispatcher
-from dsa_runtime.service.jobs import Answer
-from dsa_runtime.service.protocol import InferRequest, Signature
-from dsa_runtime.service.refusal import ServiceError
-from dsa_runtime.service.tensors import FLOATS
+from dsa_runtime.service.dispatch.dispatcher import Dispatcher
+from dsa_runtime.service.dispatch.jobs import Answer
+from dsa_runtime.settings.config import PHASES
 from dsa_runtime.topk.request import MAX_K
 
 # Work on fewer values than this takes less time than handing it to a thread.

@@ -8,25 +8,25 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from dsa_comm.control import Control
-from dsa_comm.job import Job
-from dsa_comm.members import Members, startup_seconds
+from dsa_comm.bootstrap.control import Control
+from dsa_comm.bootstrap.job import Job
+from dsa_comm.bootstrap.members import Members, startup_seconds
 from dsa_runtime.errors import ConfigError, GroupError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig, flag_name
-from dsa_runtime.service.control import Channel
-from dsa_runtime.service.dispatcher import HEARTBEAT_SECONDS, Dispatcher, Group
-from dsa_runtime.service.front import Front, listen
-from dsa_runtime.service.indexer_executor import IndexerExecutor
-from dsa_runtime.service.indexer_model import IndexerModel
+from dsa_runtime.service.dispatch.control import Channel
+from dsa_runtime.service.dispatch.dispatcher import HEARTBEAT_SECONDS, Dispatcher, Group
+from dsa_runtime.service.dispatch.staging import PinnedStaging, Staging
+from dsa_runtime.service.dispatch.worker import Worker
+from dsa_runtime.service.http.front import Front, listen
+from dsa_runtime.service.indexer.executor import IndexerExecutor
+from dsa_runtime.service.indexer.model import IndexerModel
 from dsa_runtime.service.lifetime import Lifetime, exit_now
 from dsa_runtime.service.metrics import Metrics
 from dsa_runtime.service.model import Model
-from dsa_runtime.service.staging import PinnedStaging, Staging
-from dsa_runtime.service.topk_executor import TopKExecutor
-from dsa_runtime.service.topk_model import TopKModel
-from dsa_runtime.service.worker import Worker
+from dsa_runtime.service.topk.executor import TopKExecutor
+from dsa_runtime.service.topk.model import TopKModel
 
 # How long past the timeout a frozen rank lives. In that time the others report it.
 _GRACE_SECONDS = 3.0

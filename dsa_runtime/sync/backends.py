@@ -1,7 +1,7 @@
 """Which backend serves a call, and whether the way it is called can rely on it."""
 
-from dsa_runtime.config import PHASES, RuntimeConfig
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.config import PHASES, RuntimeConfig
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.registry import backend_class
 

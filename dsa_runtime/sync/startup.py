@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from dsa_comm import Broadcaster, Topology
-from dsa_comm.control import Control
-from dsa_comm.job import Job, allow_shared_gpus, gpu_identity, local_gpu, world_size
-from dsa_comm.members import Members, members_of, startup_seconds
+from dsa_comm.bootstrap.control import Control
+from dsa_comm.bootstrap.job import Job, allow_shared_gpus, gpu_identity, local_gpu, world_size
+from dsa_comm.bootstrap.members import Members, members_of, startup_seconds
 from dsa_comm.topology import name_ranks
 from dsa_runtime import errors
-from dsa_runtime.config import RuntimeConfig
 from dsa_runtime.errors import ConfigError, GroupError, UnavailableError
-from dsa_runtime.rules import check_config, check_same_settings, shared_settings
+from dsa_runtime.settings.config import RuntimeConfig
+from dsa_runtime.settings.rules import check_config, check_same_settings, shared_settings
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.registry import create_backends
 

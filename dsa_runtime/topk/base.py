@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dsa_runtime.config import RuntimeConfig
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.topk.request import MAX_K, SCORE_DTYPES, Selection
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.config import KernelConfig
-from dsa_runtime.kernels.mapping import launch_mapping
+from dsa_runtime.kernels.mapping.launcher import launch_mapping
+from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.topk.request import Mapping, check_host_mapping
 
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from dsa_runtime.config import DEVICES, PHASES, RuntimeConfig, process_config
 from dsa_runtime.errors import ArgumentError, UnavailableError
-from dsa_runtime.spelling import canonical, name_of, not_among
+from dsa_runtime.settings.config import DEVICES, PHASES, RuntimeConfig, process_config
+from dsa_runtime.settings.spelling import canonical, name_of, not_among
+from dsa_runtime.topk.backends.custom import SelectFunction, backend_around, check_declaration
+from dsa_runtime.topk.backends.flashinfer import FlashInferBackend
+from dsa_runtime.topk.backends.native import NativeBackend
+from dsa_runtime.topk.backends.sgl_kernel import SglKernelBackend
+from dsa_runtime.topk.backends.torch_topk import TorchBackend
 from dsa_runtime.topk.base import Backend, Capabilities
-from dsa_runtime.topk.custom import SelectFunction, backend_around, check_declaration
-from dsa_runtime.topk.flashinfer_topk import FlashInferBackend
-from dsa_runtime.topk.native import NativeBackend
-from dsa_runtime.topk.sgl_kernel_topk import SglKernelBackend
-from dsa_runtime.topk.torch_topk import TorchBackend
 
 _BACKENDS: dict[str, type[Backend]] = {
     each.name: each for each in (NativeBackend, TorchBackend, FlashInferBackend, SglKernelBackend)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from dsa_comm.transports import cupy_nccl
 from dsa_runtime import DSAError, RuntimeConfig, __version__, available_backends
-from dsa_runtime.config import VARIABLES, plugin_switched_on
+from dsa_runtime.settings.config import VARIABLES, plugin_switched_on
 
 _OPTIONAL = (
     *("cupy-cuda12x", "cupy-cuda13x", "flashinfer-python", "sglang-kernel", "sgl-kernel"),

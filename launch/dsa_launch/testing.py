@@ -6,7 +6,7 @@ import subprocess
 import sys
 from typing import Any
 
-from dsa_comm.members import members_of
+from dsa_comm.bootstrap.members import members_of
 from dsa_comm.topology import describe_group
 from dsa_launch.check.harness import Harness
 from dsa_launch.check.plan import Plan

@@ -14,10 +14,10 @@ from dsa_runtime import (
     RuntimeConfig,
     TopKRuntime,
 )
-from dsa_runtime.indexer.scorer import NativeScorer
+from dsa_runtime.indexer.scorers.native import NativeScorer
 from dsa_runtime.reference import reference_topk
-from tests.distributed.ranks import run_ranks
 from tests.indexer.cases import normal, queries_and_weights
+from tests.ranks import run_ranks
 
 ROWS = 11
 

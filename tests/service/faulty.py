@@ -6,7 +6,7 @@ import sys
 import torch
 
 from dsa_runtime import serve
-from dsa_runtime.service.topk_executor import TopKExecutor
+from dsa_runtime.service.topk.executor import TopKExecutor
 
 FOLLOWER_OUT_OF_MEMORY, LEADER_OUT_OF_MEMORY, WIDE_OUT_OF_MEMORY, DISAGREE = 101, 102, 103, 104
 WIDE = 500

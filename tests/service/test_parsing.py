@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsa_runtime import ServiceError
-from dsa_runtime.service import protocol
-from dsa_runtime.service.indexer_step import SIGNATURE, Tokens, check_finite
-from dsa_runtime.service.tensors import to_array
+from dsa_runtime.protocol import messages as protocol
+from dsa_runtime.protocol.tensors import to_array
+from dsa_runtime.service.indexer.step import SIGNATURE, Tokens, check_finite
 
 BINARY = bytearray(np.arange(6, dtype="<f4").tobytes())
 KEYS = {"name": "keys", "datatype": "FP32", "shape": [2, 3], "parameters": {"binary_data_size": 24}}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dsa_runtime.service import polling
+from dsa_runtime.service.http import polling
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions
 
+from dsa_comm.bootstrap.job import nccl_errors_left_to_us
+from dsa_comm.bootstrap.members import Members, startup_seconds
 from dsa_comm.errors import SetupError
-from dsa_comm.job import nccl_errors_left_to_us
-from dsa_comm.members import Members, startup_seconds
 from dsa_comm.transports.base import Transport
 from dsa_comm.waiting import await_work
 

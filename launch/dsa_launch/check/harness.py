@@ -14,7 +14,7 @@ from dsa_launch.check.report import FAIL, SKIP, Outcome
 from dsa_launch.check.trial import Mismatch, Trial
 from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.spelling import canonical
+from dsa_runtime.settings.spelling import canonical
 from dsa_runtime.topk.base import Capabilities
 from dsa_runtime.topk.registry import backend_class, backend_names, create_backends
 

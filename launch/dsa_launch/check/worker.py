@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from dsa_comm import Topology
-from dsa_comm.control import Control
-from dsa_comm.job import Job
-from dsa_comm.members import startup_seconds
+from dsa_comm.bootstrap.control import Control
+from dsa_comm.bootstrap.job import Job
+from dsa_comm.bootstrap.members import startup_seconds
 from dsa_launch.check import plan as plans
 from dsa_launch.check.harness import Harness
 from dsa_launch.check.report import Outcome, progress_line, worst

@@ -1,0 +1,1 @@
+"""Joining a job, finding a group's members, and the channel on which they agree."""

@@ -1,0 +1,131 @@
+"""Joining a torchrun job. The only module of dsa_comm that touches the environment."""
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
+
+from dsa_comm.bootstrap.members import Members, startup_seconds
+from dsa_comm.errors import CommError, SetupError
+from dsa_comm.topology import Topology
+
+
+def world_size() -> int:
+    """The size of the job that this process is in, or would join; 1 outside torchrun."""
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return _number("WORLD_SIZE") or 1 if "RANK" in os.environ else 1
+
+
+def local_gpu() -> torch.device:
+    """This rank's GPU. With fewer GPUs than local ranks, they are dealt out in turn."""
+    local_rank = _number("LOCAL_RANK")
+    if local_rank is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cuda", local_rank % torch.cuda.device_count())
+
+
+def gpu_identity(device: torch.device) -> list[str]:
+    """The host and the physical GPU, whatever CUDA_VISIBLE_DEVICES calls it."""
+    return [socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)]
+
+
+def allow_shared_gpus(rank: int, identities: Sequence[Sequence[str]]) -> bool:
+    """If some ranks have the same GPU, prepare NCCL for that and return True.
+
+    NCCL refuses two ranks on one device of one host, so each rank claims to be a host of its own
+    and they connect through sockets. This must come before the process first uses NCCL.
+    """
+    if len({gpu for _, gpu in identities}) == len(identities):
+        return False
+    os.environ["NCCL_HOSTID"] = f"dsa-comm-rank-{rank}"
+    os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    if len({host for host, _ in identities}) == 1:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    return True
+
+
+@contextmanager
+def nccl_errors_left_to_us() -> Iterator[None]:
+    """Groups made here do not have torch end the process when a peer dies; our watchdog raises."""
+    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    before = os.environ.get(name)
+    os.environ[name] = "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
+class Job:
+    """This process's hold on torch.distributed, which it starts on gloo if nobody has.
+
+    What we started is shut down when the last `Job` closes; anything else is left alone.
+    """
+
+    _holders = 0
+
+    def __init__(self, timeout: float) -> None:
+        self._holding = False
+        self.world = Members((0,), 0)
+        if not dist.is_initialized():
+            if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+                return
+            _start_default_group(timeout)
+            self._holding = True
+        elif Job._holders:
+            self._holding = True
+        Job._holders += self._holding
+        store = dist.distributed_c10d._get_default_store()
+        ranks = tuple(range(dist.get_world_size()))
+        ours = self._holding and dist.get_backend() == "gloo"
+        self.world = Members(ranks, dist.get_rank(), store, default_is_ours=ours)
+
+    def group(self, topology: Topology) -> Members:
+        """The members of this rank's group."""
+        return self.members(topology.groups[topology.group_of(self.world.index)])
+
+    def members(self, ranks: tuple[int, ...]) -> Members:
+        """Some ranks of the job, this one among them."""
+        if len(ranks) == 1:
+            return Members(ranks, 0)
+        store = PrefixStore(f"dsa_comm/{'-'.join(map(str, ranks))}", self.world.store)
+        return replace(self.world, ranks=ranks, index=ranks.index(self.world.index), store=store)
+
+    def close(self) -> None:
+        if self._holding:
+            self._holding = False
+            Job._holders -= 1
+            if not Job._holders and dist.is_initialized():
+                dist.destroy_process_group()
+
+
+def _start_default_group(timeout: float) -> None:
+    patience = timedelta(seconds=startup_seconds(timeout))
+    store: Any
+    try:
+        store, rank, size = next(rendezvous("env://", timeout=patience))
+        # torchrun's store outlives a restart, and gloo would dial the addresses left in it.
+        store = PrefixStore(f"attempt-{_number('TORCHELASTIC_RESTART_COUNT') or 0}", store)
+        store = Members(tuple(range(size)), rank, store).fresh_store("world")
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
+    except (RuntimeError, ValueError) as error:
+        raise CommError(f"could not join the job that the environment names: {error}") from error
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "")
+    if text and not text.isdecimal():
+        raise SetupError(f"{name} must be a whole number, as torchrun sets it, got {text!r}")
+    return int(text) if text else None

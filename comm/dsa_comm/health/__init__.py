@@ -1,0 +1,1 @@
+"""Noticing a rank that has died or stalled."""

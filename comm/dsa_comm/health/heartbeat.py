@@ -1,0 +1,85 @@
+"""Rounds of small messages between every pair of ranks, so that a silent one can be named."""
+
+import contextlib
+import enum
+import struct
+import time
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+
+from dsa_comm.bootstrap.members import Members
+
+_WIRE = struct.Struct("<Bq1015s")
+
+
+class State(enum.IntEnum):
+    RUNNING = 0
+    REPORTING = 1
+    """Running, with a report as the text."""
+    CLOSED = 2
+    FAILED = 3
+    """The text is the cause."""
+    LOST = 4
+    """Never sent: it stands for a pulse that did not come."""
+
+
+class Pulse(NamedTuple):
+    state: State
+    calls: int
+    text: str = ""
+
+
+class Heartbeat:
+    """Used from one thread. A peer is dropped after its last pulse, or when none comes."""
+
+    def __init__(self, members: Members, timeout: float) -> None:
+        self._gloo = members.open_gloo("heartbeat", timeout)
+        self._timeout = timeout
+        self._peers = {
+            index: rank for index, rank in enumerate(members.ranks) if index != members.index
+        }
+
+    def beat(self, pulse: Pulse) -> dict[int, Pulse]:
+        """Send `pulse` to each peer and return theirs, by global rank."""
+        packed = _WIRE.pack(pulse.state, pulse.calls, pulse.text.encode(errors="replace"))
+        outgoing = torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+        inboxes = {index: bytearray(_WIRE.size) for index in self._peers}
+        transfers: dict[int, list[Any]] = {}
+        for index, inbox in inboxes.items():
+            incoming = torch.frombuffer(inbox, dtype=torch.uint8)
+            with contextlib.suppress(RuntimeError):  # a closed connection: reported below
+                transfers[index] = [self._gloo.recv([incoming], index, 0)]
+                transfers[index].append(self._gloo.send([outgoing], index, 0))
+        deadline = time.monotonic() + self._timeout
+        pulses = {}
+        for index, inbox in inboxes.items():
+            rank = self._peers[index]
+            if _finish(transfers.get(index, []), deadline):
+                state, calls, text = _WIRE.unpack(inbox)
+                pulses[rank] = Pulse(
+                    State(state), calls, text.rstrip(b"\0").decode(errors="ignore")
+                )
+            elif time.monotonic() < deadline:
+                pulses[rank] = Pulse(State.LOST, 0, "died or lost its connection")
+            else:
+                # gloo closes every connection after a timeout, so the rest would tell us nothing.
+                self._peers.clear()
+                silence = f"stopped: it gave no sign of life for {self._timeout:g} s"
+                return {rank: Pulse(State.LOST, 0, silence)}
+            if pulses[rank].state >= State.CLOSED:
+                del self._peers[index]
+        return pulses
+
+    def close(self) -> None:
+        self._gloo = None
+
+
+def _finish(transfers: list[Any], deadline: float) -> bool:
+    try:
+        for transfer in transfers:
+            transfer.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.05))
+    except RuntimeError:
+        return False
+    return len(transfers) == 2

@@ -1,0 +1,158 @@
+"""A thread that turns a dead or stalled rank into an error, off the path of the calls."""
+
+import atexit
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from dsa_comm.bootstrap.members import Members
+from dsa_comm.driver import ignore_other_threads_captures
+from dsa_comm.errors import CommError
+from dsa_comm.health.heartbeat import Heartbeat, Pulse, State
+from dsa_comm.health.progress import StreamProgress
+from dsa_comm.topology import name_ranks
+
+_log = logging.getLogger(__name__)
+# The time between rounds: shorter notices sooner, and takes the GIL from the caller more often.
+_LONGEST_TICK_SECONDS = 0.25
+_STOP_SECONDS = 5.0
+_REPORT_CHARACTERS = 400
+
+
+class Report(NamedTuple):
+    """`rank` had an error at collective number `call`, which it `joined` all the same or not."""
+
+    rank: int
+    call: int
+    joined: bool
+    text: str
+
+
+class Watchdog:
+    """Sets `failure`, for good, when the group is lost, and then calls `on_failure`.
+
+    The caller counts its collectives in `calls`. The group is lost when a peer's connection
+    closes, or for longer than the timeout a peer is silent, a peer's count is behind ours, or a
+    mark on our stream is not reached.
+    """
+
+    def __init__(self, members: Members, device: torch.device, timeout: float) -> None:
+        self.calls = 0
+        self.failure: str | None = None
+        self.reports: list[Report] = []
+        self.on_failure: Callable[[], None] = lambda: None
+        self.progress = StreamProgress(device) if device.type == "cuda" else None
+        self._rank, self._device, self._timeout = members.ranks[members.index], device, timeout
+        self._tick = min(_LONGEST_TICK_SECONDS, timeout / 8)
+        self._heartbeat = Heartbeat(members, timeout)
+        self._peer_calls = {rank: 0 for rank in members.ranks if rank != self._rank}
+        self._closed_peers: set[int] = set()
+        self._awaited_call, self._awaited_since = 0, time.monotonic()
+        self._outbox: Report | None = None
+        self._rounds = 0
+        self._changed = threading.Condition()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="dsa_comm watchdog", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+        atexit.register(self.stop)  # a thread inside gloo would crash the interpreter's exit
+
+    def stop(self) -> None:
+        """Tell the peers that this rank leaves on purpose."""
+        atexit.unregister(self.stop)
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join(_STOP_SECONDS)
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise CommError(self.failure)
+
+    def fail(self, cause: str) -> None:
+        """Give the group up. The first cause stands."""
+        with self._changed:
+            if self.failure is not None:
+                return
+            earlier = "".join(f"; before that, rank {r.rank} had {r.text}" for r in self.reports)
+            self.failure = cause + earlier
+            self._changed.notify_all()
+        _log.error("rank %d gives up its group: %s", self._rank, self.failure)
+        self.on_failure()
+
+    def explain(self, symptom: str) -> CommError:
+        """Give the group up after a collective failed, with the cause if a few rounds show it."""
+        with self._changed:
+            enough = self._rounds + 2
+            self._changed.wait_for(lambda: self.failure or self._rounds >= enough, 4 * self._tick)
+        self.fail(symptom + self._who_is_behind(self.calls))
+        return CommError(self.failure)
+
+    def report(self, joined: bool, text: str) -> None:
+        """Return once every peer holds a report about our next collective."""
+        short = " ".join(text.split()).encode("ascii", "replace")[:_REPORT_CHARACTERS].decode()
+        with self._changed:
+            self._outbox = Report(self._rank, self.calls + 1, joined, short)
+            # The round under way, the one that carries it, and one that shows it was read.
+            enough = self._rounds + 3
+            self._changed.wait_for(lambda: self.failure or self._rounds >= enough, self._timeout)
+
+    def _run(self) -> None:
+        try:
+            if self.progress is not None:
+                torch.cuda.set_device(self._device)
+                ignore_other_threads_captures()
+            while not self._stopping.wait(self._tick) and self.failure is None:
+                self._exchange()
+                self._inspect()
+        except Exception as error:  # such as a CUDA error, seen by an event query
+            self.fail(f"the watchdog of rank {self._rank} met {type(error).__name__}: {error}")
+        state = State.CLOSED if self.failure is None else State.FAILED
+        self._heartbeat.beat(Pulse(state, self.calls, self.failure or ""))
+        self._heartbeat.close()
+
+    def _exchange(self) -> None:
+        with self._changed:
+            report, self._outbox = self._outbox, None
+        mine = Pulse(State.RUNNING, self.calls)
+        if report is not None:
+            mine = Pulse(State.REPORTING, self.calls, json.dumps(report))
+        for rank, pulse in self._heartbeat.beat(mine).items():
+            if pulse.state is State.LOST:
+                self.fail(f"rank {rank} {pulse.text}")
+                continue
+            self._peer_calls[rank] = pulse.calls
+            if pulse.state is State.FAILED:
+                self.fail(f"{pulse.text} (seen by rank {rank})")
+            elif pulse.state is State.CLOSED:
+                self._closed_peers.add(rank)
+            elif pulse.state is State.REPORTING:
+                self.reports.append(Report(*json.loads(pulse.text)))
+        with self._changed:
+            self._rounds += 1
+            self._changed.notify_all()
+
+    def _inspect(self) -> None:
+        calls, now = self.calls, time.monotonic()
+        limit = f"the timeout of {self._timeout:g} s"
+        for rank in self._closed_peers:
+            if self._peer_calls[rank] < calls:
+                self.fail(f"rank {rank} left the group before call {self._peer_calls[rank] + 1}")
+        if min(self._peer_calls.values()) >= self._awaited_call:
+            self._awaited_call, self._awaited_since = calls, now
+        elif now - self._awaited_since > self._timeout:
+            self.fail(f"a collective passed {limit}{self._who_is_behind(self._awaited_call)}")
+        if self.progress is not None and self.progress.waited() > self._timeout:
+            self.fail(
+                f"work on the GPU of rank {self._rank} passed {limit}"
+                + (self._who_is_behind(calls) or ": a rank skipped a replay or sent another shape")
+            )
+
+    def _who_is_behind(self, call: int) -> str:
+        late = [rank for rank, calls in self._peer_calls.items() if calls < call]
+        return f": {name_ranks(late)} stalled before call {call}" if late else ""

@@ -1,0 +1,1 @@
+"""SGLang's top-k interface, and the plug-in that puts our selection inside SGLang."""

@@ -1,0 +1,168 @@
+"""SGLang's top-k interface over our backends. It does not need SGLang."""
+
+import functools
+from collections.abc import Sequence
+from enum import Enum, IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.errors import ArgumentError, ConfigError
+from dsa_runtime.settings.config import RuntimeConfig, process_config
+from dsa_runtime.settings.rules import check_values
+from dsa_runtime.settings.spelling import name_of, not_among
+from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.registry import create_backend
+from dsa_runtime.topk.request import UNMAPPED, Mapping, Selection
+from dsa_runtime.topk.select import run_selection
+
+
+@functools.lru_cache(maxsize=32)
+def _checked_backend(name: str, config: RuntimeConfig) -> Backend:
+    check_values(config)
+    return create_backend(name, config)
+
+
+class TopkTransformMethod(IntEnum):
+    PAGED = 1
+    """Positions become cache slots, through the page table."""
+    RAGGED = 2
+    """Positions become indices into the batch's keys, laid end to end."""
+
+
+class DSATopKBackend(Enum):
+    """As SGLang's, with `NATIVE`. No method is a collective.
+
+    Each also takes `config`. None: the `SGLANG_DSA_*` variables as the process first read them.
+    """
+
+    NATIVE = "native"
+    SGL_KERNEL = "sgl-kernel"
+    TORCH = "torch"
+    FLASHINFER = "flashinfer"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "DSATopKBackend":
+        members = {member.value: member for member in cls}
+        if (name := name_of(value)) in members:
+            return members[name]
+        raise ConfigError(not_among("the top-k backend", value, members))
+
+    def is_native(self) -> bool:
+        return self is DSATopKBackend.NATIVE
+
+    def is_sgl_kernel(self) -> bool:
+        return self is DSATopKBackend.SGL_KERNEL
+
+    def is_torch(self) -> bool:
+        return self is DSATopKBackend.TORCH
+
+    def is_flashinfer(self) -> bool:
+        return self is DSATopKBackend.FLASHINFER
+
+    def topk_func(
+        self,
+        score: Tensor,
+        lengths: Tensor,
+        topk: int,
+        row_starts: Tensor | None = None,
+        *,
+        config: RuntimeConfig | None = None,
+    ) -> Tensor:
+        """int32 `[rows, topk]` positions, counted from each window's start and padded with -1."""
+        backend = self._backend(config)
+        request = Selection(score, lengths, topk, row_starts, backend.config.tie_break)
+        return run_selection(backend, request)
+
+    def topk_transform(
+        self,
+        logits: Tensor,
+        lengths: Tensor,
+        topk: int,
+        topk_transform_method: TopkTransformMethod,
+        attn_metadata: Any,
+        cu_seqlens_q_topk: Tensor | None = None,
+        topk_indices_offset: Tensor | None = None,
+        row_starts: Tensor | None = None,
+        batch_idx_list: Sequence[int] | Tensor | None = None,
+        force_unfused_topk: bool = False,
+        packed_extend_topk: bool = False,
+        *,
+        config: RuntimeConfig | None = None,
+    ) -> Tensor:
+        """`topk_func`'s positions, mapped unless fusion is off or `force_unfused_topk` is set.
+
+        Args:
+            attn_metadata: for PAGED, has `real_page_table` and `page_size`, or `page_table_1`.
+            cu_seqlens_q_topk: for PAGED, where each request's rows start, and the last one's end.
+            topk_indices_offset: for RAGGED, `[rows]` to add to each row's positions.
+            batch_idx_list: for PAGED, the page table's row for each request, or for each row.
+            packed_extend_topk: trust `attn_metadata.token_to_batch_idx` in a context-parallel
+                shard too.
+        """
+        backend = self._backend(config)
+        if force_unfused_topk or not backend.config.fuse_topk:
+            mapping = UNMAPPED
+        elif topk_transform_method == TopkTransformMethod.RAGGED:
+            if topk_indices_offset is None:
+                raise ArgumentError("a RAGGED transform needs topk_indices_offset, got None")
+            mapping = Mapping(offsets=topk_indices_offset)
+        elif topk_transform_method == TopkTransformMethod.PAGED:
+            table, page_size = _page_table(attn_metadata)
+            owners = batch_idx_list
+            sharded = getattr(attn_metadata, "prefill_cp_sharded", False) and not packed_extend_topk
+            if owners is None and row_starts is not None and not sharded:
+                listed = getattr(attn_metadata, "token_to_batch_idx", None)
+                owners = listed if listed is not None and len(listed) == len(logits) else None
+            decoding = owners is None and row_starts is None and len(table) == len(logits)
+            table_rows = None if decoding else _table_rows(logits, owners, cu_seqlens_q_topk)
+            mapping = Mapping(table, page_size, table_rows)
+        else:
+            raise ArgumentError(
+                f"topk_transform_method must be PAGED or RAGGED, got {topk_transform_method!r}"
+            )
+        tie_break = backend.config.tie_break
+        request = Selection(logits, lengths, topk, row_starts, tie_break, mapping=mapping)
+        return run_selection(backend, request)
+
+    def _backend(self, config: RuntimeConfig | None) -> Backend:
+        config = process_config() if config is None else config
+        try:
+            return _checked_backend(self.value, config)
+        except TypeError:  # it cannot be hashed, so something in it has the wrong type
+            check_values(config)
+            raise
+
+
+def _page_table(metadata: Any) -> tuple[Tensor, int]:
+    """The compact table if there is one, since SGLang's decode graphs drop the wide one."""
+    compact = getattr(metadata, "real_page_table", None)
+    if compact is not None and hasattr(metadata, "page_size"):
+        return compact, metadata.page_size
+    if (wide := getattr(metadata, "page_table_1", None)) is not None:
+        return wide, 1
+    raise ArgumentError(
+        "a PAGED transform needs attn_metadata with real_page_table and page_size, or page_table_1"
+    )
+
+
+def _table_rows(
+    logits: Tensor, owners: Sequence[int] | Tensor | None, cu_seqlens: Tensor | None
+) -> Tensor | None:
+    """The page table's row for each row of logits. None: its own."""
+    rows, device = len(logits), logits.device
+    if owners is not None and not (isinstance(owners, Tensor) and owners.device == device):
+        owners = torch.as_tensor(owners, dtype=torch.int32, device=device)
+    if cu_seqlens is None or (owners is not None and len(owners) == rows):
+        return owners
+    every_row = torch.arange(rows, dtype=cu_seqlens.dtype, device=device)
+    requests = torch.searchsorted(cu_seqlens[1:-1], every_row, right=True, out_int32=True)
+    if owners is None:
+        return requests
+    if len(owners) != len(cu_seqlens) - 1:
+        raise ArgumentError(
+            f"batch_idx_list has {len(owners)} entries, for {rows} rows "
+            f"of {len(cu_seqlens) - 1} requests; give one for each row or for each request"
+        )
+    return owners[requests]

@@ -1,0 +1,1 @@
+"""The plug-in that puts our selection inside vLLM."""

@@ -1,0 +1,1 @@
+"""The indexer's key cache: key formats, pages, and which sequence holds which page."""

@@ -1,0 +1,240 @@
+"""`PagedKeyCache`: one layer's FP8 keys, in the engines' page layout."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.arguments import FLOAT_DTYPES, check_tensor, resolve_device
+from dsa_runtime.cache.layout import FP8, HEAD_SIZE, PAGE_BYTES, PAGE_TOKENS, split_pages
+from dsa_runtime.cache.page_book import Indices, PageBook, slots_of
+from dsa_runtime.cache.quantise import Quantisation, store_keys
+from dsa_runtime.cache.windows import Windows
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.config import KernelConfig
+from dsa_runtime.topk.request import INDEX_DTYPES, MAX_COLUMNS, check_integer
+
+_MAX_PAGES = 2**31 // PAGE_TOKENS  # a slot is an int32
+
+Counts = Mapping[Any, int]
+"""Sequences, named by any hashable values, and a number of tokens for each."""
+
+
+class PagedKeyCache:
+    """FP8 keys in pages of 64 tokens. A slot is `page * 64 + token`.
+
+    Either let it keep the books (`append`, `truncate`, `free`), or allocate pages yourself and
+    use `store` and your own `Windows`.
+
+    Args:
+        pages: how many to allocate, at 8,448 bytes each.
+        device: "cpu", "cuda" or "cuda:N".
+        hadamard: rotate keys, and the queries scored against them, before quantising.
+        scale_format: "float32" (SGLang's), or "ue8m0" (vLLM's) for power-of-two scales.
+        page_size: only 64 is supported.
+        kernels: how the CUDA kernel is built. None: the defaults.
+    """
+
+    def __init__(
+        self,
+        pages: int,
+        device: torch.device | str = "cpu",
+        *,
+        hadamard: bool = False,
+        scale_format: str = "float32",
+        page_size: int = PAGE_TOKENS,
+        kernels: KernelConfig | None = None,
+    ) -> None:
+        check_integer("pages", pages, 1, _MAX_PAGES)
+        self._configure(hadamard, scale_format, page_size, kernels)
+        device = resolve_device(device)
+        with torch.inference_mode(False):  # so that it can be written in any mode
+            self.data = torch.empty(pages, PAGE_BYTES, dtype=torch.uint8, device=device)
+            """uint8 `[pages, 8448]`. Bytes that no key was stored in hold anything."""
+        self._own_book: PageBook | None = PageBook(pages)
+
+    @classmethod
+    def wrap(
+        cls,
+        tensor: Tensor,
+        *,
+        hadamard: bool = False,
+        scale_format: str = "float32",
+        page_size: int = PAGE_TOKENS,
+        kernels: KernelConfig | None = None,
+    ) -> "PagedKeyCache":
+        """Use an engine's uint8 or FP8 tensor without a copy. The engine keeps the books.
+
+        Its shape is `[pages, 8448]`, `[pages, 64, 132]` or `[pages, 64, 1, 132]`.
+        """
+        cache = cls.__new__(cls)
+        cache._configure(hadamard, scale_format, page_size, kernels)
+        cache.data, cache._own_book = _as_pages(tensor), None
+        return cache
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def pages(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def free_pages(self) -> int:
+        return self._book.free_pages
+
+    @property
+    def sequences(self) -> dict[Hashable, int]:
+        """Each open sequence's length in tokens."""
+        return dict(self._book.lengths)
+
+    def store(self, keys: Tensor, slots: Tensor) -> None:
+        """Quantise `[tokens, 128]` keys into distinct `[tokens]` slots; skip negative slots.
+
+        On a GPU this is one kernel, which can be captured and also skips slots past the end.
+        """
+        check_tensor("keys", keys, FLOAT_DTYPES, ["tokens", HEAD_SIZE], self.device)
+        check_tensor("slots", slots, INDEX_DTYPES, [len(keys)], self.device)
+        if len(keys):
+            if slots.is_cpu:
+                self._check_slots(slots[slots >= 0])
+            store_keys(keys, slots, self.data, self.quantisation, self._kernels)
+
+    def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The FP8 `[tokens, 128]` keys and float32 `[tokens]` scales in `slots`. Waits for them."""
+        self._check_slots(check_tensor("slots", slots, INDEX_DTYPES, ["tokens"], self.device))
+        keys, scales = split_pages(self.data)
+        place = slots // PAGE_TOKENS, slots % PAGE_TOKENS
+        return keys[place].view(FP8), scales[place]
+
+    def append(self, sequence: Hashable | Counts, keys: Tensor) -> Windows:
+        """Add keys to a sequence, which is opened if it is new, and return their causal windows.
+
+        With `{sequence: count}`, the rows of `keys` go to several sequences in that order.
+
+        Raises:
+            CacheFullError: too few pages are free. The cache is as it was.
+        """
+        check_tensor("keys", keys, FLOAT_DTYPES, ["tokens", HEAD_SIZE], self.device)
+        counts = sequence if isinstance(sequence, Mapping) else {_name(sequence): len(keys)}
+        if (total := _check_counts(counts)) != len(keys):
+            raise ArgumentError(f"the counts add up to {total}, but keys has {len(keys)} rows")
+        with self._growing(counts):
+            table, owners, positions = self._book.last_tokens(counts)
+            self.store(keys, self._upload(slots_of(table, owners, positions)))
+            return self._windows(table, owners, positions)
+
+    def reserve(self, counts: Counts) -> Tensor:
+        """`append` without the keys: return the new tokens' slots, for a captured `store`."""
+        _check_counts(counts)
+        with self._growing(counts):
+            return self._upload(slots_of(*self._book.last_tokens(counts)))
+
+    def windows(self, counts: Counts) -> Windows:
+        """The causal windows of the last `count` tokens of each sequence."""
+        _check_counts(counts)
+        return self._windows(*self._book.last_tokens(counts))
+
+    def truncate(self, sequence: Hashable, length: int) -> None:
+        """Keep only the first `length` tokens, as after a rejected draft."""
+        check_integer("length", length, 0, self._book.length(_name(sequence)))
+        self._book.resize(sequence, length)
+
+    def free(self, sequence: Hashable) -> None:
+        """Close a sequence and give its pages back."""
+        self._book.length(_name(sequence))
+        self._book.drop(sequence)
+
+    def _configure(
+        self, hadamard: bool, scale_format: str, page_size: int, kernels: KernelConfig | None
+    ) -> None:
+        if page_size != PAGE_TOKENS:
+            raise ArgumentError(f"page_size must be {PAGE_TOKENS}, got {page_size!r}")
+        self.quantisation = Quantisation(hadamard, scale_format)
+        self._kernels = kernels or KernelConfig()
+
+    @property
+    def _book(self) -> PageBook:
+        if self._own_book is None:
+            raise ArgumentError(
+                "this cache wraps an engine's tensor, so the engine allocates its pages; "
+                "use store(keys, slots) and Windows(page_table, lengths)"
+            )
+        return self._own_book
+
+    @contextmanager
+    def _growing(self, counts: Counts) -> Iterator[None]:
+        """Lengthen the sequences, and take that back if the body fails."""
+        book = self._book
+        if self.data.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ArgumentError(
+                "pages are allocated on the host, which a graph cannot replay; "
+                "call reserve() outside the capture and store() inside it"
+            )
+        before = {name: book.lengths.get(name) for name in counts}
+        book.grow(counts)
+        try:
+            yield
+        except BaseException:
+            for name, length in reversed(before.items()):
+                book.drop(name) if length is None else book.resize(name, length)
+            raise
+
+    def _windows(self, table: Indices, owners: Indices, positions: Indices) -> Windows:
+        longest = int(positions.max(initial=-1)) + 1
+        upload = self._upload
+        return Windows(upload(table), upload(positions + 1), upload(owners), longest)
+
+    def _upload(self, values: Indices) -> Tensor:
+        tensor = torch.from_numpy(values)
+        if self.data.is_cpu:
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def _check_slots(self, slots: Tensor) -> None:
+        outside = slots[(slots < 0) | (slots // PAGE_TOKENS >= self.pages)]
+        if len(outside):
+            raise ArgumentError(
+                f"slots holds {int(outside[0])}, outside the cache's "
+                f"{self.pages * PAGE_TOKENS} slots"
+            )
+
+
+def _name(sequence: object) -> Hashable:
+    if not isinstance(sequence, Hashable) or isinstance(sequence, Tensor):
+        raise ArgumentError(
+            f"a sequence is named by a hashable value, such as an int or a str, "
+            f"got {type(sequence).__name__}"
+        )
+    return sequence
+
+
+def _check_counts(counts: Counts) -> int:
+    if not isinstance(counts, Mapping):
+        raise ArgumentError(f"counts must map sequences to tokens, got {type(counts).__name__}")
+    for name, count in counts.items():
+        check_integer(f"the count of sequence {_name(name)!r}", count, 0, MAX_COLUMNS)
+    return sum(counts.values())
+
+
+def _as_pages(tensor: Tensor) -> Tensor:
+    shape = tensor.shape if isinstance(tensor, Tensor) else ()
+    check_tensor("the cache", tensor, (torch.uint8, FP8), shape, None)
+    resolve_device(tensor.device)
+    page = [size for size in shape[1:] if size != 1]
+    if page not in ([PAGE_BYTES], [PAGE_TOKENS, HEAD_SIZE + 4]) or not 0 < shape[0] <= _MAX_PAGES:
+        raise ArgumentError(
+            f"the cache must have shape [pages, {PAGE_BYTES}] or [pages, 64, 132], for a page size "
+            f"of {PAGE_TOKENS} tokens, got {list(shape)}"
+        )
+    if not tensor[0].is_contiguous() or tensor.stride(0) < PAGE_BYTES:
+        raise ArgumentError(f"the cache's pages must be contiguous, got strides {tensor.stride()}")
+    if (tensor.data_ptr() | tensor.stride(0)) % 16:
+        raise ArgumentError(
+            f"the cache's pages must start on 16-byte boundaries, got the address "
+            f"{tensor.data_ptr():#x} and a stride of {tensor.stride(0)}"
+        )
+    return tensor.detach().view(torch.uint8).view(shape[0], PAGE_BYTES)

@@ -1,0 +1,114 @@
+"""`Windows`: which cached keys each query row may select from."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.arguments import check_tensor
+from dsa_runtime.cache.layout import PAGE_TOKENS
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.topk.request import (
+    INDEX_DTYPES,
+    MAX_COLUMNS,
+    Mapping,
+    check_host_mapping,
+    check_integer,
+    check_mapping,
+    check_per_row,
+    pages_in_windows,
+)
+
+
+class Windows(NamedTuple):
+    """Row r sees the first `lengths[r]` tokens of the sequence `page_table[table_rows[r]]`.
+
+    The tensors are int32 or int64, on the cache's device. Keep a sequence's rows together: then
+    they share the reading of its keys.
+    """
+
+    page_table: Tensor
+    """`[sequences, pages]`. Entries past a sequence's end may hold anything."""
+    lengths: Tensor
+    """`[rows]`. Zero or less is a padding row, whose indices are all -1."""
+    table_rows: Tensor | None = None
+    """`[rows]`. None: row r belongs to sequence r."""
+    max_length: int | None = None
+    """No length is greater. It sizes the scratch. None: all that `page_table` covers."""
+
+    @classmethod
+    def speculative(
+        cls,
+        page_table: Tensor,
+        sequence_lengths: Tensor,
+        rows_each: int,
+        max_length: int | None = None,
+    ) -> "Windows":
+        """The causal windows of the last `rows_each` tokens of every sequence.
+
+        `sequence_lengths` counts those tokens too. It is not read on the host.
+        """
+        check_tensor("sequence_lengths", sequence_lengths, INDEX_DTYPES, ["sequences"], None)
+        check_integer("rows_each", rows_each, 1, MAX_COLUMNS)
+        count, device = len(sequence_lengths), sequence_lengths.device
+        back = torch.arange(1 - rows_each, 1, dtype=torch.int32, device=device)
+        owners = torch.arange(count * rows_each, dtype=torch.int32, device=device) // rows_each
+        lengths = (sequence_lengths[:, None] + back).clamp_(min=0).flatten()
+        return cls(page_table, lengths, owners, max_length)
+
+    @property
+    def width(self) -> int:
+        """The longest that a window can be. On a GPU a longer one is cut to this."""
+        covered = self.page_table.shape[1] * PAGE_TOKENS
+        return covered if self.max_length is None else min(covered, self.max_length)
+
+    @property
+    def mapping(self) -> Mapping:
+        """From token positions to cache slots."""
+        return Mapping(self.page_table, PAGE_TOKENS, self.table_rows)
+
+    def take(self, rows: slice) -> "Windows":
+        """The windows of some rows, as views."""
+        table, lengths, owners, longest = self
+        if owners is None:
+            return Windows(table[: len(lengths)][rows], lengths[rows], None, longest)
+        return Windows(table, lengths[rows], owners[rows], longest)
+
+
+def check_windows(windows: object, rows: int, device: torch.device, pages: int | None) -> Windows:
+    """Return `windows` if they suit `rows` rows and a cache of `pages` pages, if one is read.
+
+    Values are checked only on the CPU.
+    """
+    if not isinstance(windows, Windows):
+        raise ArgumentError(f"windows must be a Windows, got {type(windows).__name__}")
+    check_tensor("page_table", windows.page_table, INDEX_DTYPES, ["sequences", "pages"], device)
+    check_per_row("lengths", windows.lengths, rows, device)
+    check_mapping(windows.mapping, rows, device)
+    if windows.max_length is not None:
+        check_integer("max_length", windows.max_length, 0, MAX_COLUMNS)
+    elif windows.width > MAX_COLUMNS:
+        raise ArgumentError(
+            f"page_table has shape {list(windows.page_table.shape)}, which covers more than "
+            f"{MAX_COLUMNS} tokens; pass max_length, and check that its pages hold 64 tokens"
+        )
+    if device.type == "cpu" and rows:
+        _check_host_values(windows, pages)
+    return windows
+
+
+def _check_host_values(windows: Windows, pages: int | None) -> None:
+    table, lengths, table_rows, max_length = windows
+    check_host_mapping(windows.mapping, lengths)
+    if max_length is not None and int(lengths[row := int(lengths.argmax())]) > max_length:
+        raise ArgumentError(f"lengths[{row}] = {int(lengths[row])} is over max_length={max_length}")
+    if pages is None:
+        return
+    used = pages_in_windows(table, PAGE_TOKENS, table_rows, lengths)
+    outside = (table >= pages) & torch.from_numpy(used)
+    if outside.any():
+        owner, page = outside.nonzero()[0].tolist()
+        raise ArgumentError(
+            f"page_table[{owner}, {page}] = {int(table[owner, page])} lies inside a window, "
+            f"but the cache has {pages} pages"
+        )

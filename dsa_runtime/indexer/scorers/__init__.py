@@ -1,0 +1,1 @@
+"""The ways to score queries against cached keys, one file each."""

@@ -1,0 +1,1 @@
+"""Compiles, caches, loads and launches CUDA kernels. It knows nothing of what they compute."""

@@ -1,0 +1,1 @@
+"""Headers and argument structs that several kernels share."""

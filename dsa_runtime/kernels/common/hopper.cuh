@@ -1,0 +1,126 @@
+// The sm_90a instructions that scoring.cu uses. Shared memory goes by its 32-bit address.
+#pragma once
+#include "common/device.cuh"
+
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
+
+DEVICE void barrier_init(unsigned barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_arrive(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Waits for the phase of this parity to end. On a new barrier, parity 1 has.
+DEVICE void barrier_wait(unsigned barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 0x989680;\n"
+      "  @!done bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Block barrier `id`, for only `threads` of the block's threads.
+DEVICE void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// A whole warpgroup changes its registers a thread. Taking waits until others have given.
+template <int kCount>
+DEVICE void give_registers_down_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+DEVICE void take_registers_up_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// True in one lane of a converged warp.
+DEVICE bool elected() {
+  int chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+DEVICE unsigned long long l2_policy(bool read_once) {
+  unsigned long long policy;
+  if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// Starts the copy of box `index` along the map's last dimension, and arrives at `barrier`.
+DEVICE void copy_box(unsigned to, const TensorMap& map, int index, int bytes, unsigned barrier,
+                     unsigned long long policy) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %4;"
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, 0, %2}], [%3], %5;" ::"r"(to),
+      "l"(&map), "r"(index), "r"(barrier), "r"(bytes), "l"(policy)
+      : "memory");
+}
+
+DEVICE void copy_16_bytes(unsigned to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEVICE float load_shared(unsigned address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  return value;
+}
+
+// A matrix of 128-byte rows with the 128-byte swizzle, at a multiple of 1,024.
+DEVICE unsigned long long describe_matrix(unsigned address) {
+  constexpr unsigned long long kSwizzled = 1ull << 62, kEightRows = 1024ull >> 4 << 32;
+  return kSwizzled | kEightRows | address >> 4;
+}
+
+#define DSA_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define DSA_LIST_32 DSA_LIST_16 \
+  ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define DSA_LIST_64 DSA_LIST_32 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define DSA_LIST_128 DSA_LIST_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define DSA_OUT_16(i) "=f"(d[i]), "=f"(d[i + 1]), "=f"(d[i + 2]), "=f"(d[i + 3]), \
+                      "=f"(d[i + 4]), "=f"(d[i + 5]), "=f"(d[i + 6]), "=f"(d[i + 7])
+#define DSA_OUT_32(i) DSA_OUT_16(i), DSA_OUT_16(i + 8)
+#define DSA_OUT_64(i) DSA_OUT_32(i), DSA_OUT_32(i + 16)
+#define DSA_OUT_128(i) DSA_OUT_64(i), DSA_OUT_64(i + 32)
+#define DSA_STEP(n, a, b, step, accumulate)                            \
+  "add.s64 a, " a ", 2 * " #step "; add.s64 b, " b ", 2 * " #step ";"  \
+  "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" DSA_LIST_##n "}, a, b, " #accumulate ", 1, 1;"
+#define DSA_PRODUCT(n, a, b)                                                                     \
+  DEVICE void start_product(float (&d)[n / 2], unsigned long long left, unsigned long long right) { \
+    asm volatile("{ .reg .b64 a, b; wgmma.fence.sync.aligned;"                                   \
+                 DSA_STEP(n, a, b, 0, 0) DSA_STEP(n, a, b, 1, 1)                                 \
+                 DSA_STEP(n, a, b, 2, 1) DSA_STEP(n, a, b, 3, 1)                                 \
+                 "wgmma.commit_group.sync.aligned; }"                                            \
+                 : DSA_OUT_##n(0) : "l"(left), "l"(right) : "memory");                           \
+  }
+
+// Starts a warpgroup's product of FP8 [64, 128] with the transpose of FP8 [n, 128]. Lane l of warp
+// w gets row 16 w + l / 4 + 8 i, column 8 j + 2 (l % 4) + b in d[4 j + 2 i + b].
+DSA_PRODUCT(16, "%8", "%9")
+DSA_PRODUCT(32, "%16", "%17")
+DSA_PRODUCT(64, "%32", "%33")
+DSA_PRODUCT(128, "%64", "%65")
+
+template <int kCount>
+DEVICE void finish_product(float (&d)[kCount]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i]));  // no read moves above the wait
+}

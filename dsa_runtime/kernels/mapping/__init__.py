@@ -1,0 +1,1 @@
+"""The kernel that turns selected positions into cache slots or offsets."""

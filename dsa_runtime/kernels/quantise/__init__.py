@@ -1,0 +1,1 @@
+"""The kernels that quantise keys and queries."""

@@ -1,0 +1,1 @@
+"""The kernels that score queries against a paged key cache."""

@@ -1,0 +1,1 @@
+"""The wire format that the service and `Client` share: the Open Inference Protocol."""

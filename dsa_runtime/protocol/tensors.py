@@ -1,0 +1,209 @@
+"""Tensors as the Open Inference Protocol writes them: a datatype, a shape, and JSON or bytes.
+
+They are read as numpy arrays, whose small operations cost a fraction of torch's.
+"""
+
+import itertools
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from dsa_runtime.protocol.refusal import ServiceError, quoted, unknown
+from dsa_runtime.topk.request import INDEX_DTYPES
+
+Array = npt.NDArray[Any]
+Bytes = npt.NDArray[np.uint8]
+Binary = Bytes | bytes | bytearray
+
+BF16 = np.dtype("<u2")
+"""numpy has no such type, so this one holds its bits. UINT16 itself is widened when it is read."""
+FLOATS = frozenset({np.dtype("<f4"), np.dtype("<f2"), BF16})
+"""The types that the kernels read as they are."""
+
+_STORAGE: dict[str, np.dtype[Any]] = {
+    "FP16": np.dtype("<f2"),
+    "BF16": BF16,
+    "FP32": np.dtype("<f4"),
+    "FP64": np.dtype("<f8"),
+    **{f"INT{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"UINT{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+}
+DATATYPES = {
+    torch.float16: "FP16",
+    torch.bfloat16: "BF16",
+    torch.float32: "FP32",
+    torch.float64: "FP64",
+    torch.int8: "INT8",
+    torch.int16: "INT16",
+    torch.int32: "INT32",
+    torch.int64: "INT64",
+    torch.uint8: "UINT8",
+}
+_WIDENED = frozenset({"UINT16", "UINT32", "UINT64"})  # torch can do little with these
+_MAX_DIMENSIONS = 4
+_MAX_EXTENT = 2**31 - 1
+_MAX_SPAN = 2**48  # strides must fit 64 bits even in an empty tensor
+# Protobuf and others write 64-bit integers, NaN and the infinities as strings.
+_WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,20}")
+_REAL_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?(e[+-]?[0-9]+)?|nan|inf|infinity)", re.I | re.A)
+
+
+def as_number(value: Any) -> Any:
+    """The number that a string spells; any other value as it is."""
+    if isinstance(value, str):
+        text = value.strip(" ")
+        if _WHOLE_NUMBER.fullmatch(text):
+            return int(text)
+        if _REAL_NUMBER.fullmatch(text):
+            return float(text)
+    return value
+
+
+def to_tensor(values: Array) -> Tensor:
+    """A view of an array that was read here."""
+    if values.dtype == BF16:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
+
+
+def to_array(tensor: Tensor) -> Array:
+    """The reverse of `to_tensor`."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BF16)
+    return tensor.numpy()
+
+
+def to_bytes(tensor: Tensor) -> Bytes:
+    """A CPU tensor's elements in row order; a view if it is contiguous."""
+    return np.ascontiguousarray(to_array(tensor)).reshape(-1).view(np.uint8)
+
+
+class Span(NamedTuple):
+    """Where a tensor lies in a body's binary part."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def checked(cls, name: str, datatype: object, shape: object, offset: int, size: int) -> "Span":
+        datatype, extents = _datatype(name, datatype), _shape(name, shape)
+        needed = math.prod(extents) * _STORAGE[datatype].itemsize
+        if size != needed:
+            raise ServiceError(
+                f"{name} is {datatype} {extents}, which takes {needed} bytes, "
+                f"but its binary_data_size is {size}"
+            )
+        return cls(name, datatype, tuple(extents), offset)
+
+    def read(self, binary: Binary) -> Array:
+        """The tensor, without a copy if it is aligned."""
+        name, datatype, shape, offset = self
+        values: Array = np.ndarray(shape, _STORAGE[datatype], binary, offset)
+        if not values.flags.behaved:  # aligned and writeable, as torch wants it
+            values = values.copy()
+        return _widened(name, values) if datatype in _WIDENED else values
+
+
+def from_json(name: str, datatype: object, shape: object, data: object) -> Array:
+    """Read flat or nested JSON data. A shape or datatype that is left out is the data's own."""
+    flat, nesting = _flatten(name, data)
+    extents = nesting if shape is None else _shape(name, shape)
+    if len(flat) != math.prod(extents):
+        raise ServiceError(
+            f"{name} has shape {extents}, which holds {math.prod(extents)} values, "
+            f"but its data has {len(flat)}"
+        )
+    if len(nesting) > 1 and [n for n in nesting if n != 1] != [n for n in extents if n != 1]:
+        raise ServiceError(f"{name} has shape {extents}, but its data is nested as {nesting}")
+    values = _numbers(name, flat).reshape(extents)
+    if datatype is None:
+        return values
+    datatype = _datatype(name, datatype)
+    if datatype == "BF16":
+        return to_array(torch.from_numpy(values).to(torch.bfloat16))
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = values.astype(_STORAGE[datatype], copy=False)
+    if "INT" in datatype and (changed := cast != values).any():
+        raise ServiceError(f"{name} holds {values[changed][0]}, which is not a valid {datatype}")
+    return _widened(name, cast) if datatype in _WIDENED else cast
+
+
+def whole_numbers(name: str, values: Tensor) -> Tensor:
+    """An index input of any datatype as int32 or int64."""
+    if values.dtype in INDEX_DTYPES:
+        return values
+    whole = values.long()
+    if values.is_floating_point() and (changed := whole != values).any():
+        raise ServiceError(f"{name} must hold whole numbers, got {float(values[changed][0])}")
+    return whole
+
+
+def _widened(name: str, values: Array) -> Array:
+    if values.max(initial=0) >= 2**63:
+        raise ServiceError(f"{name} holds {values.max()}, which is past INT64")
+    return values.astype(np.int64)
+
+
+def _datatype(name: str, datatype: object) -> str:
+    if not isinstance(datatype, str) or datatype.upper() not in _STORAGE:
+        raise unknown(f"{name} datatype", datatype, _STORAGE)
+    return datatype.upper()
+
+
+def _shape(name: str, shape: object) -> list[int]:
+    if isinstance(shape, list) and len(shape) <= _MAX_DIMENSIONS:
+        extents, span = [], 1
+        for extent in shape:
+            extent = as_number(extent)
+            if type(extent) not in (int, float) or not 0 <= extent <= _MAX_EXTENT or extent % 1:
+                break
+            extents.append(int(extent))
+            span *= extent or 1
+        if len(extents) == len(shape) and span <= _MAX_SPAN:
+            return extents
+    raise ServiceError(
+        f"{name} needs a shape of at most {_MAX_DIMENSIONS} whole numbers, none negative or "
+        f"beyond any memory, got {quoted(shape)}"
+    )
+
+
+def _flatten(name: str, data: Any) -> tuple[list[Any], list[int]]:
+    if not isinstance(data, list):
+        return [data], []
+    nesting = [len(data)]
+    while data and isinstance(data[0], list):
+        width = len(data[0])
+        if any(not isinstance(row, list) or len(row) != width for row in data):
+            raise ServiceError(
+                f"the rows of {name} differ in length; pad them to one length "
+                "(for scores, give each row's own in 'lengths')"
+            )
+        nesting.append(width)
+        data = list(itertools.chain.from_iterable(data))
+    return data, nesting
+
+
+def _numbers(name: str, flat: list[Any]) -> Array:
+    kinds = set(map(type, flat))
+    if not kinds <= {int, float}:
+        flat = [as_number(value) for value in flat]
+        kinds = set(map(type, flat))
+        for place, value in enumerate(flat):
+            if type(value) not in (int, float):
+                hint = ", which could stand for NaN or either infinity" if value is None else ""
+                shown = "null" if value is None else quoted(value)
+                raise ServiceError(f"{name} must hold numbers, but value {place} is {shown}{hint}")
+    try:
+        try:
+            return np.array(flat, np.int64 if kinds == {int} else np.float64)
+        except OverflowError:  # JavaScript writes 1e20 as an integer
+            return np.array(flat, np.float64)
+    except OverflowError:
+        raise ServiceError(f"{name} holds a number too large for any datatype") from None

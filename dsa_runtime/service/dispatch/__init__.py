@@ -1,0 +1,1 @@
+"""Batching requests on rank 0, and running each batch on a group's ranks."""

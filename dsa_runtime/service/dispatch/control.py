@@ -1,0 +1,87 @@
+"""What rank 0 and a group's ranks say to each other, point to point over gloo.
+
+A message is a frame of fixed size that holds its JSON, then the JSON's overflow if there is any,
+then the bytes of each array that the JSON describes. Nothing is pickled.
+"""
+
+import json
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+
+from dsa_comm.bootstrap.members import Members
+from dsa_runtime.errors import GroupError
+from dsa_runtime.protocol.tensors import Array
+
+RUN, IDLE, STOP = "run", "idle", "stop"
+DONE, REFUSED, SKIPPED, BROKEN = "done", "refused", "skipped", "broken"
+
+_FRAME_BYTES = 4096
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(slots=True)
+class Message:
+    """A command (RUN, IDLE or STOP) or a rank's reply to one.
+
+    A reply is DONE; REFUSED, when the command failed and the rank can go on; SKIPPED, when
+    another rank refused; or BROKEN, when the rank cannot go on.
+    """
+
+    kind: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    arrays: dict[str, Array] = field(default_factory=dict)
+
+
+class Channel:
+    """Joins rank 0 with one group's ranks. Creating it is a collective of `members`."""
+
+    def __init__(self, members: Members, timeout: float) -> None:
+        self._ranks = members.ranks
+        self._timeout = timeout
+        self._patience = timedelta(seconds=timeout)
+        self._group: Any = members.open_gloo("service", timeout) if members.size > 1 else None
+
+    def close(self) -> None:
+        self._group = None
+
+    def send(self, rank: int, message: Message) -> None:
+        layout = [(name, array.dtype.str, array.shape) for name, array in message.arrays.items()]
+        text = json.dumps([message.kind, message.fields, layout]).encode()
+        head = np.frombuffer(bytearray(_LENGTH.pack(len(text)) + text).ljust(_FRAME_BYTES), "u1")
+        parts = [head[:_FRAME_BYTES], head[_FRAME_BYTES:], *message.arrays.values()]
+        self._transfer(self._group.send, rank, parts, first_tag=0)
+
+    def receive(self, rank: int) -> Message:
+        frame = np.empty(_FRAME_BYTES, np.uint8)
+        self._transfer(self._group.recv, rank, [frame], first_tag=0)
+        head = frame.tobytes()
+        end = _LENGTH.size + _LENGTH.unpack_from(head)[0]
+        if end > _FRAME_BYTES:
+            overflow = np.empty(end - _FRAME_BYTES, np.uint8)
+            self._transfer(self._group.recv, rank, [overflow], first_tag=1)
+            head += overflow.tobytes()
+        kind, fields, layout = json.loads(head[_LENGTH.size : end])
+        arrays = {name: np.empty(shape, dtype) for name, dtype, shape in layout}
+        self._transfer(self._group.recv, rank, arrays.values(), first_tag=2)
+        return Message(kind, fields, arrays)
+
+    def _transfer(self, start: Any, rank: int, parts: Iterable[Array], first_tag: int) -> None:
+        peer = self._ranks.index(rank)
+        try:
+            works = [
+                start([torch.from_numpy(part.ravel().view(np.uint8))], peer, tag)
+                for tag, part in enumerate(parts, first_tag)
+                if part.size
+            ]
+            for work in works:
+                work.wait(self._patience)
+        except RuntimeError as error:
+            silent = "timed out" in str(error).lower()
+            state = f"has not answered for {self._timeout:g} s" if silent else "is gone"
+            raise GroupError(f"rank {rank} {state}") from error

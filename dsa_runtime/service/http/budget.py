@@ -1,0 +1,53 @@
+"""The memory that open requests hold between them. Used on the event loop only."""
+
+import time
+
+from dsa_runtime.protocol.refusal import too_large, unavailable
+from dsa_runtime.service.config import MIB
+
+
+class Budget:
+    """A number of bytes that requests draw on."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self.last_progress = time.monotonic()
+        """When a request last got anywhere."""
+
+
+class Claim:
+    """One request's share of a `Budget`."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self.held = 0
+
+    def check(self, size: int) -> None:
+        """Refuse the request if `size` more bytes would not fit now."""
+        budget = self._budget
+        if self.held + size > budget.limit:
+            raise too_large(
+                f"this request needs {(self.held + size) / MIB:.1f} MiB, and the server allows "
+                f"{budget.limit // MIB} MiB (--max-queued-mb); split it, or send binary data"
+            )
+        if budget.used + size > budget.limit:
+            raise unavailable(
+                f"the queue is full: open requests hold {budget.used / MIB:.1f} of "
+                f"{budget.limit // MIB} MiB (--max-queued-mb); try again"
+            )
+
+    def take(self, size: int) -> None:
+        budget = self._budget
+        if budget.used + size > budget.limit:
+            self.check(size)
+        self.held += size
+        budget.used += size
+        budget.last_progress = time.monotonic()
+
+    def note_progress(self) -> None:
+        self._budget.last_progress = time.monotonic()
+
+    def release(self, size: int) -> None:
+        self.held -= size
+        self._budget.used -= size

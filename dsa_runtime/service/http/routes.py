@@ -1,0 +1,123 @@
+"""The HTTP routes, the API key, and errors as responses.
+
+Paths are looked up in a dict: aiohttp's router would add a quarter to its cost for a request.
+"""
+
+import hmac
+import logging
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.protocol.refusal import ServiceError, quoted, unavailable, unknown
+from dsa_runtime.service.config import ServiceConfig
+from dsa_runtime.service.http.inference import Inference
+from dsa_runtime.service.metrics import Metrics
+from dsa_runtime.service.model import Model
+from dsa_runtime.version import __version__
+
+_LIVE, _READY = "/v2/health/live", "/v2/health/ready"
+_MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/infer|/ready)?")
+_SERVER_METADATA = {
+    "name": "dsa-runtime",
+    "version": __version__,
+    "extensions": ["binary_tensor_data", "parameters", "sequence", "sequence(string_id)"],
+}
+
+_log = logging.getLogger(__name__)
+
+
+class Routes:
+    """The Open Inference Protocol and /metrics, over some models."""
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        inference: Inference,
+        config: ServiceConfig,
+        metrics: Metrics,
+        answering: Callable[[], bool],
+    ) -> None:
+        self._names = [model.signature.name for model in models]
+        self._inference = inference
+        self._key = None if config.api_key is None else config.api_key.encode(errors="replace")
+        self._metrics = metrics
+        self._answering = answering
+        self._posts: dict[str, Model] = {}
+        self._gets: dict[str, Callable[[], web.Response]] = {
+            _LIVE: partial(web.json_response, {"live": True}),
+            _READY: self._ready,
+            "/v2": partial(web.json_response, _SERVER_METADATA),
+            "/metrics": self._prometheus,
+        }
+        for name, model in zip(self._names, models, strict=True):
+            for path in (f"/v2/models/{name}", f"/v2/models/{name}/versions/1"):
+                self._posts[f"{path}/infer"] = model
+                self._gets[f"{path}/ready"] = partial(self._ready, name=name)
+                self._gets[path] = partial(web.json_response, model.signature.metadata())
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        method, path = request.method, request.path
+        model = self._posts.get(path) if method == "POST" else None
+        try:
+            if self._key is not None and path not in (_LIVE, _READY):
+                _check_key(request, self._key)
+            if model is not None:
+                return await self._inference.answer(model, request)
+            if method in ("GET", "HEAD") and path in self._gets:
+                return self._gets[path]()
+            raise self._no_route(method, path)
+        except ServiceError as error:
+            return self._error_response(model, error)
+        except ArgumentError as error:
+            return self._error_response(model, ServiceError(str(error)))
+        except MemoryError:
+            return self._error_response(model, unavailable("rank 0 is out of memory"))
+        except Exception as error:
+            _log.exception("a bug failed %s %s", method, path)
+            return self._error_response(model, ServiceError(f"a bug: {error!r}", 500))
+
+    def _error_response(self, model: Model | None, error: ServiceError) -> web.Response:
+        status = error.status or 500
+        if model is not None:
+            self._metrics.errors.labels(model.signature.name, status).inc()
+        response = web.json_response({"error": str(error)}, status=status)
+        if error.retry_after is not None:
+            response.headers["Retry-After"] = str(error.retry_after)
+        if status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        error.__traceback__ = None  # its frames hold the request's tensors in a cycle
+        return response
+
+    def _no_route(self, method: str, path: str) -> ServiceError:
+        if found := _MODEL_PATH.fullmatch(path):
+            name, version = found.groups("1")
+            if name not in self._names:
+                return unknown("model", name, self._names, 404)
+            if version != "1":
+                return unknown("model version", version, ["1"], 404)
+        return ServiceError(
+            f"no route for {method} {quoted(path)}; "
+            "send requests to POST /v2/models/topk/infer or POST /v2/models/indexer/infer",
+            404,
+        )
+
+    def _ready(self, **members: str) -> web.Response:
+        if self._inference.closed is not None or not self._answering():
+            raise unavailable(self._inference.closed or "a group is not answering")
+        return web.json_response({**members, "ready": True})
+
+    def _prometheus(self) -> web.Response:
+        text = generate_latest(self._metrics.registry)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def _check_key(request: web.BaseRequest, key: bytes) -> None:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    given = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+    if not hmac.compare_digest(given, key):
+        raise ServiceError("missing or wrong API key; send Authorization: Bearer KEY", 401)

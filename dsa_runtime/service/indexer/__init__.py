@@ -1,0 +1,1 @@
+"""The `indexer` model: sequences whose keys stay on the server."""

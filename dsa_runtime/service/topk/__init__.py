@@ -1,0 +1,1 @@
+"""The `topk` model: selection from scores that the client sends."""

@@ -1,0 +1,1 @@
+"""Recording selections during a rollout, and replaying them in training."""

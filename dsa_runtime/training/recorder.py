@@ -1,0 +1,135 @@
+"""`Recorder` collects selections as they are made; `Replay` hands them out again."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.arguments import check_tensor, resolve_device
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.indexer.reuse import MAX_LAYER
+from dsa_runtime.topk.request import INDEX_DTYPES, MAX_K, check_integer
+from dsa_runtime.training.recording import Recording, RecordingError
+
+_MAX_TOKENS = 2**31 - 1
+
+
+class Recorder:
+    """A buffer on the device for `tokens` rows of every layer, in the order they are recorded.
+
+    Each layer's count of rows is on the device too, so recording never waits for the GPU, and a
+    captured graph appends on every replay.
+    """
+
+    def __init__(
+        self, tokens: int, layers: int, k: int, device: torch.device | str = "cpu"
+    ) -> None:
+        check_integer("tokens", tokens, 1, _MAX_TOKENS)
+        check_integer("layers", layers, 1, MAX_LAYER)
+        check_integer("k", k, 1, MAX_K)
+        self.tokens, self.layers, self.k, self.device = tokens, layers, k, resolve_device(device)
+        with torch.inference_mode(False):
+            # The extra token takes the rows that do not fit.
+            self._rows = torch.empty(tokens + 1, layers, k, dtype=torch.int32, device=self.device)
+            self._counts = torch.zeros(layers, dtype=torch.int64, device=self.device)
+
+    def record(self, layer: int, positions: Tensor) -> None:
+        """Append int32 `[rows, k]` token positions, not cache slots, to a layer."""
+        check_integer("layer", layer, 0, MAX_LAYER)
+        check_tensor("positions", positions, (torch.int32,), ["rows", "k"], self.device)
+        _check_sizes("recorder", self, layer, positions.shape[1])
+        count, rows = self._counts[layer], len(positions)
+        if count.is_cpu:
+            self._check_room(int(count) + rows)
+        places = torch.arange(rows, device=self.device).add_(count).clamp_(max=self.tokens)
+        self._rows[:, layer].index_copy_(0, places, positions)
+        count += rows
+
+    def take(self, *, partial: bool = False) -> Recording:
+        """Wait for the current stream, return what is recorded, on the CPU, and start again.
+
+        Args:
+            partial: after an overflow or an unfinished step, return the tokens that every layer
+                holds and drop the rest, instead of raising `RecordingError`.
+        """
+        counts = self._counts.tolist()
+        least, most = min(counts), max(counts)
+        if not partial:
+            self._check_room(most)
+            if least != most:
+                raise RecordingError(
+                    f"layer {counts.index(most)} has recorded {most} tokens but layer "
+                    f"{counts.index(least)} has {least}; finish the step, or take(partial=True)"
+                )
+        recording = Recording(self._rows[: min(least, self.tokens)].to("cpu", copy=True))
+        self.clear()
+        return recording
+
+    def clear(self) -> None:
+        """Forget what is recorded, as after warming up a graph."""
+        self._counts.zero_()
+
+    def _check_room(self, tokens: int) -> None:
+        if tokens > self.tokens:
+            raise RecordingError(
+                f"the recorder has room for {self.tokens} tokens, not {tokens}; "
+                "make it larger or take() more often; take(partial=True) returns those that fit"
+            )
+
+
+class Replay:
+    """Each layer reads the recording's tokens in order, in batches of any size."""
+
+    def __init__(self, recording: Recording, device: torch.device | str = "cpu") -> None:
+        if not isinstance(recording, Recording):
+            raise ArgumentError(f"recording must be a Recording, got {type(recording).__name__}")
+        self.device = resolve_device(device)
+        self._indices = recording.indices.to(self.device)
+        self.tokens, self.layers, self.k = self._indices.shape
+        self._next = [0] * self.layers
+
+    def next(self, layer: int, rows: int, k: int, lengths: Tensor | None = None) -> Tensor:
+        """A view of the layer's next `[rows, k]` positions.
+
+        With `lengths`, wait for the device and refuse rows that cannot have come from such windows.
+        """
+        check_integer("layer", layer, 0, MAX_LAYER)
+        check_integer("rows", rows, 0, _MAX_TOKENS)
+        if self._indices.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RecordingError("a graph would repeat the same tokens; replay outside the capture")
+        _check_sizes("recording", self, layer, k)
+        first = self._next[layer]
+        if first + rows > self.tokens:
+            raise RecordingError(
+                f"the recording has {self.tokens} tokens, but layer {layer} asks for {rows} "
+                f"after {first}; seek() to replay tokens again"
+            )
+        positions = self._indices[first : first + rows, layer]
+        if lengths is not None:
+            check_tensor("lengths", lengths, INDEX_DTYPES, [rows], self.device)
+            _check_fit(positions, lengths, layer, first)
+        self._next[layer] += rows
+        return positions
+
+    def seek(self, token: int = 0) -> None:
+        """Make every layer go on from `token`."""
+        check_integer("token", token, 0, self.tokens)
+        self._next = [token] * self.layers
+
+
+def _check_sizes(name: str, tape: Recorder | Replay, layer: int, k: int) -> None:
+    if layer >= tape.layers:
+        raise RecordingError(f"the {name} has {tape.layers} layers, so no layer {layer}")
+    if k != tape.k:
+        raise RecordingError(f"the {name} has k={tape.k}, but this run has k={k}")
+
+
+def _check_fit(positions: Tensor, lengths: Tensor, layer: int, first: int) -> None:
+    lengths = lengths.clamp(min=0)
+    found, last = (positions >= 0).sum(1), positions.amax(1)
+    wrong = (last >= lengths) | (found != lengths.clamp(max=positions.shape[1]))
+    if wrong.any():
+        row = int(wrong.nonzero()[0])
+        raise RecordingError(
+            f"the recording does not match this run: token {first + row} of layer {layer} has "
+            f"{int(found[row])} positions up to {int(last[row])}, "
+            f"but its window has {int(lengths[row])} tokens"
+        )

@@ -1,0 +1,220 @@
+"""What only the CUDA kernel can get wrong: its paths, launches, graphs and streams."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from bench.distributions import DISTRIBUTIONS
+from dsa_runtime import DSAError, RuntimeConfig, select_topk
+from dsa_runtime.config import KernelConfig
+from dsa_runtime.kernels.topk.launcher import RowPath, TopkLauncher
+from dsa_runtime.reference import reference_topk
+from dsa_runtime.topk.backends.native import NativeBackend
+from dsa_runtime.topk.mapping import map_positions
+from dsa_runtime.topk.request import Mapping, Selection
+from tests.selection_checks import assert_matches, ints, noise
+from tests.topk.test_properties import random_call
+
+pytestmark = pytest.mark.gpu
+K, LONG = 2048, 131072
+portable_or_not = pytest.mark.parametrize("portable", [False, True], ids=["own", "portable"])
+
+
+def rows_for_every_path():
+    """Long and short rows of each distribution, and rows that mislead the sample."""
+    scores = torch.cat([make(noise(1, LONG)) for make in DISTRIBUTIONS.values()] * 2)
+    lengths = [LONG] * len(DISTRIBUTIONS) + [7000] * len(DISTRIBUTIONS)
+    misleading = noise(4, LONG)
+    misleading[0] = float("nan")  # too many candidates
+    misleading[1, 1000:] = float("-inf")
+    misleading[2, : LONG // 2] -= 100  # too few: the ties are not where they are looked for
+    misleading[2, LONG // 2 :] = 1.0
+    return torch.cat([scores, misleading]), ints(*lengths, LONG, LONG, LONG, 5)
+
+
+@portable_or_not
+@pytest.mark.parametrize("tie_break", ["small", "large"])
+@pytest.mark.parametrize("copies", [1, 3, 14])  # large clusters, small ones, and none
+def test_every_path_is_reached_and_exact(portable, copies, tie_break):
+    scores, lengths = rows_for_every_path()
+    k = 512 if portable else K
+    expected = reference_topk(scores, lengths, k, tie_break=tie_break).repeat(copies, 1)
+    request = Selection(
+        scores.cuda().repeat(copies, 1), lengths.cuda().repeat(copies), k, tie_break=tie_break
+    )
+    out = torch.full(expected.shape, -7, dtype=torch.int32, device="cuda")
+    paths = torch.full((len(out),), -1, dtype=torch.int32, device="cuda")
+    TopkLauncher(KernelConfig(portable=portable))(request, out, paths)
+    assert torch.equal(out.cpu(), expected)
+    assert set(paths.tolist()) == set(RowPath)
+
+
+@portable_or_not
+@pytest.mark.parametrize("batch", range(3))
+def test_random_calls_in_batches_of_any_size(portable, batch):
+    backend = NativeBackend(RuntimeConfig(kernels=KernelConfig(portable=portable)))
+    for seed in range(1000 + 30 * batch, 1030 + 30 * batch):
+        scores, lengths, k, options = random_call(seed, widest=300000)
+        expected = assert_matches("cuda", scores, lengths, k, backend, **options)
+        copies = random.Random(seed).choice([6, 20, 60, 300])
+        given = {"scores": scores, "lengths": lengths, **options}
+        for name, value in given.items():
+            if isinstance(value, torch.Tensor):
+                given[name] = torch.cat([value.cuda()] * (1 if name == "page_table" else copies))
+        result = select_topk(k=k, backend=backend, **given)
+        assert torch.equal(result.cpu(), expected.repeat(copies, 1)), f"seed {seed}"
+
+
+@pytest.mark.parametrize("rows", [2, 70])
+def test_graph_replays_as_lengths_change(rows):
+    scores = torch.empty(rows, 300000, device="cuda")
+    lengths = torch.zeros(rows, dtype=torch.int32, device="cuda")
+    table = torch.randint(10**6, (rows, 5000), dtype=torch.int32, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # the first use may fall inside a capture
+        out = select_topk(
+            scores, lengths, K, page_table=table, backend=NativeBackend(RuntimeConfig())
+        )
+    for length in (300000, 100, 20000, 0, 5000, 299999):
+        scores.normal_()
+        lengths.fill_(length)
+        graph.replay()
+        expected = reference_topk(scores[-2:], lengths[-2:], K, page_table=table[-2:])
+        assert torch.equal(out[-2:].cpu(), expected)
+
+
+def test_launches_wait_for_the_kernel_before():
+    """Each call reads what the one before wrote, though launches overlap."""
+    scores = noise(1, LONG).cuda()
+    chain = torch.zeros(41, 1, dtype=torch.int32, device="cuda")
+    chain[0] = LONG
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for step in range(40):
+            select_topk(scores, chain[step], 1, keep_last=1, out=chain[step + 1 : step + 2])
+    graph.replay()
+    assert chain.flatten().tolist() == list(range(LONG, LONG - 41, -1))
+
+
+def test_two_streams_and_threads_at_once():
+    inputs = [noise(4, LONG, seed).cuda() for seed in range(2)]
+    torch.cuda.synchronize()
+
+    def run(scores):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return torch.stack([select_topk(scores, None, K) for _ in range(200)]).cpu()
+
+    with ThreadPoolExecutor(2) as pool:
+        for scores, results in zip(inputs, pool.map(run, inputs), strict=True):
+            assert (results == reference_topk(scores, None, K)).all()
+
+
+def test_a_thread_that_has_never_used_cuda():
+    scores, out = noise(1, 9000).cuda(), torch.zeros(1, K, dtype=torch.int32, device="cuda")
+    expected = select_topk(scores, None, K)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(select_topk, scores, None, K, out=out).result()
+    assert torch.equal(out, expected)
+
+
+def test_offsets_past_32_bits():
+    if torch.cuda.mem_get_info()[0] < 10 << 30:
+        pytest.skip("needs 10 GB of free GPU memory")
+    scores = torch.randn(2049, 1 << 20, device="cuda")
+    rows = [0, 1024, 2048]
+    assert torch.equal(
+        select_topk(scores, None, K)[rows].cpu(), reference_topk(scores[rows], None, K)
+    )
+
+
+@portable_or_not
+def test_longest_row(portable):
+    backend = NativeBackend(RuntimeConfig(kernels=KernelConfig(portable=portable)))
+    scores = torch.randn(2, 1 << 24, device="cuda")
+    scores[1] = scores[1].round()
+    ranked = (scores + 0.0).sort(descending=True, stable=True).indices
+    for k in (K, 8192):
+        assert torch.equal(
+            select_topk(scores, None, k, backend=backend), ranked[:, :k].sort().values.int()
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_windows_that_leave_the_row_are_cut(dtype):
+    scores, most = noise(6, 20000), torch.iinfo(dtype).max
+    starts = torch.tensor([0, 15000, 20001, -5000, most, -most - 1], dtype=dtype)
+    lengths = torch.tensor([most, 9000, 10, 9000, most, 100], dtype=dtype)
+    expected = reference_topk(
+        scores,
+        ints(20000, 5000, 0, 4000, 0, 0),
+        K,
+        ints(0, 15000, 0, 0, 0, 0),
+        offsets=ints(0, 0, 0, 5000, 0, 0),
+    )
+    assert torch.equal(select_topk(scores.cuda(), lengths.cuda(), K, starts.cuda()).cpu(), expected)
+
+
+def test_windows_that_leave_the_page_table_are_cut():
+    scores, table = noise(3, 20000), torch.arange(100, 300, dtype=torch.int32).view(2, 100)
+    result = select_topk(
+        scores.cuda(), None, K, page_table=table.cuda(), table_rows=ints(1, 2, -1).cuda()
+    )
+    expected = reference_topk(
+        scores, ints(6400, 0, 0), K, page_table=table, table_rows=ints(1, 0, 0)
+    )
+    assert torch.equal(result.cpu(), expected)
+    empty = select_topk(scores.cuda(), None, K, page_table=table.cuda()[:1, :0].expand(3, 0))
+    assert (empty == -1).all()
+
+
+def test_mapping_afterwards_equals_mapping_in_the_launch():
+    for seed in range(30):
+        scores, lengths, k, options = random_call(seed, widest=9000)
+        expected = reference_topk(scores, lengths, k, **options)
+        fields = {name: options.pop(name) for name in Mapping._fields if name in options}
+        fields = {n: v.cuda() if isinstance(v, torch.Tensor) else v for n, v in fields.items()}
+        positions = reference_topk(scores, lengths, k, **options).cuda()
+        map_positions(positions, Mapping(**fields), KernelConfig())
+        assert torch.equal(positions.cpu(), expected)
+
+
+def test_no_allocation_and_no_wait_with_out():
+    scores, out = noise(8, LONG).cuda(), torch.empty(8, K, dtype=torch.int32, device="cuda")
+    select_topk(scores, None, K, out=out)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        select_topk(scores, None, K, out=out)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+
+
+def test_a_subclass_keeps_its_own_select():
+    class Negated(NativeBackend):
+        def select(self, request, out):
+            super().select(request._replace(scores=-request.scores), out)
+
+    scores, backend = noise(2, 500), Negated(RuntimeConfig())
+    for _ in range(2):
+        answer = select_topk(scores.cuda(), None, 8, backend=backend)
+        assert torch.equal(answer.cpu(), reference_topk(-scores, None, 8))
+
+
+def test_a_repeated_layout_reads_its_own_tensors_and_is_still_checked():
+    for seed in range(3):
+        scores, lengths = noise(2, 9000, seed), ints(8000, 100 + seed)
+        table = torch.randperm(400, dtype=torch.int32).view(2, 200)
+        starts = ints(seed, 5)
+        assert_matches("cuda", scores, lengths, 64, row_starts=starts, offsets=ints(7, seed))
+        assert_matches("cuda", scores, lengths, 64, page_table=table, table_rows=ints(seed % 2, 1))
+    row = noise(1, 8196)
+    for shift in (0, 1):  # the second no longer fits one tile
+        assert_matches("cuda", row[:, shift : shift + 8192], None, 64)
+    scores, lengths = scores.cuda(), lengths.cuda()
+    select_topk(scores, lengths, 1)
+    for arguments in ((lengths, 1.0), (lengths, True), (lengths.cpu(), 1), (lengths.float(), 1)):
+        with pytest.raises(DSAError):
+            select_topk(scores, *arguments)
