@@ -13,7 +13,7 @@ PACKAGES = [ROOT / "dsa_runtime", ROOT / "comm/dsa_comm", ROOT / "launch/dsa_lau
 LAYERS = {
     "": ["dsa_comm", "dsa_runtime", "dsa_launch"],
     "dsa_runtime": [
-        "errors version reference",
+        "errors files version reference",
         "arguments",
         "settings",
         "config jit protocol",

@@ -1,7 +1,6 @@
 """`Recording`: the token positions that every layer selected, and its file format."""
 
 import os
-import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from dsa_runtime.arguments import check_tensor
 from dsa_runtime.errors import DSAError
+from dsa_runtime.files import replacing
 
 _FORMAT, _VERSION, _TENSOR = "dsa-runtime-indices", "1", "indices"
 
@@ -30,21 +30,11 @@ class Recording:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. `path` holds the old file or the whole new one, never part."""
-        target = Path(os.path.realpath(Path(path).expanduser()))
         indices = self.indices.cpu().contiguous()
         metadata = {"format": _FORMAT, "version": _VERSION, "crc32": _checksum(indices)}
         try:
-            if target.exists() and not target.is_file():
-                raise OSError("it is there already, and is not a regular file")
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
-                partial = Path(folder, "recording")
-                partial.touch()
-                mode = (target if target.is_file() else partial).stat().st_mode
+            with replacing(Path(path).expanduser()) as partial:
                 safetensors.torch.save_file({_TENSOR: indices}, partial, metadata)
-                with partial.open("rb") as written:
-                    os.fsync(written.fileno())
-                partial.chmod(mode)
-                os.replace(partial, target)
         except (OSError, safetensors.SafetensorError) as error:
             cause = getattr(error, "strerror", None) or error
             raise RecordingError(f"cannot write the recording {path}: {cause}") from error
