@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from bench.collectives.table import Row
+from dsa_comm.torch_private import raw_stream
 from dsa_runtime import TopKRuntime, select_topk
 
 _ROWS, _COLS, _K = 8, 8192, 2048
@@ -88,7 +89,7 @@ def _bare_collectives(
     ours: Any = runtime.group._routes.eager
     if transport == "cupy":
         arguments = (out.data_ptr(), out.data_ptr(), out.nbytes, ours._byte, 0)
-        raw_stream, index = torch._C._cuda_getCurrentRawStream, runtime.device.index
+        index = runtime.device.index
         return {"bare": lambda: ours._communicator.broadcast(*arguments, raw_stream(index))}
     group = dist.new_group(backend="nccl" if out.is_cuda else "gloo")
     dist.broadcast(out, 0, group)

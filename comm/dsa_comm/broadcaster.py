@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.cuda import current_device, is_current_stream_capturing
 
 from dsa_comm.bootstrap.control import Control
 from dsa_comm.bootstrap.members import members_of
+from dsa_comm.devices import resolve_device
 from dsa_comm.errors import CommError, PeerError, SetupError
 from dsa_comm.health.watchdog import Watchdog
-from dsa_comm.transports.choice import TRANSPORTS
-from dsa_comm.transports.process_group import backend_for
+from dsa_comm.transports.registry import AUTO, transport_class
 from dsa_comm.transports.routes import Routes
 from dsa_comm.waiting import await_stream
 
@@ -29,7 +30,7 @@ class Broadcaster:
     Args:
         group: a `ProcessGroup`, or an engine's coordinator. It is never destroyed or aborted.
         device: where the tensors live. None: the current GPU for a NCCL group, else the CPU.
-        transport: "auto", or "pynccl", "cupy" or "process-group" for every CUDA tensor.
+        transport: "auto", or the name of the one that is to carry every tensor on `device`.
         timeout: seconds that a rank may keep the others waiting before the group is given up.
     """
 
@@ -41,15 +42,18 @@ class Broadcaster:
         transport: str = "auto",
         timeout: float = 300.0,
     ) -> None:
-        if transport not in TRANSPORTS:
-            raise SetupError(f"transport must be one of {', '.join(TRANSPORTS)}, got {transport!r}")
+        if transport != AUTO:
+            transport_class(transport)  # refuses an unknown name, in a group of one too
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise SetupError(f"timeout must be a positive number of seconds, got {timeout!r}")
         members = members_of(group)
         self.ranks = members.ranks
         self.size = members.size
         self.rank_in_group = members.index
-        self.device = _resolve(device, members.process_group)
+        if device is None:
+            device = "cuda" if members.process_group is not None and members.on_nccl else "cpu"
+        self.device = resolve_device(device)
+        self._device_index = self.device.index
         self._timeout = timeout
         self._closed = False
         self._own_errors: set[tuple[int, bool]] = set()
@@ -126,7 +130,7 @@ class Broadcaster:
         if self.device.type != "cuda":
             return False
         with torch.cuda.device(self.device):
-            return torch.cuda.is_current_stream_capturing()
+            return is_current_stream_capturing()
 
     def watch(self) -> None:
         """Have the watchdog time what is now queued on the current stream, such as a replay."""
@@ -212,12 +216,12 @@ class Broadcaster:
         index = tensor.get_device()  # cheaper than building a torch.device
         if index < 0 and tensor.is_cpu:
             transport = routes.host
-        elif index != self.device.index:
+        elif index != self._device_index:
             raise SetupError(f"the tensor is on {tensor.device}, but the group is on {self.device}")
-        elif torch._C._cuda_getDevice() != index:
+        elif current_device() != index:
             with torch.cuda.device(self.device):
                 return self._collective(name, tensor, argument)
-        elif torch._C._cuda_isCurrentStreamCapturing():
+        elif is_current_stream_capturing():
             transport = routes.for_capture()
         else:
             transport, progress = routes.eager, watchdog.progress
@@ -233,15 +237,3 @@ class Broadcaster:
 def _bytes(tensor: Tensor) -> Tensor:
     """gloo and NCCL each refuse some dtypes; neither refuses bytes."""
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _resolve(device: torch.device | str | None, process_group: Any) -> torch.device:
-    if device is None:
-        nccl = process_group is not None and backend_for(process_group, "cuda") == "nccl"
-        device = "cuda" if nccl else "cpu"
-    device = torch.device(device)
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda" or not torch.cuda.is_available():
-        raise SetupError(f"device must be the CPU or a CUDA device that exists, got {device}")
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())

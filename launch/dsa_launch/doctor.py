@@ -5,9 +5,10 @@ import platform
 from importlib import metadata
 
 import torch
-import torch.distributed as dist
 
-from dsa_comm.transports import cupy_nccl
+from dsa_comm.transports.base import gpu_obstacle
+from dsa_comm.transports.process_group import nccl_obstacle
+from dsa_comm.transports.registry import transport_class, transport_names
 from dsa_runtime import DSAError, RuntimeConfig, __version__, available_backends
 from dsa_runtime.settings.config import VARIABLES, plugin_switched_on
 
@@ -54,7 +55,7 @@ def _versions() -> dict[str, str]:
         "python": platform.python_version(),
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
     }
-    if _nccl_obstacle() is None:
+    if nccl_obstacle() is None:
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     for name in _OPTIONAL:
         try:
@@ -66,7 +67,7 @@ def _versions() -> dict[str, str]:
 
 def _devices() -> dict[str, str]:
     devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
-    if obstacle := _gpu_obstacle():
+    if obstacle := gpu_obstacle():
         return {**devices, "cuda": _verdict(obstacle)}
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
@@ -76,21 +77,5 @@ def _devices() -> dict[str, str]:
 
 
 def _transports() -> dict[str, str]:
-    has_gloo = dist.is_available() and dist.is_gloo_available()
-    return {
-        "process-group (gloo)": _verdict(None if has_gloo else "torch was built without gloo"),
-        "process-group (nccl)": _verdict(_nccl_obstacle()),
-        "cupy": _verdict(_gpu_obstacle() or cupy_nccl.obstacle()),
-        "pynccl": _verdict(_gpu_obstacle() or "it needs an engine's group that has a pynccl_comm"),
-    }
-
-
-def _gpu_obstacle() -> str | None:
-    if torch.version.cuda is None:
-        return "this build of torch has no CUDA"
-    return None if torch.cuda.is_available() else "torch sees no GPU"
-
-
-def _nccl_obstacle() -> str | None:
-    has_nccl = dist.is_available() and dist.is_nccl_available()
-    return _gpu_obstacle() or (None if has_nccl else "torch was built without NCCL")
+    surveys = (transport_class(name).survey() for name in reversed(transport_names()))
+    return {label: _verdict(obstacle) for survey in surveys for label, obstacle in survey.items()}

@@ -38,7 +38,7 @@ def assert_split(tp: int, dp: int = 1, *flags: str) -> Report:
 def assert_group(
     group: Any, config: RuntimeConfig | None = None, plan: Plan | None = None
 ) -> Report:
-    """Check a group that exists, a `ProcessGroup` or a coordinator, and with it its PyNCCL.
+    """Check a group that exists, a `ProcessGroup` or a coordinator, and the transports it brings.
 
     Call it on every rank of the group. `config` gives the device, timeout and backend settings.
     Returns the report, or raises `AssertionError` with the table, on every rank.

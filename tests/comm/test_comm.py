@@ -55,7 +55,8 @@ def test_what_cannot_work_is_refused(make, message):
 
 
 def _offers(wanted="auto", engine=(None, None), cupy=(None, None)):
-    return [Offer(wanted, "cuda", *obstacles) for obstacles in zip(engine, cupy, strict=True)]
+    pairs = zip(engine, cupy, strict=True)
+    return [Offer(wanted, "cuda", {"pynccl": theirs, "cupy": ours}) for theirs, ours in pairs]
 
 
 ABSENT = pynccl.obstacle(None)

@@ -6,10 +6,10 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import AllgatherOptions
 
 from dsa_comm.bootstrap.members import Members
 from dsa_comm.errors import CommError
+from dsa_comm.torch_private import all_gather_options
 from dsa_comm.waiting import await_work
 
 # A call's header fits one round of this size; a longer message takes a second round.
@@ -49,7 +49,7 @@ class Control:
         mine = torch.frombuffer(bytearray(frame[:size].ljust(size)), dtype=torch.uint8)
         with torch.inference_mode(False):  # gloo's own thread writes to them
             parts = [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(self._size)]
-        options = AllgatherOptions()
+        options = all_gather_options()
         options.timeout = timedelta(seconds=timeout + 1)
         try:
             await_work(self._gloo, self._gloo.allgather([parts], [mine], options), timeout, check)

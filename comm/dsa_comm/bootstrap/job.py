@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from dsa_comm.bootstrap.members import Members, startup_seconds
+from dsa_comm.bootstrap.members import Members, prefixed, startup_seconds
 from dsa_comm.errors import CommError, SetupError
 from dsa_comm.topology import Topology
+from dsa_comm.torch_private import store_of
 
 
 def world_size() -> int:
@@ -87,7 +87,7 @@ class Job:
         elif Job._holders:
             self._holding = True
         Job._holders += self._holding
-        store = dist.distributed_c10d._get_default_store()
+        store = store_of(dist.group.WORLD)
         ranks = tuple(range(dist.get_world_size()))
         ours = self._holding and dist.get_backend() == "gloo"
         self.world = Members(ranks, dist.get_rank(), store, default_is_ours=ours)
@@ -100,7 +100,7 @@ class Job:
         """Some ranks of the job, this one among them."""
         if len(ranks) == 1:
             return Members(ranks, 0)
-        store = PrefixStore(f"dsa_comm/{'-'.join(map(str, ranks))}", self.world.store)
+        store = prefixed(f"dsa_comm/{'-'.join(map(str, ranks))}", self.world.store)
         return replace(self.world, ranks=ranks, index=ranks.index(self.world.index), store=store)
 
     def close(self) -> None:
@@ -117,7 +117,7 @@ def _start_default_group(timeout: float) -> None:
     try:
         store, rank, size = next(rendezvous("env://", timeout=patience))
         # torchrun's store outlives a restart, and gloo would dial the addresses left in it.
-        store = PrefixStore(f"attempt-{_number('TORCHELASTIC_RESTART_COUNT') or 0}", store)
+        store = prefixed(f"attempt-{_number('TORCHELASTIC_RESTART_COUNT') or 0}", store)
         store = Members(tuple(range(size)), rank, store).fresh_store("world")
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
     except (RuntimeError, ValueError) as error:

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
+from dsa_comm import torch_private
 from dsa_comm.errors import CommError, SetupError
 
 # Ranks reach start-up at very different times, so a short call timeout does not apply to it.
@@ -16,6 +15,11 @@ _LEAST_STARTUP_SECONDS = 120.0
 
 def startup_seconds(timeout: float) -> float:
     return max(timeout, _LEAST_STARTUP_SECONDS)
+
+
+def prefixed(prefix: str, store: Any) -> Any:
+    """The part of `store` whose keys begin with `prefix`."""
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]  # documented, not exported
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,8 @@ class Members:
     store: Any = None
     process_group: Any = None
     """Someone else's group: used, never destroyed. None: we make our own."""
-    pynccl: Any = None
+    coordinator: Any = None
+    """The engine's object that held `process_group`. It may hold communicators of its own."""
     default_is_ours: bool = False
     """We started torch's default group, on gloo."""
 
@@ -35,16 +40,30 @@ class Members:
     def size(self) -> int:
         return len(self.ranks)
 
+    @property
+    def on_nccl(self) -> bool:
+        """Whether torch carries this group's CUDA tensors over NCCL, as in a group that we make."""
+        return self.process_group is None or self.backend_for("cuda") == "nccl"
+
+    def backend_for(self, device_type: str) -> str | None:
+        """The name of the backend that `process_group` has for a kind of device, if any."""
+        if self.process_group is None:
+            return None
+        pairs = (pair.split(":") for pair in dist.get_backend_config(self.process_group).split(","))
+        return dict(pairs).get(device_type)
+
     def fresh_store(self, purpose: str) -> Any:
         """A corner of the store that no earlier group, or earlier life of this job, wrote to."""
         generation = self.store.add(f"dsa_comm/{purpose}/opened/{self.index}", 1)
-        return PrefixStore(f"dsa_comm/{purpose}/{generation}", self.store)
+        return prefixed(f"dsa_comm/{purpose}/{generation}", self.store)
 
     def open_gloo(self, purpose: str, timeout: float) -> Any:
         """A private gloo group. Unlike `new_group`, it needs no rank outside `ranks`."""
         patience = timedelta(seconds=startup_seconds(timeout))
         try:
-            options: Any = _beside_default_group(patience) if self.default_is_ours else patience
+            options: Any = patience
+            if self.default_is_ours:
+                options = torch_private.gloo_options_beside_default_group(patience)
             return dist.ProcessGroupGloo(self.fresh_store(purpose), self.index, self.size, options)
         except RuntimeError as error:
             raise CommError(
@@ -53,21 +72,8 @@ class Members:
             ) from error
 
 
-def _beside_default_group(timeout: timedelta) -> Any:
-    """Options for a gloo group that shares the default group's network thread.
-
-    Every such thread wakes 100 times a second, which is most of what an idle rank costs.
-    """
-    world: Any = dist.group.WORLD
-    gloo = world._get_backend(torch.device("cpu"))
-    theirs = getattr(gloo, "wrapped_pg", gloo).options  # TORCH_DISTRIBUTED_DEBUG wraps it
-    options = type(theirs)()
-    options._devices, options._threads, options._timeout = theirs._devices, theirs._threads, timeout
-    return options
-
-
 def members_of(group: Any) -> Members:
-    """Read a `ProcessGroup`, or an engine's coordinator with `device_group` and `pynccl_comm`."""
+    """Read a `ProcessGroup`, or an engine's coordinator whose `device_group` is one."""
     if isinstance(group, Members):
         return group
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -82,10 +88,10 @@ def members_of(group: Any) -> Members:
         )
     try:
         ranks = tuple(dist.get_process_group_ranks(process_group))
-        store = dist.distributed_c10d._get_process_group_store(process_group)
+        store = torch_private.store_of(process_group)
     except (KeyError, ValueError) as error:
         raise SetupError(
             "group was destroyed, or was not made by init_process_group or new_group"
         ) from error
-    pynccl = getattr(group, "pynccl_comm", None)
-    return Members(ranks, process_group.rank(), store, process_group, pynccl)
+    coordinator = None if group is process_group else group
+    return Members(ranks, process_group.rank(), store, process_group, coordinator)

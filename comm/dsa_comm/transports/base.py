@@ -1,17 +1,55 @@
-"""The interface of a transport."""
+"""The interface of a transport, and what it is told about the group that it is opened for."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor, device
+
+    from dsa_comm.bootstrap.members import Members
+
+
+class GroupSetup(NamedTuple):
+    """One rank's view of a group at start-up."""
+
+    members: Members
+    device: device
+    timeout: float
+    by_name: bool
+    """The user named the transport; otherwise it is a candidate for "auto"."""
+    exchange: Callable[[Any], list[Any]]
+    """Give a JSON value and get every rank's, in group order. A collective: for `open` only."""
 
 
 class Transport(ABC):
     """Collectives on contiguous tensors. CUDA tensors travel on the current stream."""
 
     name: str
+    needs_cuda = True
+    """False: a group on the CPU can ask for it too."""
+    needs_engine = False
+    """It borrows an engine's communicator, so a job of our own never has it."""
     can_capture = True
     owned = False
-    """It holds a NCCL communicator that we made, and may therefore abort and must free."""
+    """It holds a communicator that we made, and may therefore abort and must free."""
+
+    @classmethod
+    def survey(cls) -> dict[str, str | None]:
+        """For `doctor`: each variant's label, with why this machine cannot run it, or None."""
+        return {cls.name: gpu_obstacle() if cls.needs_cuda else None}
+
+    @classmethod
+    def obstacle(cls, setup: GroupSetup) -> str | None:
+        """Why this rank cannot use it for this group, or None. The ranks compare their answers."""
+        return None
+
+    @classmethod
+    def open(cls, setup: GroupSetup) -> Transport:
+        """Connect. Every rank calls this, on a thread whose current device is the group's."""
+        return cls()
 
     @abstractmethod
     def broadcast(self, tensor: Tensor, source: int) -> None:
@@ -26,3 +64,12 @@ class Transport(ABC):
 
     def release(self) -> None:  # noqa: B027
         """Let go of the communicator. May block."""
+
+
+def gpu_obstacle() -> str | None:
+    """Why this process has no GPU, or None."""
+    import torch
+
+    if torch.version.cuda is None:
+        return "this build of torch has no CUDA"
+    return None if torch.cuda.is_available() else "torch sees no GPU"

@@ -1,22 +1,22 @@
-"""Which transport carries CUDA tensors. Every rank of a group reaches the same answer."""
+"""Which transport carries a group's tensors. Every rank of the group reaches the same answer."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from dsa_comm.errors import SetupError
 from dsa_comm.topology import name_ranks
-from dsa_comm.transports import cupy_nccl, process_group, pynccl
+from dsa_comm.transports.base import GroupSetup
+from dsa_comm.transports.registry import AUTO, DEFAULT, needs_cuda, transport_class, transport_names
 
-TRANSPORTS = ("auto", pynccl.NAME, cupy_nccl.NAME, process_group.NAME)
+TRANSPORTS = (AUTO, *transport_names())
 
 
 class Offer(NamedTuple):
-    """What one rank asked for, and what stands in the way of each direct transport there."""
+    """What one rank asked for, and what stands in the way of each candidate there."""
 
     wanted: str
     device_type: str
-    pynccl: str | None
-    cupy: str | None
+    obstacles: dict[str, str | None]
 
 
 class Choice(NamedTuple):
@@ -25,32 +25,47 @@ class Choice(NamedTuple):
     reason: str
 
 
+def make_offer(wanted: str, setup: GroupSetup) -> Offer:
+    """This rank's offer. Only candidates are asked, since asking may import a library."""
+    names = _candidates(wanted, setup.device.type)
+    obstacles = {name: transport_class(name).obstacle(setup) for name in names}
+    return Offer(wanted, setup.device.type, obstacles)
+
+
 def choose(ranks: Sequence[int], offers: Sequence[Offer]) -> Choice:
-    """Take the first direct transport that every rank has, unless one was asked for by name."""
+    """The transport that was named; otherwise, for captures, the best that every rank has."""
     for field, label in (("wanted", "transport"), ("device_type", "device")):
         values = [getattr(offer, field) for offer in offers]
         if len(set(values)) > 1:
             listed = ", ".join(f"rank {r} has {v}" for r, v in zip(ranks, values, strict=True))
             raise SetupError(f"the ranks of a group must have the same {label}, but {listed}")
-    wanted, fallback = offers[0].wanted, process_group.NAME
-    if offers[0].device_type == "cpu":
-        if wanted not in ("auto", fallback):
+    wanted, device_type, _ = offers[0]
+    if device_type == "cpu":
+        if needs_cuda(wanted):
             raise SetupError(f"transport {wanted!r} needs CUDA, but the device is cpu; use 'auto'")
-        return Choice(fallback, fallback, "CPU tensors travel over gloo")
+        if wanted in (AUTO, DEFAULT):
+            return Choice(DEFAULT, DEFAULT, "CPU tensors travel over gloo")
     obstacles = {
-        pynccl.NAME: _first_obstacle(ranks, [offer.pynccl for offer in offers]),
-        cupy_nccl.NAME: _first_obstacle(ranks, [offer.cupy for offer in offers]),
+        name: _first_obstacle(ranks, [offer.obstacles[name] for offer in offers])
+        for name in _candidates(wanted, device_type)
     }
-    if wanted != "auto":
-        if obstacle := obstacles.get(wanted):
+    if wanted != AUTO:
+        if obstacle := obstacles[wanted]:
             raise SetupError(f"transport {wanted!r} cannot be used: {obstacle}; use 'auto'")
         return Choice(wanted, wanted, "as configured")
     passed_over: list[str] = []
     for name, obstacle in obstacles.items():
         if obstacle is None:
-            return Choice(fallback, name, "; ".join([*passed_over, f"every rank has {name}"]))
+            return Choice(DEFAULT, name, "; ".join([*passed_over, f"every rank has {name}"]))
         passed_over.append(obstacle)
-    return Choice(fallback, fallback, "; ".join(passed_over))
+    return Choice(DEFAULT, DEFAULT, "; ".join(passed_over))
+
+
+def _candidates(wanted: str, device_type: str) -> tuple[str, ...]:
+    if wanted != AUTO:
+        return () if device_type == "cpu" and needs_cuda(wanted) else (wanted,)
+    names = transport_names()
+    return () if device_type == "cpu" else names[: names.index(DEFAULT)]
 
 
 def _first_obstacle(ranks: Sequence[int], obstacles: Sequence[str | None]) -> str | None:

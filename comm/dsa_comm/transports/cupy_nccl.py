@@ -1,15 +1,15 @@
 """A NCCL communicator of our own, through CuPy. The only module here that imports CuPy."""
 
+from __future__ import annotations
+
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+from dsa_comm.transports.base import GroupSetup, Transport, gpu_obstacle
 
-from dsa_comm.transports.base import Transport
-
-NAME = "cupy"
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _load() -> Any:
@@ -40,32 +40,48 @@ def obstacle() -> str | None:
     return None
 
 
-def new_id() -> list[int]:
-    """A communicator's id, as JSON can carry it. It never enters a store, so it is never stale."""
-    return list(_load().get_unique_id())
-
-
 class CupyTransport(Transport):
-    name = NAME
+    name = "cupy"
     owned = True
 
-    def __init__(self, identifier: list[int], index: int, size: int, device: torch.device) -> None:
+    def __init__(self, identifier: list[int], index: int, size: int, device_index: int) -> None:
         import cupy
+
+        from dsa_comm.torch_private import raw_stream
 
         nccl = _load()
         pack = bytes if int(cupy.__version__.split(".")[0]) >= 14 else tuple
-        with cupy.cuda.Device(device.index):
+        with cupy.cuda.Device(device_index):
             self._communicator = nccl.NcclCommunicator(size, pack(identifier), index)
         self._byte = nccl.NCCL_UINT8
-        self._device_index = device.index
+        self._device_index = device_index
+        self._raw_stream = raw_stream
+
+    @classmethod
+    def survey(cls) -> dict[str, str | None]:
+        return {cls.name: gpu_obstacle() or obstacle()}
+
+    @classmethod
+    def obstacle(cls, setup: GroupSetup) -> str | None:
+        # Ranks of a gloo group may share a GPU, where NCCL would refuse to start.
+        if not setup.by_name and not setup.members.on_nccl:
+            return "the group is not a NCCL group"
+        return obstacle()
+
+    @classmethod
+    def open(cls, setup: GroupSetup) -> Transport:
+        members = setup.members
+        # The communicator's id travels as a message and never enters a store, so it is never stale.
+        mine = list(_load().get_unique_id()) if members.index == 0 else None
+        return cls(setup.exchange(mine)[0], members.index, members.size, setup.device.index)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         address = tensor.data_ptr()
-        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        stream = self._raw_stream(self._device_index)
         self._communicator.broadcast(address, address, tensor.nbytes, self._byte, source, stream)
 
     def all_gather(self, gathered: Tensor, part: Tensor) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        stream = self._raw_stream(self._device_index)
         self._communicator.allGather(
             part.data_ptr(), gathered.data_ptr(), part.nbytes, self._byte, stream
         )

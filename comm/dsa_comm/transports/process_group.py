@@ -1,83 +1,63 @@
-"""torch.distributed's own collectives, on gloo or NCCL."""
+"""torch.distributed's own collectives: the transport that every group has.
 
-from collections.abc import Callable
+This file has its NCCL form, for CUDA tensors, and gloo.py the form for all others.
+"""
+
+from __future__ import annotations
+
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions
-
-from dsa_comm.bootstrap.job import nccl_errors_left_to_us
-from dsa_comm.bootstrap.members import Members, startup_seconds
 from dsa_comm.errors import SetupError
-from dsa_comm.transports.base import Transport
-from dsa_comm.waiting import await_work
+from dsa_comm.transports.base import GroupSetup, Transport, gpu_obstacle
 
-NAME = "process-group"
-
-
-def backend_for(process_group: Any, device_type: str) -> str | None:
-    """The name of the backend that `process_group` uses for a kind of device, if it has one."""
-    pairs = (pair.split(":") for pair in dist.get_backend_config(process_group).split(","))
-    return dict(pairs).get(device_type)
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-class _GroupTransport(Transport):
+class GroupTransport(Transport):
     """Calls the group itself, with options made once: `dist.broadcast` makes them every time."""
 
-    name = NAME
+    name = "process-group"
+    needs_cuda = False
 
     def __init__(self, group: Any, size: int) -> None:
+        import torch.distributed as dist
+
+        from dsa_comm import torch_private
+
         self._group = group
         self._from: list[Any] = [dist.BroadcastOptions() for _ in range(size)]
         for source, options in enumerate(self._from):
             options.rootRank = source
-        self._gather: Any = AllgatherOptions()
-        self._gather_name = "all_gather_single"
-        if not hasattr(group, self._gather_name):
-            self._gather_name = "_allgather_base"
+        self._gather = torch_private.all_gather_options()
+        self._gather_name = torch_private.flat_all_gather_name(group)
+
+    @classmethod
+    def survey(cls) -> dict[str, str | None]:
+        import torch.distributed as dist
+
+        has_gloo = dist.is_available() and dist.is_gloo_available()
+        return {
+            f"{cls.name} (gloo)": None if has_gloo else "torch was built without gloo",
+            f"{cls.name} (nccl)": nccl_obstacle(),
+        }
 
 
-class GlooTransport(_GroupTransport):
-    """Blocks the host until the data is there, or `check` raises, or the timeout passes."""
+class NcclTransport(GroupTransport):
+    """The caller's NCCL group, or a private one that `destroy_process_group` does not know of."""
 
-    can_capture = False
-
-    def __init__(self, group: Any, size: int, timeout: float, check: Callable[[], None]) -> None:
+    def __init__(self, group: Any, size: int, owned: bool) -> None:
         super().__init__(group, size)
-        self._timeout = timeout
-        self._check = check
-        for options in (*self._from, self._gather):
-            options.timeout = timedelta(seconds=timeout + 1)
-
-    def broadcast(self, tensor: Tensor, source: int) -> None:
-        work = self._group.broadcast([tensor], self._from[source])
-        await_work(self._group, work, self._timeout, self._check)
-
-    def all_gather(self, gathered: Tensor, part: Tensor) -> None:
-        # gloo copies from a thread of its own, which may not write to an inference tensor.
-        with torch.inference_mode(False):
-            target = torch.empty_like(gathered) if gathered.is_inference() else gathered
-            work = getattr(self._group, self._gather_name)(target, part, self._gather)
-        await_work(self._group, work, self._timeout, self._check)
-        if target is not gathered:
-            gathered.copy_(target)
-
-    def release(self) -> None:
-        self._group = None
-
-
-class NcclTransport(_GroupTransport):
-    """The group of `members`, or a private one that `destroy_process_group` does not know of."""
-
-    def __init__(self, members: Members, timeout: float) -> None:
-        self.owned = members.process_group is None
-        group = _open_nccl(members, timeout) if self.owned else members.process_group
-        super().__init__(group, members.size)
+        self.owned = owned
         for options in (*self._from, self._gather):
             options.asyncOp = False
+
+    @classmethod
+    def open(cls, setup: GroupSetup) -> Transport:
+        theirs = setup.members.process_group
+        group = _open_nccl(setup) if theirs is None else theirs
+        return cls(group, setup.members.size, owned=theirs is None)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         work = self._group.broadcast([tensor], self._from[source])
@@ -93,15 +73,32 @@ class NcclTransport(_GroupTransport):
         self._group.abort()
 
     def release(self) -> None:
-        (getattr(self._group, "shutdown", None) or self._group._shutdown)()
+        from dsa_comm.torch_private import shut_down
+
+        shut_down(self._group)
         self._group = None
 
 
-def _open_nccl(members: Members, timeout: float) -> Any:
+def nccl_obstacle() -> str | None:
+    """Why torch cannot run NCCL on this machine, or None."""
+    import torch.distributed as dist
+
+    has_nccl = dist.is_available() and dist.is_nccl_available()
+    return gpu_obstacle() or (None if has_nccl else "torch was built without NCCL")
+
+
+def _open_nccl(setup: GroupSetup) -> Any:
+    import torch.distributed as dist
+
+    from dsa_comm.bootstrap.job import nccl_errors_left_to_us
+    from dsa_comm.bootstrap.members import startup_seconds
+    from dsa_comm.torch_private import nccl_options
+
     if not dist.is_nccl_available():
         raise SetupError("this build of torch has no NCCL, so CUDA ranks cannot form a group")
-    options: Any = dist.ProcessGroupNCCL.Options()
-    options._timeout = timedelta(seconds=2 * startup_seconds(timeout))  # ours comes first
+    members = setup.members
+    # Twice as long as we wait ourselves, so that our timeout and its message come first.
+    options = nccl_options(timedelta(seconds=2 * startup_seconds(setup.timeout)))
     options.global_ranks_in_group = list(members.ranks)
     store = members.fresh_store("nccl")
     with nccl_errors_left_to_us():

@@ -1,12 +1,13 @@
 """An engine's PyNCCL communicator, as SGLang's group coordinators hold it."""
 
-from typing import Any
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
-from dsa_comm.transports.base import Transport
+from dsa_comm.transports.base import GroupSetup, Transport, gpu_obstacle
 
-NAME = "pynccl"
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def obstacle(communicator: Any) -> str | None:
@@ -23,10 +24,23 @@ def obstacle(communicator: Any) -> str | None:
 class PyNcclTransport(Transport):
     """Outside `change_state(enable=True)` the communicator silently does nothing."""
 
-    name = NAME
+    name = "pynccl"
+    needs_engine = True
 
     def __init__(self, communicator: Any) -> None:
         self._communicator = communicator
+
+    @classmethod
+    def survey(cls) -> dict[str, str | None]:
+        return {cls.name: gpu_obstacle() or "it needs an engine's group that has a pynccl_comm"}
+
+    @classmethod
+    def obstacle(cls, setup: GroupSetup) -> str | None:
+        return obstacle(getattr(setup.members.coordinator, "pynccl_comm", None))
+
+    @classmethod
+    def open(cls, setup: GroupSetup) -> Transport:
+        return cls(setup.members.coordinator.pynccl_comm)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         with self._communicator.change_state(enable=True):

@@ -13,9 +13,10 @@ from dsa_comm.bootstrap.control import Control
 from dsa_comm.bootstrap.members import Members, startup_seconds
 from dsa_comm.driver import LiveGraphs, ignore_other_threads_captures
 from dsa_comm.errors import CommError, SetupError
-from dsa_comm.transports import cupy_nccl, process_group, pynccl
-from dsa_comm.transports.base import Transport
-from dsa_comm.transports.choice import Choice, Offer, choose
+from dsa_comm.transports.base import GroupSetup, Transport
+from dsa_comm.transports.choice import Offer, choose, make_offer
+from dsa_comm.transports.gloo import GlooTransport
+from dsa_comm.transports.registry import AUTO, DEFAULT, transport_class
 from dsa_comm.waiting import call_within, keep_until_exit
 
 _T = TypeVar("_T")
@@ -43,25 +44,21 @@ class Routes:
         self._owned: list[Transport] = []
         self._aborted = False
         self._graphs = LiveGraphs()
-        theirs = members.process_group
-        on_gpu = "nccl" if theirs is None else process_group.backend_for(theirs, "cuda")
-        self.choice = self._agree(wanted, on_gpu)
-        gloo = theirs
-        if theirs is None or process_group.backend_for(theirs, "cpu") != "gloo":
-            gloo = members.open_gloo("data", timeout)
-        self.host: Transport = process_group.GlooTransport(gloo, members.size, timeout, check)
-        self.eager: Transport = self.host
-        self.captured: Transport = self.host
-        if device.type == "cuda":
-            try:
-                if self.choice.eager != process_group.NAME or on_gpu == "nccl":
-                    self.eager = self._open(self.choice.eager, timeout)
-                self.captured = self.eager
-                if self.choice.captured != self.choice.eager:
-                    self.captured = self._open(self.choice.captured, timeout)
-            except BaseException:
-                self.abort()
-                raise
+        exchange = partial(control.exchange, timeout=self._patience)
+        setup = GroupSetup(members, device, timeout, wanted != AUTO, exchange)
+        offers = [Offer(*offer) for offer in exchange(make_offer(wanted, setup))]
+        self.choice = choose(members.ranks, offers)
+        theirs = members.backend_for("cpu") == "gloo"
+        gloo = members.process_group if theirs else members.open_gloo("data", timeout)
+        self._gloo = GlooTransport(gloo, members.size, timeout, check)
+        try:
+            self.eager = self.captured = self._open(self.choice.eager, setup)
+            if self.choice.captured != self.choice.eager:
+                self.captured = self._open(self.choice.captured, setup)
+        except BaseException:
+            self.abort()
+            raise
+        self.host = self.eager if device.type == "cpu" else self._gloo
 
     def for_capture(self) -> Transport:
         """The transport for the capture that the current stream is making."""
@@ -82,7 +79,7 @@ class Routes:
 
     def close(self, drained: bool) -> None:
         """Free our communicators if no rank can still be using them. `drained`: we are not."""
-        self.host.release()
+        self._gloo.release()
         if not self._owned or self._aborted:
             return
         vote = "free" if drained and not self._graphs.any_alive() else "keep"
@@ -96,32 +93,12 @@ class Routes:
         except RuntimeError as error:
             _log.warning("NCCL's memory is kept until the process exits: %s", error)
 
-    def _agree(self, wanted: str, on_gpu: str | None) -> Choice:
-        engine = pynccl.obstacle(self._members.pynccl)
-        ours: str | None = "CuPy was not asked for"
-        if self._device.type == "cuda" and wanted in ("auto", cupy_nccl.NAME):
-            # Ranks of a gloo group may share a GPU, where NCCL would refuse to start.
-            unfit = on_gpu != "nccl" and wanted == "auto"
-            ours = "the group is not a NCCL group" if unfit else cupy_nccl.obstacle()
-        offers = self._control.exchange(
-            Offer(wanted, self._device.type, engine, ours), self._patience
-        )
-        return choose(self._members.ranks, [Offer(*offer) for offer in offers])
-
-    def _open(self, name: str, timeout: float) -> Transport:
-        members = self._members
-        build: Callable[[], Transport] = partial(process_group.NcclTransport, members, timeout)
-        if name == pynccl.NAME:
-            build = partial(pynccl.PyNcclTransport, members.pynccl)
-        elif name == cupy_nccl.NAME:
-            mine = cupy_nccl.new_id() if members.index == 0 else None
-            shared = self._control.exchange(mine, self._patience)[0]
-            build = partial(
-                cupy_nccl.CupyTransport, shared, members.index, members.size, self._device
-            )
+    def _open(self, name: str, setup: GroupSetup) -> Transport:
+        if name == DEFAULT and not (self._device.type == "cuda" and self._members.on_nccl):
+            return self._gloo
 
         def start() -> Transport:
-            transport = build()
+            transport = transport_class(name).open(setup)
             if transport.owned:
                 keep_until_exit(transport)  # only `close` can tell when freeing is safe
                 self._owned.append(transport)
@@ -145,6 +122,7 @@ class Routes:
                 raise CommError("it delivered wrong data in its first collectives")
 
     def _on_device(self, action: Callable[[], _T]) -> _T:
-        torch.cuda.set_device(self._device)
-        ignore_other_threads_captures()
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            ignore_other_threads_captures()
         return action()

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from dsa_launch.check.plan import CONTEXT_PARALLEL, SYNCS, TRANSPORTS, Plan
+from dsa_comm.transports.registry import DEFAULT, needs_cuda, transport_class
+from dsa_launch.check.plan import CONTEXT_PARALLEL, SYNCS, Plan, transports_to_check
 from dsa_launch.check.problem import Problem, Promise
 from dsa_launch.check.report import FAIL, SKIP, Outcome
 from dsa_launch.check.trial import Mismatch, Trial
@@ -29,7 +30,7 @@ class Harness:
     def outcomes(self) -> Iterator[Outcome]:
         plan = self._plan
         try:
-            first = self._open("process-group")
+            first = self._open(DEFAULT)
         except DSAError as error:
             yield Outcome(self._label, status=FAIL, detail=str(error))
             return
@@ -38,10 +39,12 @@ class Harness:
             seed = zlib.crc32(repr(first.group.ranks).encode()) >> 2
             self._problems = [Problem(plan, seed, tied) for tied in (False, True)]
             self._obstacles = _backend_obstacles(first, plan.backends)
-            self._executions = ("eager", "captured") if first.device.type == "cuda" else ("eager",)
-            transports = plan.transports or TRANSPORTS[: 3 if first.device.type == "cuda" else 1]
+            on_gpu = first.device.type == "cuda"
+            self._executions = ("eager", "captured") if on_gpu else ("eager",)
+            fitting = [name for name in transports_to_check() if on_gpu or not needs_cuda(name)]
+            transports = plan.transports or fitting
             for transport in transports if first.group.size > 1 else ("none",):
-                if transport in ("none", "process-group"):
+                if transport in ("none", DEFAULT):
                     yield from self._over(first, transport)
                 else:
                     yield from self._over_direct(transport)
@@ -59,9 +62,9 @@ class Harness:
 
     def _over_direct(self, transport: str) -> Iterator[Outcome]:
         with ExitStack() as cleanup:
-            if transport == "pynccl" and self._group is None:
+            if transport_class(transport).needs_engine and self._group is None:
                 refusal: DSAError = ConfigError(
-                    "transport 'pynccl' belongs to an engine: check it from inside one, with "
+                    f"transport {transport!r} belongs to an engine: check it from inside one, with "
                     "dsa_launch.testing.assert_group"
                 )
             else:

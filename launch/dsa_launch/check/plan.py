@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsa_comm import SetupError, Topology
+from dsa_comm.transports.registry import transport_class, transport_names
 
 CONTEXT_PARALLEL = "context-parallel"
 SYNCS = ("broadcast", "sharded", "replicated", CONTEXT_PARALLEL)
-TRANSPORTS = ("process-group", "cupy", "pynccl")
+
+
+def transports_to_check() -> tuple[str, ...]:
+    """Every transport, from the plainest to the most preferred."""
+    return transport_names()[::-1]
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Plan:
     """Timed calls in each case; the median is reported."""
 
     def __post_init__(self) -> None:
-        for name, known in (("syncs", SYNCS), ("transports", TRANSPORTS)):
+        for name, known in (("syncs", SYNCS), ("transports", transports_to_check())):
             if unknown := [value for value in getattr(self, name) if value not in known]:
                 raise SetupError(f"{name} must be among {', '.join(known)}, got {unknown[0]!r}")
         for name in ("rows", "cols", "k", "repeats"):
@@ -47,7 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     add("--backend", "--dsa-topk-backend", help="default: every usable one", **several)
     add("--sync", type=_spelling, choices=SYNCS, help="default: all", **several)
-    add("--transport", type=_spelling, choices=TRANSPORTS[:2], help="default: all", **several)
+    ours = [name for name in transports_to_check() if not transport_class(name).needs_engine]
+    add("--transport", type=_spelling, choices=ours, help="default: all", **several)
     add("--device", type=_spelling, choices=("auto", "cpu", "cuda"), default="auto")
     add("--rows", type=int, default=default.rows, help="rows of the batch (%(default)s)")
     add("--cols", type=int, default=default.cols, help="length of the longest row (%(default)s)")

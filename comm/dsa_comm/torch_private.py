@@ -1,0 +1,62 @@
+"""Every use of a private name of torch, each with the reason why no public one will do."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def _public_raw_stream(device_index: int) -> int:
+    return int(torch.cuda.current_stream(device_index).cuda_stream)
+
+
+raw_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", _public_raw_stream
+)
+"""The handle of a GPU's current stream. A CPU build of torch lacks the private function.
+
+Every launch and collective asks for it. It takes 0.1 us, and the public way 2.2 us.
+"""
+
+
+def all_gather_options() -> Any:
+    """Options with which an all-gather takes a timeout; torch exports only the broadcast's."""
+    return torch._C._distributed_c10d.AllgatherOptions()
+
+
+def flat_all_gather_name(group: Any) -> str:
+    """The method of `group` that gathers into one flat tensor. Only recent torch made it public."""
+    return "all_gather_single" if hasattr(group, "all_gather_single") else "_allgather_base"
+
+
+def shut_down(nccl_group: Any) -> None:
+    """Free a NCCL group that `destroy_process_group` does not know of. Private in torch 2.6."""
+    (getattr(nccl_group, "shutdown", None) or nccl_group._shutdown)()
+
+
+def store_of(process_group: Any) -> Any:
+    """The store on which a group's ranks met. Torch 2.6 has no public way to it."""
+    return dist.distributed_c10d._get_process_group_store(process_group)
+
+
+def nccl_options(timeout: timedelta) -> Any:
+    """Options for a NCCL group. Their timeout has no public name."""
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options
+
+
+def gloo_options_beside_default_group(timeout: timedelta) -> Any:
+    """Options for a gloo group that shares the default group's network thread.
+
+    Every such thread wakes 100 times a second, which is most of what an idle rank costs, and the
+    public constructor starts one for each group.
+    """
+    world: Any = dist.group.WORLD
+    gloo = world._get_backend(torch.device("cpu"))
+    theirs = getattr(gloo, "wrapped_pg", gloo).options  # TORCH_DISTRIBUTED_DEBUG wraps it
+    options = type(theirs)()
+    options._devices, options._threads, options._timeout = theirs._devices, theirs._threads, timeout
+    return options
