@@ -12,9 +12,9 @@ from dsa_runtime.indexer.reuse import LayerReuse
 from dsa_runtime.models.front_end import IndexerFrontEnd
 from dsa_runtime.protocol.refusal import ServiceError
 from dsa_runtime.runtime import TopKRuntime
+from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.sync.errors import DivergenceError, PeerError
-from dsa_runtime.topk.base import Capabilities
 from dsa_runtime.topk.registry import available_backends, register_backend
 from dsa_runtime.topk.select import select_topk
 from dsa_runtime.training.recorder import Recorder, Replay

@@ -1,13 +1,84 @@
-"""The checks that the indexer's tensor arguments share."""
+"""What the public API accepts as an integer, a flag, a path, a tensor or a device.
 
+NumPy's scalars and arrays stand for Python's and torch's. Each function returns the plain form,
+which the caller goes on with, or raises an `ArgumentError` that names the argument.
+"""
+
+import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dsa_comm import SetupError
+from dsa_comm.devices import resolve_device
+from dsa_comm.numbers import as_int
 from dsa_runtime.errors import ArgumentError
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+
+def check_integer(name: str, value: object, least: int, most: int) -> int:
+    """Any type of integer, from `least` to `most`. `True` and `8.0` are none."""
+    number = value if type(value) is int or isinstance(value, torch.SymInt) else as_int(value)
+    if number is None:
+        raise ArgumentError(f"{name} must be an int, got {value!r} ({type(value).__name__})")
+    if not least <= number <= most:
+        raise ArgumentError(f"{name} must be from {least} to {most}, got {number}")
+    return cast(int, number)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def check_path(name: str, value: object) -> Path:
+    """A string, bytes or a path object. `~` is the home folder."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise ArgumentError(f"{name} must be a path, got {value!r} ({type(value).__name__})")
+    if "\0" in (text := os.fsdecode(value)):
+        raise ArgumentError(f"{name} must be a path with no NUL character, got {text!r}")
+    return Path(os.path.expanduser(text))
+
+
+def check_device(device: torch.device | str) -> torch.device:
+    """The CPU, or a GPU that is there, with its index filled in."""
+    try:
+        return resolve_device(device)
+    except SetupError as error:
+        raise ArgumentError(str(error)) from error
+
+
+def as_tensor(name: str, values: Any, *, written: bool = False) -> Tensor:
+    """A tensor as it is, or a NumPy array as a CPU tensor.
+
+    An array is copied only if torch cannot use its memory. One that is to be `written` is refused
+    instead, since the caller would not see the result.
+    """
+    if isinstance(values, Tensor):
+        return values
+    if not isinstance(values, np.ndarray) or isinstance(values, np.ma.MaskedArray):
+        raise ArgumentError(f"{name} must be a tensor, got {type(values).__name__}")
+    whole_steps = all(step >= 0 and not step % (values.itemsize or 1) for step in values.strides)
+    if not (values.flags.behaved and values.dtype.isnative and whole_steps):
+        if written:
+            raise ArgumentError(
+                f"{name} is an array that torch cannot write in place: it is read-only, reversed, "
+                "unaligned or of the other byte order"
+            )
+        values = np.array(values, values.dtype.newbyteorder("="), order="C")
+    try:
+        return torch.from_numpy(values)
+    except TypeError:
+        raise ArgumentError(f"{name} has dtype {values.dtype}, which torch lacks") from None
 
 
 def check_tensor(
@@ -17,34 +88,18 @@ def check_tensor(
     shape: Sequence[int | str],
     device: torch.device | None,
 ) -> Tensor:
-    """Return `values` if it is such a tensor. A name in `shape` stands for any size."""
-    if not isinstance(values, Tensor):
-        raise ArgumentError(f"{name} must be a tensor, got {type(values).__name__}")
-    if values.dtype not in dtypes:
+    """`as_tensor`, of one of `dtypes`. A name in `shape` stands for any size."""
+    tensor = as_tensor(name, values)
+    if tensor.dtype not in dtypes:
         names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
-        raise ArgumentError(f"{name} must be {names}, got {values.dtype}")
-    if values.dim() != len(shape) or any(
+        raise ArgumentError(f"{name} must be {names}, got {tensor.dtype}")
+    if tensor.dim() != len(shape) or any(
         size != wanted
-        for size, wanted in zip(values.shape, shape, strict=True)
+        for size, wanted in zip(tensor.shape, shape, strict=True)
         if not isinstance(wanted, str)
     ):
         wanted = ", ".join(map(str, shape))
-        raise ArgumentError(f"{name} must have shape [{wanted}], got {list(values.shape)}")
-    if device is not None and values.device != device:
-        raise ArgumentError(f"{name} is on {values.device}, but must be on {device}")
-    return values
-
-
-def resolve_device(device: torch.device | str) -> torch.device:
-    """`device` with its index filled in, if it is a CPU or a GPU that is there."""
-    try:
-        device = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ArgumentError(f"device must be cpu, cuda or cuda:N, got {device!r}") from error
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda":
-        raise ArgumentError(f"device must be cpu, cuda or cuda:N, got {device}")
-    if (device.index or 0) >= (found := torch.cuda.device_count()):
-        raise ArgumentError(f"device is {device}, but torch finds {found} CUDA devices")
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+        raise ArgumentError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
+    if device is not None and tensor.device != device:
+        raise ArgumentError(f"{name} is on {tensor.device}, but must be on {device}")
+    return tensor

@@ -10,8 +10,10 @@ from torch import Tensor
 from dsa_comm import CommError
 from dsa_comm.agreement import Audit
 from dsa_comm.topology import describe_group
+from dsa_runtime.arguments import check_integer
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.settings.config import RuntimeConfig, as_config
+from dsa_runtime.settings.limits import MAX_ROWS
 from dsa_runtime.sync.backends import Backends
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.errors import translate
@@ -20,15 +22,7 @@ from dsa_runtime.sync.modes import MODES, Replicated
 from dsa_runtime.sync.startup import Startup
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import (
-    MAX_ROWS,
-    UNMAPPED,
-    Mapping,
-    Selection,
-    check_integer,
-    check_mapping,
-    prepare_output,
-)
+from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection, check_mapping, prepare_output
 
 
 class TopKRuntime:
@@ -112,7 +106,7 @@ class TopKRuntime:
         tie_break = self.config.tie_break if tie_break is None else tie_break
         mapping = UNMAPPED
         if page_table is not None or offsets is not None or table_rows is not None:
-            mapping = Mapping(page_table, page_size, table_rows, offsets)
+            mapping = IndexMap(page_table, page_size, table_rows, offsets)
         mode, lockstep, shape = self._mode, self._lockstep, None
         try:
             self._check_open()
@@ -165,7 +159,7 @@ class TopKRuntime:
         refers to the whole row and is as in `select`. The sync mode plays no part.
         """
         tie_break = self.config.tie_break if tie_break is None else tie_break
-        mapping = Mapping(page_table, page_size, table_rows, offsets)
+        mapping = IndexMap(page_table, page_size, table_rows, offsets)
         request = Selection(
             scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
         )
@@ -277,7 +271,7 @@ class TopKRuntime:
             raise CommError("the runtime is closed")
         self.group.check_alive()
 
-    def _finish(self, out: Tensor, mapping: Mapping) -> Tensor:
+    def _finish(self, out: Tensor, mapping: IndexMap) -> Tensor:
         if self._audit is not None:
             self._audit.record(out)
         if mapping is not UNMAPPED:

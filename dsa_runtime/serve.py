@@ -13,6 +13,7 @@ from dsa_runtime.service.lifetime import end_with_launcher, exit_now
 from dsa_runtime.service.server import run_rank
 from dsa_runtime.settings.config import api_key_from_environment
 from dsa_runtime.settings.flags import add_runtime_arguments, runtime_config
+from dsa_runtime.topk.registry import backend_classes
 
 # Shorter than the library's default: an operator wants a frozen job restarted soon.
 _TIMEOUT_SECONDS = 60.0
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _start_logging(flags.log_level, None)
     try:
         service = service_config(flags, api_key_from_environment())
-        runtime = TopKRuntime(runtime_config(flags), relay_errors=False)
+        runtime = TopKRuntime(runtime_config(flags, backend_classes()), relay_errors=False)
     except DSAError as error:
         _log.error("%s", error)
         return 1

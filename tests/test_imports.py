@@ -14,7 +14,7 @@ LAYERS = {
     "": ["dsa_comm", "dsa_runtime", "dsa_launch"],
     "dsa_runtime": [
         "errors files version reference",
-        "arguments",
+        "arguments files",
         "settings",
         "config jit protocol",
         "kernels",

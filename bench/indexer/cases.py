@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dsa_runtime import PagedKeyCache, Windows
-from dsa_runtime.cache.layout import HEAD_SIZE, PAGE_BYTES, PAGE_TOKENS
-from dsa_runtime.cache.quantise import quantise
+from dsa_runtime.cache.fp8 import FP8_KEYS, quantise
+from dsa_runtime.cache.key_format import PAGE_TOKENS
 
 K = 1024
 TOP_K = 2048
@@ -56,16 +56,23 @@ def _inputs(case: Case) -> Inputs:
     sequences = case.rows if case.phase == "decode" else 1
     pages = sequences * case.length // PAGE_TOKENS
     table = torch.randperm(pages, dtype=torch.int32, device="cuda").view(sequences, -1)
-    cache = PagedKeyCache.wrap(torch.empty(pages, PAGE_BYTES, dtype=torch.uint8, device="cuda"))
+    cache = PagedKeyCache.wrap(
+        torch.empty(pages, FP8_KEYS.page_bytes, dtype=torch.uint8, device="cuda")
+    )
     tokens = torch.arange(pages * PAGE_TOKENS, device="cuda")
     for slots in tokens.split(_PAGES_AT_ONCE * PAGE_TOKENS):
-        cache.store(torch.randn(len(slots), HEAD_SIZE, device="cuda"), slots)
+        cache.store(torch.randn(len(slots), FP8_KEYS.head_size, device="cuda"), slots)
     lengths = torch.full((sequences,), case.length, dtype=torch.int32, device="cuda")
     windows = Windows(table, lengths)
     if case.phase == "prefill":
         windows = Windows.speculative(table, lengths, case.rows)
-    queries = torch.randn(case.rows, case.heads, HEAD_SIZE, dtype=torch.bfloat16, device="cuda")
-    weights = torch.randn(case.rows, case.heads, device="cuda") * (case.heads * HEAD_SIZE) ** -0.5
+    queries = torch.randn(
+        case.rows, case.heads, FP8_KEYS.head_size, dtype=torch.bfloat16, device="cuda"
+    )
+    weights = (
+        torch.randn(case.rows, case.heads, device="cuda")
+        * (case.heads * FP8_KEYS.head_size) ** -0.5
+    )
     values, scales = quantise(queries, cache.quantisation)
     out = torch.empty(case.rows, TOP_K, dtype=torch.int32, device="cuda")
     return Inputs(queries, weights, values, weights * scales, cache, windows, out)

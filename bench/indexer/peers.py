@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from bench.indexer.cases import TOP_K, Case, Inputs
-from dsa_runtime.cache.layout import FP8, PAGE_TOKENS, split_pages
+from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.indexer.scorers.deep_gemm import import_deep_gemm
 
 Call = Callable[[], Tensor]
@@ -25,8 +26,8 @@ def deep_gemm_scores(case: Case, inputs: Inputs) -> Call:
         inputs.windows,
     )
     if case.phase == "prefill":
-        keys, scales = split_pages(inputs.cache.data[table[0]])
-        gathered = keys.flatten(0, 1).view(FP8), scales.flatten()
+        keys, scales = FP8_KEYS.split(inputs.cache.data[table[0]])
+        gathered = keys.flatten(0, 1).view(FP8_KEYS.query_dtype), scales.flatten()
         starts = torch.zeros_like(lengths)
         return lambda: library.fp8_mqa_logits(queries, gathered, weights, starts, lengths)
     queries, lengths = queries[:, None], lengths[:, None]

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 import numpy.typing as npt
 
-from dsa_runtime.cache.layout import PAGE_TOKENS, pages_for
+from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.errors import ArgumentError, DSAError
 
 Indices = npt.NDArray[np.int32]

@@ -7,14 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.arguments import FLOAT_DTYPES, check_tensor, resolve_device
-from dsa_runtime.cache.layout import FP8, HEAD_SIZE, PAGE_BYTES, PAGE_TOKENS, split_pages
+from dsa_runtime.arguments import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    as_tensor,
+    check_device,
+    check_integer,
+    check_tensor,
+)
+from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, Quantisation
 from dsa_runtime.cache.page_book import Indices, PageBook, slots_of
-from dsa_runtime.cache.quantise import Quantisation, store_keys
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.settings.config import KernelConfig
-from dsa_runtime.topk.request import INDEX_DTYPES, MAX_COLUMNS, check_integer
+from dsa_runtime.settings.limits import MAX_COLUMNS
 
 _MAX_PAGES = 2**31 // PAGE_TOKENS  # a slot is an int32
 
@@ -47,11 +54,13 @@ class PagedKeyCache:
         page_size: int = PAGE_TOKENS,
         kernels: KernelConfig | None = None,
     ) -> None:
-        check_integer("pages", pages, 1, _MAX_PAGES)
+        pages = check_integer("pages", pages, 1, _MAX_PAGES)
         self._configure(hadamard, scale_format, page_size, kernels)
-        device = resolve_device(device)
+        device = check_device(device)
         with torch.inference_mode(False):  # so that it can be written in any mode
-            self.data = torch.empty(pages, PAGE_BYTES, dtype=torch.uint8, device=device)
+            self.data = torch.empty(
+                pages, self.key_format.page_bytes, dtype=torch.uint8, device=device
+            )
             """uint8 `[pages, 8448]`. Bytes that no key was stored in hold anything."""
         self._own_book: PageBook | None = PageBook(pages)
 
@@ -71,7 +80,7 @@ class PagedKeyCache:
         """
         cache = cls.__new__(cls)
         cache._configure(hadamard, scale_format, page_size, kernels)
-        cache.data, cache._own_book = _as_pages(tensor), None
+        cache.data, cache._own_book = _as_pages(tensor, cache.key_format), None
         return cache
 
     @property
@@ -96,19 +105,18 @@ class PagedKeyCache:
 
         On a GPU this is one kernel, which can be captured and also skips slots past the end.
         """
-        check_tensor("keys", keys, FLOAT_DTYPES, ["tokens", HEAD_SIZE], self.device)
-        check_tensor("slots", slots, INDEX_DTYPES, [len(keys)], self.device)
+        keys = self._check_keys(keys)
+        slots = check_tensor("slots", slots, INDEX_DTYPES, [len(keys)], self.device)
         if len(keys):
             if slots.is_cpu:
                 self._check_slots(slots[slots >= 0])
-            store_keys(keys, slots, self.data, self.quantisation, self._kernels)
+            self.key_format.store(keys, slots, self.data, self.quantisation, self._kernels)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The FP8 `[tokens, 128]` keys and float32 `[tokens]` scales in `slots`. Waits for them."""
-        self._check_slots(check_tensor("slots", slots, INDEX_DTYPES, ["tokens"], self.device))
-        keys, scales = split_pages(self.data)
-        place = slots // PAGE_TOKENS, slots % PAGE_TOKENS
-        return keys[place].view(FP8), scales[place]
+        slots = check_tensor("slots", slots, INDEX_DTYPES, ["tokens"], self.device)
+        self._check_slots(slots)
+        return self.key_format.read(self.data, slots)
 
     def append(self, sequence: Hashable | Counts, keys: Tensor) -> Windows:
         """Add keys to a sequence, which is opened if it is new, and return their causal windows.
@@ -118,9 +126,10 @@ class PagedKeyCache:
         Raises:
             CacheFullError: too few pages are free. The cache is as it was.
         """
-        check_tensor("keys", keys, FLOAT_DTYPES, ["tokens", HEAD_SIZE], self.device)
-        counts = sequence if isinstance(sequence, Mapping) else {_name(sequence): len(keys)}
-        if (total := _check_counts(counts)) != len(keys):
+        keys = self._check_keys(keys)
+        several = isinstance(sequence, Mapping)
+        counts = _check_counts(sequence if several else {_name(sequence): len(keys)})
+        if (total := sum(counts.values())) != len(keys):
             raise ArgumentError(f"the counts add up to {total}, but keys has {len(keys)} rows")
         with self._growing(counts):
             table, owners, positions = self._book.last_tokens(counts)
@@ -129,18 +138,18 @@ class PagedKeyCache:
 
     def reserve(self, counts: Counts) -> Tensor:
         """`append` without the keys: return the new tokens' slots, for a captured `store`."""
-        _check_counts(counts)
+        counts = _check_counts(counts)
         with self._growing(counts):
             return self._upload(slots_of(*self._book.last_tokens(counts)))
 
     def windows(self, counts: Counts) -> Windows:
         """The causal windows of the last `count` tokens of each sequence."""
-        _check_counts(counts)
+        counts = _check_counts(counts)
         return self._windows(*self._book.last_tokens(counts))
 
     def truncate(self, sequence: Hashable, length: int) -> None:
         """Keep only the first `length` tokens, as after a rejected draft."""
-        check_integer("length", length, 0, self._book.length(_name(sequence)))
+        length = check_integer("length", length, 0, self._book.length(_name(sequence)))
         self._book.resize(sequence, length)
 
     def free(self, sequence: Hashable) -> None:
@@ -153,6 +162,7 @@ class PagedKeyCache:
     ) -> None:
         if page_size != PAGE_TOKENS:
             raise ArgumentError(f"page_size must be {PAGE_TOKENS}, got {page_size!r}")
+        self.key_format: KeyFormat = FP8_KEYS
         self.quantisation = Quantisation(hadamard, scale_format)
         self._kernels = kernels or KernelConfig()
 
@@ -194,6 +204,10 @@ class PagedKeyCache:
             return tensor
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
+    def _check_keys(self, keys: Tensor) -> Tensor:
+        shape = "tokens", self.key_format.head_size
+        return check_tensor("keys", keys, FLOAT_DTYPES, shape, self.device)
+
     def _check_slots(self, slots: Tensor) -> None:
         outside = slots[(slots < 0) | (slots // PAGE_TOKENS >= self.pages)]
         if len(outside):
@@ -212,29 +226,32 @@ def _name(sequence: object) -> Hashable:
     return sequence
 
 
-def _check_counts(counts: Counts) -> int:
+def _check_counts(counts: object) -> Counts:
     if not isinstance(counts, Mapping):
         raise ArgumentError(f"counts must map sequences to tokens, got {type(counts).__name__}")
-    for name, count in counts.items():
-        check_integer(f"the count of sequence {_name(name)!r}", count, 0, MAX_COLUMNS)
-    return sum(counts.values())
+    return {
+        name: check_integer(f"the count of sequence {_name(name)!r}", count, 0, MAX_COLUMNS)
+        for name, count in counts.items()
+    }
 
 
-def _as_pages(tensor: Tensor) -> Tensor:
-    shape = tensor.shape if isinstance(tensor, Tensor) else ()
-    check_tensor("the cache", tensor, (torch.uint8, FP8), shape, None)
-    resolve_device(tensor.device)
-    page = [size for size in shape[1:] if size != 1]
-    if page not in ([PAGE_BYTES], [PAGE_TOKENS, HEAD_SIZE + 4]) or not 0 < shape[0] <= _MAX_PAGES:
+def _as_pages(given: Tensor, layout: KeyFormat) -> Tensor:
+    tensor = as_tensor("the cache", given, written=True)
+    shape, size = tensor.shape, layout.page_bytes
+    check_tensor("the cache", tensor, (torch.uint8, layout.query_dtype), shape, None)
+    check_device(tensor.device)
+    page = [extent for extent in shape[1:] if extent != 1]
+    if page not in ([size], [PAGE_TOKENS, layout.token_bytes]) or not 0 < shape[0] <= _MAX_PAGES:
         raise ArgumentError(
-            f"the cache must have shape [pages, {PAGE_BYTES}] or [pages, 64, 132], for a page size "
-            f"of {PAGE_TOKENS} tokens, got {list(shape)}"
+            f"the cache must have shape [pages, {size}] or "
+            f"[pages, {PAGE_TOKENS}, {layout.token_bytes}], for a page size of {PAGE_TOKENS} "
+            f"tokens, got {list(shape)}"
         )
-    if not tensor[0].is_contiguous() or tensor.stride(0) < PAGE_BYTES:
+    if not tensor[0].is_contiguous() or tensor.stride(0) < size:
         raise ArgumentError(f"the cache's pages must be contiguous, got strides {tensor.stride()}")
     if (tensor.data_ptr() | tensor.stride(0)) % 16:
         raise ArgumentError(
             f"the cache's pages must start on 16-byte boundaries, got the address "
             f"{tensor.data_ptr():#x} and a stride of {tensor.stride(0)}"
         )
-    return tensor.detach().view(torch.uint8).view(shape[0], PAGE_BYTES)
+    return tensor.detach().view(torch.uint8).view(shape[0], size)

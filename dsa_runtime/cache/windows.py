@@ -5,15 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_runtime.arguments import check_tensor
-from dsa_runtime.cache.layout import PAGE_TOKENS
+from dsa_runtime.arguments import INDEX_DTYPES, check_integer, check_tensor
+from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.limits import MAX_COLUMNS
 from dsa_runtime.topk.request import (
-    INDEX_DTYPES,
-    MAX_COLUMNS,
-    Mapping,
+    IndexMap,
     check_host_mapping,
-    check_integer,
     check_mapping,
     check_per_row,
     pages_in_windows,
@@ -63,9 +61,9 @@ class Windows(NamedTuple):
         return covered if self.max_length is None else min(covered, self.max_length)
 
     @property
-    def mapping(self) -> Mapping:
+    def mapping(self) -> IndexMap:
         """From token positions to cache slots."""
-        return Mapping(self.page_table, PAGE_TOKENS, self.table_rows)
+        return IndexMap(self.page_table, PAGE_TOKENS, self.table_rows)
 
     def take(self, rows: slice) -> "Windows":
         """The windows of some rows, as views."""

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import FLOAT_DTYPES, check_tensor
-from dsa_runtime.cache.layout import FP8, HEAD_COUNTS, HEAD_SIZE, PAGE_TOKENS, pages_for
+from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.paged import PagedKeyCache
-from dsa_runtime.cache.quantise import quantise_queries
 from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.scorers.native import Scorer, Scoring
@@ -44,10 +44,10 @@ def check_batch(
         raise ArgumentError(
             f"the cache is on {cache.device}, but the indexer's runtime is on {device}"
         )
-    shape = "rows", "heads", HEAD_SIZE
-    queries = check_tensor("queries", queries, (*FLOAT_DTYPES, FP8), shape, device)
+    shape = "rows", "heads", FP8_KEYS.head_size
+    queries = check_tensor("queries", queries, (*FLOAT_DTYPES, FP8_KEYS.query_dtype), shape, device)
     rows, heads, _ = queries.shape
-    if heads not in HEAD_COUNTS:
+    if heads not in FP8_KEYS.head_counts:
         raise ArgumentError(f"queries must have 16, 32 or 64 heads, got {heads}")
     weights = check_tensor("weights", weights, FLOAT_DTYPES, [rows, heads], device)
     return Batch(queries, weights, cache, check_windows(windows, rows, device, cache.pages))
@@ -93,24 +93,26 @@ class Chunks(NamedTuple):
     def _quantised(self, chunk: Batch, scratch: Tensor, start: int) -> tuple[Tensor, Tensor]:
         """Contiguous FP8 queries and float32 weights: the caller's, or in `scratch[start:]`."""
         queries, weights = chunk.queries, chunk.weights
-        given = queries.dtype == FP8
+        given = queries.dtype == FP8_KEYS.query_dtype
         if given and weights.dtype == torch.float32 and _dense(queries) and _dense(weights):
             return queries, weights.detach()
-        (rows, heads), floats = weights.shape, HEAD_SIZE // 4
+        (rows, heads), floats = weights.shape, FP8_KEYS.head_size // 4
         into = (
-            scratch.as_strided((rows, heads, floats), (heads * floats, floats, 1), start).view(FP8),
+            scratch.as_strided((rows, heads, floats), (heads * floats, floats, 1), start).view(
+                FP8_KEYS.query_dtype
+            ),
             scratch.as_strided((rows, heads), (heads, 1), start + rows * heads * floats),
         )
         if given:
             return into[0].copy_(queries.detach()), into[1].copy_(weights.detach())
-        quantise_queries(queries, weights, into, chunk.cache.quantisation, self.kernels)
+        FP8_KEYS.quantise_queries(queries, weights, into, chunk.cache.quantisation, self.kernels)
         return into
 
 
 def _row_floats(batch: Batch) -> int:
     """The scratch for a row's scores, quantised queries and weights."""
     heads = batch.queries.shape[1]
-    return pages_for(batch.windows.width) * PAGE_TOKENS + heads * (HEAD_SIZE // 4 + 1)
+    return pages_for(batch.windows.width) * PAGE_TOKENS + heads * (FP8_KEYS.head_size // 4 + 1)
 
 
 def _dense(values: Tensor) -> bool:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from dsa_runtime.arguments import check_integer
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError, ConfigError
@@ -15,17 +16,14 @@ from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.indexer.scorers.deep_gemm import DeepGemmScorer
 from dsa_runtime.indexer.scorers.native import NativeScorer, Scorer
 from dsa_runtime.indexer.selecting import Refuse, ScoreAndSelect
+from dsa_runtime.indexer.tape import SelectionSink, SelectionSource
 from dsa_runtime.runtime import TopKRuntime
+from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import (
-    MAX_K,
-    MAX_ROWS,
-    Selection,
-    check_integer,
-    check_selection,
-    prepare_output,
-)
-from dsa_runtime.training.recorder import Recorder, Replay
+from dsa_runtime.topk.request import Selection, check_selection, prepare_output
+
+_Sink = TypeVar("_Sink", bound=SelectionSink)
+_Source = TypeVar("_Source", bound=SelectionSource)
 
 
 class Indexer:
@@ -66,8 +64,8 @@ class Indexer:
         self._chunks = Chunks(_scorer(scorer, runtime), memory_budget, runtime.config.kernels)
         self._rules = {"tie_break": tie_break, "keep_first": keep_first, "keep_last": keep_last}
         self._kept: tuple[int, Tensor] | None = None  # a layer and its positions, for reuse
-        self._recorder: Recorder | None = None
-        self._replay: Replay | None = None
+        self._recorder: SelectionSink | None = None
+        self._replay: SelectionSource | None = None
 
     def select(
         self,
@@ -149,9 +147,9 @@ class Indexer:
         return result
 
     @contextmanager
-    def recording(self, recorder: Recorder) -> Iterator[Recorder]:
+    def recording(self, recorder: _Sink) -> Iterator[_Sink]:
         """Inside, `select` also appends its token positions to `recorder`."""
-        self._check_tape("recorder", recorder, Recorder)
+        self._check_tape("recorder", recorder, SelectionSink)
         before, self._recorder = self._recorder, recorder
         try:
             yield recorder
@@ -159,9 +157,9 @@ class Indexer:
             self._recorder = before
 
     @contextmanager
-    def replaying(self, replay: Replay) -> Iterator[Replay]:
+    def replaying(self, replay: _Source) -> Iterator[_Source]:
         """Inside, `select` returns recorded positions, and neither scores nor communicates."""
-        self._check_tape("replay", replay, Replay)
+        self._check_tape("replay", replay, SelectionSource)
         before, self._replay, self._kept = self._replay, replay, None
         try:
             yield replay
@@ -220,9 +218,9 @@ class Indexer:
             )
         return positions
 
-    def _check_tape(self, name: str, tape: Recorder | Replay, kind: type) -> None:
+    def _check_tape(self, name: str, tape: Any, kind: Any) -> None:
         if not isinstance(tape, kind):
-            raise ArgumentError(f"{name} must be a {kind.__name__}, got {type(tape).__name__}")
+            raise ArgumentError(f"{name} must be a {name.title()}, got {type(tape).__name__}")
         if tape.device != self.runtime.device:
             raise ArgumentError(
                 f"{name} is on {tape.device}, but the indexer's runtime is on {self.runtime.device}"

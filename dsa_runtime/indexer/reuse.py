@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dsa_runtime.arguments import check_integer
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.topk.request import check_integer
 
 MAX_LAYER = 2**16
 _LETTERS = {"full": "F", "shared": "S"}

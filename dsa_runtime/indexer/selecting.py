@@ -9,9 +9,11 @@ from typing import NoReturn
 from torch import Tensor
 
 from dsa_runtime.indexer.batch import Batch, Chunks
+from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.config import RuntimeConfig
-from dsa_runtime.topk.base import Backend, Capabilities
-from dsa_runtime.topk.request import TIE_BREAKS, UNMAPPED, Selection
+from dsa_runtime.settings.limits import TIE_BREAKS
+from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.request import UNMAPPED, Selection
 from dsa_runtime.topk.select import run_selection
 
 

@@ -8,13 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsa_runtime.arguments import FLOAT_DTYPES, check_tensor, resolve_device
-from dsa_runtime.cache.layout import HEAD_SIZE
+from dsa_runtime.arguments import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_device,
+    check_integer,
+    check_tensor,
+)
+from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.models.checkpoint import read_json, read_weights
 from dsa_runtime.models.rope import Rope
-from dsa_runtime.topk.request import INDEX_DTYPES, check_integer
 
 _INTERLEAVED_ROPE = {"deepseek_v32": False, "glm_moe_dsa": True}
 
@@ -40,15 +45,17 @@ class IndexerFrontEnd(nn.Module):
         self.reuse = LayerReuse.from_config(config)
         if (model := config.get("model_type")) not in list(_INTERLEAVED_ROPE):
             raise ConfigError(f"model_type must be {' or '.join(_INTERLEAVED_ROPE)}, got {model!r}")
-        if (size := _size(config, "index_head_dim")) != HEAD_SIZE:
-            raise ConfigError(f"index_head_dim must be {HEAD_SIZE}, got {size}")
-        if (rotated := _size(config, "qk_rope_head_dim")) % 2 or rotated > HEAD_SIZE:
+        if (size := _size(config, "index_head_dim")) != FP8_KEYS.head_size:
+            raise ConfigError(f"index_head_dim must be {FP8_KEYS.head_size}, got {size}")
+        if (rotated := _size(config, "qk_rope_head_dim")) % 2 or rotated > FP8_KEYS.head_size:
             raise ConfigError(f"qk_rope_head_dim must be even and at most 128, got {rotated}")
         hidden, self.heads = _size(config, "hidden_size"), _size(config, "index_n_heads")
         self.k = _size(config, "index_topk")
-        self.wq_b = nn.Linear(_size(config, "q_lora_rank"), self.heads * HEAD_SIZE, bias=False)
-        self.wk = nn.Linear(hidden, HEAD_SIZE, bias=False)
-        self.k_norm = nn.LayerNorm(HEAD_SIZE, eps=1e-6)
+        self.wq_b = nn.Linear(
+            _size(config, "q_lora_rank"), self.heads * FP8_KEYS.head_size, bias=False
+        )
+        self.wk = nn.Linear(hidden, FP8_KEYS.head_size, bias=False)
+        self.k_norm = nn.LayerNorm(FP8_KEYS.head_size, eps=1e-6)
         self.weights_proj = nn.Linear(hidden, self.heads, bias=False)
         interleaved = config.get("indexer_rope_interleave", _INTERLEAVED_ROPE[str(model)])
         if not isinstance(interleaved, bool):
@@ -70,7 +77,7 @@ class IndexerFrontEnd(nn.Module):
         check_integer("layer", layer, 0, MAX_LAYER)
         if dtype not in FLOAT_DTYPES:
             raise ArgumentError(f"dtype must be torch.bfloat16, float16 or float32, got {dtype!r}")
-        folder, device = Path(folder).expanduser(), resolve_device(device)
+        folder, device = Path(folder).expanduser(), check_device(device)
         config = read_json(folder / "config.json")
         module = cls(config).float()  # whatever torch's default dtype is
         prefix = f"model.layers.{layer}.self_attn.indexer."
@@ -96,13 +103,13 @@ class IndexerFrontEnd(nn.Module):
         check_tensor("hidden", hidden, FLOAT_DTYPES, ["tokens", self.wk.in_features], device)
         check_tensor("q_lora", q_lora, FLOAT_DTYPES, [len(hidden), self.wq_b.in_features], device)
         check_tensor("positions", positions, INDEX_DTYPES, [len(hidden)], device)
-        queries = self.wq_b(q_lora.to(dtype)).unflatten(1, (self.heads, HEAD_SIZE))
+        queries = self.wq_b(q_lora.to(dtype)).unflatten(1, (self.heads, FP8_KEYS.head_size))
         keys = self.k_norm(self.wk(hidden.to(dtype)).to(self.k_norm.weight.dtype)).to(dtype)
         weights = self.weights_proj(hidden.to(self.weights_proj.weight.dtype)).float()
         return IndexerInputs(
             self.rope(queries, positions),
             self.rope(keys[:, None], positions)[:, 0],
-            weights * (self.heads * HEAD_SIZE) ** -0.5,
+            weights * (self.heads * FP8_KEYS.head_size) ** -0.5,
         )
 
 

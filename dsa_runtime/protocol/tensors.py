@@ -13,8 +13,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from dsa_runtime.arguments import INDEX_DTYPES
 from dsa_runtime.protocol.refusal import ServiceError, quoted, unknown
-from dsa_runtime.topk.request import INDEX_DTYPES
 
 Array = npt.NDArray[Any]
 Bytes = npt.NDArray[np.uint8]

@@ -3,10 +3,9 @@
 import argparse
 from dataclasses import dataclass, field, fields
 
-from dsa_runtime.cache.layout import pages_for
-from dsa_runtime.cache.quantise import SCALE_FORMATS
+from dsa_runtime.cache.key_format import SCALE_FORMATS, pages_for
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.topk.request import MAX_COLUMNS, MAX_K
+from dsa_runtime.settings.limits import MAX_COLUMNS, MAX_K
 
 MIB = 1 << 20
 

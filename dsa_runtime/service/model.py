@@ -13,7 +13,7 @@ from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.dispatch.jobs import Answer
 from dsa_runtime.settings.config import PHASES
-from dsa_runtime.topk.request import MAX_K
+from dsa_runtime.settings.limits import MAX_K
 
 # Work on fewer values than this takes less time than handing it to a thread.
 BULKY_VALUES = 1 << 16

@@ -5,7 +5,7 @@ from typing import Any
 
 from dsa_comm.bootstrap.job import world_size
 from dsa_runtime.settings.config import RuntimeConfig, read_environment, refusal
-from dsa_runtime.settings.rules import violations
+from dsa_runtime.settings.rules import Registered, violations
 
 # setting: flags, type, help. Values are judged by the rules, so that all mistakes show at once.
 FLAGS: dict[str, tuple[str, type, str]] = {
@@ -47,10 +47,10 @@ def add_runtime_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> N
         )
 
 
-def runtime_config(flags: argparse.Namespace) -> RuntimeConfig:
+def runtime_config(flags: argparse.Namespace, backends: Registered) -> RuntimeConfig:
     """The config for these flags and the environment. A flag wins."""
     given = {name: value for name in FLAGS if (value := getattr(flags, name)) is not None}
     config, problems = read_environment(given)
     if problems:  # no runtime will start and apply the rules, so say now what they would find
-        raise refusal(problems + violations(config, world_size()))
+        raise refusal(problems + violations(config, backends, world_size()))
     return config

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from dsa_comm import SetupError, Topology
 from dsa_comm.topology import name_ranks, ranks_by_value
 from dsa_comm.transports.choice import TRANSPORTS
 from dsa_runtime.errors import UnavailableError
+from dsa_runtime.settings.capabilities import Capabilities, Declaring
 from dsa_runtime.settings.config import (
     DEVICES,
     PHASES,
@@ -22,15 +23,16 @@ from dsa_runtime.settings.config import (
     as_config,
     refusal,
 )
+from dsa_runtime.settings.limits import MAX_K, TIE_BREAKS
 from dsa_runtime.settings.spelling import not_among
-from dsa_runtime.topk.base import Capabilities
-from dsa_runtime.topk.registry import backend_class, backend_names
-from dsa_runtime.topk.request import MAX_K, TIE_BREAKS
 from dsa_runtime.version import __version__
 
 _BACKEND_SETTINGS = ("backend", *(f"{phase}_backend" for phase in PHASES))
 _RANGES = {"tp": (1, None), "dp": (1, None), "audit_every": (0, None), "topk": (1, MAX_K)}
 _PER_RANK_SETTINGS = ("device", "kernels")
+
+Registered = Mapping[str, Declaring]
+"""The backends that there are, by name."""
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class _Start(NamedTuple):
     """What the rules judge. `backends` holds each known backend that is chosen, by its label."""
 
     config: RuntimeConfig
+    registered: Registered
     world_size: int | None
     on_cpu: bool
     backends: dict[str, tuple[str, Capabilities]]
@@ -46,7 +49,7 @@ class _Start(NamedTuple):
 
 def _names_are_known(start: _Start) -> Iterator[str]:
     choices = {
-        **dict.fromkeys(_BACKEND_SETTINGS, backend_names()),
+        **dict.fromkeys(_BACKEND_SETTINGS, tuple(start.registered)),
         "sync": SYNC_MODES,
         "transport": TRANSPORTS,
         "tie_break": TIE_BREAKS,
@@ -93,7 +96,7 @@ def _backends_run_on_the_device(start: _Start) -> Iterator[str]:
         if kind not in able.devices:
             problem = f"{label} {able.lacks_device(kind)}: change device, or use 'native'"
             try:
-                backend_class(name).load()
+                start.registered[name].load()
             except UnavailableError as error:
                 problem += f". Also, {error}"
             yield problem
@@ -140,7 +143,10 @@ _RULES: tuple[Callable[[_Start], Iterator[str]], ...] = (
 
 
 def violations(
-    config: RuntimeConfig, world_size: int | None = None, device_type: str | None = None
+    config: RuntimeConfig,
+    registered: Registered,
+    world_size: int | None = None,
+    device_type: str | None = None,
 ) -> list[str]:
     """Everything that is wrong with `config`, each with its remedy.
 
@@ -148,17 +154,20 @@ def violations(
         world_size: the job that `tp` and `dp` split. None: a group is given, so they are unused.
         device_type: "cpu" or "cuda", if a given group decides it. None: as `config.device` says.
     """
-    start = _describe(config, world_size, device_type)
+    start = _describe(config, registered, world_size, device_type)
     return [problem for rule in _RULES for problem in rule(start)]
 
 
 def check_config(
-    config: RuntimeConfig, world_size: int | None = None, device_type: str | None = None
+    config: RuntimeConfig,
+    registered: Registered,
+    world_size: int | None = None,
+    device_type: str | None = None,
 ) -> None:
     """Raise one `ConfigError` for all `violations`, and log what is allowed but doubtful."""
-    if problems := violations(config, world_size, device_type):
+    if problems := violations(config, registered, world_size, device_type):
         raise refusal(problems)
-    start = _describe(config, world_size, device_type)
+    start = _describe(config, registered, world_size, device_type)
     for warning in _drift(start):
         _log.warning("%s", warning)
     if all(name != "flashinfer" for name, _ in start.backends.values()):
@@ -167,9 +176,9 @@ def check_config(
                 _log.warning("%s has no effect, since no backend is 'flashinfer'", setting)
 
 
-def check_values(config: object) -> None:
+def check_values(config: object, registered: Registered) -> None:
     """Refuse misspelt and mistyped settings, where no runtime starts that would."""
-    start = _Start(as_config(config), None, False, {})
+    start = _Start(as_config(config), registered, None, False, {})
     if problems := [*_names_are_known(start), *_values_are_in_range(start)]:
         raise refusal(problems)
 
@@ -193,16 +202,18 @@ def check_same_settings(ranks: Sequence[int], settings: Sequence[dict[str, Any]]
         raise refusal(problems)
 
 
-def _describe(config: RuntimeConfig, world_size: int | None, device_type: str | None) -> _Start:
+def _describe(
+    config: RuntimeConfig, registered: Registered, world_size: int | None, device_type: str | None
+) -> _Start:
     if device_type is None:
         no_gpu = config.device == "auto" and not torch.cuda.is_available()
         device_type = "cpu" if config.device == "cpu" or no_gpu else "cuda"
     backends: dict[str, tuple[str, Capabilities]] = {}
     for setting in _BACKEND_SETTINGS:
         name = getattr(config, setting)
-        if name in backend_names() and all(name != seen for seen, _ in backends.values()):
-            backends[f"{setting} {name!r}"] = name, backend_class(name).capabilities_with(config)
-    return _Start(config, world_size, device_type == "cpu", backends)
+        if name in tuple(registered) and all(name != seen for seen, _ in backends.values()):
+            backends[f"{setting} {name!r}"] = name, registered[name].capabilities_with(config)
+    return _Start(config, registered, world_size, device_type == "cpu", backends)
 
 
 def _drift(start: _Start) -> Iterator[str]:

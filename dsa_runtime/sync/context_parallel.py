@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from dsa_comm import Broadcaster
+from dsa_runtime.arguments import check_integer
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.limits import MAX_COLUMNS
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.cpu import ordered_keys
 from dsa_runtime.topk.request import (
-    MAX_COLUMNS,
     Selection,
     check_host_mapping,
     check_host_values,
-    check_integer,
     check_selection,
 )
 from dsa_runtime.topk.select import run_selection

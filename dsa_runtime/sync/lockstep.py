@@ -6,9 +6,10 @@ from torch import Tensor
 
 from dsa_comm import Broadcaster
 from dsa_comm.agreement import compare_calls
+from dsa_runtime.arguments import check_integer
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
 from dsa_runtime.sync.errors import describe_error
-from dsa_runtime.topk.request import MAX_K, MAX_ROWS, check_integer
 
 
 class Collective(Protocol):

@@ -10,7 +10,7 @@ from dsa_runtime.errors import ArgumentError
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.request import (
     UNMAPPED,
-    Mapping,
+    IndexMap,
     Selection,
     check_host_values,
     check_mapping,
@@ -164,8 +164,8 @@ def _take(values: Tensor | None, own: slice) -> Tensor | None:
     return None if values is None else values[own]
 
 
-def _mapping_of_rows(mapping: Mapping, own: slice) -> Mapping:
+def _mapping_of_rows(mapping: IndexMap, own: slice) -> IndexMap:
     table, page_size, table_rows, offsets = mapping
     if table_rows is None:
         table = _take(table, own)
-    return Mapping(table, page_size, _take(table_rows, own), _take(offsets, own))
+    return IndexMap(table, page_size, _take(table_rows, own), _take(offsets, own))

@@ -17,7 +17,7 @@ from dsa_runtime.errors import ConfigError, GroupError, UnavailableError
 from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.settings.rules import check_config, check_same_settings, shared_settings
 from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.registry import create_backends
+from dsa_runtime.topk.registry import backend_classes, create_backends
 
 _Exchange = Callable[[Any], list[Any]]
 
@@ -42,7 +42,7 @@ class Startup:
     def form_groups(self) -> Placement:
         """Split the whole job by `tp` and `dp`."""
         config = self._config
-        check_config(config, world_size())
+        check_config(config, backend_classes(), world_size())
         topology = Topology(world_size(), config.tp, config.dp)
         job = Job(config.timeout)
         self._cleanup.callback(job.close)
@@ -79,11 +79,11 @@ class Startup:
         return self._cleanup.enter_context(group)
 
     def _own_device(self) -> torch.device:
-        check_config(self._config)
+        check_config(self._config, backend_classes())
         return _resolve_device(self._config.device, _current_gpu, make_current=False)
 
     def _device_of(self, group: Broadcaster) -> torch.device:
-        check_config(self._config, device_type=group.device.type)
+        check_config(self._config, backend_classes(), device_type=group.device.type)
         wanted = self._config.device
         if wanted not in ("auto", group.device.type, str(group.device)):
             raise ConfigError(f"device is {wanted!r}, but the group is on {group.device}")

@@ -9,10 +9,10 @@ from torch import Tensor
 from dsa_runtime.errors import UnavailableError
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import Mapping, Selection
+from dsa_runtime.topk.request import IndexMap, Selection
 
 
-class Windows(NamedTuple):
+class LibraryCall(NamedTuple):
     """A request as the libraries want it. Index tensors are contiguous int32 and in bounds."""
 
     scores: Tensor
@@ -35,10 +35,10 @@ class LibraryBackend(Backend):
     """A backend that supplies `positions`, and `mapped` if its library has fused kernels."""
 
     @abstractmethod
-    def positions(self, windows: Windows) -> Tensor:
+    def positions(self, windows: LibraryCall) -> Tensor:
         """`[rows, k]` positions counted from each window's start, then -1."""
 
-    def mapped(self, windows: Windows, mapping: Mapping) -> Tensor | None:
+    def mapped(self, windows: LibraryCall, mapping: IndexMap) -> Tensor | None:
         """The same, mapped by a fused kernel. None: there is none, so select and then map."""
         return None
 
@@ -77,7 +77,7 @@ def as_int32(values: Tensor) -> Tensor:
     return values.to(torch.int32).contiguous()
 
 
-def table_owners(mapping: Mapping) -> Tensor | None:
+def table_owners(mapping: IndexMap) -> Tensor | None:
     """`table_rows`, inside the table. A row that was outside has been given an empty window."""
     if mapping.page_table is None or mapping.table_rows is None:
         return None
@@ -93,7 +93,7 @@ def token_table(table: Tensor, page_size: int, tokens: int) -> Tensor:
     return torch.add(within, pages[:, :, None], alpha=page_size).flatten(1)
 
 
-def _cut_to_fit(request: Selection) -> Windows:
+def _cut_to_fit(request: Selection) -> LibraryCall:
     """The libraries trust their arguments: a negative length is four billion tokens to some."""
     scores, lengths, starts = request.scores.detach(), request.lengths, request.row_starts
     table, page_size, table_rows, _ = request.mapping
@@ -108,10 +108,10 @@ def _cut_to_fit(request: Selection) -> Windows:
         lengths = torch.minimum(lengths, cols - starts)
     if table is not None and table_rows is not None:
         lengths = lengths.masked_fill((table_rows < 0) | (table_rows >= len(table)), 0)
-    return Windows(scores, lengths, request.k, starts, request.tie_break)
+    return LibraryCall(scores, lengths, request.k, starts, request.tie_break)
 
 
-def _force(windows: Windows, keep_first: int, keep_last: int) -> Windows:
+def _force(windows: LibraryCall, keep_first: int, keep_last: int) -> LibraryCall:
     """In a copy of the scores, make forced positions +inf and every other score less."""
     top = torch.finfo(windows.scores.dtype).max
     scores = windows.scores.nan_to_num(nan=top, posinf=top, neginf=-torch.inf)

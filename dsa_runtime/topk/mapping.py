@@ -5,10 +5,10 @@ from torch import Tensor
 
 from dsa_runtime.kernels.mapping.launcher import launch_mapping
 from dsa_runtime.settings.config import KernelConfig
-from dsa_runtime.topk.request import Mapping, check_host_mapping
+from dsa_runtime.topk.request import IndexMap, check_host_mapping
 
 
-def map_positions(positions: Tensor, mapping: Mapping, config: KernelConfig) -> None:
+def map_positions(positions: Tensor, mapping: IndexMap, config: KernelConfig) -> None:
     """Map int32 `[rows, k]` positions in place; -1 stays. `mapping` has passed `check_mapping`.
 
     A position that the page table lacks is refused on the CPU and becomes -1 on a GPU.

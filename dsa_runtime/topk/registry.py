@@ -1,11 +1,13 @@
 """Backends by name."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from dsa_runtime.errors import ArgumentError, UnavailableError
+from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.config import DEVICES, PHASES, RuntimeConfig, process_config
 from dsa_runtime.settings.spelling import canonical, name_of, not_among
 from dsa_runtime.topk.backends.custom import SelectFunction, backend_around, check_declaration
@@ -13,7 +15,7 @@ from dsa_runtime.topk.backends.flashinfer import FlashInferBackend
 from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.backends.sgl_kernel import SglKernelBackend
 from dsa_runtime.topk.backends.torch_topk import TorchBackend
-from dsa_runtime.topk.base import Backend, Capabilities
+from dsa_runtime.topk.base import Backend
 
 _BACKENDS: dict[str, type[Backend]] = {
     each.name: each for each in (NativeBackend, TorchBackend, FlashInferBackend, SglKernelBackend)
@@ -61,6 +63,10 @@ def available_backends(device: torch.device | str | None = None) -> dict[str, st
     except (RuntimeError, TypeError) as error:
         raise ArgumentError(not_among("device", device, DEVICES)) from error
     return {name: _obstacle(name, found) for name in _BACKENDS}
+
+
+def backend_classes() -> Mapping[str, type[Backend]]:
+    return _BACKENDS
 
 
 def backend_names() -> tuple[str, ...]:

@@ -7,18 +7,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dsa_runtime.arguments import INDEX_DTYPES, check_integer
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.limits import MAX_COLUMNS, MAX_K, SCORE_DTYPES, TIE_BREAKS
 
-MAX_K = 8192
-MAX_ROWS = 2**31 - 1
-MAX_COLUMNS = 1 << 24
-SCORE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-TIE_BREAKS = ("small", "large")
-INDEX_DTYPES = (torch.int32, torch.int64)
 _INT32_MAX = 2**31 - 1
 
 
-class Mapping(NamedTuple):
+class IndexMap(NamedTuple):
     """How positions become output indices: PAGED with `page_table`, RAGGED with `offsets`."""
 
     page_table: Tensor | None = None
@@ -31,7 +27,7 @@ class Mapping(NamedTuple):
         return self.page_table is None and self.offsets is None
 
 
-UNMAPPED = Mapping()
+UNMAPPED = IndexMap()
 
 
 class Selection(NamedTuple):
@@ -44,7 +40,7 @@ class Selection(NamedTuple):
     tie_break: str | None = None
     keep_first: int = 0
     keep_last: int = 0
-    mapping: Mapping = UNMAPPED
+    mapping: IndexMap = UNMAPPED
 
 
 def check_selection(request: Selection) -> None:
@@ -68,7 +64,7 @@ def check_selection(request: Selection) -> None:
     check_mapping(mapping, rows, device)
 
 
-def check_mapping(mapping: Mapping, rows: int, device: torch.device) -> None:
+def check_mapping(mapping: IndexMap, rows: int, device: torch.device) -> None:
     """Refuse a mapping that does not fit `rows` rows on `device`. Reads no tensor's values."""
     table, page_size, table_rows, offsets = mapping
     check_integer("page_size", page_size, 1, MAX_COLUMNS)
@@ -106,13 +102,6 @@ def prepare_output(out: Tensor | None, rows: int, k: int, device: torch.device) 
     return out
 
 
-def check_integer(name: str, value: object, least: int, most: int) -> None:
-    if type(value) is not int and not isinstance(value, torch.SymInt):
-        raise ArgumentError(f"{name} must be an int, got {value!r} ({type(value).__name__})")
-    if not least <= value <= most:
-        raise ArgumentError(f"{name} must be from {least} to {most}, got {value}")
-
-
 def check_per_row(name: str, values: Tensor, rows: int, device: torch.device) -> None:
     _check_indices(name, values, device)
     if values.shape != (rows,):
@@ -143,7 +132,7 @@ def check_host_values(request: Selection) -> None:
     check_host_mapping(request.mapping, lengths)
 
 
-def check_host_mapping(mapping: Mapping, lengths: Tensor | NDArray[np.int64]) -> None:
+def check_host_mapping(mapping: IndexMap, lengths: Tensor | NDArray[np.int64]) -> None:
     """Refuse a CPU mapping that cannot give an int32 index for positions below `lengths`."""
     if mapping.is_identity:
         return

@@ -9,7 +9,7 @@ from dsa_runtime.errors import ArgumentError
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.registry import default_backend
 from dsa_runtime.topk.request import (
-    Mapping,
+    IndexMap,
     Selection,
     check_host_values,
     check_selection,
@@ -64,7 +64,7 @@ def select_topk(
         DSAError: an argument is wrong. A window that leaves its row or page table is refused on
             the CPU; on a GPU, where a check would stall the stream, it is cut to fit.
     """
-    mapping = Mapping(page_table, page_size, table_rows, offsets)
+    mapping = IndexMap(page_table, page_size, table_rows, offsets)
     if torch.compiler.is_compiling():
         if not isinstance(backend, str):
             raise ArgumentError("under torch.compile, backend must be a registered name")
@@ -163,7 +163,9 @@ def _unpack(
 ) -> tuple[str, Selection]:
     """The dispatcher leaves out trailing arguments that have their default."""
     forced = (keep_first, keep_last)
-    return backend, Selection(scores, lengths, k, row_starts, tie_break, *forced, Mapping(*mapping))
+    return backend, Selection(
+        scores, lengths, k, row_starts, tie_break, *forced, IndexMap(*mapping)
+    )
 
 
 torch.library.custom_op(

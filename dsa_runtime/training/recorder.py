@@ -3,16 +3,17 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.arguments import check_tensor, resolve_device
+from dsa_runtime.arguments import INDEX_DTYPES, check_device, check_integer, check_tensor
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.reuse import MAX_LAYER
-from dsa_runtime.topk.request import INDEX_DTYPES, MAX_K, check_integer
+from dsa_runtime.indexer.tape import SelectionSink, SelectionSource
+from dsa_runtime.settings.limits import MAX_K
 from dsa_runtime.training.recording import Recording, RecordingError
 
 _MAX_TOKENS = 2**31 - 1
 
 
-class Recorder:
+class Recorder(SelectionSink):
     """A buffer on the device for `tokens` rows of every layer, in the order they are recorded.
 
     Each layer's count of rows is on the device too, so recording never waits for the GPU, and a
@@ -25,7 +26,7 @@ class Recorder:
         check_integer("tokens", tokens, 1, _MAX_TOKENS)
         check_integer("layers", layers, 1, MAX_LAYER)
         check_integer("k", k, 1, MAX_K)
-        self.tokens, self.layers, self.k, self.device = tokens, layers, k, resolve_device(device)
+        self.tokens, self.layers, self.k, self.device = tokens, layers, k, check_device(device)
         with torch.inference_mode(False):
             # The extra token takes the rows that do not fit.
             self._rows = torch.empty(tokens + 1, layers, k, dtype=torch.int32, device=self.device)
@@ -75,13 +76,13 @@ class Recorder:
             )
 
 
-class Replay:
+class Replay(SelectionSource):
     """Each layer reads the recording's tokens in order, in batches of any size."""
 
     def __init__(self, recording: Recording, device: torch.device | str = "cpu") -> None:
         if not isinstance(recording, Recording):
             raise ArgumentError(f"recording must be a Recording, got {type(recording).__name__}")
-        self.device = resolve_device(device)
+        self.device = check_device(device)
         self._indices = recording.indices.to(self.device)
         self.tokens, self.layers, self.k = self._indices.shape
         self._next = [0] * self.layers

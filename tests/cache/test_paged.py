@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from dsa_runtime import CacheFullError, DSAError, PagedKeyCache
-from dsa_runtime.cache.quantise import Quantisation, quantise
+from dsa_runtime.cache.fp8 import quantise
+from dsa_runtime.cache.key_format import Quantisation
 from dsa_runtime.config import KernelConfig
 from tests.indexer.cases import FP8, normal
 

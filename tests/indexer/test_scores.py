@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dsa_runtime import PagedKeyCache, Windows
-from dsa_runtime.cache.quantise import quantise
+from dsa_runtime.cache.fp8 import quantise
 from tests.indexer.cases import (
     FP8,
     exact_scores,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dsa_runtime import DSAError, Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime, Windows
-from dsa_runtime.cache.quantise import quantise
+from dsa_runtime.cache.fp8 import quantise
 from dsa_runtime.indexer.scorers.native import NativeScorer
 from dsa_runtime.reference import reference_topk
 from tests.indexer.cases import filled_cache, make_indexer, normal, queries_and_weights

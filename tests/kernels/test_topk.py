@@ -13,7 +13,7 @@ from dsa_runtime.kernels.topk.launcher import RowPath, TopkLauncher
 from dsa_runtime.reference import reference_topk
 from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import Mapping, Selection
+from dsa_runtime.topk.request import IndexMap, Selection
 from tests.selection_checks import assert_matches, ints, noise
 from tests.topk.test_properties import random_call
 
@@ -173,10 +173,10 @@ def test_mapping_afterwards_equals_mapping_in_the_launch():
     for seed in range(30):
         scores, lengths, k, options = random_call(seed, widest=9000)
         expected = reference_topk(scores, lengths, k, **options)
-        fields = {name: options.pop(name) for name in Mapping._fields if name in options}
+        fields = {name: options.pop(name) for name in IndexMap._fields if name in options}
         fields = {n: v.cuda() if isinstance(v, torch.Tensor) else v for n, v in fields.items()}
         positions = reference_topk(scores, lengths, k, **options).cuda()
-        map_positions(positions, Mapping(**fields), KernelConfig())
+        map_positions(positions, IndexMap(**fields), KernelConfig())
         assert torch.equal(positions.cpu(), expected)
 
 

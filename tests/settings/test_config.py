@@ -19,6 +19,7 @@ from dsa_runtime import (
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.settings import config
 from dsa_runtime.settings.flags import FLAGS, add_runtime_arguments, runtime_config
+from dsa_runtime.topk.registry import backend_classes
 from tests.selection_checks import ints
 
 ROOT = Path(__file__).parents[2]
@@ -37,7 +38,7 @@ def _clean_environment(monkeypatch):
 def parse(flags="", **defaults):
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add_runtime_arguments(parser, **defaults)
-    return runtime_config(parser.parse_args(flags.split()))
+    return runtime_config(parser.parse_args(flags.split()), backend_classes())
 
 
 def test_no_flags_give_the_defaults():

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from dsa_runtime import RuntimeConfig, TopKRuntime
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.settings.rules import check_config, violations
+from dsa_runtime.topk.registry import backend_classes
 from tests.ranks import run_ranks
 
 BROKEN = [
@@ -49,7 +50,9 @@ UNRELATED = {
 
 
 def judge(**settings):
-    return violations(RuntimeConfig(**{"tp": 4, "device": "cuda", **settings}), 4)
+    return violations(
+        RuntimeConfig(**{"tp": 4, "device": "cuda", **settings}), backend_classes(), 4
+    )
 
 
 @pytest.mark.parametrize(("settings", "message"), BROKEN)
@@ -85,14 +88,16 @@ def test_every_violation_is_reported_before_a_group_forms(monkeypatch):
 
 def test_sglangs_switch_for_the_broadcast_only_warns(monkeypatch, caplog):
     monkeypatch.setenv("SGLANG_DSA_TOPK_BROADCAST", "false")
-    check_config(RuntimeConfig.from_environment(device="cuda"))
+    check_config(RuntimeConfig.from_environment(device="cuda"), backend_classes())
     assert not caplog.text
-    check_config(RuntimeConfig.from_environment(backend="sgl-kernel", device="cuda"))
+    check_config(
+        RuntimeConfig.from_environment(backend="sgl-kernel", device="cuda"), backend_classes()
+    )
     assert "ranks may attend to different tokens" in caplog.text
 
 
 def test_a_flashinfer_setting_without_flashinfer_warns(caplog):
-    check_config(RuntimeConfig(flashinfer_tie_break="large"))
+    check_config(RuntimeConfig(flashinfer_tie_break="large"), backend_classes())
     assert "flashinfer_tie_break has no effect" in caplog.text
 
 

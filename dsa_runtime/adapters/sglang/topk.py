@@ -13,14 +13,14 @@ from dsa_runtime.settings.config import RuntimeConfig, process_config
 from dsa_runtime.settings.rules import check_values
 from dsa_runtime.settings.spelling import name_of, not_among
 from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.registry import create_backend
-from dsa_runtime.topk.request import UNMAPPED, Mapping, Selection
+from dsa_runtime.topk.registry import backend_classes, create_backend
+from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection
 from dsa_runtime.topk.select import run_selection
 
 
 @functools.lru_cache(maxsize=32)
 def _checked_backend(name: str, config: RuntimeConfig) -> Backend:
-    check_values(config)
+    check_values(config, backend_classes())
     return create_backend(name, config)
 
 
@@ -107,7 +107,7 @@ class DSATopKBackend(Enum):
         elif topk_transform_method == TopkTransformMethod.RAGGED:
             if topk_indices_offset is None:
                 raise ArgumentError("a RAGGED transform needs topk_indices_offset, got None")
-            mapping = Mapping(offsets=topk_indices_offset)
+            mapping = IndexMap(offsets=topk_indices_offset)
         elif topk_transform_method == TopkTransformMethod.PAGED:
             table, page_size = _page_table(attn_metadata)
             owners = batch_idx_list
@@ -117,7 +117,7 @@ class DSATopKBackend(Enum):
                 owners = listed if listed is not None and len(listed) == len(logits) else None
             decoding = owners is None and row_starts is None and len(table) == len(logits)
             table_rows = None if decoding else _table_rows(logits, owners, cu_seqlens_q_topk)
-            mapping = Mapping(table, page_size, table_rows)
+            mapping = IndexMap(table, page_size, table_rows)
         else:
             raise ArgumentError(
                 f"topk_transform_method must be PAGED or RAGGED, got {topk_transform_method!r}"
@@ -131,7 +131,7 @@ class DSATopKBackend(Enum):
         try:
             return _checked_backend(self.value, config)
         except TypeError:  # it cannot be hashed, so something in it has the wrong type
-            check_values(config)
+            check_values(config, backend_classes())
             raise
 
 

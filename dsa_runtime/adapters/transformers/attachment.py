@@ -21,7 +21,7 @@ from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.settings.config import RuntimeConfig, as_config
 from dsa_runtime.settings.rules import check_config
-from dsa_runtime.topk.registry import create_backends
+from dsa_runtime.topk.registry import backend_classes, create_backends
 from dsa_runtime.topk.select import select_topk
 from dsa_runtime.training.recording import Recording, RecordingError
 
@@ -63,7 +63,7 @@ class Attachment:
         self._replayed_by_pass = WeakIdKeyDictionary()
         self._cleanup, self._autograd = contextlib.ExitStack(), ModuleTracker()
         if group is None:
-            check_config(config)
+            check_config(config, backend_classes())
             self._backends = create_backends(config, device)
         else:
             self._runtime = self._cleanup.enter_context(TopKRuntime(config, group))

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.cache.layout import HEAD_SIZE, PAGE_TOKENS
+from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.errors import ArgumentError, UnavailableError
 from dsa_runtime.indexer.scorers.native import Scoring
 
@@ -37,7 +38,7 @@ class DeepGemmScorer:
         if queries.shape[1] < 32:
             raise ArgumentError(f"scorer='deep_gemm' takes 32 or 64 heads, got {queries.shape[1]}")
         library, columns = self._library, scratch.shape[1]
-        cache = pages.view(len(pages), PAGE_TOKENS, 1, HEAD_SIZE + 4)
+        cache = pages.view(len(pages), PAGE_TOKENS, 1, FP8_KEYS.head_size + 4)
         with torch.cuda.device(pages.device):
             for first in range(0, len(queries), _ROWS_A_LAUNCH):
                 rows = slice(first, first + _ROWS_A_LAUNCH)

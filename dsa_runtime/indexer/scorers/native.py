@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dsa_runtime.cache.layout import FP8, HEAD_SIZE, pages_for, split_pages
+from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.kernels.scoring.launcher import launch_scoring
 from dsa_runtime.settings.config import KernelConfig
@@ -74,10 +75,18 @@ def _score_on_cpu(request: Scoring, scores: Tensor) -> None:
         used = table[owner, : pages_for(int(lengths[own].max()))]
         first = 0
         for block in used.split(_BLOCK_PAGES):
-            keys, scales = split_pages(pages[block])
-            keys, scales = keys.reshape(-1, HEAD_SIZE).view(FP8).double(), scales.flatten()
+            keys, scales = FP8_KEYS.split(pages[block])
+            keys, scales = (
+                keys.reshape(-1, FP8_KEYS.head_size).view(FP8_KEYS.query_dtype).double(),
+                scales.flatten(),
+            )
             at_once = _BLOCK_PRODUCTS // (len(keys) * queries.shape[1])
             for rows in own[lengths[own] > first].split(at_once):
-                part = queries.view(torch.uint8)[rows].view(FP8), weights[rows], keys, scales
+                part = (
+                    queries.view(torch.uint8)[rows].view(FP8_KEYS.query_dtype),
+                    weights[rows],
+                    keys,
+                    scales,
+                )
                 scores[rows, first : first + len(keys)] = torch_scores(*part)
             first += len(keys)

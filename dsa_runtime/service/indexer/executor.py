@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsa_runtime.cache.layout import HEAD_COUNTS, HEAD_SIZE, pages_for
+from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.indexer.indexer import Indexer
@@ -101,11 +102,11 @@ class IndexerExecutor:
         floats = partial(torch.zeros, device=self._device)
         integers = partial(floats, dtype=torch.int32)
         out = integers(rows, config.graph_k)
-        for heads in HEAD_COUNTS:
+        for heads in FP8_KEYS.head_counts:
             inputs = {}
             if self._cache is not None:
-                inputs["keys"] = floats(rows, HEAD_SIZE)
-                inputs["queries"] = floats(rows, heads, HEAD_SIZE)
+                inputs["keys"] = floats(rows, FP8_KEYS.head_size)
+                inputs["queries"] = floats(rows, heads, FP8_KEYS.head_size)
                 inputs["weights"] = floats(rows, heads)
                 inputs["page_table"] = integers(rows, pages_for(config.graph_columns))
                 inputs["places"] = torch.from_numpy(self._no_places).to(self._device)

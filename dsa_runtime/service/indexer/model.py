@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from dsa_runtime.cache.layout import PAGE_TOKENS, pages_for
+from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.protocol.messages import InferRequest
 from dsa_runtime.protocol.refusal import ServiceError, quoted, too_large
 from dsa_runtime.service.abilities import Abilities
@@ -26,7 +26,7 @@ from dsa_runtime.service.indexer.step import (
 )
 from dsa_runtime.service.metrics import Metrics
 from dsa_runtime.service.model import Model, is_bulky
-from dsa_runtime.topk.request import MAX_COLUMNS
+from dsa_runtime.settings.limits import MAX_COLUMNS
 
 # Rows times context times heads in one launch: about a second on a core, less on a GPU. A longer
 # step is cut up, so that it neither passes the timeout nor keeps the others waiting.

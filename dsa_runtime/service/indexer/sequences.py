@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
-from dsa_runtime.cache.layout import PAGE_TOKENS, pages_for
+from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.protocol.refusal import ServiceError, quoted, too_large, unavailable
 from dsa_runtime.service.config import ServiceConfig
 

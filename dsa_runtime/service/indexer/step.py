@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dsa_runtime.cache.layout import HEAD_COUNTS, HEAD_SIZE
+from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError, quoted
 from dsa_runtime.protocol.tensors import BF16, FLOATS, Array, to_array, to_tensor
 from dsa_runtime.service.model import Model
-from dsa_runtime.topk.request import MAX_COLUMNS, MAX_K
+from dsa_runtime.settings.limits import MAX_COLUMNS, MAX_K
 
 SIGNATURE = Signature(
     name="indexer",
     inputs={
-        "keys": ("BF16", [-1, HEAD_SIZE]),
-        "queries": ("BF16", [-1, -1, HEAD_SIZE]),
+        "keys": ("BF16", [-1, FP8_KEYS.head_size]),
+        "queries": ("BF16", [-1, -1, FP8_KEYS.head_size]),
         "weights": ("FP32", [-1, -1]),
     },
     required=(),
@@ -35,7 +35,7 @@ _INFINITIES: dict[np.dtype[Any], list[tuple[type, int]]] = {
     BF16: [(np.int16, 0x7F80), (np.uint16, 0xFF80)],
 }
 _FP8 = np.dtype(np.uint8)
-_NO_KEYS = np.empty((0, HEAD_SIZE), np.float32)
+_NO_KEYS = np.empty((0, FP8_KEYS.head_size), np.float32)
 
 
 class Step(NamedTuple):
@@ -129,8 +129,10 @@ def _not_finite(name: str, values: torch.Tensor) -> ServiceError:
 
 def _read_shapes(inputs: dict[str, Array]) -> Tokens:
     keys = _floats(inputs.get("keys", _NO_KEYS), 2)
-    if keys.ndim != 2 or keys.shape[1] != HEAD_SIZE:
-        raise ServiceError(f"keys must have shape [tokens, {HEAD_SIZE}], got {list(keys.shape)}")
+    if keys.ndim != 2 or keys.shape[1] != FP8_KEYS.head_size:
+        raise ServiceError(
+            f"keys must have shape [tokens, {FP8_KEYS.head_size}], got {list(keys.shape)}"
+        )
     if ("queries" in inputs) != ("weights" in inputs):
         raise ServiceError("send both 'queries' and 'weights' to select, or neither to only append")
     if "queries" not in inputs:
@@ -138,10 +140,10 @@ def _read_shapes(inputs: dict[str, Array]) -> Tokens:
     queries = _floats(inputs["queries"], 3)
     if queries.ndim != 3 or queries.shape[::2] != keys.shape:
         raise ServiceError(
-            f"queries must have shape [{len(keys)}, heads, {HEAD_SIZE}], one row for each key, "
-            f"got {list(queries.shape)}"
+            f"queries must have shape [{len(keys)}, heads, {FP8_KEYS.head_size}], one row for "
+            f"each key, got {list(queries.shape)}"
         )
-    if queries.shape[1] not in HEAD_COUNTS:
+    if queries.shape[1] not in FP8_KEYS.head_counts:
         raise ServiceError(f"queries must have 16, 32 or 64 heads, got {queries.shape[1]}")
     if inputs["weights"].dtype == _FP8:
         raise ServiceError("weights cannot be UINT8, which stands for FP8; send FP32")

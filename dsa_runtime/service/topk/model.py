@@ -16,14 +16,11 @@ from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.dispatch.jobs import Answer, Job, Packed
 from dsa_runtime.service.model import BULKY_VALUES, Model, is_bulky, off_loop
+from dsa_runtime.settings.limits import MAX_COLUMNS, MAX_K, SCORE_DTYPES, TIE_BREAKS
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
-    MAX_COLUMNS,
-    MAX_K,
-    SCORE_DTYPES,
-    TIE_BREAKS,
     UNMAPPED,
-    Mapping,
+    IndexMap,
     Selection,
     check_host_values,
     check_selection,
@@ -177,7 +174,7 @@ def _plain_rows(inputs: dict[str, Array]) -> _Rows | None:
     return _Rows(scores, lengths, None) if plain else None
 
 
-def _any_rows(inputs: dict[str, Array], page_size: int) -> tuple[_Rows, Mapping]:
+def _any_rows(inputs: dict[str, Array], page_size: int) -> tuple[_Rows, IndexMap]:
     """Bring inputs into the form that `select_topk` takes, and make its checks of them."""
     indices = {
         name: whole_numbers(name, to_tensor(values))
@@ -191,7 +188,7 @@ def _any_rows(inputs: dict[str, Array], page_size: int) -> tuple[_Rows, Mapping]
             indices[name] = values.reshape(-1)
     scores, table = _read_scores(to_tensor(inputs["scores"])), indices.get("page_table")
     lengths, starts = indices.get("lengths"), indices.get("row_starts")
-    mapping = Mapping(table, page_size, indices.get("table_rows"), indices.get("offsets"))
+    mapping = IndexMap(table, page_size, indices.get("table_rows"), indices.get("offsets"))
     selection = Selection(scores, lengths, 1, starts, mapping=mapping)
     check_selection(selection)
     if table is not None and table.numel() == 0 and max(table.shape) > len(scores):

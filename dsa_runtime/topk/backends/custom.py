@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from dsa_runtime.arguments import INDEX_DTYPES
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.topk.base import Backend, Capabilities
-from dsa_runtime.topk.library import LibraryBackend, Windows
-from dsa_runtime.topk.request import INDEX_DTYPES, MAX_K, SCORE_DTYPES, TIE_BREAKS
+from dsa_runtime.settings.capabilities import Capabilities
+from dsa_runtime.settings.limits import MAX_K, SCORE_DTYPES, TIE_BREAKS
+from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.library import LibraryBackend, LibraryCall
 
 SelectFunction = Callable[..., Tensor]
 
@@ -36,7 +38,7 @@ def backend_around(label: str, select: SelectFunction, declared: Capabilities) -
         name = label
         capabilities = declared
 
-        def positions(self, windows: Windows) -> Tensor:
+        def positions(self, windows: LibraryCall) -> Tensor:
             scores, lengths, k, _, tie_break = windows
             options = {"tie_break": tie_break} if declared.tie_breaks else {}
             found = select(scores, lengths, k, windows.starts_or_zeros(), **options)

@@ -8,12 +8,19 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.config import RuntimeConfig
+from dsa_runtime.settings.limits import TIE_BREAKS
 from dsa_runtime.settings.spelling import not_among
-from dsa_runtime.topk.base import Capabilities
-from dsa_runtime.topk.library import LibraryBackend, Windows, as_int32, table_owners, token_table
+from dsa_runtime.topk.library import (
+    LibraryBackend,
+    LibraryCall,
+    as_int32,
+    table_owners,
+    token_table,
+)
 from dsa_runtime.topk.optional import import_optional
-from dsa_runtime.topk.request import TIE_BREAKS, Mapping
+from dsa_runtime.topk.request import IndexMap
 
 _TIE_BREAK_CODES = {None: 0, "small": 1, "large": 2}
 
@@ -51,11 +58,11 @@ class FlashInferBackend(LibraryBackend):
     def load(cls) -> None:
         _import()
 
-    def positions(self, windows: Windows) -> Tensor:
+    def positions(self, windows: LibraryCall) -> Tensor:
         # Plain `top_k` knows no windows; offsets of zero give positions.
         return self._ragged(windows, torch.zeros_like(windows.lengths))
 
-    def mapped(self, windows: Windows, mapping: Mapping) -> Tensor | None:
+    def mapped(self, windows: LibraryCall, mapping: IndexMap) -> Tensor | None:
         table, page_size, _, offsets = mapping
         if offsets is not None:
             return self._ragged(windows, as_int32(offsets))
@@ -80,14 +87,14 @@ class FlashInferBackend(LibraryBackend):
         )
         return indices
 
-    def _ragged(self, windows: Windows, offsets: Tensor) -> Tensor:
+    def _ragged(self, windows: LibraryCall, offsets: Tensor) -> Tensor:
         scores, options = windows.scores.contiguous(), self._options(windows)
         indices: Tensor = self._library.top_k_ragged_transform(
             scores, offsets, windows.lengths, windows.k, **options
         )
         return indices
 
-    def _options(self, windows: Windows) -> dict[str, Any]:
+    def _options(self, windows: LibraryCall) -> dict[str, Any]:
         return {
             "deterministic": self.config.flashinfer_deterministic,
             "tie_break": _TIE_BREAK_CODES[windows.tie_break or self.config.flashinfer_tie_break],

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from dsa_runtime.jit.cupy_import import import_cupy
 from dsa_runtime.kernels.topk.launcher import TopkLauncher
+from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.config import RuntimeConfig
-from dsa_runtime.topk.base import Backend, Capabilities
+from dsa_runtime.settings.limits import TIE_BREAKS
+from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.cpu import select_positions
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import TIE_BREAKS, Selection
+from dsa_runtime.topk.request import Selection
 
 
 class NativeBackend(Backend):

@@ -9,11 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.config import RuntimeConfig
-from dsa_runtime.topk.base import Capabilities
-from dsa_runtime.topk.library import LibraryBackend, Windows, as_int32, table_owners, token_table
+from dsa_runtime.topk.library import (
+    LibraryBackend,
+    LibraryCall,
+    as_int32,
+    table_owners,
+    token_table,
+)
 from dsa_runtime.topk.optional import import_optional
-from dsa_runtime.topk.request import Mapping
+from dsa_runtime.topk.request import IndexMap
 
 
 def _import() -> Any:
@@ -35,12 +41,12 @@ class SglKernelBackend(LibraryBackend):
     def load(cls) -> None:
         _import()
 
-    def positions(self, windows: Windows) -> Tensor:
+    def positions(self, windows: LibraryCall) -> Tensor:
         scores, lengths, k, starts, _ = windows
         positions: Tensor = self._library.fast_topk_v2(scores, lengths, k, starts)
         return positions
 
-    def mapped(self, windows: Windows, mapping: Mapping) -> Tensor | None:
+    def mapped(self, windows: LibraryCall, mapping: IndexMap) -> Tensor | None:
         scores, lengths, k, starts, _ = windows
         table, page_size, _, offsets = mapping
         rows, cols = scores.shape

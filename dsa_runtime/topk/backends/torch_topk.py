@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.topk.base import Capabilities
-from dsa_runtime.topk.library import LibraryBackend, Windows
+from dsa_runtime.settings.capabilities import Capabilities
+from dsa_runtime.topk.library import LibraryBackend, LibraryCall
 
 
 class TorchBackend(LibraryBackend):
     name = "torch"
     capabilities = Capabilities(exact=True, repeats=True)
 
-    def positions(self, windows: Windows) -> Tensor:
+    def positions(self, windows: LibraryCall) -> Tensor:
         scores, lengths, k = windows.scores, windows.lengths, windows.k
         inside = windows.between(0, lengths)
         values, columns = scores.masked_fill(~inside, -torch.inf).topk(min(k, scores.shape[1]))

@@ -15,8 +15,8 @@ from dsa_launch.check.report import FAIL, SKIP, Outcome
 from dsa_launch.check.trial import Mismatch, Trial
 from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.spelling import canonical
-from dsa_runtime.topk.base import Capabilities
 from dsa_runtime.topk.registry import backend_class, backend_names, create_backends
 
 

@@ -1,0 +1,36 @@
+"""The sizes of a key cache's pages, as the kernels are compiled for them (pages.cuh)."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class PageLayout:
+    """A page holds all of its keys' values, and then all of their scales."""
+
+    head_size: int
+    """Values in a key."""
+    page_tokens: int
+    key_bytes: int
+    """Of one key's values."""
+    scale_bytes: int
+    """Of one key's scales."""
+
+    @property
+    def scales_start(self) -> int:
+        return self.page_tokens * self.key_bytes
+
+    @property
+    def token_bytes(self) -> int:
+        return self.key_bytes + self.scale_bytes
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_tokens * self.token_bytes
+
+    def defines(self) -> dict[str, int]:
+        return {
+            "DSA_HEAD_SIZE": self.head_size,
+            "DSA_PAGE_TOKENS": self.page_tokens,
+            "DSA_SCALES_START": self.scales_start,
+            "DSA_PAGE_BYTES": self.page_bytes,
+        }
