@@ -1,8 +1,6 @@
 """`Broadcaster`: one group's collectives, over the right transport, with a watchdog."""
 
 import contextlib
-import json
-import math
 from types import TracebackType
 from typing import Any
 
@@ -10,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.cuda import current_device, is_current_stream_capturing
 
-from dsa_comm.bootstrap.control import Control
+from dsa_comm.bootstrap.control import Control, encode
 from dsa_comm.bootstrap.members import members_of
 from dsa_comm.devices import resolve_device
 from dsa_comm.errors import CommError, PeerError, SetupError
 from dsa_comm.health.watchdog import Watchdog
+from dsa_comm.numbers import as_int, positive_seconds
 from dsa_comm.transports.registry import AUTO, transport_class
 from dsa_comm.transports.routes import Routes
 from dsa_comm.waiting import await_stream
@@ -44,8 +43,7 @@ class Broadcaster:
     ) -> None:
         if transport != AUTO:
             transport_class(transport)  # refuses an unknown name, in a group of one too
-        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-            raise SetupError(f"timeout must be a positive number of seconds, got {timeout!r}")
+        timeout = positive_seconds("timeout", timeout)
         members = members_of(group)
         self.ranks = members.ranks
         self.size = members.size
@@ -88,14 +86,15 @@ class Broadcaster:
         """Overwrite `tensor`, of any dtype and strides, with that of group-local rank `src`."""
         if not isinstance(tensor, Tensor):
             raise SetupError(f"tensor must be a tensor, got {type(tensor).__name__}")
-        if not 0 <= src < self.size:
-            raise SetupError(f"src is a rank within the group, 0 to {self.size - 1}, got {src}")
+        source = src if type(src) is int else as_int(src)  # spares the usual case a call
+        if source is None or not 0 <= source < self.size:
+            raise SetupError(f"src is a rank within the group, 0 to {self.size - 1}, got {src!r}")
         if self.size == 1 or not tensor.numel():
             return tensor
         packed = tensor.contiguous()
         data = packed if packed.dtype is torch.int32 else _bytes(packed)
-        self._collective("broadcast", data, src)
-        if packed is not tensor and self.rank_in_group != src:
+        self._collective("broadcast", data, source)
+        if packed is not tensor and self.rank_in_group != source:
             tensor.copy_(packed)
         return tensor
 
@@ -113,7 +112,7 @@ class Broadcaster:
     def exchange(self, message: Any) -> list[Any]:
         """Give a JSON value and get every rank's, in group order. Blocks the host."""
         try:  # before the call is counted, or the others would seem to be behind
-            json.dumps(message)
+            encode(message)
         except (TypeError, ValueError) as error:
             raise SetupError(f"message must be a JSON value: {error}") from error
         if self.size == 1:

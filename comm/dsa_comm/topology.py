@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from dsa_comm.errors import SetupError
+from dsa_comm.numbers import index_below, positive_int
 
 _V = TypeVar("_V", bound=Hashable)
 
@@ -23,9 +24,7 @@ class Topology:
 
     def __post_init__(self) -> None:
         for name in ("tp", "dp", "world_size"):
-            value = getattr(self, name)
-            if type(value) is not int or value < 1:
-                raise SetupError(f"{name} must be an int of at least 1, got {value!r}")
+            object.__setattr__(self, name, positive_int(name, getattr(self, name)))
         tp, dp = self.tp, self.dp
         fitting = sorted({tp, tp * dp} if tp % dp == 0 else {tp * dp})
         if self.world_size not in fitting:
@@ -48,15 +47,11 @@ class Topology:
 
     def group_of(self, rank: int) -> int:
         """The index of the group that holds a global rank."""
-        if not 0 <= rank < self.world_size:
-            raise SetupError(f"rank must be from 0 to {self.world_size - 1}, got {rank}")
-        return rank // self.group_size
+        return index_below("rank", rank, self.world_size) // self.group_size
 
     def leader_of(self, group_index: int) -> int:
         """The global rank that leads a group."""
-        if not 0 <= group_index < self.dp:
-            raise SetupError(f"group must be from 0 to {self.dp - 1}, got {group_index}")
-        return group_index * self.group_size
+        return index_below("group", group_index, self.dp) * self.group_size
 
     def describe(self) -> str:
         """The groups as `[0,1] [2,3]` or `[0..3] [4..7]`."""

@@ -41,6 +41,15 @@ def store_of(process_group: Any) -> Any:
     return dist.distributed_c10d._get_process_group_store(process_group)
 
 
+def timeout_of(process_group: Any, device: torch.device) -> float:
+    """The seconds that a group allows a collective on `device`. torch has only setters in public.
+
+    For a backend that keeps no timeout where torch's own do, this is torch's default.
+    """
+    options = getattr(_backend_of(process_group, device), "options", None)
+    return getattr(options, "_timeout", dist.constants.default_pg_timeout).total_seconds()
+
+
 def nccl_options(timeout: timedelta) -> Any:
     """Options for a NCCL group. Their timeout has no public name."""
     options: Any = dist.ProcessGroupNCCL.Options()
@@ -54,9 +63,12 @@ def gloo_options_beside_default_group(timeout: timedelta) -> Any:
     Every such thread wakes 100 times a second, which is most of what an idle rank costs, and the
     public constructor starts one for each group.
     """
-    world: Any = dist.group.WORLD
-    gloo = world._get_backend(torch.device("cpu"))
-    theirs = getattr(gloo, "wrapped_pg", gloo).options  # TORCH_DISTRIBUTED_DEBUG wraps it
+    theirs = _backend_of(dist.group.WORLD, torch.device("cpu")).options
     options = type(theirs)()
     options._devices, options._threads, options._timeout = theirs._devices, theirs._threads, timeout
     return options
+
+
+def _backend_of(process_group: Any, device: torch.device) -> Any:
+    backend = process_group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG wraps it

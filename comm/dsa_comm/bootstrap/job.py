@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.rendezvous import rendezvous
 
-from dsa_comm.bootstrap.members import Members, prefixed, startup_seconds
+from dsa_comm.bootstrap.members import Members, startup_seconds
+from dsa_comm.bootstrap.notices import blocking_wait
+from dsa_comm.bootstrap.store import check_torchrun_lives, open_store, prefixed
 from dsa_comm.errors import CommError, SetupError
 from dsa_comm.topology import Topology
 from dsa_comm.torch_private import store_of
@@ -69,7 +70,7 @@ def nccl_errors_left_to_us() -> Iterator[None]:
 
 
 class Job:
-    """This process's hold on torch.distributed, which it starts on gloo if nobody has.
+    """The torchrun job that this process is in. It starts torch.distributed if nobody has.
 
     What we started is shut down when the last `Job` closes; anything else is left alone.
     """
@@ -112,16 +113,33 @@ class Job:
 
 
 def _start_default_group(timeout: float) -> None:
-    patience = timedelta(seconds=startup_seconds(timeout))
-    store: Any
+    seconds = startup_seconds(timeout)
     try:
-        store, rank, size = next(rendezvous("env://", timeout=patience))
-        # torchrun's store outlives a restart, and gloo would dial the addresses left in it.
-        store = prefixed(f"attempt-{_number('TORCHELASTIC_RESTART_COUNT') or 0}", store)
-        store = Members(tuple(range(size)), rank, store).fresh_store("world")
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if not 0 <= rank < size:
+            raise ValueError(f"RANK must be from 0 to WORLD_SIZE - 1 = {size - 1}, got {rank}")
+        world = Members(tuple(range(size)), rank, _job_store(rank, seconds))
+        store, patience = world.fresh_store("world", timeout), timedelta(seconds=seconds)
+        with world.connecting("gloo"):
+            dist.init_process_group("gloo", None, patience, size, rank, store)
     except (RuntimeError, ValueError) as error:
         raise CommError(f"could not join the job that the environment names: {error}") from error
+
+
+def _job_store(rank: int, seconds: float) -> Any:
+    """The store that `env://` names. torch's own rank 0 would wait for the rest in silence."""
+    host, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT")
+    if not host or port is None or port >= 2**16:
+        raise ValueError(
+            f"MASTER_ADDR and MASTER_PORT must be a host and a port, got {host!r} and {port}"
+        )
+    torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if torchruns:
+        check_torchrun_lives(host, port)
+    owner = "torchrun" if torchruns else "rank 0"
+    with blocking_wait(f"rank {rank}", f"{owner} to answer at {host}:{port}"):
+        libuv = os.environ.get("USE_LIBUV", "1") == "1"
+        return open_store(host, port, seconds, serve=rank == 0 and not torchruns, libuv=libuv)
 
 
 def _number(name: str) -> int | None:

@@ -1,5 +1,6 @@
-"""A group's ranks and what they already share, whoever formed it."""
+"""The ranks of a group and the store on which they meet, for our own group or an engine's."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -7,7 +8,11 @@ from typing import Any
 import torch.distributed as dist
 
 from dsa_comm import torch_private
+from dsa_comm.bootstrap.notices import blocking_wait
+from dsa_comm.bootstrap.roll_call import call_roll
+from dsa_comm.bootstrap.store import prefixed
 from dsa_comm.errors import CommError, SetupError
+from dsa_comm.topology import name_ranks
 
 # Ranks reach start-up at very different times, so a short call timeout does not apply to it.
 _LEAST_STARTUP_SECONDS = 120.0
@@ -15,11 +20,6 @@ _LEAST_STARTUP_SECONDS = 120.0
 
 def startup_seconds(timeout: float) -> float:
     return max(timeout, _LEAST_STARTUP_SECONDS)
-
-
-def prefixed(prefix: str, store: Any) -> Any:
-    """The part of `store` whose keys begin with `prefix`."""
-    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]  # documented, not exported
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,10 @@ class Members:
     @property
     def on_nccl(self) -> bool:
         """Whether torch carries this group's CUDA tensors over NCCL, as in a group that we make."""
-        return self.process_group is None or self.backend_for("cuda") == "nccl"
+        if self.process_group is None:
+            return True
+        # torch has several NCCL backends: nccl, nccl2, nccl-lazy and nccl-legacy.
+        return (self.backend_for("cuda") or "").startswith("nccl")
 
     def backend_for(self, device_type: str) -> str | None:
         """The name of the backend that `process_group` has for a kind of device, if any."""
@@ -52,23 +55,41 @@ class Members:
         pairs = (pair.split(":") for pair in dist.get_backend_config(self.process_group).split(","))
         return dict(pairs).get(device_type)
 
-    def fresh_store(self, purpose: str) -> Any:
-        """A corner of the store that no earlier group, or earlier life of this job, wrote to."""
-        generation = self.store.add(f"dsa_comm/{purpose}/opened/{self.index}", 1)
-        return prefixed(f"dsa_comm/{purpose}/{generation}", self.store)
+    def fresh_store(self, purpose: str, timeout: float) -> Any:
+        """Wait for every rank, then return a part of the store that nobody has written to."""
+        store = prefixed(f"dsa_comm/{purpose}", self.store)
+        try:
+            name = call_roll(store, self.ranks, self.index, startup_seconds(timeout))
+        except CommError:
+            raise
+        except RuntimeError as error:
+            raise CommError(
+                f"the job's store failed, as when its torchrun or rank 0 has ended: {error}"
+            ) from error
+        return prefixed(f"{name}/group", store)
+
+    def connecting(self, over: str) -> AbstractContextManager[None]:
+        """Wraps a wait for connections between the ranks, to log it if it takes long."""
+        me = self.ranks[self.index]
+        others = name_ranks([rank for rank in self.ranks if rank != me])
+        return blocking_wait(f"rank {me}", f"its {over} connections to {others}")
 
     def open_gloo(self, purpose: str, timeout: float) -> Any:
         """A private gloo group. Unlike `new_group`, it needs no rank outside `ranks`."""
+        return self.connect_gloo(self.fresh_store(purpose, timeout), timeout)
+
+    def connect_gloo(self, fresh_store: Any, timeout: float) -> Any:
         patience = timedelta(seconds=startup_seconds(timeout))
         try:
             options: Any = patience
             if self.default_is_ours:
                 options = torch_private.gloo_options_beside_default_group(patience)
-            return dist.ProcessGroupGloo(self.fresh_store(purpose), self.index, self.size, options)
+            with self.connecting("gloo"):
+                return dist.ProcessGroupGloo(fresh_store, self.index, self.size, options)
         except RuntimeError as error:
             raise CommError(
-                f"ranks {list(self.ranks)} could not connect over gloo: {error}. Every one of them "
-                "must take part in start-up; GLOO_SOCKET_IFNAME picks the network interface"
+                f"ranks {list(self.ranks)} could not connect over gloo: {error}. "
+                "GLOO_SOCKET_IFNAME picks the network interface"
             ) from error
 
 

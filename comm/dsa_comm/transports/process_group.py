@@ -100,6 +100,6 @@ def _open_nccl(setup: GroupSetup) -> Any:
     # Twice as long as we wait ourselves, so that our timeout and its message come first.
     options = nccl_options(timedelta(seconds=2 * startup_seconds(setup.timeout)))
     options.global_ranks_in_group = list(members.ranks)
-    store = members.fresh_store("nccl")
+    store = members.fresh_store("nccl", setup.timeout)
     with nccl_errors_left_to_us():
         return dist.ProcessGroupNCCL(store, members.index, members.size, options)

@@ -1,4 +1,4 @@
-"""A group's transports from start to end: agreed, opened, warmed, and aborted or freed."""
+"""Opens the transports that a group's ranks agree on, tries them, and aborts or frees them."""
 
 import logging
 import threading
@@ -63,8 +63,11 @@ class Routes:
     def for_capture(self) -> Transport:
         """The transport for the capture that the current stream is making."""
         if not self.captured.can_capture:
+            what, remedy = f"transport {self.captured.name!r}", "use 'auto'"
+            if self.captured is self._gloo:
+                what, remedy = "a gloo group", "pass a NCCL group"
             raise SetupError(
-                "a gloo group cannot be captured in a CUDA graph; pass a NCCL group, "
+                f"{what} cannot be captured in a CUDA graph; {remedy}, "
                 "or keep this call outside the capture"
             )
         self._graphs.note_capture(torch.cuda.current_stream(self._device).cuda_stream)
@@ -106,7 +109,8 @@ class Routes:
             return transport
 
         try:
-            return call_within(self._patience, "connecting", partial(self._on_device, start))
+            with self._members.connecting(name):
+                return call_within(self._patience, "connecting", partial(self._on_device, start))
         except RuntimeError as error:
             raise CommError(f"the {name} transport did not start: {error}") from error
 

@@ -1,10 +1,11 @@
-"""What a check covers."""
+"""`Plan`: the backends, sync modes, transports and batch that a check covers, and its flags."""
 
 import argparse
 from dataclasses import dataclass
 from typing import Any
 
 from dsa_comm import SetupError, Topology
+from dsa_comm.numbers import positive_int, positive_seconds
 from dsa_comm.transports.registry import transport_class, transport_names
 
 CONTEXT_PARALLEL = "context-parallel"
@@ -18,7 +19,7 @@ def transports_to_check() -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Plan:
-    """An empty tuple means all that are usable here; one that is named must be usable.
+    """What to check. An empty tuple means all that are usable here; a named one must be usable.
 
     The default batch leaves some ranks a row short under `sharded`, for any group size below 13.
     """
@@ -37,8 +38,7 @@ class Plan:
             if unknown := [value for value in getattr(self, name) if value not in known]:
                 raise SetupError(f"{name} must be among {', '.join(known)}, got {unknown[0]!r}")
         for name in ("rows", "cols", "k", "repeats"):
-            if type(value := getattr(self, name)) is not int or value < 1:
-                raise SetupError(f"{name} must be an int of at least 1, got {value!r}")
+            object.__setattr__(self, name, positive_int(name, getattr(self, name)))
         if self.cols <= self.k:
             raise SetupError(
                 f"cols={self.cols} must be above k={self.k}, or every position is selected "
@@ -71,8 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def plan_of(arguments: argparse.Namespace) -> Plan:
-    if not 0 < arguments.timeout < float("inf"):
-        raise SetupError(f"--timeout must be a positive number of seconds, got {arguments.timeout}")
+    positive_seconds("--timeout", arguments.timeout)
     named = (arguments.backend, arguments.sync, arguments.transport)
     backends, syncs, transports = (tuple(dict.fromkeys(values)) for values in named)
     sizes = arguments.rows, arguments.cols, arguments.topk, arguments.repeats
