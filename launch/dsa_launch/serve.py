@@ -31,10 +31,11 @@ def main(argv: list[str]) -> int:
         program = ["-m", "dsa_runtime.serve", "--tp", str(split.tp), "--dp", str(split.dp)]
         if arguments.max_restarts:
             program = ["--max-restarts", str(arguments.max_restarts), *program]
-        command = torchrun.nodes_of(arguments).command(split.world_size, program + server_flags)
+        launch = torchrun.nodes_of(arguments).launch(split.world_size, program + server_flags)
     except SetupError as error:
         parser.error(str(error))
-    print(shlex.join(command), file=sys.stdout if arguments.dry_run else sys.stderr, flush=True)
+    line = shlex.join(launch.torchrun)
+    print(line, file=sys.stdout if arguments.dry_run else sys.stderr, flush=True)
     if arguments.dry_run:
         return 0
-    return supervise(command, _GRACE_SECONDS).status
+    return supervise(launch, _GRACE_SECONDS).status

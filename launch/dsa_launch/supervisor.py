@@ -1,7 +1,6 @@
 """Runs torchrun so that no rank outlives the job, whoever is stopped or killed first."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
@@ -12,10 +11,13 @@ from typing import IO, NamedTuple
 
 import psutil
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
+from dsa_launch.parent import adopt_orphans, end_with_parent
+from dsa_launch.torchrun import Launch
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.1
+# Short enough that a rank which torchrun starts during a stop is killed before it imports anything.
+_STOPPING_POLL_SECONDS = 0.01
 
 
 class Ending(NamedTuple):
@@ -25,55 +27,81 @@ class Ending(NamedTuple):
     """The signal that asked us to stop, if any."""
 
 
-def supervise(command: Sequence[str], grace: float, stdout: IO[str] | None = None) -> Ending:
-    """Run `command` to its end, and then kill whatever it left. For a process of its own.
+def supervise(launch: Launch, grace: float, stdout: IO[str] | None = None) -> Ending:
+    """Run torchrun to its end, and then kill whatever it left. For a process of its own.
 
     The first SIGINT, SIGTERM or SIGHUP asks the ranks to stop; a second one, or `grace` seconds,
     kills them. torchrun puts each rank in a session of its own and would orphan them if it were
     killed, so this process adopts them. If this process is killed, torchrun gets SIGTERM.
     """
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    launcher = os.getpid()
-
-    def follow_launcher() -> None:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-        if os.getppid() != launcher:
-            os._exit(1)
-
-    environment = {"OMP_NUM_THREADS": "1", **os.environ}  # torchrun's default, without its warning
+    adopt_orphans()
     with _stop_signals() as received:
-        job = subprocess.Popen(
-            command,
-            stdout=stdout,
-            env=environment,
-            start_new_session=True,
-            preexec_fn=follow_launcher,
-        )
+        job = _start(launch.torchrun, stdout)
         seen: set[psutil.Process] = set()  # for systems where orphans cannot be adopted
+        restarted = False
         try:
+            lookout = launch.until_ranks_start and _start(launch.until_ranks_start, stdout)
             while not received and job.poll() is None:
                 time.sleep(_POLL_SECONDS)
+                if lookout and lookout.poll() is None and _ranks_of(job):
+                    lookout.kill()
                 if sys.platform != "linux":
                     seen.update(psutil.Process().children(recursive=True))
             if job.poll() is None:
-                _ask_to_stop(job)
-                deadline = time.monotonic() + grace
-                while job.poll() is None and len(received) < 2 and time.monotonic() < deadline:
-                    time.sleep(_POLL_SECONDS)
+                restarted = _stop(job, grace, received)
         finally:
             job.kill()
             status = job.wait()
             _kill_leftovers(seen)
+    if restarted:
+        status = -received[0]
     return Ending(status if status >= 0 else 128 - status, received[0] if received else None)
 
 
-def _ask_to_stop(job: "subprocess.Popen[bytes]") -> None:
-    """Signal the ranks themselves: torchrun takes any signal of its own for a failure."""
+def _start(command: Sequence[str], stdout: IO[str] | None) -> "subprocess.Popen[bytes]":
+    launcher = os.getpid()
+
+    def follow_launcher() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # our handler would swallow it until the exec
+        end_with_parent()
+        if os.getppid() != launcher:
+            os._exit(1)
+
+    environment = {"OMP_NUM_THREADS": "1", **os.environ}  # torchrun's default, without its warning
+    return subprocess.Popen(
+        command, stdout=stdout, env=environment, start_new_session=True, preexec_fn=follow_launcher
+    )
+
+
+def _ranks_of(job: "subprocess.Popen[bytes]") -> set[psutil.Process]:
+    """torchrun's children that lead a session. Others are programs that an import runs."""
+    ranks = set()
     with contextlib.suppress(psutil.NoSuchProcess):
-        torchrun = psutil.Process(job.pid)
-        for process in torchrun.children() or [torchrun]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.terminate()
+        for child in psutil.Process(job.pid).children():
+            with contextlib.suppress(ProcessLookupError):
+                if os.getsid(child.pid) == child.pid:
+                    ranks.add(child)
+    return ranks
+
+
+def _stop(job: "subprocess.Popen[bytes]", grace: float, received: list[int]) -> bool:
+    """Ask the job to stop and wait for it. Returns True, early, if torchrun starts another rank.
+
+    The ranks are signalled, not torchrun, which would report a clean stop as a failure. But a rank
+    that is still starting, or that fails as it stops, does fail, and torchrun may restart it.
+    """
+    asked = _ranks_of(job)
+    for rank in asked:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            rank.terminate()
+    if not asked:
+        job.terminate()
+    deadline = time.monotonic() + grace
+    while job.poll() is None and len(received) < 2 and time.monotonic() < deadline:
+        if _ranks_of(job) - asked:
+            return True
+        time.sleep(_STOPPING_POLL_SECONDS)
+    return False
 
 
 def _kill_leftovers(seen: set[psutil.Process]) -> None:
@@ -101,8 +129,3 @@ def _stop_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)

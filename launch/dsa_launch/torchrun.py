@@ -17,6 +17,14 @@ class Address(NamedTuple):
     port: int
 
 
+class Launch(NamedTuple):
+    """The commands that start one node's part of a job."""
+
+    torchrun: list[str]
+    until_ranks_start: list[str] | None
+    """With several nodes: the program that says which of them have not joined."""
+
+
 @dataclass(frozen=True)
 class Nodes:
     """The machines of a job, and which of them this is."""
@@ -39,22 +47,26 @@ class Nodes:
                 "every node can reach"
             )
 
-    def command(self, world_size: int, program: Sequence[str], job: int = 0) -> list[str]:
-        """The line that starts this node's share of `world_size` ranks.
+    def launch(self, world_size: int, program: Sequence[str], job: int = 0) -> Launch:
+        """What starts this node's share of `world_size` ranks.
 
         Each `job` of a series takes the next port, so that a quick node cannot join the last one.
         """
         if world_size % self.count:
             raise SetupError(f"{world_size} ranks cannot be shared equally by {self.count} nodes")
-        placement = ["--standalone"]
+        placement, lookout = ["--standalone"], None
         if self.rendezvous is not None:
             host, port = self.rendezvous
             if port + job > _LAST_PORT:
                 raise SetupError(f"job {job + 1} would meet on port {port + job}; use a lower port")
             placement = ["--nnodes", str(self.count), "--node-rank", str(self.rank)]
             placement += ["--master-addr", host, "--master-port", str(port + job)]
+            if self.count > 1:
+                lookout = [sys.executable, "-m", "dsa_launch.absent_nodes", host]
+                lookout += map(str, (port + job, self.count, self.rank))
         per_node = ["--nproc-per-node", str(world_size // self.count)]
-        return [sys.executable, "-m", "torch.distributed.run", *placement, *per_node, *program]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", *placement, *per_node, *program]
+        return Launch(torchrun, lookout)
 
 
 def topology_for(tp: int, dp: int, replicas: bool) -> Topology:

@@ -25,15 +25,15 @@ def main(argv: list[str]) -> int:
     except SetupError as error:
         parser.error(str(error))
     if arguments.dry_run:
-        print("\n".join(shlex.join(command) for _, command in jobs))
+        print("\n".join(shlex.join(launch.torchrun) for _, launch in jobs))
         return 0
     to_file = arguments.json not in (None, "-")
     if to_file and (Path(arguments.json).is_dir() or not Path(arguments.json).parent.is_dir()):
         parser.error(f"--json must name a file in a folder that exists, got {arguments.json!r}")
     report, stopped_by = Report(), None
-    for number, (label, command) in enumerate(jobs, 1):
+    for number, (label, launch) in enumerate(jobs, 1):
         print(f"job {number} of {len(jobs)}: starting {label}", file=sys.stderr, flush=True)
-        if stopped_by := _run(label, command, report):
+        if stopped_by := _run(label, launch, report):
             break
     print(report.table(), file=sys.stderr if arguments.json == "-" else sys.stdout, flush=True)
     document = json.dumps(report.as_json(), indent=2)
@@ -92,8 +92,8 @@ def _splits(arguments: argparse.Namespace) -> list[Topology]:
     return [torchrun.topology_for(tp, dp, arguments.replicas) for tp, dp in dict.fromkeys(sizes)]
 
 
-def _jobs(arguments: argparse.Namespace) -> list[tuple[str, list[str]]]:
-    """Each job's label and command. Splits with the same number of ranks share a job."""
+def _jobs(arguments: argparse.Namespace) -> list[tuple[str, torchrun.Launch]]:
+    """Each job's label and commands. Splits with the same number of ranks share a job."""
     nodes = torchrun.nodes_of(arguments)
     by_size: dict[int, list[Topology]] = {}
     for split in _splits(arguments):
@@ -104,16 +104,17 @@ def _jobs(arguments: argparse.Namespace) -> list[tuple[str, list[str]]]:
         program += ["--split", *(f"{split.tp},{split.dp}" for split in splits)]
         program += ["--writer", str(nodes.rank * size // nodes.count)]
         label = ", ".join(map(plans.split_label, splits))
-        jobs.append((label, nodes.command(size, program, number)))
+        jobs.append((label, nodes.launch(size, program, number)))
     return jobs
 
 
-def _run(label: str, command: list[str], report: Report) -> int | None:
+def _run(label: str, launch: torchrun.Launch, report: Report) -> int | None:
     """Add a job's outcomes to `report`, and return the signal that stopped it, if one did."""
     with tempfile.TemporaryDirectory(prefix="dsa-check-") as folder:
         outcomes = Path(folder, "outcomes.jsonl")
         outcomes.touch()
-        ending = supervise([*command, "--outcomes", str(outcomes)], _GRACE_SECONDS, sys.stderr)
+        command = [*launch.torchrun, "--outcomes", str(outcomes)]
+        ending = supervise(launch._replace(torchrun=command), _GRACE_SECONDS, sys.stderr)
         lines = outcomes.read_text(encoding="utf-8").split("\n")[:-1]  # whole lines only
     for record in map(json.loads, lines):
         if "outcome" in record:

@@ -3,11 +3,14 @@
 import argparse
 import importlib
 import json
+import os
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from dsa_comm import Topology
 from dsa_comm.bootstrap.control import Control
@@ -16,10 +19,21 @@ from dsa_comm.bootstrap.members import startup_seconds
 from dsa_launch.check import plan as plans
 from dsa_launch.check.harness import Harness
 from dsa_launch.check.report import Outcome, progress_line, worst
+from dsa_launch.parent import end_with_parent
 from dsa_runtime import RuntimeConfig
 
 
+def _end_with_torchrun() -> None:
+    """If torchrun died during our imports, the parent is one whose command does not name us."""
+    end_with_parent()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        parent = psutil.Process().parent()
+        if parent is None or __spec__.name not in parent.cmdline():
+            sys.exit("the torchrun that started this rank has ended")
+
+
 def main(argv: list[str]) -> None:
+    _end_with_torchrun()
     parser = argparse.ArgumentParser(allow_abbrev=False)
     plans.add_arguments(parser)
     parser.add_argument("--split", nargs="+", required=True, metavar="TP,DP")
