@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_comm import Broadcaster
+from dsa_comm.torch_private import timeout_of
 from dsa_runtime.adapters.attaching import cannot_attach, check_replaceable, engine_version, find
 from dsa_runtime.adapters.sglang.topk import DSATopKBackend
 from dsa_runtime.errors import ConfigError
@@ -34,7 +35,11 @@ def register() -> None:
 
 
 class _Hooks:
-    """SGLang still decides whether to map and to broadcast, since its attention must agree."""
+    """Our replacements for SGLang's functions.
+
+    SGLang's settings still decide whether indices are mapped to cache slots and whether they are
+    broadcast, because its attention reads the same settings.
+    """
 
     def __init__(self) -> None:
         self.settings = find("sglang.srt.environ:envs")
@@ -59,7 +64,9 @@ class _Hooks:
             return
         broadcaster = self._broadcasters.get(group.device_group)
         if broadcaster is None:
-            broadcaster = Broadcaster(group, topk_indices.device, timeout=self._plain.timeout)
+            # A rank may compile DeepGEMM for many minutes, so allow what SGLang's group allows.
+            timeout = timeout_of(group.device_group, topk_indices.device)
+            broadcaster = Broadcaster(group, topk_indices.device, timeout=timeout)
             self._broadcasters[group.device_group] = broadcaster
             atexit.register(broadcaster.close)
             _log.info("dsa-runtime broadcasts over %s", broadcaster.describe())
