@@ -4,14 +4,20 @@ VENV ?= .venv
 TP ?= 4
 DP ?= 2
 WORKERS ?= 2
+OLDEST_PYTHON ?= python3.10
+OLDEST_VENV ?= .venv-oldest
 
 COMMA := ,
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+# Never --quiet: torch takes minutes to install, and pip's lines are the only sign of life.
+PIP := $(BIN)/python -m pip install
 # The major version of torch's CUDA; empty for a CPU build.
 CUDA = $(shell $(BIN)/python -W ignore -c "import torch; print((torch.version.cuda or '')[:2])")
 
-.PHONY: serve test lint bench
+# What setup.cfg requires, each at the lowest version that it allows.
+OLDEST = $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
+
+.PHONY: serve test test-oldest lint bench
 
 serve: $(VENV)/.runtime
 	exec $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(TP) \
@@ -19,6 +25,9 @@ serve: $(VENV)/.runtime
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadgroup $(ARGS)
+
+test-oldest: $(OLDEST_VENV)/.installed
+	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,6 +38,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m bench.topk $(ARGS)
 
 $(VENV)/.torch:
+	@echo "Installing torch into $(VENV). This happens once, and may download several GB."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch==2.13.0 numpy
 	touch $@
@@ -40,6 +50,12 @@ $(VENV)/.runtime: $(VENV)/.torch setup.cfg
 # A CPU build of torch brings no NVRTC, which the tests use to compile the kernels.
 $(VENV)/.dev: $(VENV)/.runtime
 	$(PIP) --editable '.[dev$(if $(CUDA),,$(COMMA)compile)]'
+	touch $@
+
+# No extra is installed, so the tests that need one skip.
+$(OLDEST_VENV)/.installed: setup.cfg
+	$(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install $(OLDEST) hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 include tests/adapters/engines/engines.mk
