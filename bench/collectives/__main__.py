@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bench.collectives import overhead, traffic
-from bench.collectives.groups import open_transports
+from bench.collectives.groups import open_transports, without_engine
 from bench.collectives.table import Row, print_table
 
 _PARTS = ("broadcast", "step", "overhead")
@@ -30,13 +30,14 @@ def main() -> None:
     tables: dict[str, list[Row]] = {}
     with ExitStack() as cleanup:
         runtimes = open_transports(arguments.device, cleanup)
-        first = runtimes["process-group"]
+        ours = without_engine(runtimes)
+        first, best = next(iter(ours.values())), next(reversed(ours.values()))
         if first.is_leader:
             print(first.describe().splitlines()[0])
         measures = {
             "broadcast": lambda: traffic.broadcasts(runtimes, arguments.repeats),
-            "step": lambda: traffic.steps(runtimes.get("cupy", first), arguments.repeats),
-            "overhead": lambda: overhead.measure(runtimes, 20 * arguments.repeats),
+            "step": lambda: traffic.steps(best, arguments.repeats),
+            "overhead": lambda: overhead.measure(ours, 20 * arguments.repeats),
         }
         for part in arguments.parts:
             tables[part] = measures[part]()

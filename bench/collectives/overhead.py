@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from bench.collectives.table import Row
 from dsa_comm.torch_private import raw_stream
+from dsa_comm.transports.cupy_nccl import CupyTransport
 from dsa_runtime import TopKRuntime, select_topk
 
 _ROWS, _COLS, _K = 8, 8192, 2048
@@ -26,18 +27,14 @@ _RUN = 20
 
 
 def measure(runtimes: dict[str, TopKRuntime], rounds: int) -> list[Row]:
-    rows = []
-    for name, runtime in runtimes.items():
-        if name != "pynccl":
-            rows += _compare(name, runtime, rounds)
-    return rows
+    return [row for name, runtime in runtimes.items() for row in _compare(name, runtime, rounds)]
 
 
 def _compare(transport: str, runtime: TopKRuntime, rounds: int) -> list[Row]:
     device = runtime.device
     scores = torch.randn(_ROWS, _COLS, device=device)
     out = torch.zeros(_ROWS, _K, dtype=torch.int32, device=device)
-    bare = _bare_collectives(transport, runtime, out)
+    bare = _bare_collectives(runtime, out)
     lowest = next(iter(bare.values()))
 
     def by_hand() -> None:
@@ -82,12 +79,10 @@ def _host_times(calls: dict[str, Callable[[], object]], runs: list[list[str]]) -
     return {name: statistics.median(times) / 1e3 for name, times in samples.items()}
 
 
-def _bare_collectives(
-    transport: str, runtime: TopKRuntime, out: torch.Tensor
-) -> dict[str, Callable[[], object]]:
+def _bare_collectives(runtime: TopKRuntime, out: torch.Tensor) -> dict[str, Callable[[], object]]:
     """The library's own call, on the communicator that the runtime uses where that is possible."""
     ours: Any = runtime.group._routes.eager
-    if transport == "cupy":
+    if isinstance(ours, CupyTransport):
         arguments = (out.data_ptr(), out.data_ptr(), out.nbytes, ours._byte, 0)
         index = runtime.device.index
         return {"bare": lambda: ours._communicator.broadcast(*arguments, raw_stream(index))}

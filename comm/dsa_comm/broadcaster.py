@@ -15,7 +15,7 @@ from dsa_comm.errors import CommError, PeerError, SetupError
 from dsa_comm.health.watchdog import Watchdog
 from dsa_comm.numbers import as_int, positive_seconds
 from dsa_comm.transports.registry import AUTO, transport_class
-from dsa_comm.transports.routes import Routes
+from dsa_comm.transports.routes import GroupRoutes
 from dsa_comm.waiting import await_stream
 
 
@@ -60,7 +60,7 @@ class Broadcaster:
         self._control = Control(members, timeout)
         if self.size > 1:
             self._watchdog = watchdog = Watchdog(members, self.device, timeout)
-            self._routes = Routes(
+            self._routes = GroupRoutes(
                 members, self._control, self.device, transport, timeout, watchdog.check
             )
             watchdog.on_failure = self._routes.abort
@@ -147,10 +147,11 @@ class Broadcaster:
         self.check_alive()
 
     def report(self, text: str | None, joining: bool) -> None:
-        """Tell the other ranks of an error here, before `joining` the next collective or not.
+        """Tell the other ranks that this one had an error before the next collective.
 
-        They raise `PeerError` once they have made that collective, unless they had an error too.
-        With no `text`, for an error that does not touch their results, they are told nothing.
+        `joining` says whether it will take part in that collective all the same. The others raise
+        `PeerError` once they have made it, unless they had an error too. With no `text`, for an
+        error that does not touch their results, they are told nothing.
         """
         if self.size > 1 and not self._closed:
             self._own_errors.add((self._watchdog.calls + 1, joining))

@@ -1,6 +1,6 @@
 """The few CUDA driver calls about graphs that torch does not offer.
 
-They go through ctypes, not cuda-bindings: the process-group transport has to work with torch alone,
+They go through ctypes, not cuda-bindings: the default transport has to work with torch alone,
 and torch 2.6 does not bring cuda-bindings. None is on an eager collective's path.
 """
 

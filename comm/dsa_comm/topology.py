@@ -1,4 +1,4 @@
-"""Which ranks form a group."""
+"""`Topology`: how `tp` and `dp` split a job's ranks into groups. Also, ranks' names in messages."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

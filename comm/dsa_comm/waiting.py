@@ -1,4 +1,4 @@
-"""Waits that end."""
+"""Waiting for a collective, a CUDA stream or a blocking call, with a timeout or a way out."""
 
 import ctypes
 import threading
@@ -19,7 +19,7 @@ _NAP_SECONDS = 0.0002
 
 
 def keep_until_exit(holder: object) -> None:
-    """See that Python never runs a destructor that may wait for a peer or a graph for ever."""
+    """Leak `holder` on purpose: its destructor could wait for a peer or a graph for ever."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
 
 

@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 import psutil
 
 from dsa_launch.parent import adopt_orphans, end_with_parent
-from dsa_launch.torchrun import Launch
+from dsa_launch.torchrun import NodeCommands
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.1
@@ -27,7 +27,7 @@ class Ending(NamedTuple):
     """The signal that asked us to stop, if any."""
 
 
-def supervise(launch: Launch, grace: float, stdout: IO[str] | None = None) -> Ending:
+def supervise(launch: NodeCommands, grace: float, stdout: IO[str] | None = None) -> Ending:
     """Run torchrun to its end, and then kill whatever it left. For a process of its own.
 
     The first SIGINT, SIGTERM or SIGHUP asks the ranks to stop; a second one, or `grace` seconds,

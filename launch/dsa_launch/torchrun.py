@@ -17,7 +17,7 @@ class Address(NamedTuple):
     port: int
 
 
-class Launch(NamedTuple):
+class NodeCommands(NamedTuple):
     """The commands that start one node's part of a job."""
 
     torchrun: list[str]
@@ -47,7 +47,7 @@ class Nodes:
                 "every node can reach"
             )
 
-    def launch(self, world_size: int, program: Sequence[str], job: int = 0) -> Launch:
+    def launch(self, world_size: int, program: Sequence[str], job: int = 0) -> NodeCommands:
         """What starts this node's share of `world_size` ranks.
 
         Each `job` of a series takes the next port, so that a quick node cannot join the last one.
@@ -66,7 +66,7 @@ class Nodes:
                 lookout += map(str, (port + job, self.count, self.rank))
         per_node = ["--nproc-per-node", str(world_size // self.count)]
         torchrun = [sys.executable, "-m", "torch.distributed.run", *placement, *per_node, *program]
-        return Launch(torchrun, lookout)
+        return NodeCommands(torchrun, lookout)
 
 
 def topology_for(tp: int, dp: int, replicas: bool) -> Topology:

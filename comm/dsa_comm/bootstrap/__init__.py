@@ -1,1 +1,1 @@
-"""Joining a job, finding a group's members, and the channel on which they agree."""
+"""Start-up: joining a torchrun job, finding a group's ranks, and exchanging settings with them."""

@@ -1,4 +1,4 @@
-"""Rounds of small messages between every pair of ranks, so that a silent one can be named."""
+"""Heartbeats between every pair of a group's ranks, over gloo, which show who has gone silent."""
 
 import contextlib
 import enum

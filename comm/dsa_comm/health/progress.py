@@ -1,4 +1,4 @@
-"""Whether work queued on a GPU is getting done, seen from another thread without waiting."""
+"""Lets the watchdog's thread see a stuck CUDA stream, by polling events that the caller records."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""A thread that turns a dead or stalled rank into an error, off the path of the calls."""
+"""A background thread that notices a dead or stalled rank, and makes the next call raise."""
 
 import atexit
 import json
@@ -24,8 +24,8 @@ _STOP_SECONDS = 5.0
 _REPORT_CHARACTERS = 400
 
 
-class Report(NamedTuple):
-    """`rank` had an error at collective number `call`, which it `joined` all the same or not."""
+class ErrorReport(NamedTuple):
+    """`rank` had an error at collective number `call`. `joined`: it took part all the same."""
 
     rank: int
     call: int
@@ -44,7 +44,7 @@ class Watchdog:
     def __init__(self, members: Members, device: torch.device, timeout: float) -> None:
         self.calls = 0
         self.failure: str | None = None
-        self.reports: list[Report] = []
+        self.reports: list[ErrorReport] = []
         self.on_failure: Callable[[], None] = lambda: None
         self.progress = StreamProgress(device) if device.type == "cuda" else None
         self._rank, self._device, self._timeout = members.ranks[members.index], device, timeout
@@ -53,7 +53,7 @@ class Watchdog:
         self._peer_calls = {rank: 0 for rank in members.ranks if rank != self._rank}
         self._closed_peers: set[int] = set()
         self._awaited_call, self._awaited_since = 0, time.monotonic()
-        self._outbox: Report | None = None
+        self._outbox: ErrorReport | None = None
         self._rounds = 0
         self._changed = threading.Condition()
         self._stopping = threading.Event()
@@ -97,7 +97,7 @@ class Watchdog:
         """Return once every peer holds a report about our next collective."""
         short = " ".join(text.split()).encode("ascii", "replace")[:_REPORT_CHARACTERS].decode()
         with self._changed:
-            self._outbox = Report(self._rank, self.calls + 1, joined, short)
+            self._outbox = ErrorReport(self._rank, self.calls + 1, joined, short)
             # The round under way, the one that carries it, and one that shows it was read.
             enough = self._rounds + 3
             self._changed.wait_for(lambda: self.failure or self._rounds >= enough, self._timeout)
@@ -132,7 +132,7 @@ class Watchdog:
             elif pulse.state is State.CLOSED:
                 self._closed_peers.add(rank)
             elif pulse.state is State.REPORTING:
-                self.reports.append(Report(*json.loads(pulse.text)))
+                self.reports.append(ErrorReport(*json.loads(pulse.text)))
         with self._changed:
             self._rounds += 1
             self._changed.notify_all()

@@ -1,1 +1,1 @@
-"""The ways that a tensor can travel, one a file, and the choice among them."""
+"""Transports: the libraries that carry a group's tensors, one a file, and the choice among them."""

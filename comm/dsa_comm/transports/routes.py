@@ -27,7 +27,7 @@ _WARM_ENTRIES = (4, 1 << 18)
 _CLOSE_SECONDS = 10.0
 
 
-class Routes:
+class GroupRoutes:
     """`host` carries CPU tensors; `eager` and `captured` carry those on `device`."""
 
     def __init__(

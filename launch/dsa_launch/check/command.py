@@ -92,7 +92,7 @@ def _splits(arguments: argparse.Namespace) -> list[Topology]:
     return [torchrun.topology_for(tp, dp, arguments.replicas) for tp, dp in dict.fromkeys(sizes)]
 
 
-def _jobs(arguments: argparse.Namespace) -> list[tuple[str, torchrun.Launch]]:
+def _jobs(arguments: argparse.Namespace) -> list[tuple[str, torchrun.NodeCommands]]:
     """Each job's label and commands. Splits with the same number of ranks share a job."""
     nodes = torchrun.nodes_of(arguments)
     by_size: dict[int, list[Topology]] = {}
@@ -108,7 +108,7 @@ def _jobs(arguments: argparse.Namespace) -> list[tuple[str, torchrun.Launch]]:
     return jobs
 
 
-def _run(label: str, launch: torchrun.Launch, report: Report) -> int | None:
+def _run(label: str, launch: torchrun.NodeCommands, report: Report) -> int | None:
     """Add a job's outcomes to `report`, and return the signal that stopped it, if one did."""
     with tempfile.TemporaryDirectory(prefix="dsa-check-") as folder:
         outcomes = Path(folder, "outcomes.jsonl")

@@ -1,4 +1,4 @@
-"""Every case of a plan, on one rank of one group."""
+"""Runs, on one rank, each combination of backend, sync mode and transport that a `Plan` names."""
 
 import zlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The inputs of a check, and the judging of what a rank ends up with."""
+"""The scores and page tables of a check, and the comparison of a result with the reference."""
 
 import enum
 import hashlib

@@ -1,4 +1,4 @@
-"""A rank of `python -m dsa_launch check`. Each node's first rank writes down the outcomes."""
+"""A rank of `python -m dsa_launch check`. Each node's first rank saves the outcomes."""
 
 import argparse
 import importlib
