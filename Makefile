@@ -11,6 +11,9 @@ COMMA := ,
 BIN := $(VENV)/bin
 # Never --quiet: torch takes minutes to install, and pip's lines are the only sign of life.
 PIP := $(BIN)/python -m pip install
+PYTEST := -m pytest -n $(WORKERS) --dist loadgroup
+# The tests start a hundred Pythons, and without cached bytecode each would compile our source.
+unexport PYTHONDONTWRITEBYTECODE
 # The major version of torch's CUDA; empty for a CPU build.
 CUDA = $(shell $(BIN)/python -W ignore -c "import torch; print((torch.version.cuda or '')[:2])")
 
@@ -24,10 +27,10 @@ serve: $(VENV)/.runtime
 		-m dsa_runtime.serve --tp $(TP) --dp $(DP) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n $(WORKERS) --dist loadgroup $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-oldest: $(OLDEST_VENV)/.installed
-	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist loadgroup $(ARGS)
+	$(OLDEST_VENV)/bin/python $(PYTEST) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -7,20 +7,25 @@ second. Unlike torchrun, nothing stops the others when one dies: they have to no
 import faulthandler
 import multiprocessing
 import os
+import sys
 import time
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "pytest", "dsa_runtime"])
+_context.set_forkserver_preload(["torch", "pytest", "dsa_runtime", "dsa_launch.testing"])
 
 
 def run_ranks(size, function, *arguments, lost=(), seconds=120):
     """Return `function(rank, *arguments)` of each rank. Ranks in `lost` need not return."""
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path))):
+        forkserver.ensure_running()  # it preloads from its own path, which is not pytest's
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     pipes, processes = {}, []
     try:

@@ -57,7 +57,7 @@ def _imports(rank):
 
 
 def _waits_in_start_up(rank):
-    return any(each.raddr for each in rank.net_connections())
+    return any(each.pid == rank.pid and each.raddr for each in psutil.net_connections())
 
 
 @pytest.mark.skipif(
