@@ -1,14 +1,18 @@
 """`LayerReuse`: which layers take an earlier layer's selection instead of making their own."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from dsa_comm.numbers import as_int
 from dsa_runtime.arguments import check_integer
 from dsa_runtime.errors import ArgumentError, ConfigError
 
 MAX_LAYER = 2**16
 _LETTERS = {"full": "F", "shared": "S"}
+_UNREAD_SCHEDULES = ("index_source_layer_ids", "index_sharing")
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,14 @@ class LayerReuse:
     offset: int = 2
     pattern: str | None = None
     """Instead, a letter for each layer: F selects and S reuses."""
+    layers: int | None = None
+    """How many layers the schedule is for. Later ones, for multi-token prediction, select."""
 
     def __post_init__(self) -> None:
-        for name, least in (("frequency", 1), ("offset", 0)):
-            if type(value := getattr(self, name)) is not int or value < least:
-                raise ConfigError(f"{name} must be an int of at least {least}, got {value!r}")
+        object.__setattr__(self, "frequency", _whole("frequency", self.frequency, 1))
+        object.__setattr__(self, "offset", _whole("offset", self.offset, 0))
+        if self.layers is not None:
+            object.__setattr__(self, "layers", _whole("layers", self.layers, 1))
         if self.pattern is not None:
             if not isinstance(self.pattern, str) or set(self.pattern) - {"F", "S"}:
                 raise ConfigError(f"pattern must be a string of F and S, got {self.pattern!r}")
@@ -44,17 +51,39 @@ class LayerReuse:
                 f"config must be a dict, such as a transformers config's to_dict(), "
                 f"got {type(config).__name__}"
             )
-        for key in ("indexer_types", "index_topk_pattern"):
-            pattern = config.get(key)
-            if isinstance(pattern, list | tuple):
-                pattern = "".join(_LETTERS.get(str(kind), str(kind)) for kind in pattern)
-            if pattern is not None:
-                return cls(pattern=pattern)
-        frequency, offset = config.get("index_topk_freq"), config.get("index_skip_topk_offset")
+        if isinstance(text := config.get("text_config"), Mapping):  # a multimodal model
+            config = {**config, **text}
+        for key in _UNREAD_SCHEDULES:
+            if config.get(key) is not None:
+                raise ConfigError(
+                    f"the config's {key} ({config[key]!r}) is a schedule that we do not read; "
+                    "write it out as LayerReuse(pattern=...)"
+                )
+        layers = _count_layers(config)
+        # As in SGLang, the first of the four kinds of schedule that is there counts.
+        if config.get("indexer_types") is not None:
+            return cls._from_pattern("indexer_types", config, layers)
+        if (every := _setting(config, "cli_factor", 1) or 1) > 1:
+            return cls(every, 1, layers=layers)
+        if config.get("index_topk_pattern") is not None:
+            return cls._from_pattern("index_topk_pattern", config, layers)
+        frequency = _setting(config, "index_topk_freq", 1) or 1
+        offset = _setting(config, "index_skip_topk_offset", 0)
         try:
-            return cls(1 if frequency is None else frequency, 2 if offset is None else offset)
+            return cls(frequency, 2 if offset is None else offset, layers=layers)
         except ConfigError as error:
             raise ConfigError(f"index_topk_freq and index_skip_topk_offset: {error}") from None
+
+    @classmethod
+    def _from_pattern(cls, key: str, config: Mapping[str, Any], layers: int | None) -> "LayerReuse":
+        pattern = config[key]
+        if isinstance(pattern, list | tuple | np.ndarray):
+            pattern = "".join(_LETTERS.get(str(kind), str(kind)) for kind in pattern)
+        try:
+            by_hand = cls(pattern=pattern)
+        except ConfigError as error:
+            raise ConfigError(f"{key}: {error}") from None
+        return replace(by_hand, layers=layers or len(pattern))
 
     @property
     def shares(self) -> bool:
@@ -62,7 +91,9 @@ class LayerReuse:
         return self.frequency > 1 or "S" in (self.pattern or "")
 
     def reuses(self, layer: int) -> bool:
-        check_integer("layer", layer, 0, MAX_LAYER)
+        layer = check_integer("layer", layer, 0, MAX_LAYER)
+        if self.layers is not None and layer >= self.layers:
+            return False
         if self.pattern is None:
             return max(layer - self.offset + 1, 0) % self.frequency != 0
         if layer >= len(self.pattern):
@@ -71,11 +102,31 @@ class LayerReuse:
 
     def source(self, layer: int) -> int:
         """The layer whose selection `layer` uses: itself, or the last one before it to select."""
+        layer = check_integer("layer", layer, 0, MAX_LAYER)
         while self.reuses(layer):
             layer -= 1
         return layer
 
     def is_reused(self, layer: int) -> bool:
         """Whether the layer after `layer` reuses."""
+        layer = check_integer("layer", layer, 0, MAX_LAYER)
         last = self.pattern is not None and layer + 1 >= len(self.pattern)
         return not last and self.reuses(layer + 1)
+
+
+def _count_layers(config: Mapping[str, Any]) -> int | None:
+    # LongCat's `num_layers` have two attentions each, and a schedule counts attentions.
+    is_longcat = "cli_factor" in config or str(config.get("model_type")).startswith("longcat")
+    if is_longcat and (pairs := _setting(config, "num_layers", 1)):
+        return 2 * pairs
+    return _setting(config, "num_hidden_layers", 1)
+
+
+def _setting(config: Mapping[str, Any], key: str, least: int) -> int | None:
+    return None if config.get(key) is None else _whole(key, config[key], least)
+
+
+def _whole(name: str, value: object, least: int) -> int:
+    if (number := as_int(value)) is None or number < least:
+        raise ConfigError(f"{name} must be an int of at least {least}, got {value!r}")
+    return number
