@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsa_comm.numbers import as_float
 from dsa_runtime.errors import ConfigError
 
 _NUMBERS = (
@@ -40,7 +41,7 @@ class Rope(nn.Module):
         angles = positions[:, None, None] * frequencies
         cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
         shape, axis = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
-        x, y = vectors[..., : self.size].float().unflatten(-1, shape).unbind(axis)
+        x, y = torch.unflatten(vectors[..., : self.size].float(), -1, shape).unbind(axis)
         turned = torch.stack([x * cos - y * sin, y * cos + x * sin], axis).flatten(-2)
         return torch.cat([turned.to(vectors.dtype), vectors[..., self.size :]], -1)
 
@@ -48,9 +49,14 @@ class Rope(nn.Module):
 def _frequencies(config: Mapping[str, Any], size: int) -> tuple[Tensor, float]:
     """Each pair's radians a token, and the factor on the rotated values."""
     rope = _parameters(config)
-    base = rope.get("rope_theta", config.get("rope_theta"))
-    if not isinstance(base, int | float) or not base > 1:
-        raise ConfigError(f"the model's config must have a rope_theta above 1, got {base!r}")
+    theta = rope.get("rope_theta", config.get("rope_theta"))
+    if (base := as_float(theta)) is None or not 1 < base < math.inf:
+        raise ConfigError(f"the model's config must have a rope_theta above 1, got {theta!r}")
+    part = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
+    if part not in (None, 1):
+        raise ConfigError(
+            f"partial_rotary_factor must be 1, got {part!r}; qk_rope_head_dim says what is rotated"
+        )
     pairs = torch.arange(size // 2, dtype=torch.float32, device="cpu")
     plain = 1 / base ** (2 * pairs / size)
     kind = rope.get("rope_type", rope.get("type", None if "factor" in rope else "default"))
@@ -82,9 +88,12 @@ def _parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise ConfigError(f"the model's RoPE parameters must be an object, got {given!r}")
     rope = {key: value for key, value in given.items() if value is not None}
-    for key in _NUMBERS:
-        if type(value := rope.get(key, 0)) not in (int, float) or not 0 <= value < math.inf:
-            raise ConfigError(f"the model's RoPE needs a positive number as {key}, got {value!r}")
+    for key in (key for key in _NUMBERS if key in rope):
+        if (number := as_float(rope[key])) is None or not 0 <= number < math.inf:
+            raise ConfigError(
+                f"the model's RoPE needs a positive number as {key}, got {rope[key]!r}"
+            )
+        rope[key] = number
     return rope
 
 

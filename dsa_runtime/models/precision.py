@@ -1,0 +1,125 @@
+"""Running an indexer's layers in their own dtypes, whatever precision torch is set to.
+
+Autocast and TF32 round the operands of a float32 matrix product. Most layers tolerate that, but in
+an indexer it changes which tokens are selected, so a trainer would disagree with its rollout.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_Result = TypeVar("_Result")
+
+
+def at_full_precision(
+    device: torch.device, function: Callable[..., _Result], /, *args: Any, **kwargs: Any
+) -> _Result:
+    """Call `function` without autocast, and with float32 products that are not rounded."""
+    products = _CompiledProducts() if torch.compiler.is_compiling() else _FULL_FLOAT32
+    with products:
+        if not is_autocasting(device):
+            return function(*args, **kwargs)
+        with torch.autocast(device.type, enabled=False):
+            return function(*args, **kwargs)
+
+
+def is_autocasting(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+class _FullFloat32:
+    """While any thread is inside, float32 products use all their bits.
+
+    torch has only a process-wide setting for this. So the first thread in changes it, if it has
+    to, and the last one out puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                _raise_precision(self._undo)
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._undo.close()
+
+
+_FULL_FLOAT32 = _FullFloat32()
+# From torch 2.9 on, each library has a setting beside the one for all of them.
+_LIBRARIES: list[Any] = (
+    [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    if hasattr(torch.backends.mkldnn, "matmul")
+    else []
+)
+
+
+def _raise_precision(undo: contextlib.ExitStack) -> None:
+    before = [library.fp32_precision for library in _LIBRARIES]
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:  # it has no value once the libraries were set one by one
+        overall = "highest"
+    if overall == "highest" and set(before) <= {"none", "ieee"}:
+        return
+    for library, precision in zip(_LIBRARIES, before, strict=True):
+        undo.callback(_restore, library, precision)
+        library.fp32_precision = "ieee"
+    if overall != "highest":
+        undo.callback(torch.set_float32_matmul_precision, overall)
+        torch.set_float32_matmul_precision("highest")
+
+
+def _restore(library: Any, precision: str) -> None:
+    """A library that inherited its setting from `torch.backends` goes on inheriting it."""
+    library.fp32_precision = "none"
+    if library.fp32_precision != precision:
+        library.fp32_precision = precision
+
+
+class _CompiledProducts(TorchFunctionMode):
+    """A compiled graph cannot change a setting, so its float32 products go to an operator."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.matmul and not kwargs and args[0].dtype == torch.float32:
+            return _matmul(*args)
+        if func is torch.nn.functional.linear and not kwargs and args[0].dtype == torch.float32:
+            product, bias = _matmul(args[0], args[1].mT), (*args, None)[2]
+            return product if bias is None else product + bias
+        return func(*args, **(kwargs or {}))
+
+
+@torch.library.custom_op("dsa_runtime::float32_matmul", mutates_args=())
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    with _FULL_FLOAT32, torch.autocast(left.device.type, enabled=False):
+        return torch.matmul(left, right).contiguous()
+
+
+@_matmul.register_fake
+def _shape_only(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty(torch.matmul(left, right).shape)
+
+
+def _keep_operands(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    left, right = ctx.saved_tensors
+    return (
+        _matmul(gradient, right.mT).sum_to_size(left.shape),
+        _matmul(left.mT, gradient).sum_to_size(right.shape),
+    )
+
+
+_matmul.register_autograd(_gradients, setup_context=_keep_operands)
