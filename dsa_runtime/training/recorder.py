@@ -8,9 +8,11 @@ from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.reuse import MAX_LAYER
 from dsa_runtime.indexer.tape import SelectionSink, SelectionSource
 from dsa_runtime.settings.limits import MAX_K
+from dsa_runtime.training.possible_rows import check_fit, check_form, malformed
 from dsa_runtime.training.recording import Recording, RecordingError
 
 _MAX_TOKENS = 2**31 - 1
+_CHECKED_AT_ONCE = 2**24  # positions; more takes more scratch, fewer takes more launches
 
 
 class Recorder(SelectionSink):
@@ -23,9 +25,9 @@ class Recorder(SelectionSink):
     def __init__(
         self, tokens: int, layers: int, k: int, device: torch.device | str = "cpu"
     ) -> None:
-        check_integer("tokens", tokens, 1, _MAX_TOKENS)
-        check_integer("layers", layers, 1, MAX_LAYER)
-        check_integer("k", k, 1, MAX_K)
+        tokens = check_integer("tokens", tokens, 1, _MAX_TOKENS)
+        layers = check_integer("layers", layers, 1, MAX_LAYER)
+        k = check_integer("k", k, 1, MAX_K)
         self.tokens, self.layers, self.k, self.device = tokens, layers, k, check_device(device)
         with torch.inference_mode(False):
             # The extra token takes the rows that do not fit.
@@ -34,8 +36,8 @@ class Recorder(SelectionSink):
 
     def record(self, layer: int, positions: Tensor) -> None:
         """Append int32 `[rows, k]` token positions, not cache slots, to a layer."""
-        check_integer("layer", layer, 0, MAX_LAYER)
-        check_tensor("positions", positions, (torch.int32,), ["rows", "k"], self.device)
+        layer = check_integer("layer", layer, 0, MAX_LAYER)
+        positions = check_tensor("positions", positions, (torch.int32,), ["rows", "k"], self.device)
         _check_sizes("recorder", self, layer, positions.shape[1])
         count, rows = self._counts[layer], len(positions)
         if count.is_cpu:
@@ -60,7 +62,8 @@ class Recorder(SelectionSink):
                     f"layer {counts.index(most)} has recorded {most} tokens but layer "
                     f"{counts.index(least)} has {least}; finish the step, or take(partial=True)"
                 )
-        recording = Recording(self._rows[: min(least, self.tokens)].to("cpu", copy=True))
+        with torch.inference_mode(False):
+            recording = Recording(self._rows[: min(least, self.tokens)].to("cpu", copy=True))
         self.clear()
         return recording
 
@@ -86,14 +89,18 @@ class Replay(SelectionSource):
         self._indices = recording.indices.to(self.device)
         self.tokens, self.layers, self.k = self._indices.shape
         self._next = [0] * self.layers
+        # Found now and kept on the host, so that `next` need not wait for the device.
+        step = max(_CHECKED_AT_ONCE // max(self.layers * self.k, 1), 1)
+        self._malformed = torch.cat([malformed(part) for part in self._indices.split(step)]).cpu()
 
     def next(self, layer: int, rows: int, k: int, lengths: Tensor | None = None) -> Tensor:
         """A view of the layer's next `[rows, k]` positions.
 
-        With `lengths`, wait for the device and refuse rows that cannot have come from such windows.
+        Rows that are no selection are refused. With `lengths`, it also waits for the device and
+        refuses rows that cannot have come from such windows.
         """
-        check_integer("layer", layer, 0, MAX_LAYER)
-        check_integer("rows", rows, 0, _MAX_TOKENS)
+        layer = check_integer("layer", layer, 0, MAX_LAYER)
+        rows, k = check_integer("rows", rows, 0, _MAX_TOKENS), check_integer("k", k, 1, MAX_K)
         if self._indices.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RecordingError("a graph would repeat the same tokens; replay outside the capture")
         _check_sizes("recording", self, layer, k)
@@ -105,32 +112,20 @@ class Replay(SelectionSource):
             )
         positions = self._indices[first : first + rows, layer]
         if lengths is not None:
-            check_tensor("lengths", lengths, INDEX_DTYPES, [rows], self.device)
-            _check_fit(positions, lengths, layer, first)
+            lengths = check_tensor("lengths", lengths, INDEX_DTYPES, [rows], self.device)
+            check_fit("the recording", positions, layer, first, lengths)
+        wrong = self._malformed[first : first + rows, layer]
+        check_form("the recording", positions, layer, first, wrong)
         self._next[layer] += rows
         return positions
 
     def seek(self, token: int = 0) -> None:
         """Make every layer go on from `token`."""
-        check_integer("token", token, 0, self.tokens)
-        self._next = [token] * self.layers
+        self._next = [check_integer("token", token, 0, self.tokens)] * self.layers
 
 
-def _check_sizes(name: str, tape: Recorder | Replay, layer: int, k: int) -> None:
-    if layer >= tape.layers:
-        raise RecordingError(f"the {name} has {tape.layers} layers, so no layer {layer}")
-    if k != tape.k:
-        raise RecordingError(f"the {name} has k={tape.k}, but this run has k={k}")
-
-
-def _check_fit(positions: Tensor, lengths: Tensor, layer: int, first: int) -> None:
-    lengths = lengths.clamp(min=0)
-    found, last = (positions >= 0).sum(1), positions.amax(1)
-    wrong = (last >= lengths) | (found != lengths.clamp(max=positions.shape[1]))
-    if wrong.any():
-        row = int(wrong.nonzero()[0])
-        raise RecordingError(
-            f"the recording does not match this run: token {first + row} of layer {layer} has "
-            f"{int(found[row])} positions up to {int(last[row])}, "
-            f"but its window has {int(lengths[row])} tokens"
-        )
+def _check_sizes(name: str, holder: Recorder | Replay, layer: int, k: int) -> None:
+    if layer >= holder.layers:
+        raise RecordingError(f"the {name} has {holder.layers} layers, so no layer {layer}")
+    if k != holder.k:
+        raise RecordingError(f"the {name} has k={holder.k}, but this run has k={k}")

@@ -1,0 +1,80 @@
+"""What a recording may be made from, and which recordings a replay refuses."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from dsa_runtime import DSAError, Recorder, Recording, RecordingError, Replay
+from tests.models.ambient import STATES
+
+POSSIBLE = [[7, 0, 5, 2], [1, 0, -1, -1], [-1, -1, -1, -1], [0, 1, 2, 3]]
+
+
+def recording_of(rows):
+    return Recording(torch.tensor(rows, dtype=torch.int32)[:, None])
+
+
+@pytest.mark.parametrize("windows", [True, False])
+@pytest.mark.parametrize(
+    ("row", "length", "fault"),
+    [
+        ([2, 2, 5, 7], 8, "holds position 2 more than once"),
+        ([7, 2, 5, 7], 8, "holds position 7 more than once"),
+        ([1, 1, -1, -1], 2, "holds position 1 more than once"),
+        ([0, -1, 1, 2], 3, "has a position after a -1"),
+        ([0, 1, 2, -2], 3, "holds -2"),
+    ],
+)
+def test_an_impossible_row_is_refused_and_an_unordered_one_is_not(
+    row, length, fault, windows, device
+):
+    replay = Replay(recording_of([*POSSIBLE, row]), device)
+    lengths = torch.tensor([8, 2, 0, 4, length], device=device)
+    with pytest.raises(RecordingError, match=f"token 4 of layer 0 {fault}"):
+        replay.next(0, 5, 4, lengths if windows else None)
+    assert replay.next(0, 4, 4, lengths[:4] if windows else None).tolist() == POSSIBLE
+
+
+def test_a_recording_knows_its_own_tokens():
+    ids = torch.tensor([11, 12, -1, 14])
+    recording = Recording(recording_of(POSSIBLE).indices, token_ids=ids)
+    ids.zero_()
+    recording.check_tokens(torch.tensor([11, 12, 99, 14, 15]))
+    recording.check_tokens(np.array([14]), first=3)
+    recording_of(POSSIBLE).check_tokens(ids)
+    with pytest.raises(RecordingError, match="token 3 was 14 and is now 15"):
+        recording.check_tokens(torch.tensor([12, 13, 15]), first=1)
+    with pytest.raises(DSAError, match=r"token_ids must have shape \[4\]"):
+        Recording(recording.indices, token_ids=ids[:3])
+
+
+def test_numpy_and_bytes_stand_for_python_and_torch(tmp_path):
+    rows, path = np.array(POSSIBLE, np.int32), os.fsencode(tmp_path / "r")
+    recorder = Recorder(np.uint8(255), np.int64(1), np.int32(4))
+    recorder.record(np.int64(0), rows)
+    assert torch.equal(recorder.take().indices, Recording(rows[:, None]).indices)
+    Recording(rows[::-1, None]).save(path)
+    replay = Replay(Recording.load(path, tokens=np.int64(4), k=np.int8(4)))
+    replay.seek(np.int64(2))
+    assert replay.next(np.int64(0), np.int64(2), np.int64(4), np.array([2, 8])).tolist() == [
+        POSSIBLE[1],
+        POSSIBLE[0],
+    ]
+    with pytest.raises(DSAError, match="tokens must be an int"):
+        Recording.load(path, tokens="4")
+    with pytest.raises(DSAError, match="path must be a path"):
+        recording_of(POSSIBLE).save(None)
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_ambient_state_changes_no_recording(state, device, tmp_path):
+    rows = torch.tensor(POSSIBLE, dtype=torch.int32, device=device)
+    with STATES[state](device):
+        recorder = Recorder(4, 1, 4, device)
+        recorder.record(0, rows)
+        (taken := recorder.take()).save(tmp_path / "r")
+        loaded = Recording.load(tmp_path / "r")
+        assert Replay(loaded, device).next(0, 4, 4).tolist() == POSSIBLE
+    assert not any(each.indices.is_inference() for each in (taken, loaded))
