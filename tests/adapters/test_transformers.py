@@ -38,9 +38,9 @@ SIZES = {
 EXTRA = {"glm_moe_dsa": {"indexer_types": ["full", "shared", "full"]}}
 
 
-def build(kind="deepseek_v32", attention="sdpa"):
+def build(kind="deepseek_v32", attention="sdpa", **changes):
     transformers = pytest.importorskip("transformers", minversion="5.17")
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **EXTRA.get(kind, {}))
+    config = transformers.AutoConfig.for_model(kind, **SIZES | EXTRA.get(kind, {}) | changes)
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation=attention

@@ -1,4 +1,4 @@
-"""Our selection inside a transformers DSA model. It imports nothing from transformers.
+"""`attach`: makes a transformers DSA model use our top-k. It imports nothing from transformers.
 
 The model's own indexer still scores, caches and formats its result, whichever way its release
 does that. Only the `topk` that it calls on its scores is replaced.
@@ -7,16 +7,17 @@ does that. Only the `topk` that it calls on its scores is replaced.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
-from torch.utils.weak import WeakIdKeyDictionary
 
-from dsa_runtime.adapters.transformers import token_positions
+from dsa_runtime.adapters.transformers.batch_recorder import BatchRecorder
 from dsa_runtime.adapters.transformers.indexer_call import IndexerCall
+from dsa_runtime.adapters.transformers.selector import Select, Selector
+from dsa_runtime.arguments import INDEX_DTYPES
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.settings.config import RuntimeConfig, as_config
@@ -48,7 +49,8 @@ class Attachment:
 
     def __init__(self, model: nn.Module, group: Any, config: RuntimeConfig) -> None:
         indexers = _find_indexers(model)
-        self._layers, self._k = indexers[0].config.num_hidden_layers, indexers[0].index_topk
+        layers = [indexer.layer_idx for indexer in indexers]
+        self._shared, self._k = _shared_layers(indexers[0].config, layers), indexers[0].index_topk
         device = next(indexers[0].parameters()).device
         if config.device not in ("auto", device.type, str(device)):
             raise ConfigError(
@@ -56,21 +58,20 @@ class Attachment:
                 "move the model first, or use 'auto'"
             )
         config = dataclasses.replace(config, topk=self._k, device=str(device))
-        self._config, self._runtime = config, None
-        self._tape: token_positions.Tape | None = None
-        self._guarded_caches: list[Any] = []
-        self._replayed: Sequence[Recording] | None = None
-        self._replayed_by_pass = WeakIdKeyDictionary()
-        self._cleanup, self._autograd = contextlib.ExitStack(), ModuleTracker()
-        if group is None:
-            check_config(config, backend_classes())
-            self._backends = create_backends(config, device)
-        else:
-            self._runtime = self._cleanup.enter_context(TopKRuntime(config, group))
+        self._cleanup = contextlib.ExitStack()
+        select = _alone(config, device) if group is None else self._in_group(config, group)
+        self._selector = Selector(select, self._k, min(layers), collective=group is not None)
+        self._watched_caches: list[Any] = []
         self._attached = True
         for indexer in indexers:
             self._cleanup.callback(_restore, indexer, vars(indexer).get("forward"))
-            indexer.forward = functools.partial(_forward, self, indexer.layer_idx, indexer.forward)
+            indexer.forward = functools.partial(_forward, self, indexer, indexer.forward)
+        for module in model.modules():
+            if hasattr(module, "embed_tokens") and indexers[0] in module.modules():
+                before = module.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
+                after = module.register_forward_hook(self._forget_tokens, always_call=True)
+                self._cleanup.enter_context(before)
+                self._cleanup.enter_context(after)
 
     def detach(self) -> None:
         """Give the model its own selection back. Safe to repeat."""
@@ -81,19 +82,23 @@ class Attachment:
     def record(self) -> Iterator[list[Recording]]:
         """Record one batch. When the block ends, the list holds a `Recording` for each sequence.
 
-        Positions count a sequence's own tokens, without padding. Beam search, a second batch and
-        a cache that was filled before the block raise `RecordingError`.
+        Positions count a sequence's own tokens, without padding. A later turn of the same
+        conversations extends the recordings. Beam search, a second batch and a cache that was
+        filled before the block raise `RecordingError`.
         """
-        self._check_idle(self._tape, "record")
+        selector = self._selector
+        self._check_idle(selector.recording, "record")
         recordings: list[Recording] = []
-        self._tape = tape = token_positions.Tape(self._layers, self._k)
+        recorder = BatchRecorder(self._shared, self._k)
+        selector.recorder, selector.recording = recorder, True
         try:
             yield recordings
         finally:
-            self._tape = None
-            while self._guarded_caches:
-                del self._guarded_caches.pop().reorder_cache
-        recordings += tape.recordings()
+            selector.recorder, selector.recording = None, False
+            while self._watched_caches:
+                cache = self._watched_caches.pop()
+                del cache.reorder_cache, cache.crop
+        recordings += recorder.recordings()
 
     @contextlib.contextmanager
     def replay(self, recordings: Iterable[Recording]) -> Iterator[None]:
@@ -101,22 +106,23 @@ class Attachment:
 
         Checkpointed layers replay again in `backward`, after the block too, until `detach`.
         """
-        self._check_idle(self._replayed, "replay")
+        selector = self._selector
+        self._check_idle(selector.replaying, "replay")
         recordings = list(recordings) if isinstance(recordings, Iterable) else [recordings]
         for index, recording in enumerate(recordings):
             if not isinstance(recording, Recording):
                 raise ArgumentError(f"replay takes Recordings, got {type(recording).__name__}")
             _, layers, k = recording.indices.shape
-            if (layers, k) != (self._layers, self._k):
+            if (layers, k) != (len(self._shared), self._k):
                 raise RecordingError(
                     f"recording {index} has {layers} layers and k={k}, "
-                    f"but the model has {self._layers} layers and k={self._k}"
+                    f"but the model has {len(self._shared)} layers and k={self._k}"
                 )
-        self._replayed = recordings
+        selector.replayed, selector.replaying = recordings, True
         try:
             yield
         finally:
-            self._replayed = None
+            selector.replayed, selector.replaying = None, False
 
     def __enter__(self) -> "Attachment":
         return self
@@ -132,64 +138,83 @@ class Attachment:
     def __reduce__(self) -> NoReturn:
         raise ArgumentError("an attached model cannot be pickled; detach it, or save its weights")
 
-    def _check_idle(self, running: object, action: str) -> None:
+    def _check_idle(self, running: bool, action: str) -> None:
         if not self._attached:
             raise ArgumentError(f"cannot {action}: the model is detached; call attach again")
-        if running is not None:
+        if running:
             raise ArgumentError(f"cannot {action} inside another {action} block")
 
-    def _columns(self, call: IndexerCall, scores: Tensor, k: int) -> Tensor:
-        """`[batch, queries, k]` columns of masked scores: the visible ones first, ascending."""
-        flat, phase = scores.flatten(0, 1), "decode" if scores.shape[1] == 1 else "prefill"
-        # A short batch asks for all of its keys, and a backend may have no k but the model's.
-        asked = max(k, self._k) if k == flat.shape[1] else k
-        if self._runtime is None:
-            tie_break = self._config.tie_break
-            chosen = select_topk(flat, None, asked, None, tie_break, self._backends[phase])
-        else:
-            chosen = self._runtime.select(flat, None, asked, phase=phase)
-        visible, columns = call.visible(scores), chosen[:, :k].long()
-        hidden = ~visible.flatten(0, 1).gather(1, columns)
-        columns = columns.gather(1, hidden.byte().argsort(dim=1, stable=True))
-        replayed = self._recordings_for(call)
-        if replayed is not None or self._tape is not None:
-            rows = token_positions.Rows(visible)
-            if replayed is not None:
-                columns = token_positions.replay(replayed, call.layer, rows, columns)
-            if self._tape is not None:
-                self._tape.write(call.layer, rows, columns, call.inputs())
-                self._guard(call.cache())
-        return columns.view(*scores.shape[:2], k)
+    def _in_group(self, config: RuntimeConfig, group: Any) -> Select:
+        runtime = self._cleanup.enter_context(TopKRuntime(config, group))
+        return lambda scores, k, phase: runtime.select(scores, None, k, phase=phase)
 
-    def _recordings_for(self, call: IndexerCall) -> Sequence[Recording] | None:
-        """A checkpointed layer runs again in `backward`, and must attend as it did before."""
-        if not self._autograd.is_bw:
-            self._replayed_by_pass[call.forward_pass()] = self._replayed
-        found: Sequence[Recording] | None
-        found = self._replayed_by_pass.get(call.forward_pass(), self._replayed)
-        return found
+    def _note_tokens(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """Before the model's forward pass: the indexers see no token ids, so keep them."""
+        if self._selector.recording or self._selector.replaying:
+            ids = args[0] if args else kwargs.get("input_ids")
+            # A later pipeline stage may be given hidden states in their place.
+            if isinstance(ids, Tensor) and ids.dtype in INDEX_DTYPES:
+                self._selector.token_ids = ids
 
-    def _guard(self, cache: Any) -> None:
-        if cache is not None and "reorder_cache" not in vars(cache):
-            cache.reorder_cache = functools.partial(_reorder, self, cache.reorder_cache)
-            self._guarded_caches.append(cache)
+    def _forget_tokens(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._selector.token_ids is not None:
+            self._selector.token_ids = None
+
+    def _watch(self, cache: Any) -> None:
+        """Follow what generation does to the sequences between forward passes."""
+        if "reorder_cache" not in cache.__dict__:
+            cache.reorder_cache = functools.partial(_reorder, self, cache)
+            cache.crop = functools.partial(_crop, self, cache)
+            self._watched_caches.append(cache)
+
+    def _recorder_of(self, cache: Any) -> BatchRecorder | None:
+        """None for a deep copy of a watched cache, which has the same replaced methods."""
+        watched = any(cache is each for each in self._watched_caches)
+        return self._selector.recorder if watched else None
+
+
+def _alone(config: RuntimeConfig, device: torch.device) -> Select:
+    check_config(config, backend_classes())
+    backends = create_backends(config, device)
+    return lambda scores, k, phase: select_topk(
+        scores, None, k, None, config.tie_break, backends[phase]
+    )
 
 
 def _forward(
-    attachment: Attachment, layer: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    attachment: Attachment, indexer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     if not attachment._attached:  # a copy of a model that has since been detached
         return forward(*args, **kwargs)
-    call = IndexerCall(layer, args, kwargs)
-    return call.run(forward, functools.partial(attachment._columns, call))
+    call, selector = IndexerCall(indexer, args, kwargs), attachment._selector
+    if selector.recording and call.cache is not None:
+        attachment._watch(call.cache)
+    # Reentrant checkpointing turns gradients off, but no checkpointed layer writes to a cache.
+    may_repeat = torch.is_grad_enabled() or call.cache is None
+    return call.run(forward, functools.partial(selector.columns, call, may_repeat))
 
 
-def _reorder(attachment: Attachment, reorder: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if attachment._tape is None:  # a copy of a cache that has outlived the recording
-        return reorder(*args, **kwargs)
+def _reorder(attachment: Attachment, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not attachment._selector.recording:
+        return type(cache).reorder_cache(cache, *args, **kwargs)
     raise RecordingError(
         "beam search moves sequences between rows, so it cannot be recorded; use num_beams=1"
     )
+
+
+def _crop(attachment: Attachment, cache: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Draft tokens that were rejected are no part of the sequence."""
+    before = int(cache.get_seq_length())
+    type(cache).crop(cache, *args, **kwargs)
+    if (recorder := attachment._recorder_of(cache)) is not None:
+        recorder.take_back(before - int(cache.get_seq_length()))
+
+
+def _shared_layers(config: Any, selecting: list[int]) -> list[bool]:
+    """For each layer of the whole model, of which this may be a part: does it reuse a selection?"""
+    kinds = getattr(config, "indexer_types", None) or []
+    reusing = {layer for layer, kind in enumerate(kinds) if kind == "shared"} - set(selecting)
+    return [layer in reusing for layer in range(max(config.num_hidden_layers, max(selecting) + 1))]
 
 
 def _find_indexers(model: nn.Module) -> list[Any]:

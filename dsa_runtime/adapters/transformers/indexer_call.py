@@ -7,22 +7,37 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dsa_runtime.arguments import FLOAT_DTYPES
 from dsa_runtime.errors import UnavailableError
+from dsa_runtime.models.precision import at_full_precision, is_autocasting
 
 _PARAMETERS = ("hidden_states", "q_resid", "position_embeddings", "attention_mask")
 
 
 class IndexerCall:
-    """The arguments of layer `layer`'s indexer. Releases differ in all but the first four."""
+    """The arguments of `indexer`'s `forward`. Releases differ in all but the first four."""
 
-    def __init__(self, layer: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.layer, self._args, self._kwargs = layer, args, kwargs
-        self._named = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    def __init__(self, indexer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._indexer, self._args, self._kwargs = indexer, args, kwargs
+        named = {**dict(zip(_PARAMETERS, args, strict=False)), **kwargs}
+        self.layer: int = indexer.layer_idx
+        self.hidden: Tensor = named["hidden_states"]
+        self.cosines: Tensor = named["position_embeddings"][0]
+        # Early releases pass a dense mask. Later ones pass counts, and leave -inf in the scores.
+        mask = named.get("attention_mask")
+        self.mask = mask if isinstance(mask, Tensor) and mask.dim() == 3 else None
+        caches = [each for each in (*args, *kwargs.values()) if hasattr(each, "reorder_cache")]
+        self.cache = caches[0] if caches else None
 
     def run(self, forward: Callable[..., Any], choose: Callable[[Tensor, int], Tensor]) -> Any:
         """Call `forward`, with `choose(scores, k)` giving the columns in place of its `topk`."""
-        with _OurTopk(choose) as ours:
-            indices = forward(*self._args, **self._kwargs)
+        args, kwargs, device = self._args, self._kwargs, self.hidden.device
+        if is_autocasting(device):  # the layers before have left their own dtypes
+            args = (*map(self._cast, args[:2]), *args[2:])
+            kwargs = {k: self._cast(v) if k in _PARAMETERS[:2] else v for k, v in kwargs.items()}
+        ours = _OurTopk(choose)
+        with ours:
+            indices = at_full_precision(device, forward, *args, **kwargs)
         if ours.calls != 1:
             raise UnavailableError(
                 f"layer {self.layer}'s indexer called topk {ours.calls} times, not once, so we "
@@ -30,28 +45,9 @@ class IndexerCall:
             )
         return indices
 
-    def inputs(self) -> Tensor:
-        """`[batch * queries, hidden]`. In the first layer, a row depends on its token alone."""
-        hidden: Tensor = self._named["hidden_states"]
-        return hidden.flatten(0, 1)
-
-    def forward_pass(self) -> Tensor:
-        """An object that one forward pass shares with its layers' recomputation, and no other."""
-        cosines: Tensor = self._named["position_embeddings"][0]
-        return cosines
-
-    def cache(self) -> Any:
-        given = (*self._args, *self._kwargs.values())
-        return next((each for each in given if hasattr(each, "reorder_cache")), None)
-
-    def visible(self, scores: Tensor) -> Tensor:
-        """Early releases pass a dense mask, boolean or additive. Later ones just leave -inf."""
-        mask = self._named.get("attention_mask")
-        if not isinstance(mask, Tensor) or mask.dim() != 3:
-            return scores != -torch.inf
-        if mask.dtype != torch.bool:
-            mask = mask > torch.finfo(mask.dtype).min / 2
-        return mask.expand(scores.shape)
+    def _cast(self, values: Tensor) -> Tensor:
+        dtype = self._indexer.wq_b.weight.dtype
+        return values.to(dtype) if dtype in FLOAT_DTYPES else values
 
 
 class _OurTopk(TorchFunctionMode):
@@ -64,7 +60,7 @@ class _OurTopk(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.topk, Tensor.topk):
-            call = dict(zip(("input", "k", "dim", "largest"), args, strict=False)) | kwargs
+            call = {**dict(zip(("input", "k", "dim", "largest"), args, strict=False)), **kwargs}
             scores = call["input"]
             if scores.dim() == 3 and call.get("dim", -1) in (-1, 2) and call.get("largest", True):
                 self.calls += 1

@@ -7,7 +7,7 @@ ENGINES ?= build/engines
 
 test-engines: $(ENGINES)/.installed
 	PYTHONPATH=$(ENGINES)/engines:$(ENGINES)/imports $(BIN)/python -m pytest tests/adapters/engines $(ARGS)
-	PYTHONPATH=$(ENGINES)/transformers $(BIN)/python -m pytest tests/adapters/test_transformers.py $(ARGS)
+	PYTHONPATH=$(ENGINES)/transformers $(BIN)/python -m pytest tests/adapters/test_transformers*.py $(ARGS)
 
 $(ENGINES)/.installed: tests/adapters/engines/engines.txt tests/adapters/engines/imports.txt | $(VENV)/.dev
 	rm -rf $(ENGINES)/engines $(ENGINES)/imports $(ENGINES)/transformers

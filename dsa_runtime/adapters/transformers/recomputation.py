@@ -1,0 +1,117 @@
+"""Finds out which forward call a checkpointed layer is repeating when it runs again in `backward`.
+
+The layer must then attend as it did the first time: to the same recordings, or to none. By then
+the replay block may have closed, and other passes may have run. torch does not say which pass it
+is in, so every call that could be repeated is noted, and recognised later by its inputs.
+"""
+
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dsa_runtime.training.recording import Recording, RecordingError
+
+Replayed = Sequence[Recording] | None
+
+# Reentrant checkpointing runs its forward pass without a graph, so nothing tells when those calls
+# can be forgotten. Each layer keeps this many. More would only allow more passes before a backward.
+_CALLS_WITHOUT_GRAPH = 256
+
+
+class _Call:
+    """What one layer saw in one forward pass. It does not keep its recordings alive for ever."""
+
+    def __init__(self, scores: Tensor, cosines: Tensor, replayed: Replayed) -> None:
+        self.shape, self.digest, self.cosines = scores.shape, _digest(scores), weakref.ref(cosines)
+        self.replayed = None if replayed is None else tuple(map(weakref.ref, replayed))
+        self.kept_for_graph: Replayed = None
+        self.finished = False
+
+    def finish(self, gradient: Tensor | None = None) -> None:
+        self.finished, self.kept_for_graph = True, None
+
+    def recordings(self) -> Replayed:
+        if self.replayed is None:
+            return None
+        alive = [recording for ref in self.replayed if (recording := ref()) is not None]
+        if len(alive) < len(self.replayed):
+            raise RecordingError(
+                "backward runs a checkpointed layer again, but the recordings that it replayed "
+                "have been freed; keep them until backward is over"
+            )
+        return alive
+
+
+class ForwardCalls:
+    def __init__(self) -> None:
+        self._calls: defaultdict[int, weakref.WeakSet[_Call]] = defaultdict(weakref.WeakSet)
+        self._without_graph: defaultdict[int, deque[_Call]] = defaultdict(
+            lambda: deque(maxlen=_CALLS_WITHOUT_GRAPH)
+        )
+        self._kept_for_pass = WeakIdKeyDictionary()
+        self._autograd, self._has_replayed = ModuleTracker(), False
+
+    @property
+    def in_backward(self) -> bool:
+        return bool(self._autograd.is_bw)
+
+    def note(
+        self, layer: int, scores: Tensor, cosines: Tensor, hidden: Tensor, replayed: Replayed
+    ) -> None:
+        """`cosines` is RoPE's tensor, which the layers of one pass share; `hidden` is the input."""
+        call = _Call(scores, cosines, replayed)
+        self._calls[layer].add(call)
+        if replayed is not None:
+            self._has_replayed, self._kept_for_pass[cosines] = True, replayed
+        if hidden.grad_fn is None:
+            self._without_graph[layer].append(call)
+        else:  # through this hook, the call lives as long as the graph
+            call.kept_for_graph = replayed
+            hidden.register_hook(call.finish)
+
+    def recall(self, layer: int, scores: Tensor, cosines: Tensor, now: Replayed) -> list[Replayed]:
+        """What each call that this one may be repeating replayed. `now`: the open block's."""
+        if not self._has_replayed:
+            return [None]
+        calls = [call for call in self._calls[layer] if call.shape == scores.shape]
+        # Checkpointing hands back the very tensor, unless it detaches or copies its inputs. The
+        # scores come back bit for bit, unless a kernel before them does not repeat its results.
+        same_pass = [call for call in calls if call.cosines() is cosines]
+        calls = same_pass or calls
+        same_scores = self._with_scores(calls, scores) if len(same_pass) != 1 else []
+        calls = same_scores or calls
+        calls = [call for call in calls if not call.finished] or calls
+        found = {_identity(call.recordings()): call.recordings() for call in calls}
+        if not (same_pass or same_scores or (now is not None and set(found) == {_identity(now)})):
+            raise lost_replay(layer)
+        if len(calls) == 1:
+            calls[0].finished = True
+        return list(found.values())
+
+    @staticmethod
+    def _with_scores(calls: list[_Call], scores: Tensor) -> list[_Call]:
+        digest = _digest(scores)
+        return [call for call in calls if torch.equal(call.digest, digest)]
+
+
+def lost_replay(layer: int) -> RecordingError:
+    return RecordingError(
+        f"backward runs layer {layer} again, and we cannot tell which forward pass it repeats, so "
+        "not what to replay; keep the position embeddings out of the checkpoint's inputs, as "
+        "gradient_checkpointing_enable() does"
+    )
+
+
+def _identity(replayed: Replayed) -> tuple[int, ...] | None:
+    return None if replayed is None else tuple(map(id, replayed))
+
+
+def _digest(scores: Tensor) -> Tensor:
+    """One integer from the scores' bits and the order of their rows, without waiting for a GPU."""
+    rows = scores.float().view(torch.int32).sum(-1).flatten()
+    return (rows * torch.arange(1, 2 * len(rows), 2, device=rows.device)).sum()

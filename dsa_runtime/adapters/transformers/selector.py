@@ -1,0 +1,136 @@
+"""`Selector`: chooses the columns for each indexer call of an attached model.
+
+It selects, replaces the result while a replay block is open, and keeps it while a record block is.
+Under `torch.compile` all of that is one operator, so it runs at every call and breaks no graph.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.adapters.transformers import replaying
+from dsa_runtime.adapters.transformers.batch_recorder import BatchRecorder
+from dsa_runtime.adapters.transformers.indexer_call import IndexerCall
+from dsa_runtime.adapters.transformers.recomputation import ForwardCalls, Replayed, lost_replay
+from dsa_runtime.adapters.transformers.token_positions import QueryRows, visible_keys
+
+Select = Callable[[Tensor, int, str], Tensor]
+"""From `[rows, keys]` scores, k and the phase to `[rows, k]` columns."""
+
+# An operator takes no objects, so a compiled graph names its selector by number.
+_SELECTORS: "weakref.WeakValueDictionary[int, Selector]" = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
+
+
+class _Scored(NamedTuple):
+    """An indexer call as it reaches `topk`, in types that an operator takes."""
+
+    layer: int
+    k: int
+    may_repeat: bool
+    scores: Tensor
+    mask: Tensor | None
+    hidden: Tensor
+    cosines: Tensor
+    token_ids: Tensor | None
+
+
+class Selector:
+    """`k` is the model's. `collective` says that `select` talks to other ranks."""
+
+    def __init__(self, select: Select, k: int, first_layer: int, collective: bool) -> None:
+        self._select, self._k, self._first_layer = select, k, first_layer
+        self._collective, self._calls = collective, ForwardCalls()
+        self._number = next(_NUMBERS)
+        _SELECTORS[self._number] = self
+        self.recorder: BatchRecorder | None = None
+        self.replayed: Replayed = None
+        # Compiled code reads these two and not the two above, or each block would recompile it.
+        self.recording = self.replaying = False
+        self.token_ids: Tensor | None = None
+        """`[batch, queries]`, during a forward pass that is recorded or replayed."""
+
+    def columns(self, call: IndexerCall, may_repeat: bool, scores: Tensor, k: int) -> Tensor:
+        """`[batch, queries, k]` columns. `may_repeat`: backward may run this call again."""
+        scored = _Scored(
+            call.layer, k, may_repeat, scores, call.mask, call.hidden, call.cosines, self.token_ids
+        )
+        if not torch.compiler.is_compiling():
+            return self._columns(scored)
+        on_host = may_repeat or self._collective or self.recording or self.replaying
+        operator = _columns_on_host if on_host else _columns_on_device
+        plain = [each.detach() if isinstance(each, Tensor) else each for each in scored]
+        columns: Tensor = operator(self._number, *plain)
+        return columns
+
+    def _columns(self, call: _Scored) -> Tensor:
+        if self._calls.in_backward:
+            return self._repeat(call)
+        columns, replayed = self._own_columns(call), self.replayed
+        if replayed is not None or self.recorder is not None:
+            rows, ids = QueryRows(call.scores, call.mask), None
+            if call.layer == self._first_layer and call.token_ids is not None:
+                ids = call.token_ids.flatten().cpu()
+            if replayed is not None:
+                if ids is not None:
+                    replaying.check_tokens(replayed, rows, ids)
+                columns = replaying.replay(replayed, call.layer, rows, columns)
+            if self.recorder is not None:
+                self.recorder.write(call.layer, rows, columns, call.hidden.flatten(0, 1), ids)
+        if call.may_repeat and not torch.is_inference_mode_enabled():
+            self._calls.note(call.layer, call.scores, call.cosines, call.hidden, replayed)
+        return torch.unflatten(columns, 0, call.scores.shape[:2])
+
+    def _repeat(self, call: _Scored) -> Tensor:
+        """If several forward calls look like this one, they must all have attended alike."""
+        own = self._own_columns(call)
+        first, *others = (
+            own
+            if replayed is None
+            else replaying.replay(replayed, call.layer, QueryRows(call.scores, call.mask), own)
+            for replayed in self._calls.recall(call.layer, call.scores, call.cosines, self.replayed)
+        )
+        if not all(torch.equal(first, other) for other in others):
+            raise lost_replay(call.layer)
+        return torch.unflatten(first, 0, call.scores.shape[:2])
+
+    def _own_columns(self, call: _Scored) -> Tensor:
+        """`[rows, k]` columns of the masked scores: the visible ones first, ascending."""
+        flat, k = call.scores.flatten(0, 1), call.k
+        # A short batch asks for all of its keys, and a backend may have no k but the model's.
+        asked = max(k, self._k) if k == flat.shape[1] else k
+        phase = "decode" if call.scores.shape[1] == 1 else "prefill"
+        columns = self._select(flat, asked, phase)[:, :k].long()
+        masked = ~visible_keys(call.scores, call.mask).flatten(0, 1).gather(1, columns)
+        return columns.gather(1, masked.byte().argsort(dim=1, stable=True))
+
+
+def _define(name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Tensor]:
+    def run(selector: int, *call: object) -> Tensor:
+        return _SELECTORS[selector]._columns(_Scored._make(call))
+
+    def shape_only(selector: int, *call: object) -> Tensor:
+        scored = _Scored._make(call)
+        return scored.scores.new_empty(*scored.scores.shape[:2], scored.k, dtype=torch.int64)
+
+    schema = (
+        "(SymInt selector, SymInt layer, SymInt k, bool may_repeat, Tensor scores, Tensor? mask, "
+        "Tensor hidden, Tensor cosines, Tensor? token_ids) -> Tensor"
+    )
+    torch.library.define(f"dsa_runtime::{name}", schema, tags=tags)
+    torch.library.impl(f"dsa_runtime::{name}", "default", run)
+    torch.library.register_fake(f"dsa_runtime::{name}", shape_only)
+    operator: Callable[..., Tensor] = getattr(torch.ops.dsa_runtime, name).default
+    return operator
+
+
+_columns_on_device = _define("attached_columns", ())
+# Replaying a CUDA graph runs no Python, so this one stays out of them. torch 2.6 has no such tag.
+_columns_on_host = _define(
+    "attached_columns_on_host",
+    (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else (),
+)

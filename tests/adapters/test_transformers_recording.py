@@ -1,0 +1,169 @@
+"""What a record block keeps, and which recordings a model refuses to replay."""
+
+import pytest
+import torch
+
+from dsa_runtime import Recording, RecordingError
+from dsa_runtime.adapters.transformers import attach
+from tests.adapters.test_transformers import (
+    LAYERS,
+    K,
+    build,
+    cache_of,
+    padded,
+    prompts,
+    scramble_indexers,
+)
+
+pytestmark = pytest.mark.xdist_group("transformers")
+
+GREEDY = {"do_sample": False, "suppress_tokens": [0], "pad_token_id": 0}
+
+
+def recorded(ours, run):
+    with ours.record() as recordings, torch.no_grad():
+        run()
+    return recordings
+
+
+def assert_same(recordings, expected):
+    for recording, wanted in zip(recordings, expected, strict=True):
+        assert torch.equal(recording.indices, wanted.indices)
+
+
+@pytest.mark.parametrize("changed", [0, 9, 18])
+def test_a_recording_of_other_tokens_is_refused(changed, tmp_path, device):
+    model, ids = build().to(device), prompts(device)[0][None]
+    other = ids.clone()
+    other[0, changed] = 1
+    with attach(model) as ours:
+        recordings = recorded(ours, lambda: model(ids))
+        message = f"sequence 0: .* token {changed} was {ids[0, changed]} and is now 1"
+        with pytest.raises(RecordingError, match=message), ours.replay(recordings):
+            model(other)
+        for parameter in model.parameters():
+            parameter.data.neg_()
+        recordings[0].save(tmp_path / "r")
+        with ours.replay(recordings):
+            model(ids)
+            model(inputs_embeds=model.get_input_embeddings()(other))
+        with ours.replay([Recording.load(tmp_path / "r")]):
+            model(other)
+
+
+@torch.no_grad()
+def test_tokens_are_checked_by_sequence_and_after_a_cache():
+    model, ids = build(), prompts()[0]
+    batch = torch.stack([ids, torch.cat([ids[:10], ids[10:].flip(0)])])
+    with attach(model) as ours, ours.replay(recorded(ours, lambda: model(batch))[::-1]):
+        cache = cache_of(model(batch[:, :10]))
+        with pytest.raises(RecordingError, match="token 10 was"):
+            model(batch[:, 10:11], **cache)
+
+
+@pytest.mark.parametrize(
+    ("token", "row", "message"),
+    [
+        (12, [0, 1, 2, 2, 5, 7, 8, 9], "holds position 2 more than once"),
+        (12, [9, 1, 2, 3, 5, 7, 8, 9], "holds position 9 more than once"),
+        (12, [0, 1, 2, 3, 5, 7, 8, 13], "has 8 positions up to 13"),
+        (2, [0, -1, 1, 2, -1, -1, -1, -1], "has a position after a -1"),
+        (2, [0, 1, 2, -1, -1, -1, -1, -9], "holds -9"),
+    ],
+)
+def test_an_impossible_row_is_refused_and_an_unordered_one_is_not(token, row, message):
+    model, ids = build(), prompts()[0][None]
+    with attach(model) as ours:
+        expected, (recording,) = model(ids).logits, recorded(ours, lambda: model(ids))
+        recording.indices[K:] = recording.indices[K:].flip(2)
+        with ours.replay([recording]):
+            assert torch.equal(model(ids).logits, expected)
+            recording.indices[token, 1] = torch.tensor(row)
+            with pytest.raises(RecordingError, match=f"token {token} of layer 1 {message}"):
+                model(ids)
+
+
+def end_first_row_at(length):
+    transformers = pytest.importorskip("transformers")
+
+    def has_ended(ids, scores, **_):
+        return torch.tensor([ids.shape[1] >= length, False], device=ids.device)
+
+    return transformers.StoppingCriteriaList([has_ended])
+
+
+@pytest.mark.parametrize("filler", [1, 4])
+@pytest.mark.parametrize("second_turn", ["afresh", "uncached", "same cache"])
+def test_a_conversation_records_what_one_pass_selects(second_turn, filler, device):
+    model, (first, reply, second) = build().to(device), prompts(device)
+    batch, options = padded([first, second], "left"), GREEDY | {"eos_token_id": 1}
+    options |= {"use_cache": second_turn != "uncached", "suppress_tokens": [0, 1]}
+    with attach(model) as ours:
+        with ours.record() as recordings:
+            turn = model.generate(
+                **batch,
+                **options,
+                max_new_tokens=3 + filler,
+                stopping_criteria=end_first_row_at(len(first) + 2),
+                return_dict_in_generate=True,
+            )
+            ids = torch.cat([turn.sequences, reply[:2].expand(2, -1)], 1)
+            assert ids[0].eq(0).sum() == filler + 1
+            if second_turn == "same cache":
+                batch = {"input_ids": ids, "attention_mask": ids.ne(0).long(), **cache_of(turn)}
+            else:
+                batch = padded([row[row != 0] for row in ids], "left")
+            ids = model.generate(**batch, **options, max_new_tokens=2)
+        whole = padded([row[row != 0][:-1] for row in ids], "right")
+        assert_same(recordings, recorded(ours, lambda: model(**whole)))
+        with ours.replay(recordings):
+            model(**whole)
+
+
+def test_a_second_batch_that_starts_alike_is_no_conversation():
+    model, ids = build(), prompts()[0].repeat(2, 1)
+    other = ids.clone()
+    other[0, -1] = 1
+    with attach(model) as ours, ours.record():
+        model(ids)
+        with pytest.raises(RecordingError, match=r"row 0 now holds another .* from token 18"):
+            model(other)
+
+
+@torch.no_grad()
+def test_rejected_drafts_at_the_end_are_not_recorded():
+    model, ids = build(), prompts()[0][None]
+    with attach(model) as ours:
+        with ours.record() as recordings:
+            (cache,) = cache_of(model(torch.cat([ids[:, :-1], ids[:, :3]], 1))).values()
+            cache.crop(-3)
+        assert_same(recordings, recorded(ours, lambda: model(ids[:, :-1])))
+        with ours.replay(recordings):
+            model(ids)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa"])
+def test_pipeline_stages_record_and_replay_their_own_layers(kind):
+    model, ids, stages, calls = build(kind), prompts()[0][None], [], []
+    layers = model.model.layers
+    for layer in layers:
+        layer.register_forward_hook(lambda *call: calls.append(call), with_kwargs=True)
+    with attach(model) as ours:
+        (whole,) = recorded(ours, lambda: model(ids, use_cache=False))
+    calls = calls[:LAYERS]
+
+    def run(part):
+        return [layer(*args, **kwargs) for layer, args, kwargs, _ in calls[part]]
+
+    parts = slice(0, 1), slice(1, LAYERS)  # GLM's second stage starts with a layer that reuses
+    for part in parts:
+        with attach(layers[part]) as ours:
+            stages += recorded(ours, lambda part=part: run(part))
+    assert torch.equal(torch.maximum(*(stage.indices for stage in stages)), whole.indices)
+    scramble_indexers(model, 1)
+    for part, stage in zip(parts, stages, strict=True):
+        with attach(layers[part]) as ours, ours.replay([stage]):
+            torch.testing.assert_close(run(part), [result for *_, result in calls[part]])
+    with attach(model) as ours, ours.replay(stages[:1]):  # noqa: SIM117
+        with pytest.raises(RecordingError, match=r"token 0 of layer . has nothing"):
+            model(ids)

@@ -1,0 +1,157 @@
+"""An attached model under checkpointing, `torch.compile`, and torch's ambient settings."""
+
+import contextlib
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from dsa_runtime import Recording, RecordingError
+from dsa_runtime.adapters.transformers import attach
+from tests.adapters.test_transformers import (
+    build,
+    generate,
+    indexers,
+    prompts,
+    scramble_indexers,
+)
+from tests.adapters.test_transformers_recording import assert_same, recorded
+from tests.models.ambient import STATES
+
+pytestmark = pytest.mark.xdist_group("transformers")
+
+
+def dense(layers=2):
+    return build(num_hidden_layers=layers, first_k_dense_replace=layers)
+
+
+def offloading():
+    return torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+
+
+def checkpoint_layers(model, reentrant):
+    """As trainers with their own loop do: RoPE's tensors are inputs of the checkpoint."""
+    for layer in model.model.layers:
+
+        def forward(hidden, position_embeddings, whole=layer.forward, **kwargs):
+            def run(hidden, *rope):
+                return whole(hidden, position_embeddings=rope, **kwargs)
+
+            return checkpoint(run, hidden, *position_embeddings, use_reentrant=reentrant)
+
+        layer.forward = forward
+
+
+def checkpoint_whole(model, reentrant):
+    whole = model.model.forward
+
+    def forward(input_ids, inputs_embeds=None, **kwargs):
+        outputs = []
+
+        def run(embeddings):
+            outputs.append(whole(inputs_embeds=embeddings, **kwargs))
+            return outputs[-1].last_hidden_state
+
+        hidden = checkpoint(run, model.model.embed_tokens(input_ids), use_reentrant=reentrant)
+        return type(outputs[0])(last_hidden_state=hidden)
+
+    model.model.forward = forward
+
+
+def gradients(model, ours, passes):
+    """Of one backward, after each of `passes` has replayed its recordings, if it has any."""
+    model.zero_grad()
+    total = 0
+    for ids, recordings in passes:
+        with ours.replay(recordings) if recordings else contextlib.nullcontext():
+            total = total + model(ids, labels=ids, use_cache=False).loss
+    total.backward()
+    return [layer.self_attn.q_b_proj.weight.grad for layer in model.model.layers]
+
+
+@pytest.mark.parametrize("hooks", [contextlib.nullcontext, offloading])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("wrap", [checkpoint_layers, checkpoint_whole])
+def test_backward_attends_as_each_forward_pass_did(wrap, reentrant, hooks, device):
+    model, ids = dense().to(device).train(), prompts(device)[0][None]
+    batches = [ids.roll(shift, 1) for shift in range(3)]
+    with attach(model) as ours:
+        replays = [(each, recorded(ours, lambda each=each: model(each))) for each in batches[1:]]
+        scramble_indexers(model, 1)
+        steps = [[(ids, None), *replays], [(batches[1], None)], replays[:1]]
+        expected = [gradients(model, ours, passes) for passes in steps]
+        assert not torch.allclose(expected[1][0], expected[2][0], atol=1e-3)
+        wrap(model, reentrant)
+        with hooks():
+            torch.testing.assert_close([gradients(model, ours, step) for step in steps], expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_backward_never_guesses(reentrant):
+    model, ids = dense().train(), prompts()[0][None]
+    with attach(model) as ours:
+        recordings = recorded(ours, lambda: model(ids))
+        scramble_indexers(model, 1)
+        checkpoint_layers(model, reentrant)
+        with offloading(), pytest.raises(RecordingError, match="which forward pass it repeats"):
+            gradients(model, ours, [(ids, recordings), (ids, None)])
+        lossy = torch.autograd.graph.saved_tensors_hooks(
+            lambda saved: (saved.dtype, saved.half() if saved.is_floating_point() else saved),
+            lambda packed: packed[1].to(packed[0]),
+        )
+        with lossy, pytest.raises(RecordingError, match="which forward pass it repeats"):
+            gradients(model, ours, [(ids, recordings)])
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_a_recording_is_freed_once_nothing_can_replay_it(train):
+    model, ids = dense(1), prompts()[0][None]
+    with attach(model) as ours:
+        (recording,) = recorded(ours, lambda: model(ids))
+        alive = weakref.ref(recording := Recording(recording.indices))
+        with ours.replay([recording]), torch.set_grad_enabled(train):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        del recording
+        if train:
+            assert alive() is not None
+            loss.backward()
+        gc.collect(1)
+        assert alive() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("state", STATES)
+def test_ambient_state_changes_no_selection(state, dtype, device):
+    model, calls = dense(1).to(device, dtype), []
+    (indexer,), ids = indexers(model), prompts(device)[0].repeat(1, 4)
+    with attach(model) as ours:
+        with indexer.register_forward_hook(lambda *call: calls.append(call), with_kwargs=True):
+            expected = recorded(ours, lambda: model(ids, use_cache=False))
+        ((_, args, kwargs, selected),) = calls
+        with STATES[state](device):
+            recordings = recorded(ours, lambda: indexer(*args, **kwargs))
+            scramble = indexer.wq_b.register_forward_hook(lambda _, __, queries: -queries)
+            with scramble, ours.replay(recordings):
+                assert torch.equal(indexer(*args, **kwargs), selected)
+    assert_same(recordings, expected)
+    assert not recordings[0].indices.is_inference()
+
+
+def test_a_compiled_model_generates_records_and_replays_the_eager_bytes(device):
+    model, options = dense(1).to(device), {"cache_implementation": "static"}
+    options["disable_compile"] = True  # on a GPU, `generate` would compile it a second time
+    indexers(model)[0].weights_proj.weight.data[:] = 0  # all scores tie, so torch.topk would differ
+    torch.compiler.reset()
+    with attach(model) as ours:
+        with ours.record() as expected:
+            tokens = generate(model, **options)
+        model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
+        assert torch.equal(generate(model, **options), tokens)
+        torch.nn.init.normal_(indexers(model)[0].weights_proj.weight)
+        assert not torch.equal(generate(model, **options), tokens)
+        with ours.replay(expected), ours.record() as again:
+            assert torch.equal(generate(model, **options), tokens)
+    assert_same(again, expected)
+    assert torch.equal(again[0].token_ids, tokens[0, :-1].cpu())
