@@ -15,7 +15,7 @@ from torch import Tensor
 from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
 from dsa_runtime.protocol.messages import JSON_LENGTH_HEADER, OUTPUT
 from dsa_runtime.protocol.refusal import ServiceError
-from dsa_runtime.protocol.tensors import DATATYPES, Span, to_bytes, to_tensor
+from dsa_runtime.protocol.tensors import DATATYPES, from_binary, to_array, to_bytes, to_tensor
 from dsa_runtime.settings.config import api_key_from_environment
 
 # A smaller body is joined and sent in one write.
@@ -136,9 +136,8 @@ class Client:
             split = int(response.getheader(JSON_LENGTH_HEADER, ""))
             document = json.loads(body[:split])
             output, served = document["outputs"][0], document["parameters"]
-            size = len(body) - split
-            span = Span.checked(OUTPUT, output["datatype"], output["shape"], split, size)
-            indices = to_tensor(span.read(body))
+            data = memoryview(body)[split:]
+            indices = to_tensor(from_binary(OUTPUT, output["datatype"], output["shape"], data))
         except (ValueError, LookupError, TypeError) as error:
             raise ServiceError(f"{self.url} did not answer as dsa-runtime does", 200) from error
         if served.get("ranks_agree") is False:
@@ -262,7 +261,7 @@ def _encode_request(inputs: dict[str, Any], parameters: dict[str, Any]) -> list[
     for name, values in inputs.items():
         if values is not None:
             tensor = _on_host(name, values)
-            parts.append(to_bytes(tensor).data)
+            parts.append(to_bytes(to_array(tensor)))
             entry = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
             entries.append({**entry, "parameters": {"binary_data_size": len(parts[-1])}})
     given = {name: value for name, value in parameters.items() if value is not None}

@@ -1,7 +1,8 @@
-"""Which pages each sequence of a cache holds. Host-side books only."""
+"""`PageBook`: which pages of a key cache are free, and which each sequence holds, on the host."""
 
 from array import array
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +18,8 @@ class CacheFullError(DSAError, RuntimeError):
 
 
 class PageBook:
+    """The page that was freed last is the first to be used again, so few are ever touched."""
+
     def __init__(self, pages: int) -> None:
         self.total = pages
         self._free = array("i", range(pages - 1, -1, -1))  # taken from the end
@@ -58,16 +61,25 @@ class PageBook:
         del self._tables[sequence], self.lengths[sequence]
 
     def last_tokens(self, counts: Mapping[Hashable, int]) -> tuple[Indices, Indices, Indices]:
-        """The sequences' page table, and the table row and position of each one's last tokens."""
-        ends = [self.length(name) for name in counts]
-        table = np.zeros((len(ends), pages_for(max(ends, default=0))), np.int32)
-        for row, (name, count) in zip(table, counts.items(), strict=True):
-            if count > self.lengths[name]:
+        """`locate` for the last `count` tokens of each sequence."""
+        spans = {}
+        for name, count in counts.items():
+            if count > (end := self.length(name)):
                 raise ArgumentError(
-                    f"sequence {name!r} holds {self.lengths[name]} tokens, so not {count} new ones"
+                    f"sequence {name!r} holds {end} tokens, so not {count} new ones"
                 )
-            row[: len(self._tables[name])] = self._tables[name]
-        sizes = np.array(list(counts.values()), np.int64)
+            spans[name] = range(end - count, end)
+        return self.locate(spans)
+
+    def locate(self, spans: Mapping[Any, range]) -> tuple[Indices, Indices, Indices]:
+        """The sequences' page table, and the table row and position of each token of `spans`."""
+        ends = [span.stop for span in spans.values()]
+        width = pages_for(max(ends, default=0))
+        table = np.zeros((len(ends), width), np.int32)
+        for row, name in enumerate(spans):
+            pages = self._tables[name][:width]
+            table[row, : len(pages)] = pages
+        sizes = np.array([len(span) for span in spans.values()], np.int64)
         owners = np.arange(len(ends), dtype=np.int32).repeat(sizes)
         positions = np.arange(len(owners)) + (np.array(ends, np.int64) - sizes.cumsum())[owners]
         return table, owners, positions.astype(np.int32)

@@ -1,4 +1,4 @@
-"""JSON text from a stranger, parsed within bounds."""
+"""Parses a request's JSON, with limits on its nesting and an estimate of the memory it takes."""
 
 import json
 from collections import Counter
@@ -44,17 +44,6 @@ def parse_document(text: bytes) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ServiceError(f"the body must be a JSON object with 'inputs', got {quoted(document)}")
     return document
-
-
-def parse_flat(text: bytes) -> dict[str, Any] | None:
-    """Quickly parse a UTF-8 object that holds no array, and one object at most. Else None."""
-    if b"[" in text or text.count(b"{") > 2:
-        return None
-    try:
-        document = _DECODER.decode(text.decode())
-    except (ValueError, ServiceError):
-        return None
-    return document if isinstance(document, dict) else None
 
 
 def _check_nesting(text: bytes) -> None:

@@ -1,16 +1,13 @@
 """Inference requests and responses of the Open Inference Protocol, with its binary extension."""
 
-import functools
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from dsa_runtime.protocol.document import parse_document, parse_flat
+from dsa_runtime.protocol.document import parse_document
 from dsa_runtime.protocol.refusal import ServiceError, quoted, unknown
-from dsa_runtime.protocol.tensors import Array, Binary, Span, as_number, from_json
+from dsa_runtime.protocol.tensors import Array, as_number, from_binary, from_json, to_bytes
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 OUTPUT = "indices"
@@ -19,8 +16,6 @@ _MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_versio
 _STANDARD_PARAMETERS = ("binary_data_output", "priority", "timeout", "content_type")
 _MAX_ID_LENGTH = 1024
 _VALUES_AT_ONCE = 1 << 16
-_PARAMETERS = b'"parameters"'
-_SHORT_TEXT = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +47,18 @@ class InferRequest:
 
     inputs: dict[str, Array]
     parameters: dict[str, Any]
-    id: str | int | None = None
-    binary_output: bool = False
+    id: str | int | None
+    binary_output: bool
+
+    @property
+    def values(self) -> int:
+        """A measure of the work of checking the inputs, which may have rows but no values."""
+        return sum(values.size or max(values.shape) for values in self.inputs.values())
+
+    def rows_of(self, name: str, dimensions: int) -> int:
+        """An input's rows. A single row may come without its dimension."""
+        values = self.inputs.get(name)
+        return 0 if values is None else len(values) if values.ndim >= dimensions else 1
 
     def integer(self, name: str, least: int, most: int) -> int | None:
         """A parameter given as 8, 8.0 or "8", or None if it is absent."""
@@ -80,37 +85,32 @@ class InferRequest:
         return value.strip().lower()
 
     def flag(self, name: str) -> bool:
-        return name in self.parameters and _boolean(name, self.parameters[name])
+        return _boolean(name, self.parameters.get(name))
 
 
-class _Form(NamedTuple):
-    """All that a request's JSON says, besides its parameters."""
-
-    spans: tuple[Span, ...]
-    arrays: dict[str, Array]
-    """The inputs that came as JSON."""
-    id: str | int | None
-    binary_output: bool | None
-    """None leaves it to the parameters."""
-
-
-def decode_request(signature: Signature, text: bytes, binary: Binary) -> InferRequest:
+def decode_request(signature: Signature, text: bytes, binary: memoryview) -> InferRequest:
     """Read a body's JSON part and the binary data that follows it."""
-    size = len(binary)
-    known = _read_repeated(signature, text, size) if size and len(text) <= _SHORT_TEXT else None
-    if known is None:
-        document = parse_document(text)
-        known = _read_form(signature, document, size), _parameters(document)
-    (spans, arrays, identifier, binary_output), parameters = known
+    document = parse_document(text)
+    for member in document:
+        if member in signature.parameters or member in signature.inputs:
+            home = "inputs" if member in signature.inputs else "parameters"
+            raise ServiceError(f"{member!r} belongs inside {home!r}, not beside it")
+        if member not in _MEMBERS:
+            raise unknown("request member", member, _MEMBERS)
+    identifier = document.get("id")
+    if type(identifier) not in (str, int, type(None)) or len(str(identifier)) > _MAX_ID_LENGTH:
+        raise ServiceError(
+            f"id must be a string of at most {_MAX_ID_LENGTH} characters, got {quoted(identifier)}"
+        )
+    inputs = _read_inputs(_entries(document, "inputs"), signature.inputs, binary)
+    for name in signature.required:
+        if name not in inputs:
+            raise ServiceError(f"model {signature.name!r} needs the input {name!r}")
+    parameters = _parameters(document)
     for name in parameters:
         if name not in signature.parameters and name not in _STANDARD_PARAMETERS:
             raise unknown("parameter", name, signature.parameters)
-    inputs = arrays.copy()
-    for span in spans:
-        inputs[span.name] = span.read(binary)
-    if binary_output is None:
-        binary_output = _boolean("binary_data_output", parameters.get("binary_data_output"))
-    return InferRequest(inputs, parameters, identifier, binary_output)
+    return InferRequest(inputs, parameters, identifier, _wants_binary(document))
 
 
 def encode_response(
@@ -127,7 +127,7 @@ def encode_response(
     )
     values = indices.ravel()
     if request.binary_output:
-        data = values.view(np.uint8).data
+        data = to_bytes(values)
         return f'{text}"parameters": {{"binary_data_size": {len(data)}}}}}]}}'.encode(), data
     pieces = (  # in pieces, to bound the memory in Python ints and to let other threads run
         json.dumps(values[first : first + _VALUES_AT_ONCE].tolist())[1:-1]
@@ -136,88 +136,44 @@ def encode_response(
     return f'{text}"data": [{", ".join(pieces)}]}}]}}\n'.encode(), None
 
 
-def _read_repeated(
-    signature: Signature, text: bytes, size: int
-) -> tuple[_Form, dict[str, Any]] | None:
-    """Read a request that ends with its parameters, as most do. None for any other, or a bad one.
-
-    From step to step a client changes little else, so what comes before them is read only once.
-    If both halves are JSON objects once completed, the cut lies between two members of the whole.
-    """
-    cut = text.rfind(_PARAMETERS)
-    if cut < 0 or (form := _read_opening(signature, text[:cut], size)) is None:
-        return None
-    ending = parse_flat(b"{" + text[cut:])
-    return None if ending is None or len(ending) > 1 else (form, _parameters(ending))
-
-
-@functools.lru_cache(maxsize=1024)
-def _read_opening(signature: Signature, opening: bytes, size: int) -> _Form | None:
-    try:
-        return _read_form(signature, parse_document(opening + _PARAMETERS + b":null}"), size)
-    except ServiceError:
-        return None
-
-
-def _read_form(signature: Signature, document: dict[str, Any], size: int) -> _Form:
-    for member in document:
-        if member in signature.parameters or member in signature.inputs:
-            home = "inputs" if member in signature.inputs else "parameters"
-            raise ServiceError(f"{member!r} belongs inside {home!r}, not beside it")
-        if member not in _MEMBERS:
-            raise unknown("request member", member, _MEMBERS)
-    identifier = document.get("id")
-    if type(identifier) not in (str, int, type(None)) or len(str(identifier)) > _MAX_ID_LENGTH:
-        raise ServiceError(
-            f"id must be a string of at most {_MAX_ID_LENGTH} characters, got {quoted(identifier)}"
-        )
-    spans, arrays = _read_inputs(_entries(document, "inputs"), signature.inputs, size)
-    for name in signature.required:
-        if name not in spans and name not in arrays:
-            raise ServiceError(f"model {signature.name!r} needs the input {name!r}")
-    return _Form(tuple(spans.values()), arrays, identifier, _wants_binary(document))
-
-
 def _read_inputs(
-    entries: list[dict[str, Any]], known: Collection[str], binary_size: int
-) -> tuple[dict[str, Span], dict[str, Array]]:
-    spans: dict[str, Span] = {}
-    arrays: dict[str, Array] = {}
-    used = 0
+    entries: list[dict[str, Any]], known: Collection[str], binary: memoryview
+) -> dict[str, Array]:
+    inputs: dict[str, Array] = {}
     for entry in entries:
         name, datatype, shape = entry.get("name"), entry.get("datatype"), entry.get("shape")
         if not isinstance(name, str) or name not in known:
             raise unknown("input", name, known)
-        if name in spans or name in arrays:
+        if name in inputs:
             raise ServiceError(f"the input {name!r} is given twice")
         size = _parameters(entry).get("binary_data_size")
         if (size is None) == (entry.get("data") is None):
             raise ServiceError(f"{name} needs exactly one of 'data' and 'binary_data_size'")
         if size is None:
-            arrays[name] = from_json(name, datatype, shape, entry["data"])
-            continue
-        if type(size) is not int or not 0 <= size <= binary_size - used:
+            inputs[name] = from_json(name, datatype, shape, entry["data"])
+        elif type(size) is int and 0 <= size <= len(binary):
+            inputs[name], binary = from_binary(name, datatype, shape, binary[:size]), binary[size:]
+        else:
             raise ServiceError(
-                f"the binary_data_size of {name} is {quoted(size)}, but {binary_size - used} "
+                f"the binary_data_size of {name} is {quoted(size)}, but {len(binary)} "
                 f"bytes are left after the JSON, whose length {JSON_LENGTH_HEADER} gives"
             )
-        spans[name] = Span.checked(name, datatype, shape, used, size)
-        used += size
-    if used < binary_size:
-        raise ServiceError(f"the body ends with {binary_size - used} bytes that no input claims")
-    return spans, arrays
+    if binary:
+        raise ServiceError(f"the body ends with {len(binary)} bytes that no input claims")
+    return inputs
 
 
-def _wants_binary(document: dict[str, Any]) -> bool | None:
-    choice = None
+def _wants_binary(document: dict[str, Any]) -> bool:
+    name, choice = "binary_data_output", _parameters(document).get("binary_data_output")
     for entry in _entries(document, "outputs"):
         if entry.get("name") != OUTPUT:
             raise unknown("output", entry.get("name"), [OUTPUT])
         options = _parameters(entry)
-        for name in options.keys() - {"binary_data", "content_type"}:
-            raise unknown("output parameter", name, ["binary_data"])
-        choice = options.get("binary_data", choice)
-    return None if choice is None else _boolean("binary_data", choice)
+        for option in options.keys() - {"binary_data", "content_type"}:
+            raise unknown("output parameter", option, ["binary_data"])
+        if options.get("binary_data") is not None:
+            name, choice = "binary_data", options["binary_data"]
+    return _boolean(name, choice)
 
 
 def _entries(document: dict[str, Any], member: str) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""A request's failure, with the HTTP status that reports it."""
+"""`ServiceError`: why a request was refused or failed, with the HTTP status that reports it."""
 
 import difflib
 import reprlib

@@ -6,19 +6,16 @@ They are read as numpy arrays, whose small operations cost a fraction of torch's
 import itertools
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from dsa_runtime.arguments import INDEX_DTYPES
 from dsa_runtime.protocol.refusal import ServiceError, quoted, unknown
 
 Array = npt.NDArray[Any]
-Bytes = npt.NDArray[np.uint8]
-Binary = Bytes | bytes | bytearray
 
 BF16 = np.dtype("<u2")
 """numpy has no such type, so this one holds its bits. UINT16 itself is widened when it is read."""
@@ -78,37 +75,22 @@ def to_array(tensor: Tensor) -> Array:
     return tensor.numpy()
 
 
-def to_bytes(tensor: Tensor) -> Bytes:
-    """A CPU tensor's elements in row order; a view if it is contiguous."""
-    return np.ascontiguousarray(to_array(tensor)).reshape(-1).view(np.uint8)
+def to_bytes(values: Array) -> memoryview:
+    """The elements in row order; a view if they are contiguous."""
+    return values.ravel().view(np.uint8).data
 
 
-class Span(NamedTuple):
-    """Where a tensor lies in a body's binary part."""
-
-    name: str
-    datatype: str
-    shape: tuple[int, ...]
-    offset: int
-
-    @classmethod
-    def checked(cls, name: str, datatype: object, shape: object, offset: int, size: int) -> "Span":
-        datatype, extents = _datatype(name, datatype), _shape(name, shape)
-        needed = math.prod(extents) * _STORAGE[datatype].itemsize
-        if size != needed:
-            raise ServiceError(
-                f"{name} is {datatype} {extents}, which takes {needed} bytes, "
-                f"but its binary_data_size is {size}"
-            )
-        return cls(name, datatype, tuple(extents), offset)
-
-    def read(self, binary: Binary) -> Array:
-        """The tensor, without a copy if it is aligned."""
-        name, datatype, shape, offset = self
-        values: Array = np.ndarray(shape, _STORAGE[datatype], binary, offset)
-        if not values.flags.behaved:  # aligned and writeable, as torch wants it
-            values = values.copy()
-        return _widened(name, values) if datatype in _WIDENED else values
+def from_binary(name: str, datatype: object, shape: object, data: memoryview) -> Array:
+    """Read little-endian bytes, without a copy if they are aligned and writeable."""
+    datatype, extents = _datatype(name, datatype), _shape(name, shape)
+    needed = math.prod(extents) * _STORAGE[datatype].itemsize
+    if len(data) != needed:
+        raise ServiceError(
+            f"{name} is {datatype} {extents}, which takes {needed} bytes, "
+            f"but its binary_data_size is {len(data)}"
+        )
+    values: Array = np.ndarray(extents, _STORAGE[datatype], data)
+    return _widened(name, datatype, values if values.flags.behaved else values.copy())
 
 
 def from_json(name: str, datatype: object, shape: object, data: object) -> Array:
@@ -132,20 +114,12 @@ def from_json(name: str, datatype: object, shape: object, data: object) -> Array
         cast = values.astype(_STORAGE[datatype], copy=False)
     if "INT" in datatype and (changed := cast != values).any():
         raise ServiceError(f"{name} holds {values[changed][0]}, which is not a valid {datatype}")
-    return _widened(name, cast) if datatype in _WIDENED else cast
+    return _widened(name, datatype, cast)
 
 
-def whole_numbers(name: str, values: Tensor) -> Tensor:
-    """An index input of any datatype as int32 or int64."""
-    if values.dtype in INDEX_DTYPES:
+def _widened(name: str, datatype: str, values: Array) -> Array:
+    if datatype not in _WIDENED:
         return values
-    whole = values.long()
-    if values.is_floating_point() and (changed := whole != values).any():
-        raise ServiceError(f"{name} must hold whole numbers, got {float(values[changed][0])}")
-    return whole
-
-
-def _widened(name: str, values: Array) -> Array:
     if values.max(initial=0) >= 2**63:
         raise ServiceError(f"{name} holds {values.max()}, which is past INT64")
     return values.astype(np.int64)

@@ -1,46 +1,66 @@
-"""What the configured backends allow, as rank 0 needs to know it before it dispatches."""
+"""What the configured backends can do: which requests they take, batch, and run as CUDA graphs."""
 
 import dataclasses
+import functools
+from typing import Any, NamedTuple
 
-from dsa_runtime.errors import ArgumentError
+import numpy as np
+
+from dsa_runtime.protocol.tensors import to_tensor
+from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.settings.config import PHASES, RuntimeConfig
 from dsa_runtime.topk.registry import backend_class
-from dsa_runtime.topk.request import Selection
+from dsa_runtime.topk.request import Selection, check_selection
+
+
+class Options(NamedTuple):
+    """How a request selects. Each field is a keyword of the library's `select`."""
+
+    k: int
+    tie_break: str | None = None
+    keep_first: int = 0
+    keep_last: int = 0
+    phase: str | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value}
 
 
 class Abilities:
     """Answers for each phase, which may have a backend of its own."""
 
-    def __init__(self, config: RuntimeConfig, device_type: str) -> None:
-        self.config = config
-        self.device_type = device_type
+    def __init__(self, runtime: RuntimeConfig, config: ServiceConfig, device_type: str) -> None:
+        self.runtime, self.config, self.device_type = runtime, config, device_type
         # Requests are checked on the host; the runtime has checked the device at start-up.
         self._capabilities = {
             phase: dataclasses.replace(
-                backend_class(config.backend_for(phase)).capabilities_with(config), devices=("cpu",)
+                backend_class(runtime.backend_for(phase)).capabilities_with(runtime),
+                devices=("cpu",),
             )
             for phase in (None, *PHASES)
         }
-
-    def check(self, phase: str | None, selection: Selection) -> None:
-        self._capabilities[phase].check(self.config.backend_for(phase), selection)
-
-    def check_k(self, phase: str | None, k: int) -> None:
-        if k not in (capabilities := self._capabilities[phase]).k:
-            name = self.config.backend_for(phase)
-            raise ArgumentError(f"backend {name!r} {capabilities.lacks_k(k)}")
+        ks = self._capabilities[None].k
+        self.usual_k = 2048 if 2048 in ks else ks[-1]
+        """A k that the main backend takes."""
+        self.has_graphs = device_type == "cuda" and self.can_batch(None) and config.graph_k in ks
+        self.check = functools.lru_cache(maxsize=256)(self._check)
 
     def can_batch(self, phase: str | None) -> bool:
         return self._capabilities[phase].batch_invariant
 
-    def can_capture(self, phase: str | None, k: int) -> bool:
+    def fits_graph(self, options: Options, rows: int, columns: int) -> bool:
+        """Whether such a launch replays one of the graphs that were captured at start-up."""
         return (
-            self.device_type == "cuda"
-            and self.can_batch(phase)
-            and k in self._capabilities[phase].k
+            self.has_graphs
+            and 0 < rows <= self.config.batch_rows
+            and columns <= self.config.graph_columns
+            and options == Options(self.config.graph_k)
         )
 
-    def usual_k(self) -> int:
-        """A k that the main backend takes."""
-        allowed = self._capabilities[None].k
-        return 2048 if 2048 in allowed else allowed[-1]
+    def _check(self, dtype: np.dtype[Any], options: Options) -> None:
+        """Raise `ArgumentError` unless the phase's backend can so select from scores of `dtype`."""
+        k, tie_break, keep_first, keep_last, phase = options
+        no_scores = to_tensor(np.empty((0, 0), dtype))
+        selection = Selection(no_scores, None, k, None, tie_break, keep_first, keep_last)
+        check_selection(selection)
+        self._capabilities[phase].check(self.runtime.backend_for(phase), selection)

@@ -1,4 +1,4 @@
-"""How a rank's process ends: on a signal, with its launcher, or when it freezes."""
+"""Ends a rank's process: on SIGTERM or SIGINT, when torchrun dies, or when the rank freezes."""
 
 import contextlib
 import ctypes

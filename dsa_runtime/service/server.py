@@ -4,7 +4,6 @@ import contextlib
 import gc
 import logging
 import socket
-from collections.abc import Sequence
 
 import torch.distributed as dist
 
@@ -15,8 +14,8 @@ from dsa_runtime.errors import ConfigError, GroupError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import ServiceConfig, flag_name
-from dsa_runtime.service.dispatch.control import Channel
-from dsa_runtime.service.dispatch.dispatcher import HEARTBEAT_SECONDS, Dispatcher, Group
+from dsa_runtime.service.dispatch.channel import Channel
+from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.dispatch.staging import PinnedStaging, Staging
 from dsa_runtime.service.dispatch.worker import Worker
 from dsa_runtime.service.http.front import Front, listen
@@ -24,7 +23,6 @@ from dsa_runtime.service.indexer.executor import IndexerExecutor
 from dsa_runtime.service.indexer.model import IndexerModel
 from dsa_runtime.service.lifetime import Lifetime, exit_now
 from dsa_runtime.service.metrics import Metrics
-from dsa_runtime.service.model import Model
 from dsa_runtime.service.topk.executor import TopKExecutor
 from dsa_runtime.service.topk.model import TopKModel
 
@@ -45,14 +43,14 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
         if not _everyone_can_start(job.world, timeout, config, able):
             return 1
         channels = {
-            index: Channel(job.members(tuple(sorted({0, *ranks}))), timeout + HEARTBEAT_SECONDS)
+            index: Channel(job.members(tuple(sorted({0, *ranks}))), timeout)
             for index, ranks in enumerate(runtime.topology.groups)
             if runtime.rank in (0, *ranks)
         }
-    status = _serve(runtime, config, listener, channels)
+    _serve(runtime, config, listener, channels)
     for channel in channels.values():
         channel.close()
-    return status
+    return 0
 
 
 def _serve(
@@ -60,30 +58,14 @@ def _serve(
     config: ServiceConfig,
     listener: socket.socket | None,
     channels: dict[int, Channel],
-) -> int:
+) -> None:
     timeout = runtime.config.timeout
-    if runtime.rank == 0:
-        for line in runtime.describe().splitlines():
-            _log.info("%s", line)
-    abilities = Abilities(runtime.config, runtime.device.type)
-
-    def make_models(dispatchers: Sequence[Dispatcher], metrics: Metrics) -> list[Model]:
-        return [
-            TopKModel(dispatchers, config, abilities),
-            IndexerModel(dispatchers, config, abilities, metrics),
-        ]
-
-    front = None
-    if listener is not None:
-        groups = [
-            Group(index, ranks, _readers(runtime, ranks), channels[index])
-            for index, ranks in enumerate(runtime.topology.groups)
-        ]
-        front = Front(listener, groups, make_models, config, timeout)
+    abilities = Abilities(runtime.config, config, runtime.device.type)
+    front = None if listener is None else _start_front(runtime, abilities, listener, channels)
     staging = (PinnedStaging if runtime.device.type == "cuda" else Staging)(runtime.device)
     with (
-        contextlib.closing(TopKExecutor(runtime, config, abilities, staging)) as topk,
-        contextlib.closing(IndexerExecutor(runtime, config, abilities, staging)) as indexer,
+        contextlib.closing(TopKExecutor(runtime, abilities, staging)) as topk,
+        contextlib.closing(IndexerExecutor(runtime, abilities, staging)) as indexer,
     ):
         if dist.is_initialized():
             dist.barrier()  # heartbeats start once every rank is warm
@@ -91,15 +73,35 @@ def _serve(
         gc.freeze()  # or every full collection would stall requests to walk all of torch's objects
         lifetime = Lifetime(timeout + _GRACE_SECONDS if dist.is_initialized() else None)
         worker = Worker(runtime, {"topk": topk, "indexer": indexer}, staging, lifetime)
-        if front is not None:
+        if front is None:
+            _follow(worker, channels[runtime.group_index])
+        else:
             front.serve(worker, lifetime)
-            return 0
-        try:
-            worker.follow(channels[runtime.group_index])
-        except GroupError as error:
-            _log.error("%s; stopping", error)
-            exit_now(1)
-        return 0
+
+
+def _follow(worker: Worker, channel: Channel) -> None:
+    try:
+        worker.follow(channel)
+    except GroupError as error:  # closing the graphs could wait for the rank that failed
+        _log.error("%s; stopping", error)
+        exit_now(1)
+
+
+def _start_front(
+    runtime: TopKRuntime,
+    abilities: Abilities,
+    listener: socket.socket,
+    channels: dict[int, Channel],
+) -> Front:
+    for line in runtime.describe().splitlines():
+        _log.info("%s", line)
+    metrics = Metrics()
+    dispatchers = [
+        Dispatcher(index, ranks, channels[index], abilities, metrics)
+        for index, ranks in enumerate(runtime.topology.groups)
+    ]
+    models = TopKModel(dispatchers, abilities), IndexerModel(dispatchers, abilities, metrics)
+    return Front(listener, dispatchers, models, abilities.config, metrics, runtime.config.timeout)
 
 
 def _listen(runtime: TopKRuntime, config: ServiceConfig) -> socket.socket | None:
@@ -123,7 +125,3 @@ def _everyone_can_start(world: Members, timeout: float, config: ServiceConfig, a
                     "give every node the same flags"
                 )
     return all(everyone)
-
-
-def _readers(runtime: TopKRuntime, ranks: tuple[int, ...]) -> tuple[int, ...]:
-    return ranks[:1] if runtime.config.sync == "broadcast" else ranks

@@ -1,72 +1,59 @@
-"""CUDA graphs of one step, captured for a few batch sizes."""
+"""CUDA graphs of one model's selection, captured for a few numbers of rows."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-_CORNERS = 1024
-
-
-@dataclass(frozen=True)
-class Replay:
-    """A launch that replays a graph, and returns the rows of its output that were asked for."""
-
-    graph: torch.cuda.CUDAGraph
-    out: Tensor
-
-    def __call__(self) -> Tensor:
-        self.graph.replay()
-        return self.out
+_CACHED_VIEWS = 1024
 
 
 class Graphs:
-    """Captures `step(rows)`, which reads `inputs` and writes `out[:rows]`, for each size.
+    """Captures `select(rows)`, which reads `inputs` and writes `out[:rows]`, for each size.
 
     Creating it is a collective.
     """
 
     def __init__(
         self,
-        step: Callable[[int], object],
+        select: Callable[[int], object],
         inputs: dict[str, Tensor],
         out: Tensor,
         sizes: tuple[int, ...],
     ) -> None:
         self._inputs = inputs
-        self._corner = functools.lru_cache(_CORNERS)(self._slice)
+        self._outs = [out[:rows] for rows in range(len(out) + 1)]
+        self._corner = functools.lru_cache(_CACHED_VIEWS)(self._slice)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         pool = torch.cuda.graph_pool_handle()
         for rows in sorted(sizes, reverse=True):  # the smaller ones reuse the largest's scratch
-            step(rows)  # compiles and loads the kernels, which a capture may not
+            select(rows)  # compiles and loads the kernels, which a capture may not
             torch.cuda.synchronize()
             graph = self._graphs[rows] = torch.cuda.CUDAGraph()
             # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
             with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                step(rows)
+                select(rows)
             graph.replay()
         torch.cuda.synchronize()
-        self._replays = [
-            Replay(self._graphs[min(size for size in sizes if size >= rows)], out[:rows])
-            for rows in range(max(sizes) + 1)
-        ]
 
-    def launch(self, rows: int, given: dict[str, Tensor]) -> Replay:
-        """Copy each tensor to the start of its input, and pick the smallest graph for `rows`.
+    def prepare(self, rows: int, given: dict[str, Tensor]) -> Callable[[], Tensor]:
+        """Copy each tensor to the start of its input. Returns the smallest graph's replay.
 
-        The inputs must say that the rows past them are empty.
+        The inputs must say that the rows past `rows` are empty.
         """
         for name, tensor in given.items():
             self._corner(name, tensor.shape).copy_(tensor)
-        return self._replays[rows]
+        return functools.partial(self._replay, rows)
 
     def close(self) -> None:
         """Graphs must go before the communicators that they hold."""
-        for graph in self._graphs.values():
-            graph.reset()
-        self._graphs.clear()
+        while self._graphs:
+            self._graphs.popitem()[1].reset()
+
+    def _replay(self, rows: int) -> Tensor:
+        self._graphs[min(size for size in self._graphs if size >= rows)].replay()
+        return self._outs[rows]
 
     def _slice(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._inputs[name][tuple(map(slice, shape))]

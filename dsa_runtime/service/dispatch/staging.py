@@ -1,7 +1,7 @@
-"""Carries a launch's arrays to this rank's device, and its indices back."""
+"""Copies a launch's arrays to this rank's device, and its indices back to the host."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from dsa_runtime.service.config import MIB
 # Holds a full batch of decode steps. For more, the copy itself is what takes the time.
 _BLOCK_BYTES = 4 * MIB
 _ALIGNMENT = 256
-_COPY_STEP = 16 << 10
-_VIEWS = 2048
+_CACHED_VIEWS = 2048
+_BYTE, _INDEX = np.dtype(np.uint8), np.dtype(np.int32)
 
 
 class Staging:
@@ -41,10 +41,7 @@ class Staging:
 
 
 class PinnedStaging(Staging):
-    """For a GPU: a small launch takes one copy each way, between blocks that are made once.
-
-    Views of the blocks are kept too, since making one costs as much host time as a copy.
-    """
+    """For a GPU: a small launch takes one copy each way, between blocks that are made once."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -53,85 +50,63 @@ class PinnedStaging(Staging):
         self._uploading = False
 
     def upload(self, arrays: dict[str, Array]) -> dict[str, Tensor]:
-        size = sum([_aligned(values.nbytes) for values in arrays.values()])
+        size = sum(_aligned(values.nbytes) for values in arrays.values())
         if not 0 < size <= _BLOCK_BYTES:
             return super().upload(arrays)
         if self._uploading:  # the last command was refused, and its copy may not have run yet
             self.wait()
         tensors, offset = {}, 0
         for name, values in arrays.items():
-            host, tensors[name] = self._inputs.arrays(values.dtype, values.shape, offset)
-            host[...] = values
+            views = self._inputs.views(values.dtype, values.shape, offset)
+            views.array[...], tensors[name] = values, views.on_device
             offset += _aligned(values.nbytes)
-        pinned, on_device = self._inputs.tensors((-(-size // _COPY_STEP) * _COPY_STEP // 4,))
-        on_device.copy_(pinned, non_blocking=True)
+        used = self._inputs.views(_BYTE, (size,), 0)
+        used.on_device.copy_(used.pinned, non_blocking=True)
         self._uploading = True
         return tensors
 
     def output(self, rows: int, k: int) -> Tensor:
-        if 4 * rows * k > _BLOCK_BYTES:
+        if rows * k * _INDEX.itemsize > _BLOCK_BYTES:
             return super().output(rows, k)
-        return self._outputs.tensors((rows, k))[1]
-
-    def shared_output(self, rows: int, k: int) -> Tensor:
-        """A small output in host memory, for which `download` needs no copy from the device."""
-        return self._outputs.shared(rows, k)
+        return self._outputs.views(_INDEX, (rows, k), 0).on_device
 
     def download(self, indices: Tensor) -> Array:
-        rows, k = indices.shape
-        if not 0 < 4 * rows * k <= _BLOCK_BYTES:
+        if not 0 < indices.nbytes <= _BLOCK_BYTES:
             self.wait()
             return super().download(indices)
-        if indices.data_ptr() == self._outputs.address:
-            self.wait()
-        else:
-            self._outputs.tensors((rows, k))[0].copy_(indices)
-            self._uploading = False
-        return self._outputs.host[: rows * k].reshape(rows, k).copy()
+        views = self._outputs.views(_INDEX, indices.shape, 0)
+        views.pinned.copy_(indices)  # waits for the stream
+        self._uploading = False
+        return views.array.copy()
 
     def wait(self) -> None:
         self._stream.synchronize()
         self._uploading = False
 
 
+class _Views(NamedTuple):
+    array: Array
+    pinned: Tensor
+    """The same memory as `array`."""
+    on_device: Tensor
+
+
 class _Block:
-    """Pinned memory, and as much on the device. Its views come in pairs, the host's first."""
+    """Pinned memory, and as much on the device. Views are kept: each costs as much as a copy."""
 
     def __init__(self, device: torch.device) -> None:
-        self.host, self._shared = shared_block((_BLOCK_BYTES // 4,), torch.int32, device)
-        self._pinned = torch.from_numpy(self.host)
+        self._pinned = torch.zeros(_BLOCK_BYTES, dtype=torch.uint8, pin_memory=True)
         self._on_device = self._pinned.to(device)
-        self.address = self._pinned.data_ptr()
-        self.shared = functools.lru_cache(_VIEWS)(self._shared_rows)
-        self.arrays = functools.lru_cache(_VIEWS)(self._arrays)
-        self.tensors = functools.lru_cache(_VIEWS)(self._tensors)
+        self.views = functools.lru_cache(_CACHED_VIEWS)(self._views)
 
-    def _shared_rows(self, rows: int, k: int) -> Tensor:
-        return self._shared[: rows * k].view(rows, k)
-
-    def _arrays(
-        self, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int
-    ) -> tuple[Array, Tensor]:
-        host: Array = np.ndarray(shape, dtype, self.host, offset)
-        like = to_tensor(host)
-        typed = self._on_device.view(like.dtype)
-        return host, typed.as_strided(shape, like.stride(), offset // dtype.itemsize)
-
-    def _tensors(self, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        host, on_device = self._arrays(self.host.dtype, shape, 0)
-        return self._pinned[: host.size].view(shape), on_device
-
-
-def shared_block(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> tuple[Array, Tensor]:
-    """Pinned host memory, as an array that owns it and as a tensor that kernels can use."""
-    pinned = torch.zeros(shape, dtype=dtype, pin_memory=True)
-    # With unified addressing, every GPU reaches pinned memory at the host's address.
-    storage = torch._C._construct_storage_from_data_pointer(
-        pinned.data_ptr(), device, pinned.nbytes
-    )
-    return pinned.numpy(), torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
+    def _views(self, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int) -> _Views:
+        array: Array = np.ndarray(shape, dtype, self._pinned.numpy(), offset)
+        like = to_tensor(array)
+        pinned, on_device = (
+            block.view(like.dtype).as_strided(shape, like.stride(), offset // dtype.itemsize)
+            for block in (self._pinned, self._on_device)
+        )
+        return _Views(array, pinned, on_device)
 
 
 def _aligned(size: int) -> int:

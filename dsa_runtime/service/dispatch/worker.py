@@ -1,8 +1,7 @@
-"""What every rank does with a command."""
+"""Runs rank 0's commands on one rank: allocate, agree with the group, launch, and reply."""
 
 import hashlib
 import logging
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -14,17 +13,7 @@ from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
 from dsa_runtime.protocol.messages import OUTPUT
 from dsa_runtime.protocol.tensors import Array
 from dsa_runtime.runtime import TopKRuntime
-from dsa_runtime.service.dispatch.control import (
-    BROKEN,
-    DONE,
-    REFUSED,
-    RUN,
-    SKIPPED,
-    STOP,
-    Channel,
-    Message,
-)
-from dsa_runtime.service.dispatch.graphs import Replay
+from dsa_runtime.service.dispatch.channel import Channel, Kind, Message
 from dsa_runtime.service.dispatch.staging import Staging
 from dsa_runtime.service.lifetime import Lifetime
 from dsa_runtime.sync.errors import PeerError, describe_error
@@ -52,11 +41,8 @@ class Worker:
         staging: Staging,
         lifetime: Lifetime,
     ) -> None:
-        self._runtime = runtime
-        self._executors = executors
-        self._staging = staging
-        self._lifetime = lifetime
-        self._threads: set[int] = set()
+        self._runtime, self._executors = runtime, executors
+        self._staging, self._lifetime = staging, lifetime
 
     def follow(self, channel: Channel) -> None:
         """The loop of every rank but 0. Returns when told to; raises `GroupError` on a fault."""
@@ -64,54 +50,51 @@ class Worker:
             command = channel.receive(0)
             reply = self.handle(command)
             channel.send(0, reply)
-            if reply.kind == BROKEN:
+            if reply.kind == Kind.BROKEN:
                 raise GroupError(reply.fields["error"])
-            if command.kind == STOP:
+            if command.kind == Kind.STOP:
                 return
 
     def handle(self, command: Message) -> Message:
         self._lifetime.extend()
         try:
-            if threading.get_ident() not in self._threads:  # rank 0 comes here on two
-                self._threads.add(threading.get_ident())
-                if self._runtime.device.type == "cuda":
-                    torch.cuda.set_device(self._runtime.device)
-            reply = self._run(command) if command.kind == RUN else Message(DONE)
+            if self._runtime.device.type == "cuda":  # on rank 0, commands come on two threads
+                torch.cuda.set_device(self._runtime.device)
+            reply = self._run(command) if command.kind == Kind.RUN else Message(Kind.DONE)
             self._runtime.check()
         except Exception as error:
-            if isinstance(error, GroupError | CommError):
-                reply = Message(BROKEN, {"error": str(error)})
-            else:
+            expected = isinstance(error, GroupError | CommError)
+            if not expected:
                 _log.exception("cannot go on")
-                reply = Message(BROKEN, {"error": describe_error(error)})
+            reply = Message(
+                Kind.BROKEN, {"error": str(error) if expected else describe_error(error)}
+            )
         if self._lifetime.signalled:
             reply.fields["signalled"] = True
         return reply
 
     def _run(self, command: Message) -> Message:
+        fields, group = command.fields, self._runtime.group
         # A rank that is short of memory must not leave the others waiting in a collective, so
         # all of them allocate first and then vote.
         try:
-            launch = self._executors[command.fields["model"]].prepare(
-                command.fields, command.arrays
-            )
+            launch = self._executors[fields["model"]].prepare(fields, command.arrays)
         except Exception as error:
             reply = self._refusal(error)
             self._all_willing(False)
             return reply
         if not self._all_willing(True):
-            return Message(SKIPPED)
+            return Message(Kind.SKIPPED)
         try:
             indices = launch()
         except PeerError:
-            return Message(SKIPPED)
+            return Message(Kind.SKIPPED)
         except Exception as error:  # the runtime has joined the collective all the same
             return self._refusal(error)
-        replayed, group = isinstance(launch, Replay), self._runtime.group
-        reply = Message(DONE, {"replayed": replayed})
+        reply = Message(Kind.DONE)
         if group.size > 1 and self._runtime.config.sync != "replicated" and len(indices):
-            reply.fields["transport"] = group.transport(capturing=replayed)
-        verify, leader = command.fields["verify"], self._runtime.is_leader
+            reply.fields["transport"] = group.transport(capturing=fields["graph"])
+        verify, leader = fields["verify"], self._runtime.is_leader
         if not (leader or verify):
             self._staging.wait()
             return reply
@@ -129,9 +112,9 @@ class Worker:
     def _refusal(self, error: Exception) -> Message:
         """The reply to an error that concerns this command only. Any other is raised again."""
         if isinstance(error, ArgumentError | ConfigError):
-            return Message(REFUSED, {"status": 400, "error": str(error)})
+            return Message(Kind.REFUSED, {"status": 400, "error": str(error)})
         if not isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise error
         _log.warning("out of memory: %s", error)
         where = f"rank {self._runtime.rank} ran out of memory on {self._runtime.device}"
-        return Message(REFUSED, {"status": 503, "error": f"{where}; try again, or send less"})
+        return Message(Kind.REFUSED, {"status": 503, "error": f"{where}; try again, or send less"})

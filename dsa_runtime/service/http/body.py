@@ -4,13 +4,11 @@ import asyncio
 import time
 import zlib
 
-import numpy as np
 from aiohttp import HttpVersion11, StreamReader, hdrs, web
 from aiohttp.http import HttpProcessingError
 
 from dsa_runtime.protocol.messages import JSON_LENGTH_HEADER
 from dsa_runtime.protocol.refusal import ServiceError, quoted, too_large, unknown
-from dsa_runtime.protocol.tensors import Binary
 from dsa_runtime.service.config import MIB, ServiceConfig
 from dsa_runtime.service.http.budget import Claim
 
@@ -24,7 +22,7 @@ _INFLATE_STEP = 1 << 18
 
 async def read_body(
     request: web.BaseRequest, config: ServiceConfig, claim: Claim
-) -> tuple[bytes, Binary]:
+) -> tuple[bytes, memoryview]:
     """Return the JSON part and the binary part.
 
     Memory is claimed as bytes arrive, so a client that announces much and sends little takes
@@ -41,19 +39,13 @@ async def read_body(
     if hdrs.EXPECT in headers:
         _invite(request)
     chunks = _Chunks(request.content, config.client_timeout)
-    chunk = await chunks.next()
-    if encoding == "identity" and len(chunk) == size and (cut := json_length or size) <= size:
-        claim.take(size)  # the usual small body, in one piece
-        return chunk[:cut], bytearray(memoryview(chunk)[cut:])
     body = _Body(json_length, config, claim)
     if encoding == "identity":
-        body.expect(size or 0)
-        while chunk:
+        while chunk := await chunks.next():
             body.append(chunk)
-            chunk = await chunks.next()
     else:
         try:
-            await _inflate(chunk, chunks, body)
+            await _inflate(chunks, body)
         except zlib.error as error:
             raise ServiceError(f"the body is not valid {encoding} data ({error})") from None
     return body.parts()
@@ -79,40 +71,25 @@ def _check_size(size: int, json_length: int | None, config: ServiceConfig) -> No
 
 class _Body:
     def __init__(self, json_length: int | None, config: ServiceConfig, claim: Claim) -> None:
-        self._json_length = json_length
-        self._config = config
-        self._claim = claim
-        self._text = bytearray()
-        # Apart from the text, so that its first tensor is aligned.
-        self._binary = np.empty(0, np.uint8)
-        self._filled = 0
-
-    def expect(self, size: int) -> None:
-        """Make room for a body of `size` bytes. Pages take memory only once they are written."""
-        if self._json_length is not None and size - self._json_length > len(self._binary):
-            room = np.empty(size - self._json_length, np.uint8)
-            room[: self._filled] = self._binary[: self._filled]
-            self._binary = room
+        self._json_length, self._config, self._claim = json_length, config, claim
+        # Two buffers, so that the first tensor is aligned.
+        self._text, self._binary = bytearray(), bytearray()
 
     def append(self, chunk: bytes) -> None:
-        size = len(self._text) + self._filled + len(chunk)
+        size = len(self._text) + len(self._binary) + len(chunk)
         _check_size(size, self._json_length, self._config)
         self._claim.take(len(chunk))
         text = len(chunk) if self._json_length is None else self._json_length - len(self._text)
-        self._text += chunk[:text]
-        if rest := memoryview(chunk)[text:]:
-            if self._filled + len(rest) > len(self._binary):
-                self.expect(2 * size)
-            self._binary[self._filled : self._filled + len(rest)] = rest
-            self._filled += len(rest)
+        self._text += memoryview(chunk)[:text]
+        self._binary += memoryview(chunk)[text:]
 
-    def parts(self) -> tuple[bytes, Binary]:
+    def parts(self) -> tuple[bytes, memoryview]:
         if self._json_length is not None and len(self._text) < self._json_length:
             raise ServiceError(
                 f"{JSON_LENGTH_HEADER} is {self._json_length}, "
                 f"but the whole body has {len(self._text)} bytes"
             )
-        return bytes(self._text), self._binary[: self._filled]
+        return bytes(self._text), memoryview(self._binary)
 
 
 def _json_length(value: str | None) -> int | None:
@@ -152,8 +129,8 @@ class _Chunks:
         return chunk
 
 
-async def _inflate(chunk: bytes, chunks: _Chunks, body: _Body) -> None:
-    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+async def _inflate(chunks: _Chunks, body: _Body) -> None:
+    inflater, chunk = zlib.decompressobj(_GZIP_OR_ZLIB), await chunks.next()
     while chunk:
         if inflater.eof:  # gzip allows several members in a row
             inflater = zlib.decompressobj(_GZIP_OR_ZLIB)

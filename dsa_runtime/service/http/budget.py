@@ -1,4 +1,4 @@
-"""The memory that open requests hold between them. Used on the event loop only."""
+"""Counts the memory that open requests hold, against --max-queued-mb. For the event loop only."""
 
 import time
 
@@ -38,12 +38,10 @@ class Claim:
             )
 
     def take(self, size: int) -> None:
-        budget = self._budget
-        if budget.used + size > budget.limit:
-            self.check(size)
+        self.check(size)
         self.held += size
-        budget.used += size
-        budget.last_progress = time.monotonic()
+        self._budget.used += size
+        self.note_progress()
 
     def note_progress(self) -> None:
         self._budget.last_progress = time.monotonic()

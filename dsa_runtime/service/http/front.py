@@ -1,4 +1,4 @@
-"""Rank 0's front end: the HTTP thread, which also watches the groups and ends the service."""
+"""Rank 0's HTTP thread. It also watches the groups, and stops the service on a signal or fault."""
 
 import asyncio
 import ipaddress
@@ -14,7 +14,7 @@ from aiohttp.http import HttpProcessingError
 
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.service.config import ServiceConfig
-from dsa_runtime.service.dispatch.dispatcher import Dispatcher, Group
+from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.dispatch.worker import Worker
 from dsa_runtime.service.http.inference import Inference
 from dsa_runtime.service.http.routes import Routes
@@ -81,24 +81,15 @@ class Front:
     def __init__(
         self,
         listener: socket.socket,
-        groups: Sequence[Group],
-        make_models: Callable[[Sequence[Dispatcher], Metrics], Sequence[Model]],
+        dispatchers: Sequence[Dispatcher],
+        models: Sequence[Model],
         config: ServiceConfig,
+        metrics: Metrics,
         timeout: float,
     ) -> None:
-        self._listener = listener
-        self._timeout = timeout
-        self._loop = asyncio.new_event_loop()
-        metrics = Metrics()
-        self._dispatchers = [Dispatcher(g, config.batch_rows, metrics, self._loop) for g in groups]
+        self._listener, self._dispatchers, self._timeout = listener, dispatchers, timeout
         self._inference = Inference(config, metrics)
-        self._routes = Routes(
-            make_models(self._dispatchers, metrics),
-            self._inference,
-            config,
-            metrics,
-            lambda: all(dispatcher.answering for dispatcher in self._dispatchers),
-        )
+        self._routes = Routes(models, self._inference, config, metrics)
         host = f"[{config.host}]" if ":" in config.host else config.host
         self._url = f"http://{host}:{listener.getsockname()[1]}"
         self._signal_arrived: Callable[[], bool] = lambda: False
@@ -124,7 +115,7 @@ class Front:
 
     def _run_loop(self) -> None:
         try:
-            self._loop.run_until_complete(self._life())
+            asyncio.run(self._life())
         except Exception:
             _log.exception("the HTTP front end failed")
             exit_now(1)
@@ -157,10 +148,6 @@ class Front:
             dispatcher.stop()
         await self._watch_until(lambda: self._finished)
         await runner.cleanup()
-        lingering = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in lingering:
-            task.cancel()
-        await asyncio.gather(*lingering, return_exceptions=True)
 
     async def _watch_until(self, done: Callable[[], bool]) -> None:
         while True:
@@ -169,9 +156,8 @@ class Front:
                 if dispatcher.fault is not None:
                     await self._abort(dispatcher.fault)
                 if dispatcher.busy_seconds > self._timeout:
-                    group = dispatcher.group
                     await self._abort(
-                        f"group {group.index} failed: one of ranks {list(group.ranks)} "
+                        f"group {dispatcher.group} failed: one of ranks {list(dispatcher.ranks)} "
                         f"has not answered for {self._timeout:g} s"
                     )
             if finished:

@@ -35,18 +35,13 @@ class Routes:
     """The Open Inference Protocol and /metrics, over some models."""
 
     def __init__(
-        self,
-        models: Sequence[Model],
-        inference: Inference,
-        config: ServiceConfig,
-        metrics: Metrics,
-        answering: Callable[[], bool],
+        self, models: Sequence[Model], inference: Inference, config: ServiceConfig, metrics: Metrics
     ) -> None:
         self._names = [model.signature.name for model in models]
         self._inference = inference
         self._key = None if config.api_key is None else config.api_key.encode(errors="replace")
         self._metrics = metrics
-        self._answering = answering
+        self._dispatchers = models[0].dispatchers
         self._posts: dict[str, Model] = {}
         self._gets: dict[str, Callable[[], web.Response]] = {
             _LIVE: partial(web.json_response, {"live": True}),
@@ -107,7 +102,7 @@ class Routes:
         )
 
     def _ready(self, **members: str) -> web.Response:
-        if self._inference.closed is not None or not self._answering():
+        if self._inference.closed is not None or not all(d.answering for d in self._dispatchers):
             raise unavailable(self._inference.closed or "a group is not answering")
         return web.json_response({**members, "ready": True})
 

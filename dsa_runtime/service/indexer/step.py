@@ -1,4 +1,4 @@
-"""One request to the `indexer` model, read and checked."""
+"""Reads and checks one request to the `indexer` model: a step of a sequence."""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError, quoted
 from dsa_runtime.protocol.tensors import BF16, FLOATS, Array, to_array, to_tensor
-from dsa_runtime.service.model import Model
-from dsa_runtime.settings.limits import MAX_COLUMNS, MAX_K
+from dsa_runtime.service.abilities import Options
+from dsa_runtime.settings.limits import MAX_COLUMNS
 
 SIGNATURE = Signature(
     name="indexer",
@@ -38,7 +38,7 @@ _FP8 = np.dtype(np.uint8)
 _NO_KEYS = np.empty((0, FP8_KEYS.head_size), np.float32)
 
 
-class Step(NamedTuple):
+class SequenceStep(NamedTuple):
     """A step's parameters. `position` is None if the client leaves it to the server."""
 
     sequence: str
@@ -46,13 +46,12 @@ class Step(NamedTuple):
     end: bool
     layer: int
     position: int | None
-    k: int
-    phase: str | None
+    options: Options
     verify: bool
 
 
 class Tokens(NamedTuple):
-    """A step's tensors: `[T, 128]`, and `[T, H, 128]` and `[T, H]` unless it only appends."""
+    """A step's tensors: `[T, D]`, and `[T, H, D]` and `[T, H]` unless it only appends."""
 
     keys: Array
     queries: Array | None
@@ -65,14 +64,7 @@ class Tokens(NamedTuple):
         return Tokens(self.keys[own], self.queries[own], self.weights[own])
 
 
-def answer_shape(request: InferRequest) -> tuple[int, int]:
-    queries = request.inputs.get("queries")
-    if queries is None:
-        return 0, request.integer("k", 1, MAX_K) or 0
-    return (len(queries) if queries.ndim > 2 else 1), Model.k_of(request)
-
-
-def read_step(request: InferRequest, phase: str | None) -> Step:
+def read_step(request: InferRequest, options: Options) -> SequenceStep:
     name = request.parameters.get("sequence_id")
     if isinstance(name, float) and name.is_integer() and abs(name) < 2**53:
         name = int(name)
@@ -84,19 +76,11 @@ def read_step(request: InferRequest, phase: str | None) -> Step:
     start, position = request.flag("sequence_start"), request.integer("position", 0, MAX_COLUMNS)
     if start and position:
         raise ServiceError(f"sequence_start begins at position 0, but position is {position}")
-    step = Step(
-        str(name),
-        start,
-        request.flag("sequence_end"),
-        request.integer("layer", 0, _MAX_LAYER) or 0,
-        0 if start else position,
-        answer_shape(request)[1],
-        phase,
-        request.flag("verify"),
-    )
-    if "keys" not in request.inputs and (request.inputs or not (step.start or step.end)):
+    end, layer = request.flag("sequence_end"), request.integer("layer", 0, _MAX_LAYER) or 0
+    if "keys" not in request.inputs and (request.inputs or not (start or end)):
         raise ServiceError("model 'indexer' needs the input 'keys'")
-    return step
+    position = 0 if start else position
+    return SequenceStep(str(name), start, end, layer, position, options, request.flag("verify"))
 
 
 def read_tokens(inputs: dict[str, Array]) -> tuple[Tokens, bytes]:
@@ -143,8 +127,7 @@ def _read_shapes(inputs: dict[str, Array]) -> Tokens:
             f"queries must have shape [{len(keys)}, heads, {FP8_KEYS.head_size}], one row for "
             f"each key, got {list(queries.shape)}"
         )
-    if queries.shape[1] not in FP8_KEYS.head_counts:
-        raise ServiceError(f"queries must have 16, 32 or 64 heads, got {queries.shape[1]}")
+    FP8_KEYS.check_heads(queries.shape[1])
     if inputs["weights"].dtype == _FP8:
         raise ServiceError("weights cannot be UINT8, which stands for FP8; send FP32")
     weights = _floats(inputs["weights"], 2)

@@ -1,4 +1,4 @@
-"""The `topk` model on each rank."""
+"""The `topk` model on each rank: selects from the scores that rank 0 sends."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,41 +11,24 @@ from torch import Tensor
 from dsa_runtime.protocol.tensors import Array
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.abilities import Abilities
-from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatch.graphs import Graphs
-from dsa_runtime.service.dispatch.staging import PinnedStaging, Staging
-from dsa_runtime.service.topk.in_place import InPlaceTopK
+from dsa_runtime.service.dispatch.staging import Staging
 
 
 class TopKExecutor:
-    """Selects eagerly, or by replaying a graph over fixed buffers. Creating one is a collective."""
+    """Selects eagerly, or by replaying a graph over fixed buffers. Creating one is a collective.
 
-    def __init__(
-        self, runtime: TopKRuntime, config: ServiceConfig, abilities: Abilities, staging: Staging
-    ) -> None:
-        self._staging = staging
-        self._runtime = runtime
-        self._config = config
-        self._graphs: Graphs | None = None
-        if abilities.can_capture(None, config.graph_k):
-            rows, device = config.batch_rows, runtime.device
-            self._inputs: dict[str, Tensor] = {}
-            if runtime.needs_scores:
-                self._inputs["scores"] = torch.zeros(rows, config.graph_columns, device=device)
-                self._inputs["windows"] = torch.zeros(2, rows, dtype=torch.int32, device=device)
-            self._out = torch.empty(rows, config.graph_k, dtype=torch.int32, device=device)
-            self._graphs = Graphs(self._graph_step, self._inputs, self._out, config.graph_rows)
-        self._in_place: InPlaceTopK | None = None
-        alone = runtime.group.size == 1
-        if isinstance(staging, PinnedStaging) and alone and runtime.config.backend == "native":
-            self._in_place = InPlaceTopK(runtime, config, staging)
-        self._warm_up(abilities.usual_k())
+    A command's `windows` holds each row's length, and each row's start.
+    """
+
+    def __init__(self, runtime: TopKRuntime, abilities: Abilities, staging: Staging) -> None:
+        self._runtime, self._config, self._staging = runtime, abilities.config, staging
+        self._graphs = self._capture() if abilities.has_graphs else None
+        self._warm_up(abilities.usual_k)
 
     def prepare(self, fields: dict[str, Any], arrays: dict[str, Array]) -> Callable[[], Tensor]:
         rows, options, staging = fields["rows"], fields["options"], self._staging
-        if self._in_place is not None and (launch := self._in_place.prepare(options, arrays)):
-            return launch
-        if self._graphs is None or not self._is_captured(rows, fields["columns"], options):
+        if self._graphs is None or not fields["graph"]:
             out = staging.output(rows, options["k"])
             return partial(self._select, staging.upload(arrays), out, options)
         if arrays:
@@ -53,43 +36,40 @@ class TopKExecutor:
             windows[:, :rows] = arrays["windows"]
             arrays = {**arrays, "windows": windows}
         # The graph's scores are FP32. Widening keeps every score's rank and every tie.
-        return self._graphs.launch(rows, staging.upload(arrays))
+        return self._graphs.prepare(rows, staging.upload(arrays))
 
     def close(self) -> None:
-        for part in (self._graphs, self._in_place):
-            if part is not None:
-                part.close()
-
-    def _is_captured(self, rows: int, columns: int, options: dict[str, Any]) -> bool:
-        config = self._config
-        return (
-            0 < rows <= config.batch_rows
-            and columns <= config.graph_columns
-            and options["k"] == config.graph_k
-            and len(options) == 1
-        )
-
-    def _graph_step(self, rows: int) -> None:
-        inputs = self._inputs and {
-            "scores": self._inputs["scores"][:rows],
-            "windows": self._inputs["windows"][:, :rows],
-        }
-        self._select(inputs, self._out[:rows], {"k": self._config.graph_k})
+        if self._graphs is not None:
+            self._graphs.close()
 
     def _select(self, inputs: dict[str, Tensor], out: Tensor, options: dict[str, Any]) -> Tensor:
+        rows = len(out)
         if not inputs:
-            return self._runtime.select(None, None, rows=len(out), out=out, **options)
-        lengths, row_starts = inputs["windows"]
-        return self._runtime.select(
-            inputs["scores"], lengths, row_starts=row_starts, out=out, **options
+            return self._runtime.select(None, None, rows=rows, out=out, **options)
+        scores, (lengths, row_starts) = inputs["scores"][:rows], inputs["windows"][:, :rows]
+        return self._runtime.select(scores, lengths, row_starts=row_starts, out=out, **options)
+
+    def _buffers(self, rows: int, columns: int, k: int) -> tuple[dict[str, Tensor], Tensor]:
+        """Inputs with empty windows, if this rank reads any, and an output."""
+        zeros = partial(torch.zeros, dtype=torch.int32, device=self._runtime.device)
+        inputs = {}
+        if self._runtime.needs_scores:
+            inputs = {
+                "scores": zeros(rows, columns, dtype=torch.float32),
+                "windows": zeros(2, rows),
+            }
+        return inputs, zeros(rows, k)
+
+    def _capture(self) -> Graphs:
+        config, options = self._config, {"k": self._config.graph_k}
+        inputs, out = self._buffers(config.batch_rows, config.graph_columns, config.graph_k)
+        return Graphs(
+            lambda rows: self._select(inputs, out[:rows], options), inputs, out, config.graph_rows
         )
 
     def _warm_up(self, k: int) -> None:
         """Load the backend now, so that one that cannot work stops the start-up."""
-        device = self._runtime.device
-        inputs = {
-            "scores": torch.arange(2.0 * k, device=device)[None],
-            "windows": torch.tensor([[2 * k], [0]], dtype=torch.int32, device=device),
-        }
-        out = torch.empty(1, k, dtype=torch.int32, device=device)
-        self._select(inputs if self._runtime.needs_scores else {}, out, {"k": k}).cpu()
+        inputs, out = self._buffers(1, 2 * k, k)
+        if inputs:
+            inputs["windows"][0] = 2 * k
+        self._select(inputs, out, {"k": k}).cpu()

@@ -1,22 +1,21 @@
 """The `topk` model on rank 0: checks a request, picks its group, and batches it."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dsa_runtime.arguments import INDEX_DTYPES
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError
-from dsa_runtime.protocol.tensors import FLOATS, Array, to_array, to_tensor, whole_numbers
-from dsa_runtime.service.abilities import Abilities
-from dsa_runtime.service.config import ServiceConfig
+from dsa_runtime.protocol.tensors import FLOATS, Array, to_array, to_tensor
+from dsa_runtime.service.abilities import Options
+from dsa_runtime.service.dispatch.batching import Answer, Packed, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
-from dsa_runtime.service.dispatch.jobs import Answer, Job, Packed
-from dsa_runtime.service.model import BULKY_VALUES, Model, is_bulky, off_loop
-from dsa_runtime.settings.limits import MAX_COLUMNS, MAX_K, SCORE_DTYPES, TIE_BREAKS
+from dsa_runtime.service.model import BULKY_VALUES, Caller, Model, off_loop
+from dsa_runtime.settings.limits import MAX_COLUMNS, SCORE_DTYPES
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
     UNMAPPED,
@@ -28,7 +27,9 @@ from dsa_runtime.topk.request import (
 
 _PER_ROW = ("lengths", "row_starts", "table_rows", "offsets")
 _INDICES = (np.dtype(np.int32), np.dtype(np.int64))
-# Scores in a batch, padding included. Past this, copying them costs more than launches do.
+# Mapping an index costs about as much as checking this many values.
+_VALUES_AN_INDEX = 8
+# Scores in a launch, padding included. Past this, copying them costs more than launches do.
 _BATCH_SCORES = 1 << 21
 
 
@@ -40,54 +41,38 @@ class _Rows(NamedTuple):
     row_starts: Array | None
 
 
-class _Options(NamedTuple):
-    k: int
-    tie_break: str | None
-    keep_first: int
-    keep_last: int
-    phase: str | None
-
-
-class TopKJob(Job):
+class QueuedScores(QueuedRequest):
     """Only positions are selected and sent. Requests with any mappings can then share a launch."""
 
     model = "topk"
 
-    def __init__(
-        self, given: _Rows, options: _Options, verify: bool, client_gone: Callable[[], bool]
-    ) -> None:
-        self.given, self.options, self.verify = given, options, verify
+    def __init__(self, given: _Rows, options: Options, verify: bool, caller: Caller) -> None:
+        self.given, self.options, self.verify, self._caller = given, options, verify, caller
         self.rows, self.columns = given.scores.shape
         self.batch_key = (given.scores.dtype, options)
-        self._client_gone = client_gone
 
     def abandoned(self) -> bool:
-        return self._client_gone()
+        return self._caller.has_gone()
 
     def fits(self, rows: int, columns: int) -> bool:
         return rows * columns <= _BATCH_SCORES
 
     @staticmethod
-    def pack(batch: Sequence["TopKJob"], rows: int, columns: int) -> Packed:
-        packed = batch[0].given.scores
-        if len(batch) > 1:
+    def pack(requests: Sequence["QueuedScores"], rows: int, columns: int) -> Packed:
+        packed = requests[0].given.scores
+        if len(requests) > 1:
             packed = np.empty((rows, columns), packed.dtype)
-        windows = np.zeros((2, rows), np.int32)
-        row = 0
-        for job in batch:
-            own, (scores, lengths, starts) = slice(row, row + job.rows), job.given
-            if len(batch) > 1:
-                packed[own, : job.columns] = scores
+        windows, row = np.zeros((2, rows), np.int32), 0
+        for request in requests:
+            own, (scores, lengths, starts) = slice(row, row + request.rows), request.given
+            if len(requests) > 1:
+                packed[own, : request.columns] = scores
             if starts is not None:  # an empty row may start anywhere
-                windows[1, own] = starts = starts.clip(0, job.columns)
-            if lengths is not None:
-                windows[0, own] = np.maximum(lengths, 0)
-            else:
-                windows[0, own] = job.columns if starts is None else job.columns - starts
-            row += job.rows
-        given = zip(_Options._fields, batch[0].options, strict=True)
-        options = {name: value for name, value in given if value}
-        return {"options": options}, {"scores": packed, "windows": windows}
+                windows[1, own] = starts.clip(0, request.columns)
+            rest = request.columns - windows[1, own]
+            windows[0, own] = rest if lengths is None else np.maximum(lengths, 0)
+            row += request.rows
+        return {}, {"scores": packed, "windows": windows}
 
 
 class TopKModel(Model):
@@ -104,39 +89,22 @@ class TopKModel(Model):
             *("phase", "group", "verify"),
         ),
     )
+    _turn = 0
 
-    def __init__(
-        self, dispatchers: Sequence[Dispatcher], config: ServiceConfig, abilities: Abilities
-    ) -> None:
-        super().__init__(dispatchers, config, abilities)
-        self._turn = 0
-        self._check_options = lru_cache(maxsize=256)(partial(_check_options, abilities))
-
-    def answer_shape(self, request: InferRequest) -> tuple[int, int]:
-        scores = request.inputs["scores"]
-        return (len(scores) if scores.ndim > 1 else 1), self.k_of(request)
-
-    async def infer(self, request: InferRequest, client_gone: Callable[[], bool]) -> Answer:
-        options = _Options(
-            self.k_of(request),
-            request.choice("tie_break", TIE_BREAKS),
-            request.integer("keep_first", 0, MAX_K) or 0,
-            request.integer("keep_last", 0, MAX_K) or 0,
-            self.phase_of(request),
-        )
-        page_size = request.integer("page_size", 1, MAX_COLUMNS) or 64
+    async def infer(self, request: InferRequest, caller: Caller) -> Answer:
+        options = self.options_of(request)
+        caller.reserve(request.rows_of("scores", 2), options.k)
+        page_size = request.integer("page_size", 1, MAX_COLUMNS) or UNMAPPED.page_size
         rows, mapping = _plain_rows(request.inputs), UNMAPPED
         if rows is None:
-            rows, mapping = await off_loop(is_bulky(request), _any_rows, request.inputs, page_size)
-        self._check_options(rows.scores.dtype, options)
-        job = TopKJob(rows, options, request.flag("verify"), client_gone)
-        if not self.abilities.can_batch(options.phase):
-            job.batch_key = None
-        answer = await self._pick_group(request).submit(job)
+            rows, mapping = await off_loop(request.values, _any_rows, request.inputs, page_size)
+        self.abilities.check(rows.scores.dtype, options)
+        queued = QueuedScores(rows, options, request.flag("verify"), caller)
+        answer = await self._pick_group(request).submit(queued)
         if not mapping.is_identity:
-            bulky = is_bulky(request) or answer.indices.size > MAX_K
-            kernels = self.abilities.config.kernels
-            await off_loop(bulky, map_positions, to_tensor(answer.indices), mapping, kernels)
+            work = request.values + _VALUES_AN_INDEX * answer.indices.size
+            kernels = self.abilities.runtime.kernels
+            await off_loop(work, map_positions, to_tensor(answer.indices), mapping, kernels)
         return answer
 
     def _pick_group(self, request: InferRequest) -> Dispatcher:
@@ -145,15 +113,7 @@ class TopKModel(Model):
             return self.dispatchers[group or 0]
         self._turn = (self._turn + 1) % len(self.dispatchers)
         in_turn = [*self.dispatchers[self._turn :], *self.dispatchers[: self._turn]]
-        return min(in_turn, key=lambda dispatcher: (not dispatcher.answering, dispatcher.load))
-
-
-def _check_options(abilities: Abilities, dtype: np.dtype[Any], options: _Options) -> None:
-    k, tie_break, keep_first, keep_last, phase = options
-    no_scores = to_tensor(np.empty((0, 0), dtype))
-    selection = Selection(no_scores, None, k, None, tie_break, keep_first, keep_last)
-    check_selection(selection)
-    abilities.check(phase, selection)
+        return min(in_turn, key=lambda each: (not each.answering, len(each.unanswered)))
 
 
 def _plain_rows(inputs: dict[str, Array]) -> _Rows | None:
@@ -176,16 +136,7 @@ def _plain_rows(inputs: dict[str, Array]) -> _Rows | None:
 
 def _any_rows(inputs: dict[str, Array], page_size: int) -> tuple[_Rows, IndexMap]:
     """Bring inputs into the form that `select_topk` takes, and make its checks of them."""
-    indices = {
-        name: whole_numbers(name, to_tensor(values))
-        for name, values in inputs.items()
-        if name != "scores"
-    }
-    for name, values in indices.items():
-        if name == "page_table":
-            indices[name] = values[None] if values.dim() == 1 else values
-        elif values.dim() == 0 or values.shape[1:] == (1,):
-            indices[name] = values.reshape(-1)
+    indices = {name: _read_indices(name, each) for name, each in inputs.items() if name != "scores"}
     scores, table = _read_scores(to_tensor(inputs["scores"])), indices.get("page_table")
     lengths, starts = indices.get("lengths"), indices.get("row_starts")
     mapping = IndexMap(table, page_size, indices.get("table_rows"), indices.get("offsets"))
@@ -196,6 +147,17 @@ def _any_rows(inputs: dict[str, Array], page_size: int) -> tuple[_Rows, IndexMap
     check_host_values(selection)
     windows = [None if each is None else each.numpy() for each in (lengths, starts)]
     return _Rows(to_array(scores), *windows), mapping
+
+
+def _read_indices(name: str, given: Array) -> Tensor:
+    """An index input of any datatype as int32 or int64, with the dimensions that it should have."""
+    values = to_tensor(given)
+    whole = values if values.dtype in INDEX_DTYPES else values.long()
+    if values.is_floating_point() and (changed := whole != values).any():
+        raise ServiceError(f"{name} must hold whole numbers, got {float(values[changed][0])}")
+    if name == "page_table":
+        return whole[None] if whole.dim() == 1 else whole
+    return whole.reshape(-1) if whole.dim() == 0 or whole.shape[1:] == (1,) else whole
 
 
 def _read_scores(scores: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The service on one GPU rank, where small launches read and write host memory in place."""
+"""The service on one GPU rank, where the event loop makes small launches itself."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,9 +1,10 @@
-"""What rank 0 and a group's ranks say to each other, point to point over gloo.
+"""Carries rank 0's commands to a group's ranks, and their replies back, over gloo.
 
 A message is a frame of fixed size that holds its JSON, then the JSON's overflow if there is any,
 then the bytes of each array that the JSON describes. Nothing is pickled.
 """
 
+import enum
 import json
 import struct
 from collections.abc import Iterable
@@ -18,22 +19,25 @@ from dsa_comm.bootstrap.members import Members
 from dsa_runtime.errors import GroupError
 from dsa_runtime.protocol.tensors import Array
 
-RUN, IDLE, STOP = "run", "idle", "stop"
-DONE, REFUSED, SKIPPED, BROKEN = "done", "refused", "skipped", "broken"
-
+HEARTBEAT_SECONDS = 0.5
+"""An idle group gets a command this often."""
 _FRAME_BYTES = 4096
 _LENGTH = struct.Struct("<Q")
 
 
+class Kind(enum.IntEnum):
+    """Three commands, and the replies to them."""
+
+    RUN, IDLE, STOP = range(3)
+    DONE = 3
+    REFUSED = 4  # the command failed, and the rank can go on
+    SKIPPED = 5  # another rank refused
+    BROKEN = 6  # the rank cannot go on
+
+
 @dataclass(slots=True)
 class Message:
-    """A command (RUN, IDLE or STOP) or a rank's reply to one.
-
-    A reply is DONE; REFUSED, when the command failed and the rank can go on; SKIPPED, when
-    another rank refused; or BROKEN, when the rank cannot go on.
-    """
-
-    kind: str
+    kind: Kind
     fields: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, Array] = field(default_factory=dict)
 
@@ -43,8 +47,7 @@ class Channel:
 
     def __init__(self, members: Members, timeout: float) -> None:
         self._ranks = members.ranks
-        self._timeout = timeout
-        self._patience = timedelta(seconds=timeout)
+        self._timeout = timeout = timeout + HEARTBEAT_SECONDS
         self._group: Any = members.open_gloo("service", timeout) if members.size > 1 else None
 
     def close(self) -> None:
@@ -69,7 +72,7 @@ class Channel:
         kind, fields, layout = json.loads(head[_LENGTH.size : end])
         arrays = {name: np.empty(shape, dtype) for name, dtype, shape in layout}
         self._transfer(self._group.recv, rank, arrays.values(), first_tag=2)
-        return Message(kind, fields, arrays)
+        return Message(Kind(kind), fields, arrays)
 
     def _transfer(self, start: Any, rank: int, parts: Iterable[Array], first_tag: int) -> None:
         peer = self._ranks.index(rank)
@@ -80,7 +83,7 @@ class Channel:
                 if part.size
             ]
             for work in works:
-                work.wait(self._patience)
+                work.wait(timedelta(seconds=self._timeout))
         except RuntimeError as error:
             silent = "timed out" in str(error).lower()
             state = f"has not answered for {self._timeout:g} s" if silent else "is gone"

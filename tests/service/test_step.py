@@ -1,0 +1,19 @@
+"""Reading the tensors of an indexer step."""
+
+import pytest
+import torch
+
+from dsa_runtime import ServiceError
+from dsa_runtime.protocol.tensors import to_array
+from dsa_runtime.service.indexer.step import Tokens, check_finite
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan, -torch.nan])
+def test_only_what_is_not_finite_is_refused(dtype, value):
+    limits = torch.finfo(dtype)
+    keys = torch.tensor([[limits.max, limits.min, -0.0, limits.tiny / 2]], dtype=dtype)
+    check_finite(Tokens(to_array(keys), None, None))
+    keys[0, 2] = value
+    with pytest.raises(ServiceError, match=rf"keys\[0, 2\] is {value}"):
+        check_finite(Tokens(to_array(keys), None, None))
