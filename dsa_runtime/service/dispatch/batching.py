@@ -9,9 +9,6 @@ from typing import Any, NamedTuple
 from dsa_runtime.protocol.tensors import Array
 from dsa_runtime.service.abilities import Options
 
-Packed = tuple[dict[str, Any], dict[str, Array]]
-"""A command's fields and arrays."""
-
 # How many requests that cannot join a launch are passed over in search of those that can.
 _LOOK_AHEAD = 256
 
@@ -27,6 +24,8 @@ class QueuedRequest(ABC):
     model: str
     options: Options
     batch_key: Hashable
+    graph: str
+    """Which of its executor's CUDA graphs could run it."""
     rows: int
     columns: int
     verify: bool
@@ -42,26 +41,26 @@ class QueuedRequest(ABC):
 
     @staticmethod
     @abstractmethod
-    def pack(requests: Sequence[Any], rows: int, columns: int) -> Packed:
+    def pack(requests: Sequence[Any], rows: int, columns: int) -> dict[str, Array]:
         """What the model's executor takes. Raises `ServiceError` if some request cannot run."""
 
 
-class Launch(NamedTuple):
+class SharedLaunch(NamedTuple):
     """Requests that run together, with the sum of their rows and the most of their columns."""
 
     requests: list[QueuedRequest]
     rows: int
     columns: int
 
-    def halves(self) -> list["Launch"]:
+    def halves(self) -> list["SharedLaunch"]:
         middle = len(self.requests) // 2
         return [
-            Launch(half, sum(each.rows for each in half), max(each.columns for each in half))
+            SharedLaunch(half, sum(each.rows for each in half), max(each.columns for each in half))
             for half in (self.requests[:middle], self.requests[middle:])
         ]
 
 
-def take_launch(queue: deque[QueuedRequest], most_rows: int) -> Launch:
+def take_launch(queue: deque[QueuedRequest], most_rows: int) -> SharedLaunch:
     """Remove the oldest request, and those that can share its launch."""
     first = queue.popleft()
     taken, rows, columns = [first], first.rows, first.columns
@@ -77,4 +76,4 @@ def take_launch(queue: deque[QueuedRequest], most_rows: int) -> Launch:
         else:
             passed_over.append(request)
     queue.extendleft(reversed(passed_over))
-    return Launch(taken, rows, columns)
+    return SharedLaunch(taken, rows, columns)

@@ -12,7 +12,7 @@ from dsa_runtime.errors import GroupError
 from dsa_runtime.protocol.messages import OUTPUT
 from dsa_runtime.protocol.refusal import ServiceError, unavailable
 from dsa_runtime.service.abilities import Abilities
-from dsa_runtime.service.dispatch.batching import Answer, Launch, QueuedRequest, take_launch
+from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest, SharedLaunch, take_launch
 from dsa_runtime.service.dispatch.channel import HEARTBEAT_SECONDS, Channel, Kind, Message
 from dsa_runtime.service.metrics import Metrics
 
@@ -48,11 +48,11 @@ class Dispatcher:
         self._readers = ranks[:1] if abilities.runtime.sync == "broadcast" else ranks
         self._channel, self._abilities, self._metrics = channel, abilities, metrics
         self._queue: deque[QueuedRequest] = deque()
-        self._halves: list[Launch] = []
+        self._halves: list[SharedLaunch] = []
         """Of launches that were refused. They go before the queue."""
         self._launching = False
         """A launch is about to be formed, or is with the thread."""
-        self._mailbox: queue.SimpleQueue[Launch | None] = queue.SimpleQueue()
+        self._mailbox: queue.SimpleQueue[SharedLaunch | None] = queue.SimpleQueue()
         self._heartbeat = threading.Lock()
         self._stopping = False
         self._quick: set[Hashable] = set()
@@ -143,7 +143,7 @@ class Dispatcher:
         finally:
             self._heartbeat.release()
 
-    def _finish(self, launch: Launch, outcome: _Outcome) -> None:
+    def _finish(self, launch: SharedLaunch, outcome: _Outcome) -> None:
         if isinstance(outcome, list):
             for request, answer in zip(launch.requests, outcome, strict=True):
                 if not request.future.done():
@@ -155,12 +155,12 @@ class Dispatcher:
         self._launching = False
         self._launch_soon()
 
-    def _form(self, launch: Launch) -> Hashable:
+    def _form(self, launch: SharedLaunch) -> Hashable:
         """Launches of one form take about the same time."""
         requests, rows, columns = launch
         return requests[0].batch_key, rows.bit_length(), columns.bit_length()
 
-    def _timed_launch(self, launch: Launch) -> _Outcome:
+    def _timed_launch(self, launch: SharedLaunch) -> _Outcome:
         deadline = (
             time.perf_counter() + _QUICK_SECONDS + _QUICK_SECONDS_A_REQUEST * len(launch.requests)
         )
@@ -172,20 +172,25 @@ class Dispatcher:
             (self._quick.add if quick else self._quick.discard)(self._form(launch))
         return outcome
 
-    def _launch(self, launch: Launch) -> _Outcome:
+    def _launch(self, launch: SharedLaunch) -> _Outcome:
         requests, rows, columns = launch
         first = requests[0]
         if all(request.abandoned() for request in requests):
             return ServiceError("the client has gone")
         try:
-            fields, arrays = first.pack(requests, rows, columns)
+            arrays = first.pack(requests, rows, columns)
         except ServiceError as error:
             return error
         except MemoryError:
             return unavailable("rank 0 is out of memory")
-        fields.update(model=first.model, options=first.options.keywords())
-        fields.update(rows=rows, columns=columns, verify=any(each.verify for each in requests))
-        fields["graph"] = self._abilities.fits_graph(first.options, rows, columns)
+        fields = {
+            "model": first.model,
+            "options": first.options.keywords(),
+            "rows": rows,
+            "columns": columns,
+            "verify": any(request.verify for request in requests),
+            "graph": self._abilities.fits_graph(first.options, rows, columns) and first.graph,
+        }
         replies = self._exchange(Message(Kind.RUN, fields, arrays))
         if any(reply.kind != Kind.DONE for reply in replies):
             return _refusal(replies)

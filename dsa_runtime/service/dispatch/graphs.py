@@ -1,4 +1,4 @@
-"""CUDA graphs of one model's selection, captured for a few numbers of rows."""
+"""CUDA graphs of one model's work, captured at start-up for a few numbers of rows."""
 
 import functools
 from collections.abc import Callable
@@ -6,18 +6,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from dsa_runtime.protocol.tensors import Array
+from dsa_runtime.service.dispatch.staging import Staging
+
 _CACHED_VIEWS = 1024
 
 
 class Graphs:
-    """Captures `select(rows)`, which reads `inputs` and writes `out[:rows]`, for each size.
+    """Captures `run(inputs, out)` on the first rows of fixed buffers. Creating it is a collective.
 
-    Creating it is a collective.
+    Each input has a row for each row of `out`, except `per_row`, which has a column. That one must
+    start out saying that every row is empty.
     """
 
     def __init__(
         self,
-        select: Callable[[int], object],
+        run: Callable[[dict[str, Tensor], Tensor], object],
         inputs: dict[str, Tensor],
         out: Tensor,
         sizes: tuple[int, ...],
@@ -25,29 +29,34 @@ class Graphs:
         self._inputs = inputs
         self._outs = [out[:rows] for rows in range(len(out) + 1)]
         self._corner = functools.lru_cache(_CACHED_VIEWS)(self._slice)
+        if inputs:
+            self._empty_rows = inputs["per_row"].cpu().numpy().copy()
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         pool = torch.cuda.graph_pool_handle()
         for rows in sorted(sizes, reverse=True):  # the smaller ones reuse the largest's scratch
-            select(rows)  # compiles and loads the kernels, which a capture may not
+            first = {
+                name: buffer[:, :rows] if name == "per_row" else buffer[:rows]
+                for name, buffer in inputs.items()
+            }
+            run(first, out[:rows])  # compiles and loads the kernels, which a capture may not
             torch.cuda.synchronize()
             graph = self._graphs[rows] = torch.cuda.CUDAGraph()
             # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
             with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                select(rows)
+                run(first, out[:rows])
             graph.replay()
         torch.cuda.synchronize()
 
-    def prepare(self, rows: int, given: dict[str, Tensor]) -> Callable[[], Tensor]:
-        """Copy each tensor to the start of its input. Returns the smallest graph's replay.
-
-        The inputs must say that the rows past `rows` are empty.
-        """
-        for name, tensor in given.items():
-            self._corner(name, tensor.shape).copy_(tensor)
+    def prepare(self, rows: int, arrays: dict[str, Array], via: Staging) -> Callable[[], Tensor]:
+        """Copy each array to the start of its buffer. Returns the smallest graph's replay."""
+        if arrays:
+            per_row = self._empty_rows.copy()
+            per_row[:, :rows] = arrays["per_row"]
+            for name, tensor in via.upload({**arrays, "per_row": per_row}).items():
+                self._corner(name, tensor.shape).copy_(tensor)
         return functools.partial(self._replay, rows)
 
     def close(self) -> None:
-        """Graphs must go before the communicators that they hold."""
         while self._graphs:
             self._graphs.popitem()[1].reset()
 

@@ -2,33 +2,20 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
-from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from dsa_comm import CommError
 from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
 from dsa_runtime.protocol.messages import OUTPUT
-from dsa_runtime.protocol.tensors import Array
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.dispatch.channel import Channel, Kind, Message
+from dsa_runtime.service.dispatch.executor import Executor
 from dsa_runtime.service.dispatch.staging import Staging
 from dsa_runtime.service.lifetime import Lifetime
 from dsa_runtime.sync.errors import PeerError, describe_error
 
 _log = logging.getLogger(__name__)
-
-
-class Executor(Protocol):
-    """One model's work on one rank."""
-
-    def prepare(self, fields: dict[str, Any], arrays: dict[str, Array]) -> Callable[[], Tensor]:
-        """Allocate and upload, with no collective. Returns the launch, which gives the indices.
-
-        `arrays` is empty on a rank that reads no inputs.
-        """
 
 
 class Worker:
@@ -93,7 +80,7 @@ class Worker:
             return self._refusal(error)
         reply = Message(Kind.DONE)
         if group.size > 1 and self._runtime.config.sync != "replicated" and len(indices):
-            reply.fields["transport"] = group.transport(capturing=fields["graph"])
+            reply.fields["transport"] = group.transport(capturing=bool(fields["graph"]))
         verify, leader = fields["verify"], self._runtime.is_leader
         if not (leader or verify):
             self._staging.wait()

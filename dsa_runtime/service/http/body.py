@@ -38,7 +38,7 @@ async def read_body(
         claim.check(size)
     if hdrs.EXPECT in headers:
         _invite(request)
-    chunks = _Chunks(request.content, config.client_timeout)
+    chunks = _PacedReader(request.content, config.client_timeout)
     body = _Body(json_length, config, claim)
     if encoding == "identity":
         while chunk := await chunks.next():
@@ -101,7 +101,7 @@ def _json_length(value: str | None) -> int | None:
     return int(value)
 
 
-class _Chunks:
+class _PacedReader:
     """A body's bytes as they come, from a client that must keep up a least pace."""
 
     def __init__(self, content: StreamReader, timeout: int) -> None:
@@ -129,7 +129,7 @@ class _Chunks:
         return chunk
 
 
-async def _inflate(chunks: _Chunks, body: _Body) -> None:
+async def _inflate(chunks: _PacedReader, body: _Body) -> None:
     inflater, chunk = zlib.decompressobj(_GZIP_OR_ZLIB), await chunks.next()
     while chunk:
         if inflater.eof:  # gzip allows several members in a row

@@ -10,8 +10,9 @@ import numpy as np
 from dsa_runtime.cache.page_book import slots_of
 from dsa_runtime.protocol.messages import InferRequest
 from dsa_runtime.protocol.refusal import ServiceError, quoted
+from dsa_runtime.protocol.tensors import Array
 from dsa_runtime.service.abilities import Abilities
-from dsa_runtime.service.dispatch.batching import Answer, Packed, QueuedRequest
+from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.indexer.sequences import OpenSequence, Sequences
 from dsa_runtime.service.indexer.step import (
@@ -51,13 +52,14 @@ class QueuedTokens(QueuedRequest):
         self.columns = self.positions.stop
         dtypes = tuple(values.dtype for values in tokens if values is not None)
         self.batch_key = (step.options, self.heads, dtypes) if self.rows else None
+        self.graph = f"{self.heads} heads"
         self._work = work
 
     def fits(self, rows: int, columns: int) -> bool:
         return rows * columns * self.heads <= self._work
 
     @staticmethod
-    def pack(requests: Sequence["QueuedTokens"], rows: int, columns: int) -> Packed:
+    def pack(requests: Sequence["QueuedTokens"], rows: int, columns: int) -> dict[str, Array]:
         first, tokens = requests[0], requests[0].tokens
         if len(requests) > 1:  # only steps with queries share a launch
             columns_of = zip(*[request.tokens for request in requests], strict=True)
@@ -68,7 +70,7 @@ class QueuedTokens(QueuedRequest):
         table, owners, positions = first.book.locate(spans)
         places = np.array([slots_of(table, owners, positions), positions + 1, owners], np.int32)
         arrays = {name: values for name, values in tokens._asdict().items() if values is not None}
-        return {"heads": first.heads}, {**arrays, "places": places, "page_table": table}
+        return {**arrays, "per_row": places, "page_table": table}
 
 
 class IndexerModel(Model):

@@ -1,6 +1,7 @@
 """Reads and checks one request to the `indexer` model: a step of a sequence."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,36 +113,29 @@ def _not_finite(name: str, values: torch.Tensor) -> ServiceError:
 
 
 def _read_shapes(inputs: dict[str, Array]) -> Tokens:
-    keys = _floats(inputs.get("keys", _NO_KEYS), 2)
-    if keys.ndim != 2 or keys.shape[1] != FP8_KEYS.head_size:
-        raise ServiceError(
-            f"keys must have shape [tokens, {FP8_KEYS.head_size}], got {list(keys.shape)}"
-        )
+    size = FP8_KEYS.head_size
+    keys = _floats("keys", inputs.get("keys", _NO_KEYS), ["tokens", size], "")
     if ("queries" in inputs) != ("weights" in inputs):
         raise ServiceError("send both 'queries' and 'weights' to select, or neither to only append")
     if "queries" not in inputs:
         return Tokens(keys, None, None)
-    queries = _floats(inputs["queries"], 3)
-    if queries.ndim != 3 or queries.shape[::2] != keys.shape:
-        raise ServiceError(
-            f"queries must have shape [{len(keys)}, heads, {FP8_KEYS.head_size}], one row for "
-            f"each key, got {list(queries.shape)}"
-        )
+    shape = len(keys), "heads", size
+    queries = _floats("queries", inputs["queries"], shape, ", one row for each key")
     FP8_KEYS.check_heads(queries.shape[1])
     if inputs["weights"].dtype == _FP8:
         raise ServiceError("weights cannot be UINT8, which stands for FP8; send FP32")
-    weights = _floats(inputs["weights"], 2)
-    if weights.shape != queries.shape[:2]:
-        raise ServiceError(
-            f"weights must have shape {list(queries.shape[:2])}, as tokens and heads of queries, "
-            f"got {list(weights.shape)}"
-        )
+    weights = _floats("weights", inputs["weights"], queries.shape[:2], ", one for each query head")
     return Tokens(keys, queries, weights)
 
 
-def _floats(values: Array, dimensions: int) -> Array:
-    if values.ndim == dimensions - 1:  # a single token
+def _floats(name: str, values: Array, shape: Sequence[int | str], why: str) -> Array:
+    """An input in a dtype that the library takes. A name in `shape` stands for any size."""
+    if values.ndim == len(shape) - 1:  # a single token
         values = values[None]
+    sizes = zip(values.shape, shape, strict=False)
+    if values.ndim != len(shape) or any(type(want) is int and size != want for size, want in sizes):
+        wanted = ", ".join(map(str, shape))
+        raise ServiceError(f"{name} must have shape [{wanted}]{why}, got {list(values.shape)}")
     if values.dtype in FLOATS:
         return values
     if values.dtype == _FP8:

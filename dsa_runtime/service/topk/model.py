@@ -12,7 +12,7 @@ from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError
 from dsa_runtime.protocol.tensors import FLOATS, Array, to_array, to_tensor
 from dsa_runtime.service.abilities import Options
-from dsa_runtime.service.dispatch.batching import Answer, Packed, QueuedRequest
+from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.model import BULKY_VALUES, Caller, Model, off_loop
 from dsa_runtime.settings.limits import MAX_COLUMNS, SCORE_DTYPES
@@ -33,7 +33,7 @@ _VALUES_AN_INDEX = 8
 _BATCH_SCORES = 1 << 21
 
 
-class _Rows(NamedTuple):
+class _ScoreRows(NamedTuple):
     """Scores and their windows, checked."""
 
     scores: Array
@@ -44,9 +44,9 @@ class _Rows(NamedTuple):
 class QueuedScores(QueuedRequest):
     """Only positions are selected and sent. Requests with any mappings can then share a launch."""
 
-    model = "topk"
+    model, graph = "topk", "scores"
 
-    def __init__(self, given: _Rows, options: Options, verify: bool, caller: Caller) -> None:
+    def __init__(self, given: _ScoreRows, options: Options, verify: bool, caller: Caller) -> None:
         self.given, self.options, self.verify, self._caller = given, options, verify, caller
         self.rows, self.columns = given.scores.shape
         self.batch_key = (given.scores.dtype, options)
@@ -58,7 +58,7 @@ class QueuedScores(QueuedRequest):
         return rows * columns <= _BATCH_SCORES
 
     @staticmethod
-    def pack(requests: Sequence["QueuedScores"], rows: int, columns: int) -> Packed:
+    def pack(requests: Sequence["QueuedScores"], rows: int, columns: int) -> dict[str, Array]:
         packed = requests[0].given.scores
         if len(requests) > 1:
             packed = np.empty((rows, columns), packed.dtype)
@@ -72,7 +72,7 @@ class QueuedScores(QueuedRequest):
             rest = request.columns - windows[1, own]
             windows[0, own] = rest if lengths is None else np.maximum(lengths, 0)
             row += request.rows
-        return {}, {"scores": packed, "windows": windows}
+        return {"scores": packed, "per_row": windows}
 
 
 class TopKModel(Model):
@@ -116,7 +116,7 @@ class TopKModel(Model):
         return min(in_turn, key=lambda each: (not each.answering, len(each.unanswered)))
 
 
-def _plain_rows(inputs: dict[str, Array]) -> _Rows | None:
+def _plain_rows(inputs: dict[str, Array]) -> _ScoreRows | None:
     """The usual request, cleared without torch, whose calls are slow. None for any other."""
     scores, lengths = inputs["scores"], inputs.get("lengths")
     if scores.dtype not in FLOATS or scores.ndim != 2 or scores.shape[1] > MAX_COLUMNS:
@@ -131,10 +131,10 @@ def _plain_rows(inputs: dict[str, Array]) -> _Rows | None:
             and len(lengths) <= BULKY_VALUES
             and lengths.max(initial=0) <= scores.shape[1]
         )
-    return _Rows(scores, lengths, None) if plain else None
+    return _ScoreRows(scores, lengths, None) if plain else None
 
 
-def _any_rows(inputs: dict[str, Array], page_size: int) -> tuple[_Rows, IndexMap]:
+def _any_rows(inputs: dict[str, Array], page_size: int) -> tuple[_ScoreRows, IndexMap]:
     """Bring inputs into the form that `select_topk` takes, and make its checks of them."""
     indices = {name: _read_indices(name, each) for name, each in inputs.items() if name != "scores"}
     scores, table = _read_scores(to_tensor(inputs["scores"])), indices.get("page_table")
@@ -146,7 +146,7 @@ def _any_rows(inputs: dict[str, Array], page_size: int) -> tuple[_Rows, IndexMap
         raise ServiceError(f"page_table has shape {list(table.shape)}, so it holds no page")
     check_host_values(selection)
     windows = [None if each is None else each.numpy() for each in (lengths, starts)]
-    return _Rows(to_array(scores), *windows), mapping
+    return _ScoreRows(to_array(scores), *windows), mapping
 
 
 def _read_indices(name: str, given: Array) -> Tensor:
