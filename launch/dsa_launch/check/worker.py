@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import json
-import os
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch.distributed
 
 from dsa_comm import Topology
 from dsa_comm.bootstrap.control import Control
@@ -26,7 +26,7 @@ from dsa_runtime import RuntimeConfig
 def _end_with_torchrun() -> None:
     """If torchrun died during our imports, the parent is one whose command does not name us."""
     end_with_parent()
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if torch.distributed.is_torchelastic_launched():
         parent = psutil.Process().parent()
         if parent is None or __spec__.name not in parent.cmdline():
             sys.exit("the torchrun that started this rank has ended")
