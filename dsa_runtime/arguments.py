@@ -20,6 +20,7 @@ from dsa_runtime.errors import ArgumentError
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)
+_ARRAYS = (Tensor, np.ndarray)
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -66,7 +67,9 @@ def as_tensor(name: str, values: Any, *, written: bool = False) -> Tensor:
     if isinstance(values, Tensor):
         return values
     if not isinstance(values, np.ndarray) or isinstance(values, np.ma.MaskedArray):
-        raise ArgumentError(f"{name} must be a tensor, got {type(values).__name__}")
+        traced = isinstance(values, torch.fx.Proxy)
+        hint = "; torch.fx cannot trace this call, so mark it with torch.fx.wrap" if traced else ""
+        raise ArgumentError(f"{name} must be a tensor, got {type(values).__name__}{hint}")
     whole_steps = all(step >= 0 and not step % (values.itemsize or 1) for step in values.strides)
     if not (values.flags.behaved and values.dtype.isnative and whole_steps):
         if written:
@@ -79,6 +82,14 @@ def as_tensor(name: str, values: Any, *, written: bool = False) -> Tensor:
         return torch.from_numpy(values)
     except TypeError:
         raise ArgumentError(f"{name} has dtype {values.dtype}, which torch lacks") from None
+
+
+def count_rows(*candidates: tuple[object, int]) -> int | None:
+    """The length of the first `(values, dimensions)` that is a tensor of that many dimensions."""
+    for values, dimensions in candidates:
+        if isinstance(values, _ARRAYS) and len(shape := values.shape) == dimensions:
+            return int(shape[0])
+    return None
 
 
 def check_tensor(

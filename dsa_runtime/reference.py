@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from dsa_runtime.arguments import as_tensor
+
 
 def reference_topk(
     scores: Tensor,
@@ -19,6 +21,7 @@ def reference_topk(
     offsets: Tensor | None = None,
 ) -> Tensor:
     """Return, on the CPU, the bytes that `select_topk` gives for the same valid arguments."""
+    scores = as_tensor("scores", scores)
     rows, cols = scores.shape
     result = torch.full((rows, k), -1, dtype=torch.int32)
     for row in range(rows):
@@ -29,7 +32,8 @@ def reference_topk(
         window = scores[row, start : start + length].detach().cpu().float()
         chosen = _best_positions(window, k, tie_break == "large", keep_first, keep_last)
         if page_table is not None:
-            pages = page_table[row if table_rows is None else int(table_rows[row])].cpu()
+            owner = row if table_rows is None else int(table_rows[row])
+            pages = as_tensor("page_table", page_table)[owner].cpu()
             chosen = pages[chosen // page_size] * page_size + chosen % page_size
         if offsets is not None:
             chosen = chosen + int(offsets[row])

@@ -8,21 +8,22 @@ import torch
 from torch import Tensor
 
 from dsa_comm import CommError
-from dsa_comm.agreement import Audit
 from dsa_comm.topology import describe_group
-from dsa_runtime.arguments import check_integer
+from dsa_runtime.arguments import as_tensor, check_integer
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.settings.config import RuntimeConfig, as_config
 from dsa_runtime.settings.limits import MAX_ROWS
-from dsa_runtime.sync.backends import Backends
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.errors import translate
-from dsa_runtime.sync.lockstep import Lockstep, result_shape
-from dsa_runtime.sync.modes import MODES, Replicated
+from dsa_runtime.sync.lockstep import Lockstep
+from dsa_runtime.sync.modes import MODES, AnyStep, Replicated, SyncMode
+from dsa_runtime.sync.runner import StepRunner
+from dsa_runtime.sync.scores_step import ScoresStep
 from dsa_runtime.sync.startup import Startup
+from dsa_runtime.sync.step import Step
 from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection, check_mapping, prepare_output
+from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection
+from dsa_runtime.tracing import between_graphs
 
 
 class TopKRuntime:
@@ -59,14 +60,9 @@ class TopKRuntime:
         self.is_leader = self.rank_in_group == 0
         self.device = self.group.device
         self._embedded, self._closed = group is not None, False
-        self._backends = Backends(config, startup.backends, self.group.size)
         self._mode = (MODES[config.sync] if self.group.size > 1 else Replicated)(self.group)
         self._lockstep = Lockstep(self.group, config.check_calls, relay_errors)
-        self._audit = Audit(self.group) if config.audit or config.audit_every else None
-        self._eager_calls = 0
-        # Indices that leave this rank, by the wire or in a digest, must mean the same on all.
-        stay_here = self.group.size == 1 or not (self._mode.has_traffic or self._audit)
-        self._fused = config.fuse_topk and (config.shared_page_table or stay_here)
+        self._runner = StepRunner(config, self.group, startup.backends, self._lockstep)
 
     @property
     def needs_scores(self) -> bool:
@@ -75,9 +71,13 @@ class TopKRuntime:
 
     def own_rows(self, rows: int) -> slice:
         """The rows, of a batch of `rows`, whose scores this rank reads."""
-        check_integer("rows", rows, 0, MAX_ROWS)
-        return self._mode.own_rows(rows)
+        return self._mode.own_rows(check_integer("rows", rows, 0, MAX_ROWS))
 
+    def run(self, step: Step, out: Tensor | None = None) -> Tensor:
+        """For dsa-runtime's own steps, such as the indexer's: run one in the sync mode."""
+        return self._run(step, self._mode, out)
+
+    @between_graphs
     def select(
         self,
         scores: Tensor | None,
@@ -107,32 +107,13 @@ class TopKRuntime:
         mapping = UNMAPPED
         if page_table is not None or offsets is not None or table_rows is not None:
             mapping = IndexMap(page_table, page_size, table_rows, offsets)
-        mode, lockstep, shape = self._mode, self._lockstep, None
-        try:
-            self._check_open()
-            try:
-                shape = result_shape(scores, lengths, k, rows, out)
-                part = out = prepare_output(out, shape[0], k, self.device)
-                if mode.needs_scores:
-                    given: Any = scores  # the mode decides whether None will do
-                    request = Selection(
-                        given, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
-                    )
-                    chosen = self._backends.pick(phase, backend)
-                    part = mode.compute(chosen, request, self._fused, out)
-                elif mapping is not UNMAPPED:
-                    check_mapping(mapping, shape[0], self.device)
-            except Exception as error:
-                if not lockstep.compare("select", error) and mode.has_traffic:
-                    lockstep.recover(error, mode, shape, contributes=mode.needs_scores)
-                raise
-            if lockstep.check_calls:
-                lockstep.compare(f"select(rows={shape[0]}, k={k})")
-            mode.share(part, out)
-            return self._finish(out, UNMAPPED if self._fused else mapping)
-        except CommError as error:
-            raise translate(error) from error
+        given: Any = scores  # the step decides whether None will do
+        request = Selection(
+            given, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
+        )
+        return self._run(ScoresStep(request, rows, phase, backend), self._mode, out)
 
+    @between_graphs
     def select_context_parallel(
         self,
         scores: Tensor,
@@ -163,40 +144,25 @@ class TopKRuntime:
         request = Selection(
             scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
         )
-        step, shape = ContextParallel(self.group, request, first_column, interleave), None
-        name = "select_context_parallel"
-        try:
-            self._check_open()
-            try:
-                shape = result_shape(scores, lengths, k, None, out)
-                out = prepare_output(out, *shape, self.device)
-                part = step.compute(self._backends.pick_exact(phase))
-            except Exception as error:
-                if not self._lockstep.compare(name, error):
-                    self._lockstep.recover(error, step, shape, contributes=True)
-                raise
-            self._lockstep.compare(
-                f"{name}(rows={shape[0]}, k={k}, interleave={interleave}, "
-                f"tie_break={tie_break or 'small'}, keep=({keep_first}, {keep_last}))"
-            )
-            step.share(part, out)
-            return self._finish(out, mapping)
-        except CommError as error:
-            raise translate(error) from error
+        mode = ContextParallel(self.group, first_column, interleave)
+        return self._run(ScoresStep(request, None, phase, None), mode, out)
 
+    @between_graphs
     def broadcast(self, indices: Tensor) -> Tensor:
         """Overwrite `indices` with the leader's, in place and in any sync mode, and return it."""
         lockstep = self._lockstep
         try:
             self._check_open()
-            if not isinstance(indices, Tensor) or not (
-                indices.device == self.device or indices.is_cpu
-            ):
-                got = indices.device if isinstance(indices, Tensor) else type(indices).__name__
-                error = ArgumentError(f"indices must be a tensor on {self.device}, got {got}")
+            try:
+                indices = as_tensor("indices", indices, written=True)
+                if not (indices.device == self.device or indices.is_cpu):
+                    raise ArgumentError(
+                        f"indices must be a tensor on {self.device}, got {indices.device}"
+                    )
+            except ArgumentError as error:
                 if not lockstep.compare("broadcast", error):
                     lockstep.skip(error)
-                raise error
+                raise
             if lockstep.check_calls:
                 kind = f"{indices.dtype} on {indices.device.type}"
                 lockstep.compare(f"broadcast(shape={list(indices.shape)}, {kind})")
@@ -206,23 +172,26 @@ class TopKRuntime:
             raise translate(failure) from failure
         return indices
 
+    @between_graphs
     def audit(self) -> int:
         """Compare the group's selections since the last audit, replays included; return how many.
 
         Waits for the current stream. Raises `DivergenceError` on every rank if they differ.
         """
-        if self._audit is None:
+        if self._runner.audit is None:
             raise ConfigError("audit() needs a runtime with RuntimeConfig(audit=True)")
         try:
             self._check_open()
-            return self._audit.compare()
+            return self._runner.audit.compare()
         except CommError as error:
             raise translate(error) from error
 
+    @between_graphs
     def watch(self) -> None:
         """Call after a graph replay to put it under the timeout, as eager calls always are."""
         self.group.watch()
 
+    @between_graphs
     def synchronize(self) -> None:
         """Wait for the current stream, replays included, for at most the timeout; then `check`."""
         try:
@@ -271,14 +240,9 @@ class TopKRuntime:
             raise CommError("the runtime is closed")
         self.group.check_alive()
 
-    def _finish(self, out: Tensor, mapping: IndexMap) -> Tensor:
-        if self._audit is not None:
-            self._audit.record(out)
-        if mapping is not UNMAPPED:
-            map_positions(out, mapping, self.config.kernels)
-        self.group.raise_reports()
-        if self.config.audit_every and not self.group.capturing():
-            self._eager_calls += 1
-            if self._eager_calls % self.config.audit_every == 0:
-                self.audit()
-        return out
+    def _run(self, step: AnyStep, mode: SyncMode[AnyStep], out: Tensor | None) -> Tensor:
+        try:
+            self._check_open()
+            return self._runner.run(step, mode, out)
+        except CommError as error:
+            raise translate(error) from error

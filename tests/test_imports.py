@@ -13,9 +13,9 @@ PACKAGES = [ROOT / "dsa_runtime", ROOT / "comm/dsa_comm", ROOT / "launch/dsa_lau
 LAYERS = {
     "": ["dsa_comm", "dsa_runtime", "dsa_launch"],
     "dsa_runtime": [
-        "errors files version reference",
-        "arguments files",
-        "settings",
+        "errors version",
+        "arguments files tracing",
+        "reference settings",
         "config jit protocol",
         "kernels",
         "topk",

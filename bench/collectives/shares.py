@@ -19,7 +19,8 @@ from bench.graph_timing import replay_microseconds
 from dsa_runtime import select_topk
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.modes import Sharded
-from dsa_runtime.topk.registry import default_backend
+from dsa_runtime.sync.scores_step import ScoresStep
+from dsa_runtime.topk.registry import backends_of
 from dsa_runtime.topk.request import Selection
 
 _K = 2048
@@ -89,31 +90,35 @@ def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float
     out = torch.empty(rows, _K, dtype=torch.int32, device="cuda")
     whole = replay_microseconds([partial(select_topk, s, lengths, _K, out=out) for s in batches])
     gathered = torch.zeros(ranks, -(-rows // ranks), _K, dtype=torch.int32, device="cuda")
-    backend, shares = default_backend("native"), []
+    backend, shares = backends_of(None).named("native"), []
     for rank in range(min(ranks, rows)):
         # The mode's own code, with the collective taken out.
         place: Any = SimpleNamespace(size=ranks, rank_in_group=rank, all_gather=lambda _: gathered)
         mode = Sharded(place)
-        requests = [Selection(scores, lengths, _K) for scores in batches]
+        steps = [_step(scores, lengths) for scores in batches]
         shares.append(
-            replay_microseconds([partial(mode.compute, backend, r, False, out) for r in requests])
+            replay_microseconds([partial(mode.compute, s, backend, False, out) for s in steps])
         )
     reorder = replay_microseconds([partial(mode.share, gathered[0], out)] * _CALLS_A_GRAPH)
     return whole, max(shares), reorder
+
+
+def _step(scores: torch.Tensor, lengths: torch.Tensor) -> ScoresStep:
+    return ScoresStep(Selection(scores.contiguous(), lengths, _K), None, None, None)
 
 
 def _merge(rows: int, cols: int, ranks: int) -> float:
     scores = torch.randn(rows, cols, device="cuda")
     lengths = torch.full((rows,), cols, dtype=torch.int32, device="cuda")
     out = torch.empty(rows, _K, dtype=torch.int32, device="cuda")
-    backend, steps = default_backend("native"), []
+    backend, steps = backends_of(None).named("native"), []
     for rank in range(ranks):
         place: Any = SimpleNamespace(size=ranks, rank_in_group=rank, device=out.device)
-        request = Selection(scores[:, rank::ranks].contiguous(), lengths, _K)
-        steps.append(ContextParallel(place, request, None, 1))
-    gathered = torch.stack([step.compute(backend) for step in steps])
+        mode, step = ContextParallel(place, None, 1), _step(scores[:, rank::ranks], lengths)
+        steps.append(partial(mode.compute, step, backend, False, out))
+    gathered = torch.stack([compute() for compute in steps])
     place.all_gather = lambda _: gathered
-    return replay_microseconds([lambda: steps[-1].share(steps[-1].compute(backend), out)] * 2)
+    return replay_microseconds([lambda: mode.share(steps[-1](), out)] * 2)
 
 
 if __name__ == "__main__":

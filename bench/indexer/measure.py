@@ -11,7 +11,8 @@ from bench.graph_timing import replay_microseconds
 from bench.indexer.cases import TOP_K, Case, Inputs, make_inputs
 from bench.indexer.peers import deep_gemm_scores, score_and_select
 from dsa_runtime import Indexer
-from dsa_runtime.indexer.scorers.native import NativeScorer, Scoring
+from dsa_runtime.indexer.scorers.base import Scoring
+from dsa_runtime.indexer.scorers.native import NativeScorer
 from dsa_runtime.reference import reference_topk
 
 _CHECKED_ROWS = 4
@@ -25,8 +26,11 @@ def our_selection(indexer: Indexer, inputs: Inputs, fp8: bool = True) -> Callabl
 def our_scores(indexer: Indexer, case: Case, inputs: Inputs) -> Callable[[], object]:
     """The scoring kernel alone, in one launch."""
     rows_each = 1 if case.phase == "decode" else case.rows
-    given = inputs.fp8_queries, inputs.fp8_weights, inputs.cache.data, inputs.windows
-    scorer, request = NativeScorer(indexer.runtime.config.kernels), Scoring(*given, 0, rows_each)
+    given = inputs.fp8_queries, inputs.fp8_weights, inputs.cache, inputs.windows
+    scorer, request = (
+        NativeScorer(inputs.cache.device, indexer.runtime.config.kernels),
+        Scoring(*given, 0, rows_each),
+    )
     return lambda: scorer(request, torch.empty(case.rows, case.length, device="cuda"))
 
 

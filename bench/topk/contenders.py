@@ -4,7 +4,6 @@ Work that an engine does once a step, such as planning, happens before the call 
 """
 
 import functools
-import struct
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +13,11 @@ from torch import Tensor
 from bench.topk.cases import PAGE_SIZE, Case, Inputs
 from dsa_runtime import select_topk
 from dsa_runtime.config import KernelConfig
-from dsa_runtime.jit.loader import Kernel, describe_gpu
+from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.launch import Launch
+from dsa_runtime.jit.loader import Grid, KernelSource
+from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
+from dsa_runtime.kernels.common.sources import SOURCES
 
 Call = Callable[[], Tensor]
 OURS, FLOOR, V2 = "native", "read floor", "SGLang v2"
@@ -30,23 +33,35 @@ def native(case: Case, inputs: Inputs) -> Call:
     )
 
 
-@functools.cache
-def _floor_kernel() -> Kernel:
-    source = Path(__file__).with_name("read_floor.cu")
-    return Kernel(describe_gpu(0, KernelConfig()), source, "read_floor", {})
+_FloorArguments = c_struct(
+    "FloorArguments",
+    scores=POINTER,
+    lengths=POINTER,
+    out=POINTER,
+    row_vectors=INT64,
+    scores_per_vector=INT32,
+    blocks_per_row=INT32,
+)
+_FLOOR = KernelSource(
+    Path(__file__).with_name("read_floor.cu"), "read_floor", _FloorArguments, SOURCES
+)
 
 
 def read_floor(case: Case, inputs: Inputs) -> Call:
-    kernel, threads = _floor_kernel(), 256
+    kernel, threads = _FLOOR.load(describe_gpu(0, KernelConfig()), {}), 256
     per_vector = 16 // inputs.scores.element_size()
     filling = -(-8 * kernel.gpu.multiprocessors // case.rows)
     blocks_per_row = min(filling, case.length // (4 * threads * per_vector))
-    addresses = (tensor.data_ptr() for tensor in (inputs.scores, inputs.lengths, inputs.out))
-    row_vectors = inputs.scores.stride(0) // per_vector
-    arguments = struct.pack("3Pq2i", *addresses, row_vectors, per_vector, blocks_per_row)
+    arguments = _FloorArguments(
+        row_vectors=inputs.scores.stride(0) // per_vector,
+        scores_per_vector=per_vector,
+        blocks_per_row=blocks_per_row,
+    )
+    grid = Grid(case.rows * blocks_per_row, threads)
+    launch = Launch(kernel, grid, arguments, ("scores", "lengths", "out"))
 
     def call() -> Tensor:
-        kernel.launch(arguments, case.rows * blocks_per_row, threads)
+        launch([tensor.data_ptr() for tensor in (inputs.scores, inputs.lengths, inputs.out)])
         return inputs.out
 
     return call

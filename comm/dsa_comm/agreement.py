@@ -1,5 +1,7 @@
 """Checks that the ranks of a group make the same calls and hold the same results."""
 
+import logging
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,10 @@ from dsa_comm.topology import name_ranks, ranks_by_value
 # Odd multipliers with well-mixed bits. int64 products wrap, alike on every device.
 _SCATTER = 0x2545F4914F6CDD1D
 _CHAIN = 0x5851F42D4C957F2D
+# How long after a failed call an audit can still leave it out. Each takes 8 bytes on the device.
+_REMEMBERED_CALLS = 1 << 17
+
+_log = logging.getLogger(__name__)
 
 
 def compare_calls(group: Broadcaster, call: str, error: str | None) -> None:
@@ -33,20 +39,34 @@ def compare_calls(group: Broadcaster, call: str, error: str | None) -> None:
 
 
 class Audit:
-    """A running digest of results and a count of them, kept on the device so that replays count."""
+    """A running digest of results and a count of them, kept on the device so that replays count.
+
+    A call that failed on any rank is left out on all of them. The others may not know of it until
+    they compare, so each keeps what its latest calls added to the digest.
+    """
 
     def __init__(self, group: Broadcaster) -> None:
         self._group = group
+        self._failed: list[Tensor] = []  # the number of each call that failed here
         with torch.inference_mode(False):
             self._state = torch.zeros(2, dtype=torch.int64, device=group.device)
             self._digest, self._count = self._state
+            self._terms = self._state.new_zeros(_REMEMBERED_CALLS)
 
-    def record(self, result: Tensor) -> None:
-        """Fold in an int32 tensor: its values, their order, and the order of the calls."""
-        items = torch.arange(1, result.numel() + 1, device=result.device).bitwise_left_shift_(32)
-        items.add_(result.reshape(-1)).mul_(_SCATTER)
-        items.bitwise_xor_(items >> 32).mul_(_CHAIN)
-        self._digest.mul_(_CHAIN).add_(items.sum().to(self._state.device))
+    def record(self, result: Tensor | None) -> None:
+        """Fold in an int32 tensor: its values, their order, and the order of the calls.
+
+        None stands for a call that failed on this rank.
+        """
+        if result is None:
+            self._failed.append(self._count.clone())
+            term = torch.zeros_like(self._count)
+        else:
+            items = torch.arange(1, result.numel() + 1, device=result.device)
+            items.bitwise_left_shift_(32).add_(result.reshape(-1)).mul_(_SCATTER)
+            term = items.bitwise_xor_(items >> 32).mul_(_CHAIN).sum().to(self._state.device)
+        self._terms.put_(self._count % _REMEMBERED_CALLS, term)
+        torch.add(term, self._digest, alpha=_CHAIN, out=self._digest)
         self._count.add_(1)
 
     def compare(self) -> int:
@@ -55,11 +75,15 @@ class Audit:
         A collective that waits for the current stream. Raises `DivergenceError` on every rank.
         """
         self._group.synchronize()
-        mine = self._state.tolist()
+        mine, failed_here = self._state.tolist(), [int(call) for call in self._failed]
         self._state.zero_()
-        states = self._group.exchange({"audit": mine})
+        self._failed.clear()
+        states = self._group.exchange({"audit": mine, "failed": failed_here})
         if not all(isinstance(state, dict) and "audit" in state for state in states):
             raise PeerError("the ranks made different calls: only some of them began an audit")
+        if failed := {call for state in states for call in state["failed"]}:
+            mine = self._without(failed, *mine)
+            states = self._group.exchange({"audit": mine})
         sides = ranks_by_value(self._group.ranks, [tuple(state["audit"]) for state in states])
         if len(sides) == 1:
             return int(mine[1])
@@ -74,3 +98,17 @@ class Audit:
             f"({'; '.join(listed)})",
             outliers,
         )
+
+    def _without(self, failed: set[int], digest: int, count: int) -> list[int]:
+        """The digest and the count, had the calls numbered in `failed` added nothing."""
+        calls = [call for call in failed if call < count]
+        if calls and count - min(calls) > _REMEMBERED_CALLS:
+            _log.warning(
+                "this audit compares only the number of calls: one failed over %d calls ago",
+                _REMEMBERED_CALLS,
+            )
+            return [0, count - len(calls)]
+        terms = self._terms[[call % _REMEMBERED_CALLS for call in calls]].tolist()
+        for call, term in zip(calls, terms, strict=True):
+            digest -= term * pow(_CHAIN, count - 1 - call, 2**64)
+        return [digest % 2**64, count - len(calls)]

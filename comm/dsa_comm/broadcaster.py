@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.cuda import current_device, is_current_stream_capturing
 
 from dsa_comm.bootstrap.control import Control, encode
@@ -94,6 +95,7 @@ class Broadcaster:
         packed = tensor.contiguous()
         data = packed if packed.dtype is torch.int32 else _bytes(packed)
         self._collective("broadcast", data, source)
+        increment_version(tensor)  # on the source too, so that every rank's backward fails alike
         if packed is not tensor and self.rank_in_group != source:
             tensor.copy_(packed)
         return tensor

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _public_raw_stream(device_index: int) -> int:
@@ -19,6 +23,26 @@ raw_stream: Callable[[int], int] = getattr(
 
 Every launch and collective asks for it. It takes 0.1 us, and the public way 2.2 us.
 """
+
+
+is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
+"""Whether a `torch.func` transform, such as `vmap`, is running. No public function tells."""
+_is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+
+
+def is_intercepted() -> bool:
+    """Whether `torch.jit.trace`, a transform or a dispatch mode sees this thread's operators.
+
+    Every eager call asks. The public ways cover only some of these, and take microseconds.
+    """
+    return bool(
+        _is_jit_tracing() or is_transformed() or _dispatch_modes() or is_in_torch_dispatch_mode()
+    )
+
+
+def without_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.disable`, which would add two seconds of imports to every process."""
+    return cast(_Function, _disable_dynamo(function))
 
 
 def all_gather_options() -> Any:

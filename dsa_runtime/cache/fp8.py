@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, Quantisation
-from dsa_runtime.kernels.quantise.launcher import launch_quantise_queries, launch_store_keys
+from dsa_runtime.kernels.quantise.launcher import (
+    Quantising,
+    launch_quantise_queries,
+    launch_store_keys,
+)
 from dsa_runtime.settings.config import KernelConfig
 
 _FP8 = torch.float8_e4m3fn
@@ -22,7 +26,7 @@ class Fp8Format(KeyFormat):
         self, keys: Tensor, slots: Tensor, pages: Tensor, how: Quantisation, config: KernelConfig
     ) -> None:
         if pages.is_cuda:
-            launch_store_keys(keys, slots, pages, how.flags, config)
+            launch_store_keys((keys, slots, pages), Quantising(self, *how.flags, config))
             return
         kept = slots >= 0
         values, scales = quantise(keys[kept], how)
@@ -48,7 +52,8 @@ class Fp8Format(KeyFormat):
         config: KernelConfig,
     ) -> None:
         if queries.is_cuda:
-            launch_quantise_queries(queries, weights.float(), *into, how.flags, config)
+            tensors = queries, weights.float(), *into
+            launch_quantise_queries(tensors, Quantising(self, *how.flags, config))
             return
         step = _BLOCK_VECTORS // queries.shape[1]
         for first in range(0, len(queries), step):

@@ -22,6 +22,7 @@ from dsa_runtime.cache.windows import Windows
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.settings.limits import MAX_COLUMNS
+from dsa_runtime.tracing import between_graphs, mark_written
 
 _MAX_PAGES = 2**31 // PAGE_TOKENS  # a slot is an int32
 
@@ -100,6 +101,7 @@ class PagedKeyCache:
         """Each open sequence's length in tokens."""
         return dict(self._book.lengths)
 
+    @between_graphs
     def store(self, keys: Tensor, slots: Tensor) -> None:
         """Quantise `[tokens, 128]` keys into distinct `[tokens]` slots; skip negative slots.
 
@@ -111,6 +113,7 @@ class PagedKeyCache:
             if slots.is_cpu:
                 self._check_slots(slots[slots >= 0])
             self.key_format.store(keys, slots, self.data, self.quantisation, self._kernels)
+            mark_written(self.data)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The FP8 `[tokens, 128]` keys and float32 `[tokens]` scales in `slots`. Waits for them."""
@@ -118,6 +121,7 @@ class PagedKeyCache:
         self._check_slots(slots)
         return self.key_format.read(self.data, slots)
 
+    @between_graphs
     def append(self, sequence: Hashable | Counts, keys: Tensor) -> Windows:
         """Add keys to a sequence, which is opened if it is new, and return their causal windows.
 
@@ -136,22 +140,26 @@ class PagedKeyCache:
             self.store(keys, self._upload(slots_of(table, owners, positions)))
             return self._windows(table, owners, positions)
 
+    @between_graphs
     def reserve(self, counts: Counts) -> Tensor:
         """`append` without the keys: return the new tokens' slots, for a captured `store`."""
         counts = _check_counts(counts)
         with self._growing(counts):
             return self._upload(slots_of(*self._book.last_tokens(counts)))
 
+    @between_graphs
     def windows(self, counts: Counts) -> Windows:
         """The causal windows of the last `count` tokens of each sequence."""
         counts = _check_counts(counts)
         return self._windows(*self._book.last_tokens(counts))
 
+    @between_graphs
     def truncate(self, sequence: Hashable, length: int) -> None:
         """Keep only the first `length` tokens, as after a rejected draft."""
         length = check_integer("length", length, 0, self._book.length(_name(sequence)))
         self._book.resize(sequence, length)
 
+    @between_graphs
     def free(self, sequence: Hashable) -> None:
         """Close a sequence and give its pages back."""
         self._book.length(_name(sequence))

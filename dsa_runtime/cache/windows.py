@@ -9,13 +9,8 @@ from dsa_runtime.arguments import INDEX_DTYPES, check_integer, check_tensor
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.settings.limits import MAX_COLUMNS
-from dsa_runtime.topk.request import (
-    IndexMap,
-    check_host_mapping,
-    check_mapping,
-    check_per_row,
-    pages_in_windows,
-)
+from dsa_runtime.topk.host_checks import check_host_mapping, pages_in_windows
+from dsa_runtime.topk.request import IndexMap, check_mapping, check_per_row
 
 
 class Windows(NamedTuple):
@@ -46,12 +41,12 @@ class Windows(NamedTuple):
 
         `sequence_lengths` counts those tokens too. It is not read on the host.
         """
-        check_tensor("sequence_lengths", sequence_lengths, INDEX_DTYPES, ["sequences"], None)
-        check_integer("rows_each", rows_each, 1, MAX_COLUMNS)
-        count, device = len(sequence_lengths), sequence_lengths.device
+        ends = check_tensor("sequence_lengths", sequence_lengths, INDEX_DTYPES, ["sequences"], None)
+        rows_each = check_integer("rows_each", rows_each, 1, MAX_COLUMNS)
+        count, device = ends.shape[0], ends.device
         back = torch.arange(1 - rows_each, 1, dtype=torch.int32, device=device)
         owners = torch.arange(count * rows_each, dtype=torch.int32, device=device) // rows_each
-        lengths = (sequence_lengths[:, None] + back).clamp_(min=0).flatten()
+        lengths = (ends[:, None] + back).clamp_(min=0).flatten()
         return cls(page_table, lengths, owners, max_length)
 
     @property
@@ -74,18 +69,20 @@ class Windows(NamedTuple):
 
 
 def check_windows(windows: object, rows: int, device: torch.device, pages: int | None) -> Windows:
-    """Return `windows` if they suit `rows` rows and a cache of `pages` pages, if one is read.
+    """`windows` in plain form, if they suit `rows` rows and any cache of `pages` pages.
 
     Values are checked only on the CPU.
     """
     if not isinstance(windows, Windows):
         raise ArgumentError(f"windows must be a Windows, got {type(windows).__name__}")
-    check_tensor("page_table", windows.page_table, INDEX_DTYPES, ["sequences", "pages"], device)
-    check_per_row("lengths", windows.lengths, rows, device)
-    check_mapping(windows.mapping, rows, device)
-    if windows.max_length is not None:
-        check_integer("max_length", windows.max_length, 0, MAX_COLUMNS)
-    elif windows.width > MAX_COLUMNS:
+    table, lengths, table_rows, longest = windows
+    table = check_tensor("page_table", table, INDEX_DTYPES, ["sequences", "pages"], device)
+    lengths = check_per_row("lengths", lengths, rows, device)
+    table_rows = check_mapping(IndexMap(table, PAGE_TOKENS, table_rows), rows, device).table_rows
+    if longest is not None:
+        longest = check_integer("max_length", longest, 0, MAX_COLUMNS)
+    windows = Windows(table, lengths, table_rows, longest)
+    if windows.width > MAX_COLUMNS:
         raise ArgumentError(
             f"page_table has shape {list(windows.page_table.shape)}, which covers more than "
             f"{MAX_COLUMNS} tokens; pass max_length, and check that its pages hold 64 tokens"

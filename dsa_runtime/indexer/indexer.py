@@ -1,26 +1,31 @@
 """`Indexer`: queries, weights and a key cache in; indices out, on every rank of a group."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.arguments import check_integer
+from dsa_runtime.arguments import check_integer, check_tensor
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.indexer.batch import Chunks, check_batch
+from dsa_runtime.indexer.batch import check_batch
+from dsa_runtime.indexer.chunks import Chunks
 from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
-from dsa_runtime.indexer.scorers.deep_gemm import DeepGemmScorer
-from dsa_runtime.indexer.scorers.native import NativeScorer, Scorer
-from dsa_runtime.indexer.selecting import Refuse, ScoreAndSelect
+from dsa_runtime.indexer.scorers.registry import create_scorer
+from dsa_runtime.indexer.step import IndexerStep, Rules
 from dsa_runtime.indexer.tape import SelectionSink, SelectionSource
 from dsa_runtime.runtime import TopKRuntime
-from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
+from dsa_runtime.topk.host_checks import check_inside
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import Selection, check_selection, prepare_output
+from dsa_runtime.topk.request import (
+    UNMAPPED,
+    check_rules,
+    prepare_output,
+)
+from dsa_runtime.tracing import between_graphs
 
 _Sink = TypeVar("_Sink", bound=SelectionSink)
 _Source = TypeVar("_Source", bound=SelectionSource)
@@ -57,16 +62,23 @@ class Indexer:
             )
         if not isinstance(reuse, LayerReuse | None):
             raise ConfigError(f"reuse must be a LayerReuse or None, got {type(reuse).__name__}")
-        no_scores = torch.empty(0, 0, dtype=torch.float32, device="cpu")
-        check_selection(Selection(no_scores, None, k, None, tie_break, keep_first, keep_last))
-        check_integer("memory_budget", memory_budget, 1, 2**62)
+        k, keep_first, keep_last = check_rules(k, tie_break, keep_first, keep_last)
+        budget = check_integer("memory_budget", memory_budget, 1, 2**62)
         self.runtime, self.k, self.reuse = runtime, k, reuse or LayerReuse()
-        self._chunks = Chunks(_scorer(scorer, runtime), memory_budget, runtime.config.kernels)
-        self._rules = {"tie_break": tie_break, "keep_first": keep_first, "keep_last": keep_last}
+        kernels = runtime.config.kernels
+        self._chunks = Chunks(create_scorer(scorer, runtime.device, kernels), budget, kernels)
+        self._tie_break = runtime.config.tie_break if tie_break is None else tie_break
+        self._keep_first, self._keep_last = keep_first, keep_last
         self._kept: tuple[int, Tensor] | None = None  # a layer and its positions, for reuse
         self._recorder: SelectionSink | None = None
         self._replay: SelectionSource | None = None
 
+    @property
+    def kept(self) -> Tensor | None:
+        """The positions that the next layer reuses, if it does. A pipeline stage sends them on."""
+        return None if self._kept is None else self._kept[1]
+
+    @between_graphs
     def select(
         self,
         queries: Tensor | None,
@@ -80,6 +92,9 @@ class Indexer:
         slots: bool = False,
         out: Tensor | None = None,
         phase: str | None = None,
+        keep_first: int | None = None,
+        keep_last: int | None = None,
+        reused: Tensor | None = None,
     ) -> Tensor:
         """The best `k` tokens of each row's window. A collective, unless it reuses or replays.
 
@@ -92,43 +107,57 @@ class Indexer:
             cache: holds every key of the windows, the rows' own too.
             windows: from the cache, or your own.
             layer: needed to reuse, record or replay.
-            k: for this call only.
+            k, keep_first, keep_last: for this call only.
             rows: a rank or layer that scores nothing may pass None for the four above, and this.
             slots: return cache slots, through this rank's `windows`, instead of token positions.
             out: int32 `[rows, k]` to write into.
             phase: as in `TopKRuntime.select`.
+            reused: for a reusing layer whose source ran elsewhere, that indexer's `kept`.
 
         Returns:
             int32 `[rows, k]`, as from `select_topk`.
         """
-        k = self.k if k is None else k
-        given = queries, weights, cache, windows
-        if not (self.reuse.shares or self._recorder or self._replay):
-            return self._compute(given, rows, k, slots, out, phase)
+        rules = Rules(
+            self.k if k is None else k,
+            self._tie_break,
+            self._keep_first if keep_first is None else keep_first,
+            self._keep_last if keep_last is None else keep_last,
+        )
+        by_layer = self.reuse.shares or self._recorder or self._replay or reused is not None
+        # What is kept or recorded is positions, so then the mapping comes after the step.
+        maps = slots and not by_layer
+        step = IndexerStep(self._chunks, queries, weights, cache, windows, rules, rows, maps, phase)
+        if not by_layer:
+            return self.runtime.run(step, out)
         if layer is None:
             raise ArgumentError("pass layer: this indexer reuses, records or replays by layer")
-        check_integer("layer", layer, 0, MAX_LAYER)
-        device = self.runtime.device
+        layer, device = check_integer("layer", layer, 0, MAX_LAYER), self.runtime.device
+        if reused is not None:
+            self._hand_in(layer, reused, step)
         if self._replay is not None or self.reuse.reuses(layer):
-            rows = _count_rows(rows, queries, windows, out)
-            check_integer("k", k, 1, MAX_K)
+            rows, k = step.result_shape(out)
             out = prepare_output(out, rows, k, device)
             if slots or (self._replay is not None and windows is not None):
-                check_windows(windows, rows, device, None)  # before a replay moves on
-            out.copy_(self._recall(layer, rows, k, windows))
+                windows = check_windows(windows, rows, device, None)  # before a replay moves on
+            positions = self._recall(layer, rows, k, windows)
         else:
             self._kept = None
-            out = self._compute(given, rows, k, False, out, phase)
+            positions = self.runtime.run(step, None if slots else out)
+            rows, k = positions.shape
+            out = prepare_output(out, rows, k, device) if slots and out is not None else positions
             if self.reuse.is_reused(layer):
-                self._kept = layer, out.clone()
+                self._kept = layer, positions.clone() if positions is out else positions
             if slots:
-                check_windows(windows, len(out), device, None)
+                windows = check_windows(windows, rows, device, None)
         if self._recorder is not None:
-            self._recorder.record(layer, out)
-        if slots and windows is not None:
-            map_positions(out, windows.mapping, self.runtime.config.kernels)
+            self._recorder.record(layer, positions)
+        mapping = windows.mapping.apart_from(out) if slots and windows is not None else UNMAPPED
+        if positions is not out:
+            out.copy_(positions)
+        map_positions(out, mapping, self.runtime.config.kernels)
         return out
 
+    @between_graphs
     def scores(
         self, queries: Tensor, weights: Tensor, cache: PagedKeyCache, windows: Windows
     ) -> Tensor:
@@ -138,11 +167,12 @@ class Indexer:
         """
         device = self.runtime.device
         batch = check_batch(queries, weights, cache, windows, device)
-        result = torch.empty(len(queries), windows.width, dtype=torch.float32, device=device)
+        windows = batch.windows
+        result = torch.empty(len(batch.queries), windows.width, dtype=torch.float32, device=device)
         if result.numel():
             columns = torch.arange(windows.width, device=device)
-            for rows, part, scores in self._chunks.score(batch, self._chunks.allocate(batch), 0):
-                outside = columns >= part.lengths[:, None]
+            for rows, part, scores in self._chunks.score(batch, 0):
+                outside = columns >= part.mapping.cut(part.lengths)[:, None]
                 result[rows].copy_(scores).masked_fill_(outside, -torch.inf)
         return result
 
@@ -166,41 +196,17 @@ class Indexer:
         finally:
             self._replay = before
 
-    def _compute(
-        self,
-        given: tuple[Tensor | None, Tensor | None, PagedKeyCache | None, Windows | None],
-        rows: int | None,
-        k: int,
-        slots: bool,
-        out: Tensor | None,
-        phase: str | None,
-    ) -> Tensor:
-        runtime, device = self.runtime, self.runtime.device
-        try:
-            rows = _count_rows(rows, given[0], given[3], out)
-        except ArgumentError:
-            with suppress(ArgumentError):  # it cannot tell the shape either, and tells the group
-                runtime.select(None, None, k, rows=rows)
-            raise
-        own = runtime.own_rows(rows)
-        scores = lengths = None
-        backend: ScoreAndSelect | None = None
-        options: dict[str, Any] = {"rows": rows, "out": out, "phase": phase, **self._rules}
-        try:
-            if range(rows)[own]:
-                batch = check_batch(*given, device)
-                if len(batch.queries) != rows:
-                    raise ArgumentError(f"rows is {rows}, but queries has {len(batch.queries)}")
-                selector = runtime._backends.pick(phase, None)
-                backend = ScoreAndSelect(selector, self._chunks, batch.take(own))
-                scores, lengths = backend.stand_in(rows), batch.windows.lengths
-            if slots:
-                options |= check_windows(given[3], rows, device, None).mapping._asdict()
-        except Exception as error:  # the others are in the collective, so join it before raising
-            stand_in = torch.empty(rows, 0, dtype=torch.float32, device=device)
-            runtime.select(stand_in, None, k, backend=Refuse(runtime.config, error), **options)
-            raise
-        return runtime.select(scores, lengths, k, backend=backend, **options)
+    def _hand_in(self, layer: int, reused: Tensor, step: IndexerStep) -> None:
+        if not self.reuse.reuses(layer):
+            raise ArgumentError(f"reused is given, but layer {layer} makes its own selection")
+        device = self.runtime.device
+        positions = check_tensor("reused", reused, (torch.int32,), ["rows", "k"], device)
+        shape = step.result_shape(positions)
+        check_tensor("reused", positions, (torch.int32,), shape, device)
+        if positions.is_cpu and step.windows is not None:
+            lengths = check_windows(step.windows, shape[0], device, None).lengths
+            check_inside("reused holds", positions, lengths)
+        self._kept = self.reuse.source(layer), positions.clone()
 
     def _recall(self, layer: int, rows: int, k: int, windows: Windows | None) -> Tensor:
         if self._replay is not None:
@@ -209,7 +215,7 @@ class Indexer:
         if self._kept is None or self._kept[0] != source:
             raise ArgumentError(
                 f"layer {layer} reuses the selection of layer {source}, "
-                "which is not the last that was made; run the layers in order"
+                "which is not the last that was made; run the layers in order, or pass reused="
             )
         if (positions := self._kept[1]).shape != (rows, k):
             raise ArgumentError(
@@ -225,24 +231,3 @@ class Indexer:
             raise ArgumentError(
                 f"{name} is on {tape.device}, but the indexer's runtime is on {self.runtime.device}"
             )
-
-
-def _scorer(name: str, runtime: TopKRuntime) -> Scorer:
-    if name == "native":
-        return NativeScorer(runtime.config.kernels)
-    if name == "deep_gemm":
-        return DeepGemmScorer(runtime.device)
-    raise ConfigError(f"scorer must be 'native' or 'deep_gemm', got {name!r}")
-
-
-def _count_rows(rows: int | None, queries: object, windows: object, out: object) -> int:
-    if rows is not None:
-        check_integer("rows", rows, 0, MAX_ROWS)
-        return rows
-    lengths = windows.lengths if isinstance(windows, Windows) else None
-    for values, dimensions in ((lengths, 1), (queries, 3), (out, 2)):
-        if isinstance(values, Tensor) and values.dim() == dimensions:
-            return len(values)
-    raise ArgumentError(
-        "pass windows (a Windows with lengths of shape [rows]), or rows if nothing is scored here"
-    )

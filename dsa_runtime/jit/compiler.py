@@ -1,57 +1,98 @@
 """NVRTC and the compile cache. Compiling needs no GPU.
 
-A cache entry is one file, named by a hash of everything that decides its bytes. It holds a format
-version, a checksum and the cubin. It is written under another name and renamed, so ranks that
-start together never read half of one, and a damaged one is compiled again.
+A cache entry is one file, named by a hash of everything that decides its bytes: NVRTC's version,
+the options, and the text of the source and of every file that it includes. It holds a format
+version, a checksum and the cubin. A damaged one is compiled again.
 """
 
 import hashlib
 import logging
-import os
-import tempfile
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dsa_runtime.errors import KernelError
-from dsa_runtime.jit.cupy_import import import_cupy
+from dsa_runtime.errors import KernelError, UnavailableError
+from dsa_runtime.files import replacing
+from dsa_runtime.jit.libraries import import_cupy
 
-SOURCES = Path(__file__).parents[1] / "kernels"
 _FORMAT = b"dsa-cubin 1\n"
+_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b[ \t]*(.*)", re.MULTILINE)
+_NAMED_FILE = re.compile(r'"([^"]+)"|<([^>]+)>')
 _log = logging.getLogger(__name__)
 
 
-def build_cubin(source: Path, arch: str, defines: Mapping[str, int], cache_dir: Path) -> bytes:
+def build_cubin(
+    source: Path,
+    arch: str,
+    defines: Mapping[str, int],
+    cache_dir: Path,
+    include_dirs: Sequence[Path] = (),
+    epilogue: str = "",
+) -> bytes:
     """Return `source` compiled for `arch` (such as "sm_90"), from the cache if it is there.
 
-    The source may include the headers beside it and those in `SOURCES`.
+    A file may include those beside it and those in `include_dirs`. `epilogue` is C++ that is
+    compiled after the source.
     """
-    # No -ftz, which CuPy's own compile path adds: denormal scores must not tie with zero.
+    # No -ftz, which CuPy's own compile path adds: denormal values must not become zero.
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--device-as-default-execution-space"]
     options += [f"-D{name}={int(value)}" for name, value in sorted(defines.items())]
-    entry = cache_dir / f"{source.stem}-{arch}-{_fingerprint(source, options)}.cubin"
+    include_dirs = source.parent, *include_dirs
+    texts = list(_with_includes(source, include_dirs).values())
+    inputs = import_cupy().cuda.nvrtc.getVersion(), options, texts, epilogue
+    fingerprint = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+    entry = cache_dir / f"{source.stem}-{arch}-{fingerprint}.cubin"
     cubin = _read_entry(entry)
     if cubin is None:
-        cubin = _compile(source, options)
+        options += [f"-I{folder}" for folder in include_dirs]
+        cubin = _compile(source.name, f"{texts[0]}\n{epilogue}", options)
         _write_entry(entry, cubin)
     return cubin
 
 
-def _fingerprint(source: Path, options: list[str]) -> str:
-    headers = sorted({*SOURCES.rglob("*.cuh"), *source.parent.glob("*.cuh")})
-    texts = [(path.name, path.read_bytes()) for path in (source, *headers)]
-    version = import_cupy().cuda.nvrtc.getVersion()
-    return hashlib.sha256(repr((version, options, texts)).encode()).hexdigest()[:32]
+def target_for(major: int, minor: int) -> str:
+    """What to compile for, to run on a GPU of this compute capability.
 
-
-def _compile(source: Path, options: list[str]) -> bytes:
+    A cubin runs on later GPUs of its major version, so a GPU that is newer than NVRTC gets that of
+    its nearest older relative.
+    """
     nvrtc = import_cupy().cuda.nvrtc
-    program = nvrtc.createProgram(source.read_text(encoding="utf-8"), source.name, [], [])
+    family = [
+        arch for arch in nvrtc.getSupportedArchs() if 10 * major <= arch <= 10 * major + minor
+    ]
+    if not family:
+        raise UnavailableError(
+            f"NVRTC {'.'.join(map(str, nvrtc.getVersion()))} cannot compile for this GPU, which is "
+            f"sm_{major}{minor}; install torch and CuPy for a CUDA release that supports it"
+        )
+    return f"sm_{max(family)}"
+
+
+def _with_includes(source: Path, include_dirs: Sequence[Path]) -> dict[Path, str]:
+    """The text of `source`, and of all that it includes under any setting of the macros."""
+    texts: dict[Path, str] = {}
+    waiting = [source]
+    while waiting:
+        if (path := waiting.pop().resolve()) in texts:
+            continue
+        texts[path] = path.read_text(encoding="utf-8")
+        for operand in _INCLUDE.findall(texts[path]):
+            if (named := _NAMED_FILE.match(operand)) is None:
+                raise KernelError(f"{path.name} includes {operand}; the cache needs a file's name")
+            places = (folder / (named[1] or named[2]) for folder in (path.parent, *include_dirs))
+            waiting += filter(Path.is_file, places)
+    return texts
+
+
+def _compile(name: str, text: str, options: list[str]) -> bytes:
+    nvrtc = import_cupy().cuda.nvrtc
+    program = nvrtc.createProgram(text, name, [], [])
     try:
-        nvrtc.compileProgram(program, [*options, f"-I{source.parent}", f"-I{SOURCES}"])
+        nvrtc.compileProgram(program, options)
         return bytes(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
-        raise KernelError(f"{source.name} failed to compile with {options}:\n{log}") from error
+        raise KernelError(f"{name} failed to compile with {options}:\n{log}") from error
     finally:
         nvrtc.destroyProgram(program)
 
@@ -75,10 +116,8 @@ def _read_entry(entry: Path) -> bytes | None:
 def _write_entry(entry: Path, cubin: bytes) -> None:
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".partial-") as folder:
-            partial = Path(folder, entry.name)
+        with replacing(entry) as partial:
             partial.write_bytes(_header(cubin) + cubin)
-            os.replace(partial, entry)
     except OSError as error:
         _log.warning(
             "cannot cache the compiled kernel (%s), so every start will compile it; "

@@ -1,144 +1,109 @@
-"""Loads a compiled kernel through CuPy, and launches it on torch's current stream.
+"""From a kernel's source to a function that is loaded on a GPU. A process loads each one once."""
 
-Launches go to the driver's `cuLaunchKernelEx`, because CuPy's own launch cannot pass a cluster
-size or allow the overlap with the kernel before.
-"""
-
-import contextlib
-import ctypes
 import functools
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
-
-from dsa_runtime.errors import KernelError, UnavailableError
+from dsa_runtime.errors import KernelError
 from dsa_runtime.jit.compiler import build_cubin
-from dsa_runtime.jit.cupy_import import import_cupy
-from dsa_runtime.settings.config import KernelConfig
+from dsa_runtime.jit.gpu import Gpu, call_driver
+from dsa_runtime.jit.libraries import import_driver
+from dsa_runtime.jit.structs import Struct, checks_for
 
-_PORTABLE_SHARED_BYTES = 48 * 1024
-# From cuda.h: CUfunction_attribute, CUlaunchAttributeID, CUlaunchAttribute and CUlaunchConfig.
-_STATIC_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES, _ALLOW_LARGE_CLUSTERS = 1, 8, 14
-_CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6
-_ATTRIBUTE = struct.Struct("I4x3I52x")
-_CONFIG = struct.Struct("7IPPI4x")
+
+class Grid(NamedTuple):
+    """The size of a launch."""
+
+    blocks: int
+    threads: int
+    cluster: int = 1
+    """Blocks in a thread-block cluster."""
+    shared_bytes: int = 0
+    """Dynamic shared memory for each block."""
+
+    def describe(self, overlap: bool) -> Any:
+        """As a `CUlaunchConfig`. `overlap`: it may start before the kernel before it ends."""
+        driver = import_driver()
+        kinds, attributes = driver.CUlaunchAttributeID, []
+        if overlap:
+            attributes.append(early := driver.CUlaunchAttribute())
+            early.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+        if self.cluster > 1:
+            attributes.append(clustered := driver.CUlaunchAttribute())
+            clustered.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            size = clustered.value.clusterDim
+            size.x, size.y, size.z = self.cluster, 1, 1
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = self.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes = self.shared_bytes
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
 
 
 @dataclass(frozen=True)
-class Gpu:
-    """What the launchers need to know of a device."""
+class KernelSource:
+    """An `extern "C"` kernel called `name`, which takes one struct of `arguments`.
 
-    index: int
-    arch: str
-    multiprocessors: int
-    shared_bytes: int
-    """The most shared memory that a block may have."""
-    hopper: bool
-    """Has thread-block clusters and programmatic dependent launch."""
-    cache_dir: Path
-
-
-@functools.cache
-def describe_gpu(index: int, config: KernelConfig) -> Gpu:
-    properties = torch.cuda.get_device_properties(index)
-    arch = f"sm_{properties.major}{properties.minor}"
-    if properties.major < 8:
-        raise UnavailableError(f"the CUDA kernels need sm_80 or later; {properties.name} is {arch}")
-    shared_bytes = import_cupy().cuda.Device(index).attributes["MaxSharedMemoryPerBlockOptin"]
-    return Gpu(
-        index=index,
-        arch=arch,
-        multiprocessors=properties.multi_processor_count,
-        shared_bytes=_PORTABLE_SHARED_BYTES if config.portable else shared_bytes,
-        hopper=properties.major >= 9 and not config.portable,
-        cache_dir=config.cache_dir,
-    )
-
-
-@functools.cache
-def libcuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-class Kernel:
-    """An `extern "C"` kernel that takes one struct, loaded on one device.
-
-    `DSA_HOPPER` is defined for it. It must call `wait_for_previous_kernel` (device.cuh) before it
-    touches global memory.
+    `DSA_HOPPER` is defined for it. Where that is 1, it may start while the kernel before it still
+    runs, so it must wait for that one (`griddepcontrol.wait`) before it touches global memory.
     """
 
-    def __init__(self, gpu: Gpu, source: Path, name: str, defines: Mapping[str, int]) -> None:
-        cubin = build_cubin(source, gpu.arch, {**defines, "DSA_HOPPER": gpu.hopper}, gpu.cache_dir)
-        cuda = import_cupy().cuda
-        self.gpu, self.name = gpu, name
-        self._driver = driver = cuda.driver
-        try:
-            with torch.cuda.device(gpu.index):
-                cuda.runtime.setDevice(gpu.index)  # also gives a new thread its context
-                self._context = driver.ctxGetCurrent()
-                function = driver.moduleGetFunction(driver.moduleLoadData(cubin), name)
-                static_bytes = driver.funcGetAttribute(_STATIC_SHARED_BYTES, function)
-                self.spare_shared_bytes: int = gpu.shared_bytes - static_bytes
-                driver.funcSetAttribute(
-                    function, _MAX_DYNAMIC_SHARED_BYTES, self.spare_shared_bytes
-                )
-                if gpu.hopper:
-                    driver.funcSetAttribute(function, _ALLOW_LARGE_CLUSTERS, 1)
-        except driver.CUDADriverError as error:
-            raise KernelError(f"{name} failed to load on cuda:{gpu.index}: {error}") from error
-        self._function = ctypes.c_void_p(function)
-        self._launch = libcuda().cuLaunchKernelEx
+    path: Path
+    name: str
+    arguments: type[Struct]
+    include_dir: Path
 
-    def launch(
-        self, arguments: bytes, blocks: int, threads: int, cluster: int = 1, shared_bytes: int = 0
-    ) -> None:
-        """Queue the kernel. `arguments` is the packed struct."""
-        if self._driver.ctxGetCurrent() != self._context:
-            with self.own_context():
-                return self.launch(arguments, blocks, threads, cluster, shared_bytes)
-        stream = torch._C._cuda_getCurrentRawStream(self.gpu.index)
-        _, address, count = _attributes(self.gpu.hopper, cluster)
-        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, address, count)
-        pointers = ctypes.byref(ctypes.c_char_p(arguments))
-        if status := self._launch(config, self._function, pointers, None):
-            raise self._failure(status)
+    def compile(self, arch: str, defines: Mapping[str, int], cache_dir: Path) -> bytes:
+        checks = checks_for(self.name, self.arguments)
+        return build_cubin(self.path, arch, defines, cache_dir, [self.include_dir], checks)
+
+    def load(self, gpu: Gpu, defines: Mapping[str, int]) -> "Kernel":
+        return _load(self, gpu, tuple(defines.items()))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel that is loaded on one GPU."""
+
+    source: KernelSource
+    gpu: Gpu
+    function: Any
+    spare_shared_bytes: int
+    """The most dynamic shared memory that it can have."""
 
     def resident_clusters(self, threads: int, cluster: int, shared_bytes: int) -> int:
         """How many clusters of this shape the device runs at once; 0 if it can run none."""
-        _, address, count = _attributes(False, cluster)
-        config = _CONFIG.pack(cluster, 1, 1, threads, 1, 1, shared_bytes, 0, address, count)
-        clusters = ctypes.c_int()
-        with self.own_context():
-            status = libcuda().cuOccupancyMaxActiveClusters(
-                ctypes.byref(clusters), self._function, config
-            )
-        if status not in (0, 912):  # CUDA_ERROR_INVALID_CLUSTER_SIZE leaves the count at 0
-            raise self._failure(status)
-        return clusters.value
+        driver = import_driver()
+        config = Grid(cluster, threads, cluster, shared_bytes).describe(overlap=False)
+        with self.gpu.made_current():
+            status, clusters = driver.cuOccupancyMaxActiveClusters(self.function, config)
+        if status and status != driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
+            raise self.failure(status)
+        return 0 if status else int(clusters)
 
-    @contextlib.contextmanager
-    def own_context(self) -> Iterator[None]:
-        previous = self._driver.ctxGetCurrent()
-        self._driver.ctxSetCurrent(self._context)
-        try:
-            yield
-        finally:
-            if previous:
-                self._driver.ctxSetCurrent(previous)
-
-    def _failure(self, status: int) -> KernelError:
-        cause = self._driver.CUDADriverError(status)
-        return KernelError(f"{self.name} failed to launch on cuda:{self.gpu.index}: {cause}")
+    def failure(self, status: Any) -> KernelError:
+        where = f"cuda:{self.gpu.index}"
+        return KernelError(f"{self.source.name} failed to launch on {where}: {status.name}")
 
 
 @functools.cache
-def _attributes(overlap: bool, cluster: int) -> tuple[object, int, int]:
-    """A launch's attributes: the buffer, which the cache keeps alive, its address and count."""
-    attributes = [_ATTRIBUTE.pack(_PROGRAMMATIC_SERIALIZATION, 1, 0, 0)] if overlap else []
-    if cluster > 1:
-        attributes.append(_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1))
-    buffer = ctypes.create_string_buffer(b"".join(attributes))
-    return buffer, ctypes.addressof(buffer), len(attributes)
+def _load(source: KernelSource, gpu: Gpu, defines: tuple[tuple[str, int], ...]) -> Kernel:
+    cubin = source.compile(gpu.arch, {**dict(defines), "DSA_HOPPER": gpu.hopper}, gpu.cache_dir)
+    attributes = import_driver().CUfunction_attribute
+    try:
+        with gpu.made_current():
+            module = call_driver("cuModuleLoadData", cubin)
+            function = call_driver("cuModuleGetFunction", module, source.name.encode())
+            static = attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+            spare = gpu.shared_bytes - call_driver("cuFuncGetAttribute", static, function)
+            allow = functools.partial(call_driver, "cuFuncSetAttribute", function)
+            allow(attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spare)
+            if gpu.hopper:
+                allow(attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+    except KernelError as error:
+        raise KernelError(f"{source.name} failed to load on cuda:{gpu.index}: {error}") from None
+    return Kernel(source, gpu, function, spare)

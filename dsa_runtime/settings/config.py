@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from dsa_comm.numbers import as_int
+from dsa_runtime.arguments import check_flag, check_path
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.settings.spelling import canonical, name_of, not_among
 
@@ -47,6 +50,11 @@ class KernelConfig:
     portable: bool = False
     """Launch as on a GPU with no thread-block clusters and little shared memory."""
 
+    def __post_init__(self) -> None:
+        # Absolute, since kernels are compiled later, perhaps from another working directory.
+        object.__setattr__(self, "cache_dir", check_path("cache_dir", self.cache_dir).absolute())
+        object.__setattr__(self, "portable", check_flag("portable", self.portable))
+
 
 @dataclass(frozen=True)
 class RuntimeConfig:
@@ -67,7 +75,7 @@ class RuntimeConfig:
     shared_page_table: bool = False
     """Every rank of a group passes the same page table, so mapped indices may travel."""
     transport: str = "auto"
-    """What carries CUDA tensors: "auto", or always "pynccl", "cupy" or "process-group"."""
+    """What carries CUDA tensors: "auto", or the name of a transport to use for all of them."""
     timeout: float = 300.0
     """Seconds that a rank may keep its group waiting before every rank gives the group up."""
     check_calls: bool = False
@@ -101,6 +109,10 @@ class RuntimeConfig:
             if name is not None:
                 unset = setting.default is None and name in ("", "none")
                 object.__setattr__(self, setting.name, None if unset else name)
+            elif isinstance(value, np.generic):
+                object.__setattr__(self, setting.name, value.item())
+            elif (number := as_int(value)) is not None:
+                object.__setattr__(self, setting.name, number)
 
     @classmethod
     def from_environment(cls, **settings: Any) -> "RuntimeConfig":

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from dsa_comm.bootstrap.job import world_size
+from dsa_comm.transports.registry import transport_names
 from dsa_runtime.settings.config import RuntimeConfig, read_environment, refusal
 from dsa_runtime.settings.rules import Registered, violations
 
@@ -24,7 +25,7 @@ FLAGS: dict[str, tuple[str, type, str]] = {
     "flashinfer_tie_break": ("--flashinfer-tie-break", str, "none, small or large"),
     "allow_drift": ("--allow-drift", bool, "only warn if replicated ranks may disagree"),
     "shared_page_table": ("--shared-page-table", bool, "a group's ranks have one page table"),
-    "transport": ("--transport", str, "auto, pynccl, cupy or process-group"),
+    "transport": ("--transport", str, "auto, or one of " + ", ".join(transport_names())),
     "timeout": ("--timeout", float, "seconds that a rank may keep its group waiting"),
     "check_calls": ("--check-calls", bool, "compare the ranks' calls before each collective"),
     "audit": ("--audit", bool, "keep a digest of the results on the device"),

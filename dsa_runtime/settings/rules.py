@@ -11,7 +11,7 @@ import torch
 
 from dsa_comm import SetupError, Topology
 from dsa_comm.topology import name_ranks, ranks_by_value
-from dsa_comm.transports.choice import TRANSPORTS
+from dsa_comm.transports.registry import AUTO, needs_cuda, transport_names
 from dsa_runtime.errors import UnavailableError
 from dsa_runtime.settings.capabilities import Capabilities, Declaring
 from dsa_runtime.settings.config import (
@@ -51,7 +51,7 @@ def _names_are_known(start: _Start) -> Iterator[str]:
     choices = {
         **dict.fromkeys(_BACKEND_SETTINGS, tuple(start.registered)),
         "sync": SYNC_MODES,
-        "transport": TRANSPORTS,
+        "transport": (AUTO, *transport_names()),
         "tie_break": TIE_BREAKS,
         "flashinfer_tie_break": TIE_BREAKS,
     }
@@ -103,8 +103,9 @@ def _backends_run_on_the_device(start: _Start) -> Iterator[str]:
 
 
 def _transport_runs_on_the_device(start: _Start) -> Iterator[str]:
-    if start.on_cpu and start.config.transport in ("pynccl", "cupy"):
-        yield f"transport {start.config.transport!r} needs CUDA, but the device is cpu; use 'auto'"
+    name = start.config.transport
+    if start.on_cpu and name in transport_names() and needs_cuda(name):
+        yield f"transport {name!r} needs CUDA, but the device is cpu; use 'auto'"
 
 
 def _backends_have_k(start: _Start) -> Iterator[str]:

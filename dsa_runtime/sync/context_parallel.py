@@ -15,15 +15,12 @@ from dsa_comm import Broadcaster
 from dsa_runtime.arguments import check_integer
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.settings.limits import MAX_COLUMNS
+from dsa_runtime.sync.modes import SyncMode
+from dsa_runtime.sync.step import DivisibleStep
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.cpu import ordered_keys
-from dsa_runtime.topk.request import (
-    Selection,
-    check_host_mapping,
-    check_host_values,
-    check_selection,
-)
-from dsa_runtime.topk.select import run_selection
+from dsa_runtime.topk.host_checks import check_host_mapping, check_host_values
+from dsa_runtime.topk.request import Selection
 
 _NO_CANDIDATE = -(2**63)
 _LAST_POSITION = 2**31 - 1
@@ -45,62 +42,68 @@ class KeySlice(NamedTuple):
         return local // self.run * self.period + local % self.run + self.first
 
 
-class ContextParallel:
-    """One call's two steps, as a `SyncMode` has them."""
+class ContextParallel(SyncMode[DivisibleStep]):
+    """The mode of one call, in which each rank is asked for the range of keys that it holds."""
+
+    call = "select_context_parallel"
+    merges = True
 
     def __init__(
-        self,
-        group: Broadcaster,
-        request: Selection,
-        first_column: int | None,
-        interleave: int | None,
+        self, group: Broadcaster, first_column: int | None, interleave: int | None
     ) -> None:
-        self._group, self._request = group, request
+        super().__init__(group)
         self._first_column, self._interleave = first_column, interleave
+
+    def describe_call(self, rows: int, k: int) -> str:
+        whole = self._whole
+        return (
+            f"{self.call}(rows={rows}, k={k}, interleave={self._interleave}, "
+            f"tie_break={whole.tie_break or 'small'}, keep=({whole.keep_first}, {whole.keep_last}))"
+        )
 
     def blank(self, rows: int, k: int) -> Tensor:
         """Flat: `[rows, k]` candidates, then on the CPU the bounds of a contiguous slice."""
-        size, device = (rows * k + 2 if rows else 0,), self._group.device
+        size, device = (rows * k + 2 if rows else 0,), self.group.device
         return torch.full(size, _NO_CANDIDATE, dtype=torch.int64, device=device)
 
-    def compute(self, backend: Backend) -> Tensor:
+    def compute(self, step: DivisibleStep, backend: Backend, mapped: bool, out: Tensor) -> Tensor:
         """This rank's candidates. Forced positions need no score, so are not here."""
-        request = self._request
-        scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping = request
-        check_selection(request)
-        if lengths is None:
-            raise ArgumentError("lengths is needed: a slice does not tell where the whole row ends")
-        if scores.device != self._group.device:
-            raise ArgumentError(
-                f"scores is on {scores.device}, but the runtime is on {self._group.device}"
-            )
-        rows, cols = scores.shape
+        whole, (rows, k) = step.check_rows(out.device), out.shape
+        lengths, cols, mapping = (
+            whole.lengths,
+            whole.held_keys,
+            step.check_mapping(rows, out.device),
+        )
         held = self._key_slice(cols)
-        starts = torch.zeros_like(lengths).long() if row_starts is None else row_starts.long()
-        if scores.is_cpu:
-            self._check_windows(held, starts, lengths)
+        starts = (
+            torch.zeros_like(lengths) if whole.row_starts is None else whole.row_starts
+        ).long()
+        if out.is_cpu:
+            self._check_windows(held, cols, starts, lengths)
             check_host_mapping(mapping, lengths)
-        free = k - keep_first - keep_last
+        else:
+            lengths = mapping.cut(lengths)
+        self._whole = whole._replace(lengths=lengths)
+        free = k - whole.keep_first - whole.keep_last
         part = self.blank(rows, k)
-        if rows and scores.is_cpu and self._interleave is None:
+        if rows and out.is_cpu and self._interleave is None:
             part[-2], part[-1] = held.first, held.first + cols
         if not (rows and cols and free):
             return part
-        begin = held.count_before(starts + keep_first).clamp_(max=cols)
-        end = held.count_before(starts + lengths - keep_last).clamp_(max=cols)
-        found = run_selection(backend, Selection(scores, end - begin, free, begin, tie_break))
-        local = (found + begin[:, None]).clamp_(0, cols - 1)
-        keys = ordered_keys(scores.detach().gather(1, local).float().view(torch.int32)).long()
+        begin = held.count_before(starts + whole.keep_first).clamp_(max=cols)
+        end = held.count_before(starts + lengths - whole.keep_last).clamp_(max=cols)
+        local, scores = step.best_between(backend, begin, end, free)
+        keys = ordered_keys(scores.float().view(torch.int32)).long()
         positions = held.whole_columns(local) - starts[:, None]
         items = keys.bitwise_left_shift_(32).bitwise_or_(self._preference(positions))
-        part[:-2].view(rows, k)[:, :free] = items.masked_fill_(found < 0, _NO_CANDIDATE)
+        part[:-2].view(rows, k)[:, :free] = items.masked_fill_(local < 0, _NO_CANDIDATE)
         return part
 
     def share(self, part: Tensor, out: Tensor | None) -> None:
-        gathered = self._group.all_gather(part)
-        _, lengths, k, _, _, keep_first, keep_last, _ = self._request
-        if out is None or lengths is None or not len(out):
+        gathered = self.group.all_gather(part)
+        if out is None or not len(out):
             return
+        lengths, _, k, _, keep_first, keep_last, _ = self._whole
         free = k - keep_first - keep_last
         if out.is_cpu and self._interleave is None:
             self._check_slices(gathered[:, -2:].tolist(), lengths)
@@ -120,23 +123,23 @@ class ContextParallel:
 
     def _preference(self, positions: Tensor) -> Tensor:
         """Larger wins a tie. Its own inverse."""
-        return positions if self._request.tie_break == "large" else _LAST_POSITION - positions
+        return positions if self._whole.tie_break == "large" else _LAST_POSITION - positions
 
     def _key_slice(self, cols: int) -> KeySlice:
         first, block = self._first_column, self._interleave
         if first is not None and block is None:
-            check_integer("first_column", first, 0, _LAST_POSITION - 1 - cols)
+            first = check_integer("first_column", first, 0, _LAST_POSITION - 1 - cols)
             return KeySlice(first, max(cols, 1), 2**62)
         if block is not None and first is None:
-            check_integer("interleave", block, 1, MAX_COLUMNS)
-            return KeySlice(self._group.rank_in_group * block, block, self._group.size * block)
+            block = check_integer("interleave", block, 1, MAX_COLUMNS)
+            return KeySlice(self.group.rank_in_group * block, block, self.group.size * block)
         raise ArgumentError(
             "pass either first_column (a contiguous slice) or interleave (blocks dealt out in "
             f"turn), got first_column={first!r} and interleave={block!r}"
         )
 
-    def _check_windows(self, held: KeySlice, starts: Tensor, lengths: Tensor) -> None:
-        live, cols = lengths > 0, self._request.scores.shape[1]
+    def _check_windows(self, held: KeySlice, cols: int, starts: Tensor, lengths: Tensor) -> None:
+        live = lengths > 0
         for row in (live & (starts < 0)).nonzero().flatten()[:1].tolist():
             raise ArgumentError(f"row_starts[{row}] = {int(starts[row])} is negative")
         if self._interleave is not None:
@@ -160,4 +163,4 @@ class ContextParallel:
                 )
             reach += end - first
         whole = torch.empty(()).expand(len(lengths), reach)
-        check_host_values(Selection(whole, lengths, 1, self._request.row_starts))
+        check_host_values(Selection(whole, lengths, 1, self._whole.row_starts))

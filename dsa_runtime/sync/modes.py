@@ -1,32 +1,35 @@
-"""The sync modes: which rows a rank computes, and what travels."""
+"""The sync modes: which part of a step a rank computes, and what travels."""
 
 from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from dsa_comm import Broadcaster
-from dsa_runtime.errors import ArgumentError
+from dsa_runtime.sync.step import RowShare, Step
 from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.request import (
-    UNMAPPED,
-    IndexMap,
-    Selection,
-    check_host_values,
-    check_mapping,
-    check_selection,
-)
-from dsa_runtime.topk.select import run_selection
+
+AnyStep = TypeVar("AnyStep", bound=Step)
 
 
-class SyncMode(ABC):
+class SyncMode(ABC, Generic[AnyStep]):
     """A call is `compute`, which may raise, and then `share`, which every rank must reach."""
 
+    call = "select"
+    """What the call is named in messages."""
     has_traffic = True
     needs_scores = True
+    """Whether this rank is asked to `compute`."""
+    merges = False
+    """Whether ranks send candidates, so that the backend must be exact and cannot map."""
 
     def __init__(self, group: Broadcaster) -> None:
         self.group = group
+
+    def describe_call(self, rows: int, k: int) -> str:
+        """All that the ranks' calls must have in common."""
+        return f"{self.call}(rows={rows}, k={k})"
 
     def own_rows(self, rows: int) -> slice:
         return slice(0, rows, 1)
@@ -35,30 +38,18 @@ class SyncMode(ABC):
         """What a rank gives to `share` when `compute` raised: empty rows."""
         return torch.full((rows, k), -1, dtype=torch.int32, device=self.group.device)
 
-    def compute(self, backend: Backend, request: Selection, fused: bool, out: Tensor) -> Tensor:
-        """Check the arguments and do this rank's part, here every row.
-
-        `fused`: the backend also maps. Only a rank that `needs_scores` is asked.
-        """
-        if request.scores is None and not out.shape[0]:
-            return out
-        try:
-            if not fused and request.mapping is not UNMAPPED:
-                if out.is_cpu:
-                    _check_whole(request)
-                check_mapping(request.mapping, out.shape[0], self.group.device)
-                request = request._replace(mapping=UNMAPPED)
-            return run_selection(backend, request, out)
-        except ArgumentError:  # where scores does not fit `out`, the fault is not `out`'s
-            _check_placement(request.scores, out, (out.shape[0],))
-            raise
+    def compute(self, step: AnyStep, backend: Backend, mapped: bool, out: Tensor) -> Tensor:
+        """Do this rank's part, here every row, and return what it gives to `share`."""
+        rows = out.shape[0]
+        step.fill(RowShare(slice(0, rows, 1), rows, backend, mapped), out)
+        return out
 
     @abstractmethod
     def share(self, part: Tensor, out: Tensor | None) -> None:
         """Make the collective, and leave the whole result in `out`. None: only keep in step."""
 
 
-class Replicated(SyncMode):
+class Replicated(SyncMode[Step]):
     """Every rank computes every row. Also what any mode comes to in a group of one."""
 
     has_traffic = False
@@ -67,7 +58,7 @@ class Replicated(SyncMode):
         pass
 
 
-class Broadcast(SyncMode):
+class Broadcast(SyncMode[Step]):
     """The leader computes every row, and the followers only receive."""
 
     def __init__(self, group: Broadcaster) -> None:
@@ -81,8 +72,8 @@ class Broadcast(SyncMode):
         self.group.broadcast(part)
 
 
-class Sharded(SyncMode):
-    """Rows are dealt out in turn, like cards.
+class Sharded(SyncMode[Step]):
+    """Rank r computes rows r, r + n, r + 2 n and so on, and an all-gather joins them.
 
     Neighbouring rows have much the same length, so however lengths rise down the batch, the
     ranks' work differs by at most one row a sequence, and nobody has to read the lengths.
@@ -94,29 +85,11 @@ class Sharded(SyncMode):
     def blank(self, rows: int, k: int) -> Tensor:
         return super().blank(-(-rows // self.group.size), k)
 
-    def compute(self, backend: Backend, request: Selection, fused: bool, out: Tensor) -> Tensor:
+    def compute(self, step: Step, backend: Backend, mapped: bool, out: Tensor) -> Tensor:
         rows, k = out.shape
-        own = self.own_rows(rows)
-        count = len(range(rows)[own])
+        share = RowShare(self.own_rows(rows), rows, backend, mapped)
         part = out.new_empty((-(-rows // self.group.size), k))  # a spare row is never read
-        scores = request.scores
-        if scores is None and not count:
-            check_mapping(request.mapping, rows, out.device)
-            return part
-        _check_placement(scores, out, (rows, count))
-        if scores.shape[0] == rows:
-            _check_whole(request)
-            scores = scores[own]
-        else:  # only the shape of the other rows is looked at
-            row = scores[:1] if count else scores.new_empty((1, scores.shape[1]))
-            _check_whole(request._replace(scores=row.expand(rows, -1)))
-        share = request._replace(
-            scores=scores,
-            lengths=_take(request.lengths, own),
-            row_starts=_take(request.row_starts, own),
-            mapping=_mapping_of_rows(request.mapping, own) if fused else UNMAPPED,
-        )
-        run_selection(backend, share, part[:count])
+        step.fill(share, part[: share.size])
         return part
 
     def share(self, part: Tensor, out: Tensor | None) -> None:
@@ -131,41 +104,8 @@ class Sharded(SyncMode):
             out[dealt:].copy_(in_turn[rounds, :rest])
 
 
-MODES: dict[str, type[SyncMode]] = {
+MODES: dict[str, type[SyncMode[Step]]] = {
     "broadcast": Broadcast,
     "sharded": Sharded,
     "replicated": Replicated,
 }
-
-
-def _check_placement(scores: Tensor | None, out: Tensor, row_counts: tuple[int, ...]) -> None:
-    if not isinstance(scores, Tensor):
-        raise ArgumentError(
-            f"this rank computes rows, so scores must be a tensor, got {type(scores).__name__}"
-        )
-    if scores.device != out.device:
-        raise ArgumentError(
-            f"scores is on {scores.device}, but the runtime is on {out.device}; "
-            "move it, or set the config's device"
-        )
-    if scores.dim() != 2 or scores.shape[0] not in row_counts:
-        shapes = " or ".join(f"[{count}, cols]" for count in dict.fromkeys(row_counts))
-        raise ArgumentError(f"scores must have shape {shapes}, got {list(scores.shape)}")
-
-
-def _check_whole(request: Selection) -> None:
-    """Refuse what `select_topk` would, with the caller's own row numbers."""
-    check_selection(request)
-    if request.scores.is_cpu and len(request.scores):
-        check_host_values(request)
-
-
-def _take(values: Tensor | None, own: slice) -> Tensor | None:
-    return None if values is None else values[own]
-
-
-def _mapping_of_rows(mapping: IndexMap, own: slice) -> IndexMap:
-    table, page_size, table_rows, offsets = mapping
-    if table_rows is None:
-        table = _take(table, own)
-    return IndexMap(table, page_size, _take(table_rows, own), _take(offsets, own))

@@ -1,4 +1,4 @@
-"""Forming a runtime's group. Whatever stops one rank here stops them all, with the cause."""
+"""Forms a runtime's group. If one rank cannot start, every rank raises an error with the cause."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,17 +7,17 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from dsa_comm import Broadcaster, Topology
+from dsa_comm import Broadcaster, SetupError, Topology
 from dsa_comm.bootstrap.control import Control
 from dsa_comm.bootstrap.job import Job, allow_shared_gpus, gpu_identity, local_gpu, world_size
 from dsa_comm.bootstrap.members import Members, members_of, startup_seconds
+from dsa_comm.devices import resolve_device
 from dsa_comm.topology import name_ranks
 from dsa_runtime import errors
 from dsa_runtime.errors import ConfigError, GroupError, UnavailableError
 from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.settings.rules import check_config, check_same_settings, shared_settings
-from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.registry import backend_classes, create_backends
+from dsa_runtime.topk.registry import Backends, backend_classes, create_backends
 
 _Exchange = Callable[[Any], list[Any]]
 
@@ -34,7 +34,7 @@ class Placement(NamedTuple):
 class Startup:
     """Whatever must be closed goes on `cleanup`, also when a later step fails."""
 
-    backends: dict[str | None, Backend]
+    backends: Backends
 
     def __init__(self, config: RuntimeConfig, cleanup: ExitStack) -> None:
         self._config, self._cleanup = config, cleanup
@@ -52,7 +52,7 @@ class Startup:
                 job.world.ranks,
                 members.index,
                 exchange,
-                lambda: _resolve_device(config.device, local_gpu, topology.world_size > 1),
+                lambda: _choose_device(config.device, local_gpu, topology.world_size > 1),
             )
         shared = device.type == "cuda" and allow_shared_gpus(job.world.index, gpus)
         group = self._open(members, device)
@@ -80,7 +80,7 @@ class Startup:
 
     def _own_device(self) -> torch.device:
         check_config(self._config, backend_classes())
-        return _resolve_device(self._config.device, _current_gpu, make_current=False)
+        return _choose_device(self._config.device, _current_gpu, make_current=False)
 
     def _device_of(self, group: Broadcaster) -> torch.device:
         check_config(self._config, backend_classes(), device_type=group.device.type)
@@ -139,19 +139,17 @@ def _current_gpu() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _resolve_device(
+def _choose_device(
     name: str, default_gpu: Callable[[], torch.device], make_current: bool
 ) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = name.partition(":")[2]
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if int(index or 0) >= count:
-        raise UnavailableError(
-            f"device is {name!r}, but torch {torch.__version__} sees {count} GPUs; "
-            "use 'cpu' or 'auto'"
-        )
-    device = torch.device("cuda", int(index)) if index else default_gpu()
+    try:
+        device = resolve_device("cuda" if name == "auto" else name)
+    except SetupError as error:
+        raise UnavailableError(str(error)) from error
+    if ":" not in name:
+        device = default_gpu()
     if make_current:
         torch.cuda.set_device(device)
     return device

@@ -1,14 +1,27 @@
 """The interface that every backend implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dsa_runtime.jit.launch import ByLayout, Launch
 from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.topk.request import Selection
+
+
+class CheckedLaunch(NamedTuple):
+    """What is known of a layout that has passed the checks."""
+
+    launch: Launch
+    shape: torch.Size
+    """The result's, like `device` and `out_bytes`."""
+    device: torch.device
+    out_bytes: int
+    input_bytes: list[tuple[int, int]]
+    """Each input's place in `Selection.tensors`, and the bytes that it spans."""
 
 
 class Backend(ABC):
@@ -17,8 +30,10 @@ class Backend(ABC):
     name: str
     capabilities = Capabilities()
     """On the class, with default settings; on an instance, with its own."""
-    _specialised: dict[Hashable, Callable[[Selection, Tensor], None]] | None = None
-    """What `_specialise` gave for each layout. None: this backend gains nothing by that."""
+    takes_short_windows_unread = False
+    """Its result for a window of at most k positions does not depend on the scores."""
+    launches: ByLayout[CheckedLaunch] | None = None
+    """What `prepare_launch` gave for each layout. None: GPU calls go through `select`."""
 
     def __init__(self, config: RuntimeConfig) -> None:
         self.config = config
@@ -43,6 +58,6 @@ class Backend(ABC):
         The request has passed `check_selection` and has at least one row.
         """
 
-    def _specialise(self, request: Selection, out: Tensor) -> Callable[[Selection, Tensor], None]:
-        """`select` for GPU calls that differ from this one in their tensors' addresses alone."""
-        return self.select
+    def prepare_launch(self, request: Selection, out: Tensor) -> Launch:
+        """`select` as one launch, which takes the addresses of `request.tensors(out)`."""
+        raise NotImplementedError(f"backend {self.name!r} keeps launches but cannot prepare one")

@@ -1,4 +1,4 @@
-"""What surrounds someone else's kernel: checks, safe windows, forced tokens and mapping."""
+"""`LibraryBackend`: adds our windows, forced tokens and mapping to another library's top-k."""
 
 from abc import abstractmethod
 from typing import NamedTuple
@@ -10,6 +10,8 @@ from dsa_runtime.errors import UnavailableError
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap, Selection
+
+_LONG_ROW = 1 << 17
 
 
 class LibraryCall(NamedTuple):
@@ -31,6 +33,10 @@ class LibraryCall(NamedTuple):
         return (columns >= (starts + first)[:, None]) & (columns < (starts + end)[:, None])
 
 
+Windows = LibraryCall
+"""The name that subclasses of `LibraryBackend` outside this project may import."""
+
+
 class LibraryBackend(Backend):
     """A backend that supplies `positions`, and `mapped` if its library has fused kernels."""
 
@@ -44,7 +50,7 @@ class LibraryBackend(Backend):
 
     def select(self, request: Selection, out: Tensor) -> None:
         self.capabilities.check(self.name, request)
-        mapping, table = request.mapping, request.mapping.page_table
+        mapping, table = request.mapping, request.bounds.page_table
         if not request.scores.numel() or (table is not None and not table.numel()):
             out.fill_(-1)
             return
@@ -60,16 +66,22 @@ class LibraryBackend(Backend):
                 map_positions(out, mapping, self.config.kernels)
 
     def prepare(self, device: torch.device) -> None:
-        """Select once, since a library may compile or load its kernel only at the first call."""
+        """Select from a short row and a long one.
+
+        A library may compile or load a kernel only at its first call, and the one for long rows
+        may need more shared memory than this GPU has, as FlashInfer's does on sm_86 and sm_89.
+        """
         if device.type != "cuda":
             return
         k, dtype = self.capabilities.k[0], self.capabilities.dtypes[0]
         try:
-            scores = torch.arange(k + 1, device=device).to(dtype)[None]
-            self.select(Selection(scores, None, k), scores.new_empty(1, k, dtype=torch.int32))
+            for columns in (k + 1, _LONG_ROW):
+                scores = torch.linspace(0, 1, columns, dtype=dtype, device=device)[None]
+                self.select(Selection(scores, None, k), scores.new_empty(1, k, dtype=torch.int32))
         except Exception as error:  # a library that does not fit this GPU raises almost anything
             raise UnavailableError(
-                f"backend {self.name!r} fails on {device} ({type(error).__name__}: {error})"
+                f"backend {self.name!r} fails on {device} for a row of {columns} scores "
+                f"({type(error).__name__}: {error}); use 'native'"
             ) from error
 
 
@@ -96,18 +108,13 @@ def token_table(table: Tensor, page_size: int, tokens: int) -> Tensor:
 def _cut_to_fit(request: Selection) -> LibraryCall:
     """The libraries trust their arguments: a negative length is four billion tokens to some."""
     scores, lengths, starts = request.scores.detach(), request.lengths, request.row_starts
-    table, page_size, table_rows, _ = request.mapping
     rows, cols = scores.shape
-    longest = cols if table is None else min(cols, table.shape[1] * page_size)
     if lengths is None:
-        lengths = torch.full((rows,), longest, dtype=torch.int32, device=scores.device)
-    else:
-        lengths = as_int32(lengths.clamp(0, longest))
+        lengths = torch.full((rows,), cols, dtype=torch.int32, device=scores.device)
+    lengths = as_int32(request.bounds.cut(lengths.clamp(0, cols)))
     if starts is not None:
         starts = as_int32(starts.clamp(0, cols))
         lengths = torch.minimum(lengths, cols - starts)
-    if table is not None and table_rows is not None:
-        lengths = lengths.masked_fill((table_rows < 0) | (table_rows >= len(table)), 0)
     return LibraryCall(scores, lengths, request.k, starts, request.tie_break)
 
 

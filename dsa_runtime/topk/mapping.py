@@ -5,7 +5,8 @@ from torch import Tensor
 
 from dsa_runtime.kernels.mapping.launcher import launch_mapping
 from dsa_runtime.settings.config import KernelConfig
-from dsa_runtime.topk.request import IndexMap, check_host_mapping
+from dsa_runtime.topk.host_checks import check_host_mapping
+from dsa_runtime.topk.request import IndexMap
 
 
 def map_positions(positions: Tensor, mapping: IndexMap, config: KernelConfig) -> None:

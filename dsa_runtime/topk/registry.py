@@ -1,14 +1,18 @@
 """Backends by name."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from dsa_comm.numbers import as_int
+from dsa_runtime.arguments import check_device
 from dsa_runtime.errors import ArgumentError, UnavailableError
 from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.config import DEVICES, PHASES, RuntimeConfig, process_config
+from dsa_runtime.settings.rules import check_values
 from dsa_runtime.settings.spelling import canonical, name_of, not_among
 from dsa_runtime.topk.backends.custom import SelectFunction, backend_around, check_declaration
 from dsa_runtime.topk.backends.flashinfer import FlashInferBackend
@@ -20,7 +24,6 @@ from dsa_runtime.topk.base import Backend
 _BACKENDS: dict[str, type[Backend]] = {
     each.name: each for each in (NativeBackend, TorchBackend, FlashInferBackend, SglKernelBackend)
 }
-_DEFAULTS: dict[str, Backend] = {}
 
 
 def register_backend(
@@ -58,11 +61,9 @@ def available_backends(device: torch.device | str | None = None) -> dict[str, st
     wanted: Any = name_of(device) or device
     if wanted in (None, "auto"):
         wanted = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        found = torch.device(wanted)
-    except (RuntimeError, TypeError) as error:
-        raise ArgumentError(not_among("device", device, DEVICES)) from error
-    return {name: _obstacle(name, found) for name in _BACKENDS}
+    if not str(wanted).startswith(("cpu", "cuda")) and as_int(wanted) is None:
+        raise ArgumentError(not_among("device", device, DEVICES))
+    return {name: _obstacle(name, wanted) for name in _BACKENDS}
 
 
 def backend_classes() -> Mapping[str, type[Backend]]:
@@ -84,41 +85,55 @@ def create_backend(name: str, config: RuntimeConfig) -> Backend:
     return backend_class(name)(config)
 
 
-def create_backends(
-    config: RuntimeConfig, device: torch.device, selects: bool = True
-) -> dict[str | None, Backend]:
-    """A backend for each phase and for None, tried on `device` if this rank ever `selects`."""
-    names = {phase: config.backend_for(phase) for phase in (None, *PHASES)}
-    backends = {name: create_backend(name, config) for name in dict.fromkeys(names.values())}
-    if selects:
-        for backend in backends.values():
+class Backends:
+    """The backends with one config's settings. Each is built at its first use."""
+
+    def __init__(self, config: RuntimeConfig) -> None:
+        self._config = config
+        self._built: dict[object, Backend] = {}
+        self._phases = {phase: config.backend_for(phase) for phase in (None, *PHASES)}
+
+    def __getitem__(self, phase: str | None) -> Backend:
+        """The config's backend for a phase, or for a call that names none."""
+        return self.named(self._phases[phase])
+
+    def named(self, name: str) -> Backend:
+        try:
+            return self._built[name]
+        except (KeyError, TypeError):
+            kind = backend_class(name)
+        if kind.name not in self._built:
+            self._built[kind.name] = kind(self._config)
+        return self._built.setdefault(name, self._built[kind.name])
+
+
+def create_backends(config: RuntimeConfig, device: torch.device, selects: bool = True) -> Backends:
+    """With each phase's backend built, and tried on `device` if this rank ever `selects`."""
+    backends = Backends(config)
+    for backend in dict.fromkeys(backends[phase] for phase in (None, *PHASES)):
+        if selects:
             backend.prepare(device)
-    return {phase: backends[name] for phase, name in names.items()}
+    return backends
 
 
-def default_backend(name: str) -> Backend:
-    """The process's one instance of `name`, with the environment's settings, for `select_topk`."""
-    try:
-        return _DEFAULTS[name]
-    except (KeyError, TypeError):
-        pass
-    backend = _DEFAULTS[name] = create_backend(name, process_config())
-    return backend
+@functools.lru_cache(maxsize=32)
+def backends_of(config: RuntimeConfig | None) -> Backends:
+    """For calls that have no runtime to keep their backends. None: the environment's settings."""
+    if config is None:
+        return Backends(process_config())
+    check_values(config, _BACKENDS)
+    return Backends(config)
 
 
-def _obstacle(name: str, device: torch.device) -> str | None:
-    kind = _BACKENDS[name]
-    reasons = []
-    if device.type not in kind.capabilities.devices:
-        reasons.append(kind.capabilities.lacks_device(device.type))
-    elif device.type == "cuda" and not torch.cuda.is_available():
-        reasons.append(f"torch {torch.__version__} sees no GPU")
-    elif device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        reasons.append(f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs")
+def _obstacle(name: str, wanted: torch.device | str) -> str | None:
+    kind, reasons = _BACKENDS[name], []
+    device_type = "cpu" if str(wanted).startswith("cpu") else "cuda"
+    if device_type not in kind.capabilities.devices:
+        reasons.append(kind.capabilities.lacks_device(device_type))
     try:
         kind.load()
         if not reasons:
-            kind(RuntimeConfig()).prepare(device)
-    except UnavailableError as error:
+            kind(RuntimeConfig()).prepare(check_device(wanted))
+    except (UnavailableError, ArgumentError) as error:
         reasons.append(str(error))
     return "; ".join(reasons) or None

@@ -2,16 +2,13 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from dsa_runtime.arguments import INDEX_DTYPES, check_integer
+from dsa_runtime.arguments import INDEX_DTYPES, as_tensor, check_integer
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.settings.limits import MAX_COLUMNS, MAX_K, SCORE_DTYPES, TIE_BREAKS
-
-_INT32_MAX = 2**31 - 1
+from dsa_runtime.topk.overlap import overlaps, overlaps_itself
 
 
 class IndexMap(NamedTuple):
@@ -25,6 +22,33 @@ class IndexMap(NamedTuple):
     @property
     def is_identity(self) -> bool:
         return self.page_table is None and self.offsets is None
+
+    def take(self, rows: slice) -> "IndexMap":
+        """The mapping of some rows, as views."""
+        table, page_size, table_rows, offsets = self
+        if table_rows is None:
+            table = _take(table, rows)
+        return IndexMap(table, page_size, _take(table_rows, rows), _take(offsets, rows))
+
+    def cut(self, lengths: Tensor) -> Tensor:
+        """`lengths`, as far as each row's table reaches. A row that names no table is empty."""
+        table, page_size, table_rows, _ = self
+        if table is None:
+            return lengths
+        lengths = lengths.clamp(max=min(table.shape[1] * page_size, torch.iinfo(lengths.dtype).max))
+        if table_rows is None:
+            return lengths
+        return lengths.masked_fill_((table_rows < 0) | (table_rows >= len(table)), 0)
+
+    def apart_from(self, out: Tensor) -> "IndexMap":
+        """The same mapping, copied if writing to `out` could change it."""
+        table, page_size, table_rows, offsets = self
+        if not overlaps(out, (table, table_rows, offsets)):
+            return self
+        table, table_rows, offsets = (
+            None if each is None else each.clone() for each in (table, table_rows, offsets)
+        )
+        return IndexMap(table, page_size, table_rows, offsets)
 
 
 UNMAPPED = IndexMap()
@@ -41,152 +65,122 @@ class Selection(NamedTuple):
     keep_first: int = 0
     keep_last: int = 0
     mapping: IndexMap = UNMAPPED
+    mapped_later: IndexMap = UNMAPPED
+    """Instead of `mapping`: positions are written, from windows that this one can map."""
+
+    @property
+    def bounds(self) -> IndexMap:
+        """The mapping whose page table a window may not leave."""
+        return self.mapping if self.mapped_later is UNMAPPED else self.mapped_later
+
+    def unmapped(self) -> "Selection":
+        """The request for the positions that this one would map."""
+        if self.mapping is UNMAPPED:
+            return self
+        return Selection(*self[:-2], UNMAPPED, self.mapping)
+
+    def take(self, rows: slice) -> "Selection":
+        """The request for some rows, as views. It has no `mapped_later`."""
+        return self._replace(
+            scores=self.scores[rows],
+            lengths=_take(self.lengths, rows),
+            row_starts=_take(self.row_starts, rows),
+            mapping=self.mapping if self.mapping is UNMAPPED else self.mapping.take(rows),
+        )
+
+    def tensors(self, out: Tensor | None) -> tuple[Tensor | None, ...]:
+        """All that a selection reads or writes, in the order of the kernel's `TopkTensors`."""
+        scores, lengths, _, row_starts, _, _, _, mapping, later = self
+        table, _, table_rows, _ = mapping if later is UNMAPPED else later
+        return scores, lengths, row_starts, out, table, table_rows, mapping.offsets
+
+    def numbers(self) -> tuple[object, ...]:
+        """The other arguments. 8.0 and True equal integers but are refused, so types count."""
+        _, _, k, _, tie_break, first, last, mapping, later = self
+        maps = later is UNMAPPED
+        size = mapping.page_size if maps else later.page_size
+        return k, tie_break, first, last, size, maps, type(k), type(first), type(last), type(size)
 
 
-def check_selection(request: Selection) -> None:
-    """Refuse wrong types, shapes, dtypes, devices and numbers. Reads no tensor's values."""
-    scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping = request
-    rows = _check_scores(scores)
-    device = scores.device
-    check_integer("k", k, 1, MAX_K)
+def check_selection(request: Selection) -> Selection:
+    """`request` in plain form. Refuses wrong types, shapes, dtypes, devices and numbers."""
+    scores, lengths, k, row_starts, tie_break, first, last, mapping, later = request
+    scores = _check_scores(scores)
+    rows, device = scores.shape[0], scores.device
+    k, first, last = check_rules(k, tie_break, first, last)
     if lengths is not None:
-        check_per_row("lengths", lengths, rows, device)
+        lengths = check_per_row("lengths", lengths, rows, device)
     if row_starts is not None:
-        check_per_row("row_starts", row_starts, rows, device)
+        row_starts = check_per_row("row_starts", row_starts, rows, device)
+    if mapping is not UNMAPPED:
+        mapping = check_mapping(mapping, rows, device)
+    if later is not UNMAPPED:
+        later = check_mapping(later, rows, device)
+    return Selection(scores, lengths, k, row_starts, tie_break, first, last, mapping, later)
+
+
+def check_rules(k: int, tie_break: object, keep_first: int, keep_last: int) -> tuple[int, int, int]:
+    """`k`, `keep_first` and `keep_last` as plain integers."""
+    k = check_integer("k", k, 1, MAX_K)
     if tie_break is not None and tie_break not in TIE_BREAKS:
         raise ArgumentError(f"tie_break must be 'small', 'large' or None, got {tie_break!r}")
-    check_integer("keep_first", keep_first, 0, MAX_K)
-    check_integer("keep_last", keep_last, 0, MAX_K)
-    if keep_first + keep_last > k:
-        raise ArgumentError(
-            f"keep_first={keep_first} and keep_last={keep_last} count within k, but k={k}"
-        )
-    check_mapping(mapping, rows, device)
+    first = check_integer("keep_first", keep_first, 0, MAX_K)
+    last = check_integer("keep_last", keep_last, 0, MAX_K)
+    if first + last > k:
+        raise ArgumentError(f"keep_first={first} and keep_last={last} count within k, but k={k}")
+    return k, first, last
 
 
-def check_mapping(mapping: IndexMap, rows: int, device: torch.device) -> None:
-    """Refuse a mapping that does not fit `rows` rows on `device`. Reads no tensor's values."""
+def check_mapping(mapping: IndexMap, rows: int, device: torch.device) -> IndexMap:
+    """`mapping` in plain form, if it fits `rows` rows on `device`. Reads no tensor's values."""
     table, page_size, table_rows, offsets = mapping
-    check_integer("page_size", page_size, 1, MAX_COLUMNS)
+    page_size = check_integer("page_size", page_size, 1, MAX_COLUMNS)
     if offsets is not None:
         if table is not None:
             raise ArgumentError("page_table (PAGED) and offsets (RAGGED) exclude each other")
-        check_per_row("offsets", offsets, rows, device)
+        offsets = check_per_row("offsets", offsets, rows, device)
     if table is None:
         if table_rows is not None:
             raise ArgumentError("table_rows picks rows of page_table, but page_table is None")
-        return
-    _check_indices("page_table", table, device)
+        return IndexMap(None, page_size, None, offsets)
+    table = _check_indices("page_table", table, device)
     if table.dim() != 2:
         raise ArgumentError(f"page_table must have shape [tables, pages], got {list(table.shape)}")
     if table_rows is not None:
-        check_per_row("table_rows", table_rows, rows, device)
+        table_rows = check_per_row("table_rows", table_rows, rows, device)
     elif table.shape[0] < rows:
         raise ArgumentError(
             f"page_table has shape {list(table.shape)}, too few rows for {rows} rows of scores; "
             "pass table_rows if rows share a table"
         )
+    return IndexMap(table, page_size, table_rows)
 
 
 def prepare_output(out: Tensor | None, rows: int, k: int, device: torch.device) -> Tensor:
     """Return `out` once checked, or a new int32 `[rows, k]` tensor."""
     if out is None:
         return torch.empty(rows, k, dtype=torch.int32, device=device)
-    _check_tensor("out", out, device)
+    out = _check_on("out", as_tensor("out", out, written=True), device)
     if out.dtype != torch.int32:
         raise ArgumentError(f"out must be int32, got {out.dtype}")
     if out.shape != (rows, k):
         raise ArgumentError(f"out must have shape [{rows}, {k}], got {list(out.shape)}")
-    if not out.is_contiguous() and _overlaps_itself(out):
+    if not out.is_contiguous() and overlaps_itself(out):
         raise ArgumentError(f"out has strides {out.stride()}, so its entries share memory")
     return out
 
 
-def check_per_row(name: str, values: Tensor, rows: int, device: torch.device) -> None:
-    _check_indices(name, values, device)
+def check_per_row(name: str, given: Tensor, rows: int, device: torch.device) -> Tensor:
+    values = _check_indices(name, given, device)
     if values.shape != (rows,):
         raise ArgumentError(
             f"{name} must have shape [{rows}], one entry a row, got {list(values.shape)}"
         )
+    return values
 
 
-def check_host_values(request: Selection) -> None:
-    """Refuse windows that leave their row or page table. For CPU tensors, where it is cheap."""
-    # In NumPy, whose calls on a few numbers cost a fraction of torch's.
-    rows, cols = request.scores.shape
-    plain = request.row_starts is None and request.mapping.is_identity
-    if plain and (request.lengths is None or request.lengths.numpy().max(initial=0) <= cols):
-        return  # the usual request, for which the longest window decides
-    starts = np.zeros(rows, np.int64) if request.row_starts is None else _int64(request.row_starts)
-    lengths = cols - starts if request.lengths is None else _int64(request.lengths)
-    live = (lengths > 0) | (request.lengths is None)
-    if (row := _first(live & ((starts < 0) | (starts > cols)))) is not None:
-        raise ArgumentError(
-            f"row_starts[{row}] = {int(starts[row])} is outside scores' {cols} columns"
-        )
-    if (row := _first(live & (lengths > cols - starts))) is not None:
-        raise ArgumentError(
-            f"lengths[{row}] = {int(lengths[row])} from column {int(starts[row])} "
-            f"runs past scores' {cols} columns"
-        )
-    check_host_mapping(request.mapping, lengths)
-
-
-def check_host_mapping(mapping: IndexMap, lengths: Tensor | NDArray[np.int64]) -> None:
-    """Refuse a CPU mapping that cannot give an int32 index for positions below `lengths`."""
-    if mapping.is_identity:
-        return
-    table, page_size, table_rows, offsets = mapping
-    lengths = _int64(lengths)
-    live = lengths > 0
-    if offsets is not None:
-        outside = (_int64(offsets) < 0) | (_int64(offsets) > _INT32_MAX + 1 - lengths)
-        if (row := _first(live & outside)) is not None:
-            raise ArgumentError(
-                f"offsets[{row}] = {int(offsets[row])} gives indices outside 0 to {_INT32_MAX}"
-            )
-    if table is None:
-        return
-    tables, pages = table.shape
-    owners = np.arange(len(lengths)) if table_rows is None else _int64(table_rows)
-    if (row := _first(live & ((owners < 0) | (owners >= tables)))) is not None:
-        raise ArgumentError(
-            f"table_rows[{row}] = {int(owners[row])} is outside page_table's {tables} rows"
-        )
-    if (row := _first(lengths > pages * page_size)) is not None:
-        raise ArgumentError(
-            f"lengths[{row}] = {int(lengths[row])} runs past page_table's {pages} pages "
-            f"of page_size={page_size}"
-        )
-    # Engines leave anything in a table's unused tail, so only pages inside a window count.
-    used = pages_in_windows(table, page_size, owners, lengths)
-    entries = table.numpy()
-    unusable = used & ((entries < 0) | (entries > (_INT32_MAX + 1) // page_size - 1))
-    if (entry := _first(unusable.flatten())) is not None:
-        owner, page = divmod(entry, pages)
-        raise ArgumentError(
-            f"page_table[{owner}, {page}] = {int(table[owner, page])} lies inside a window "
-            f"and gives indices outside 0 to {_INT32_MAX}"
-        )
-
-
-def pages_in_windows(
-    table: Tensor,
-    page_size: int,
-    table_rows: Tensor | NDArray[np.int64] | None,
-    lengths: Tensor | NDArray[np.int64],
-) -> NDArray[np.bool_]:
-    """A mask of the entries of a CPU page table that some row's window reaches."""
-    (tables, pages), lengths = table.shape, _int64(lengths)
-    owners = np.arange(len(lengths)) if table_rows is None else _int64(table_rows)
-    reach, live = np.zeros(tables, np.int64), lengths > 0
-    np.maximum.at(reach, owners[live], lengths[live])
-    return np.arange(pages) * page_size < reach[:, None]
-
-
-def _check_scores(scores: Tensor) -> int:
-    if not isinstance(scores, Tensor):
-        raise ArgumentError(f"scores must be a tensor, got {type(scores).__name__}")
+def _check_scores(given: Tensor) -> Tensor:
+    scores = as_tensor("scores", given)
     if scores.dim() != 2:
         raise ArgumentError(f"scores must have shape [rows, cols], got {list(scores.shape)}")
     if scores.dtype not in SCORE_DTYPES:
@@ -201,32 +195,21 @@ def _check_scores(scores: Tensor) -> int:
             f"scores must be contiguous in its last dimension, got strides {scores.stride()}; "
             "call .contiguous()"
         )
-    return rows
+    return scores
 
 
-def _check_tensor(name: str, values: Tensor, device: torch.device) -> None:
-    if not isinstance(values, Tensor):
-        raise ArgumentError(f"{name} must be a tensor, got {type(values).__name__}")
+def _check_on(name: str, values: Tensor, device: torch.device) -> Tensor:
     if values.device != device:
         raise ArgumentError(f"{name} is on {values.device}, but the selection runs on {device}")
+    return values
 
 
-def _check_indices(name: str, values: Tensor, device: torch.device) -> None:
-    _check_tensor(name, values, device)
+def _check_indices(name: str, given: Tensor, device: torch.device) -> Tensor:
+    values = _check_on(name, as_tensor(name, given), device)
     if values.dtype not in INDEX_DTYPES:
         raise ArgumentError(f"{name} must be int32 or int64, got {values.dtype}")
+    return values
 
 
-def _overlaps_itself(matrix: Tensor) -> bool:
-    (rows, cols), (down, across) = matrix.shape, matrix.stride()
-    if rows == 1 or cols == 1:
-        return (down if cols == 1 else across) == 0
-    return min(down, across) == 0 or (down < cols * across and across < rows * down)
-
-
-def _int64(values: Tensor | NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.asarray(values.numpy() if isinstance(values, Tensor) else values, np.int64)
-
-
-def _first(mask: NDArray[np.bool_]) -> int | None:
-    return int(mask.argmax()) if np.count_nonzero(mask) else None
+def _take(values: Tensor | None, rows: slice) -> Tensor | None:
+    return None if values is None else values[rows]

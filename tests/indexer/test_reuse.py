@@ -42,7 +42,7 @@ def test_a_reusing_layer_only_maps_the_last_selection(device, monkeypatch):
     positions, slots = (make_indexer(device).select(*batch, slots=s) for s in (False, True))
     assert torch.equal(indexer.select(*batch, layer=0, slots=True), slots)
     with monkeypatch.context() as patch:
-        patch.setattr(indexer.runtime, "select", None)
+        patch.setattr(indexer.runtime, "run", None)
         reused = indexer.select(None, None, None, None, rows=3, layer=1)
         assert torch.equal(reused, positions)
         reused.zero_()
@@ -71,3 +71,34 @@ def test_a_layer_never_reuses_the_wrong_selection():
         indexer.select(None, *batch[1:], layer=0)
     with pytest.raises(DSAError, match="not the last that was made"):
         indexer.select(*batch, layer=1)
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_pipeline_stage_is_handed_the_selection_of_the_stage_before(device, slots):
+    first, second = (make_indexer(device, reuse=LayerReuse(pattern="FSSSF")) for _ in range(2))
+    cache = filled_cache([300, 200], device)
+    windows = cache.windows({0: 2, 1: 1})
+    batch = *queries_and_weights(0, 3, 16, device), cache, windows
+    expected = first.select(*batch, layer=0, slots=slots)
+    sent = first.kept.clone()
+    with pytest.raises(DSAError, match="pass reused="):
+        second.select(*batch, layer=2)
+    assert torch.equal(second.select(*batch, layer=2, slots=slots, reused=sent), expected)
+    sent.zero_()  # the buffer receives the next micro-batch
+    assert torch.equal(second.select(None, None, None, windows, layer=3, slots=slots), expected)
+    second.select(*batch, layer=4)
+    assert second.kept is None
+
+
+def test_a_selection_that_is_handed_in_must_fit():
+    indexer, cache = make_indexer("cpu", reuse=LayerReuse(pattern="FS")), filled_cache([99], "cpu")
+    batch = *queries_and_weights(0, 3, 16, "cpu"), cache, cache.windows({0: 3})
+    good = indexer.select(*batch, layer=0)
+    for layer, reused, message in [
+        (0, good, "layer 0 makes its own selection"),
+        (1, good[:2], r"reused must have shape \[3, 64\]"),
+        (1, good.long(), "reused must be int32"),
+        (1, good + 64, "reused holds .* whose window has 97 positions"),
+    ]:
+        with pytest.raises(DSAError, match=message):
+            indexer.select(*batch, layer=layer, reused=reused)

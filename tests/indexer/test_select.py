@@ -1,10 +1,15 @@
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from dsa_runtime import DSAError, Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime, Windows
 from dsa_runtime.cache.fp8 import quantise
+from dsa_runtime.indexer.scorers import registry
+from dsa_runtime.indexer.scorers.base import Scorer
+from dsa_runtime.indexer.scorers.deep_gemm import import_deep_gemm
 from dsa_runtime.indexer.scorers.native import NativeScorer
 from dsa_runtime.reference import reference_topk
 from tests.indexer.cases import filled_cache, make_indexer, normal, queries_and_weights
@@ -184,3 +189,28 @@ def test_wrong_rules_are_refused_at_start_up():
         make_indexer("cpu", keep_last=65)
     with pytest.raises(DSAError, match="tie_break must be"):
         make_indexer("cpu", tie_break="first")
+
+
+def test_forced_tokens_can_be_set_for_one_call(device):
+    batch, indexer = ragged(device), make_indexer(device, keep_first=1)
+    expected = make_indexer(device, keep_first=0, keep_last=9).select(*batch)
+    assert torch.equal(indexer.select(*batch, keep_first=0, keep_last=9), expected)
+    assert not torch.equal(indexer.select(*batch), expected)
+
+
+def test_a_scorer_is_one_class_and_one_entry(monkeypatch):
+    class Newest(Scorer):
+        name = "newest"
+
+        def __call__(self, request, scratch):
+            return scratch.copy_(torch.arange(scratch.shape[1]))
+
+    monkeypatch.setattr(registry, "SCORERS", [*registry.SCORERS, Newest])
+    assert make_indexer("cpu", 2, scorer="newest").select(*ragged("cpu"))[-1].tolist() == [198, 199]
+
+
+def test_deep_gemm_is_asked_for_what_all_its_releases_have(monkeypatch):
+    library = SimpleNamespace(__version__="0.2.5", get_num_sms=0, get_paged_mqa_logits_metadata=0)
+    monkeypatch.setitem(sys.modules, "deep_gemm", library)
+    with pytest.raises(DSAError, match=r"0\.2\.5 lacks fp8_fp4_paged_mqa_logits.*sgl-deep-gemm"):
+        import_deep_gemm()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import multiprocessing
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,12 @@ import pytest
 import torch
 
 from dsa_runtime import DSAError
+from dsa_runtime.config import KernelConfig
 from dsa_runtime.jit import compiler
-from dsa_runtime.jit.compiler import SOURCES, build_cubin
-from dsa_runtime.jit.cupy_import import import_cupy
-from dsa_runtime.kernels.topk.plan import VARIANTS, Form
+from dsa_runtime.jit.compiler import build_cubin
+from dsa_runtime.jit.libraries import import_cupy
+from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS
+from dsa_runtime.kernels.topk.plan import SELECT_TOPK, VARIANTS, Form
 
 needs_cupy = pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs CuPy")
 ELF = b"\x7fELF"
@@ -37,14 +40,14 @@ def build(source, cache, value=1):
 def test_selection_kernels_compile(turn, arch, tmp_path):
     """Each variant for each architecture; the forms take turns, so that each pair occurs."""
     hopper = arch != "sm_80"
-    jobs = [("mapping/mapping.cu", {})]
+    jobs = [(MAP_POSITIONS, {})]
     jobs += [
-        ("topk/topk.cu", variant.defines(FORMS[(turn + number) % len(FORMS)], hopper))
+        (SELECT_TOPK, variant.defines(FORMS[(turn + number) % len(FORMS)], hopper))
         for number, variant in enumerate(VARIANTS)
     ]
 
     def compile_one(job):
-        return build_cubin(SOURCES / job[0], arch, {**job[1], "DSA_HOPPER": hopper}, tmp_path)
+        return job[0].compile(arch, {**job[1], "DSA_HOPPER": hopper}, tmp_path)
 
     with ThreadPoolExecutor(2) as pool:
         assert all(cubin.startswith(ELF) for cubin in pool.map(compile_one, jobs))
@@ -149,3 +152,38 @@ def test_missing_cupy_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(DSAError, match="pip install 'cupy-cuda1"):
         import_cupy.__wrapped__()
+
+
+@needs_cupy
+def test_the_key_covers_what_is_included_from_anywhere(tmp_path):
+    for name in ("kernel", "shared/deep"):
+        (tmp_path / name).mkdir(parents=True)
+    source, value = tmp_path / "kernel/tiny.cu", tmp_path / "shared/deep/value.inc"
+    source.write_text('#include "../shared/a.cuh"\n__global__ void f(int* p) { *p = kValue; }')
+    (tmp_path / "shared/a.cuh").write_text('  #  include "deep/value.inc"  // a comment')
+    cubins = set()
+    for number in (1, 2):
+        value.write_text(f"constexpr int kValue = {number};")
+        cubins.add(build(source, tmp_path / "cache"))
+    assert len(cubins) == 2
+    source.write_text("#include VALUE")
+    with pytest.raises(DSAError, match="the cache needs a file's name"):
+        build(source, tmp_path / "cache")
+
+
+@needs_cupy
+def test_a_gpu_that_nvrtc_does_not_know_gets_its_family_or_a_message(monkeypatch):
+    monkeypatch.setattr(import_cupy().cuda.nvrtc, "getSupportedArchs", lambda: (90, 100, 101, 120))
+    found = [compiler.target_for(*gpu) for gpu in ((9, 0), (10, 0), (10, 3), (12, 1))]
+    assert found == ["sm_90", "sm_100", "sm_101", "sm_120"]
+    with pytest.raises(DSAError, match=r"NVRTC .* cannot compile for this GPU, which is sm_110"):
+        compiler.target_for(11, 0)
+
+
+@needs_cupy
+@pytest.mark.parametrize("spell", [str, os.fsencode, lambda path: f"~/{path.name}"])
+def test_the_cache_folder_may_be_any_kind_of_path(source, tmp_path, monkeypatch, spell):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cubin = build(source, KernelConfig(cache_dir=spell(tmp_path / "cache")).cache_dir)
+    (entry,) = (tmp_path / "cache").iterdir()
+    assert entry.read_bytes().endswith(cubin)

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from dsa_runtime import DSAError, PagedKeyCache, Recorder, Windows
-from dsa_runtime.jit.compiler import SOURCES, build_cubin
+from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.kernels.quantise import launcher as quantise
 from dsa_runtime.kernels.scoring import launcher as scoring
+from dsa_runtime.kernels.scoring.plan import choose_variant
 from dsa_runtime.reference import reference_topk
 from tests.indexer.cases import FP8, filled_cache, make_indexer, normal, queries_and_weights
 
@@ -21,16 +22,17 @@ def needs(module):
 @needs("cupy")
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 def test_the_kernels_compile(arch, tmp_path):
-    builds = [("scoring/scoring_portable.cu", arch, scoring.portable_defines(32))]
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        builds.append(("quantise/quantise.cu", arch, quantise.defines(dtype)))
+    builds = [(scoring.PORTABLE_SCORER, arch, scoring.portable_defines(FP8_KEYS, 32))]
+    kernels = quantise.STORE_KEYS, quantise.QUANTISE_QUERIES, quantise.STORE_KEYS
+    for kernel, dtype in zip(kernels, (torch.bfloat16, torch.float16, torch.float32), strict=True):
+        builds.append((kernel, arch, quantise.defines(FP8_KEYS, dtype)))
     if arch == "sm_90":
-        variants = {scoring.choose_variant(h, n) for h in (16, 32, 64) for n in range(10)}
+        variants = {choose_variant(FP8_KEYS, h, n) for h in (16, 32, 64) for n in range(10)}
         assert all(variant.shared_bytes < 226 * 1024 for variant in variants)
-        builds += [("scoring/scoring.cu", "sm_90a", variant.defines()) for variant in variants]
+        builds += [(scoring.HOPPER_SCORER, "sm_90a", variant.defines()) for variant in variants]
     for source, target, defines in builds:
         defines = {**defines, "DSA_HOPPER": arch != "sm_80"}
-        assert build_cubin(SOURCES / source, target, defines, tmp_path).startswith(b"\x7fELF")
+        assert source.compile(target, defines, tmp_path).startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu
@@ -131,6 +133,7 @@ def test_wild_windows_read_and_write_nothing_out_of_bounds(portable):
     indices = indexer.select(queries, weights, cache, Windows(table, lengths, owners))
     assert torch.equal(indices[:1], indexer.select(queries[:1], weights[:1], cache, good))
     assert indices[1:3].tolist() == [list(range(64))] * 2  # missing pages score zero
+    assert (indices[3:] == -1).all()  # rows that name no sequence are empty
     assert torch.equal(cache.data, before)
 
 

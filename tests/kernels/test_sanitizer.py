@@ -1,4 +1,4 @@
-"""compute-sanitizer finds no bad access and no race on any path of the kernel."""
+"""compute-sanitizer finds no bad access and no race in any kernel."""
 
 import os
 import shutil
@@ -8,20 +8,27 @@ import sys
 import pytest
 import torch
 
-from dsa_runtime import RuntimeConfig
+from dsa_runtime import Indexer, RuntimeConfig, TopKRuntime
 from dsa_runtime.config import KernelConfig
+from dsa_runtime.reference import reference_topk
 from dsa_runtime.topk.backends.native import NativeBackend
+from tests.indexer.cases import filled_cache, queries_and_weights
 from tests.kernels.test_topk import rows_for_every_path
 from tests.selection_checks import assert_matches, ints, noise
+
+KERNELS = ("select_topk", "map_positions", "score_pages", "store_keys", "quantise_queries")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_clean(tool, pytestconfig):
+@pytest.mark.parametrize("work", ["topk", "indexer"])
+def test_clean(tool, work, pytestconfig):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer")
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    command += ["--kernel-name", "kns=select_topk", sys.executable, "-m", __name__]
+    for name in KERNELS:
+        command += ["--kernel-name", f"kns={name}"]
+    command += [sys.executable, "-m", __name__, work]
     # Without torch's allocator each tensor is its own allocation, so any overrun shows.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
@@ -32,7 +39,7 @@ def test_clean(tool, pytestconfig):
     assert "all paths ran" in run.stdout
 
 
-def run_all_paths():
+def run_topk():
     scores, lengths = rows_for_every_path()
     for portable in (False, True):
         backend = NativeBackend(RuntimeConfig(kernels=KernelConfig(portable=portable)))
@@ -40,8 +47,23 @@ def run_all_paths():
     table = torch.arange(2 * 313, dtype=torch.int32).view(2, 313)
     assert_matches("cuda", noise(2, 20001), None, 2048, row_starts=ints(1, 2), page_table=table)
     assert_matches("cuda", noise(2, 5001), None, 2048)
-    print("all paths ran")
+
+
+def run_indexer():
+    """Storing, quantising, each kind of scorer launch, and mapping in a kernel of its own."""
+    for portable in (False, True):
+        kernels = KernelConfig(portable=portable)
+        runtime = TopKRuntime(RuntimeConfig(device="cuda", fuse_topk=portable, kernels=kernels))
+        indexer = Indexer(runtime, 64)
+        cache = filled_cache([2100, 70], "cuda", hadamard=True, kernels=kernels)
+        for heads, counts in ((64, {0: 1, 1: 1}), (32, {0: 2, 1: 2}), (16, {0: 40, 1: 3})):
+            windows = cache.windows(counts)
+            batch = *queries_and_weights(0, len(windows.lengths), heads, "cuda"), cache, windows
+            mapping = windows.mapping._asdict()
+            expected = reference_topk(indexer.scores(*batch), windows.lengths, 64, **mapping)
+            assert torch.equal(indexer.select(*batch, slots=True).cpu(), expected)
 
 
 if __name__ == "__main__":
-    run_all_paths()
+    {"topk": run_topk, "indexer": run_indexer}[sys.argv[1]]()
+    print("all paths ran")

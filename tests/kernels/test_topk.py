@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from bench.distributions import DISTRIBUTIONS
-from dsa_runtime import DSAError, RuntimeConfig, select_topk
+from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime, select_topk
 from dsa_runtime.config import KernelConfig
-from dsa_runtime.kernels.topk.launcher import RowPath, TopkLauncher
+from dsa_runtime.kernels.topk.launcher import RowPath, launch_topk
 from dsa_runtime.reference import reference_topk
 from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.mapping import map_positions
@@ -46,7 +46,9 @@ def test_every_path_is_reached_and_exact(portable, copies, tie_break):
     )
     out = torch.full(expected.shape, -7, dtype=torch.int32, device="cuda")
     paths = torch.full((len(out),), -1, dtype=torch.int32, device="cuda")
-    TopkLauncher(KernelConfig(portable=portable))(request, out, paths)
+    backend = NativeBackend(RuntimeConfig(kernels=KernelConfig(portable=portable)))
+    settings = backend.kernel_settings(request)._replace(paths=paths.data_ptr())
+    launch_topk(request.tensors(out), settings)
     assert torch.equal(out.cpu(), expected)
     assert set(paths.tolist()) == set(RowPath)
 
@@ -218,3 +220,19 @@ def test_a_repeated_layout_reads_its_own_tensors_and_is_still_checked():
     for arguments in ((lengths, 1.0), (lengths, True), (lengths.cpu(), 1), (lengths.float(), 1)):
         with pytest.raises(DSAError):
             select_topk(scores, *arguments)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_windows_are_cut_alike_whichever_kernel_maps(backend):
+    scores, table = noise(3, 20000).cuda(), torch.arange(200, dtype=torch.int32).view(2, 100).cuda()
+    lengths = ints(20000, 9000, 9000).cuda()
+    for options in ({"table_rows": ints(1, 2, 0).cuda()}, {"row_starts": ints(0, 50, 7).cuda()}):
+        options["page_table"] = table if "table_rows" in options else table[[0, 1, 0]]
+        expected = select_topk(scores, lengths, K, **options)
+        assert (expected[0] >= 0).all()
+        for fuse in (True, False):
+            with TopKRuntime(RuntimeConfig(device="cuda", backend=backend, fuse_topk=fuse)) as each:
+                found = each.select(scores, lengths, K, **options)
+                assert torch.equal(found.sort().values, expected.sort().values)
+                merged = each.select_context_parallel(scores, lengths, K, interleave=1, **options)
+                assert torch.equal(merged, expected)

@@ -1,5 +1,7 @@
 """A call that fails or differs on one rank is named on the others, and the group goes on."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -220,3 +222,43 @@ def test_a_wrong_call_is_refused_by_name(call, message):
         pytest.raises(DSAError, match=message),
     ):
         call(runtime)
+
+
+def _audits_after_an_error(rank, sync, culprit, every):
+    def failing(runtime, call):
+        with contextlib.suppress(ArgumentError, PeerError):
+            call(LENGTHS + 500 * (rank == culprit), torch.empty(5, K) if rank == culprit else None)
+        _goes_on(runtime)
+
+    config = RuntimeConfig(tp=2, sync=sync, audit=True, audit_every=every, device="cpu", timeout=20)
+    with TopKRuntime(config) as runtime:
+        half = SCORES[:, rank::2].contiguous()
+        calls = (
+            lambda lengths, _: runtime.select(SCORES, lengths, K),
+            lambda _, out: runtime.select(SCORES, LENGTHS, K, out=out),
+            lambda n, _: runtime.select_context_parallel(half, n, K, interleave=1),
+        )
+        for call in calls:
+            _goes_on(runtime)
+            failing(runtime, call)
+        counted = runtime.audit()
+        if sync == "replicated" and not every:  # what truly differs is still found
+            runtime.select(SCORES.flip(0) if rank else SCORES, None, K)
+            failing(runtime, calls[0])
+            with pytest.raises(DivergenceError, match="rank 1 diverged"):
+                runtime.audit()
+        return counted
+
+
+@pytest.mark.parametrize(
+    ("sync", "culprit", "every", "counted"),
+    [
+        ("broadcast", 0, 0, 6),
+        ("broadcast", 1, 0, 7),  # a follower does not read lengths
+        ("sharded", 1, 2, 1),
+        ("replicated", 1, 0, 6),
+        ("replicated", 0, 2, 1),
+    ],
+)
+def test_a_call_that_failed_on_one_rank_is_no_divergence(sync, culprit, every, counted):
+    assert run_ranks(2, _audits_after_an_error, sync, culprit, every) == [counted] * 2

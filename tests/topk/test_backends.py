@@ -35,7 +35,7 @@ LIBRARIES = [
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_BACKENDS", dict(registry._BACKENDS))
-    monkeypatch.setattr(registry, "_DEFAULTS", {})
+    registry.backends_of.cache_clear()
 
 
 def by_sorting(scores, lengths, k, row_starts, tie_break=None):

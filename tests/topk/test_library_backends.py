@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from dsa_runtime import select_topk
+from dsa_runtime import DSAError, RuntimeConfig, select_topk
 from dsa_runtime.reference import reference_topk
+from dsa_runtime.topk.backends.torch_topk import TorchBackend
 from dsa_runtime.topk.registry import backend_class
 from tests.selection_checks import ints, noise, seeded
 from tests.service.job import Job
@@ -153,3 +154,14 @@ def test_it_serves_under_tp_4_dp_2(name):
             options = {**options, "row_starts": row_starts}
             found = client.topk(scores, lengths, K, group=group, verify=True, **options)
             assert_same_sets(found, reference_topk(scores, lengths, K, **options))
+
+
+def test_start_up_finds_a_library_that_fails_only_on_long_rows():
+    class ShortRowsOnly(TorchBackend):
+        def positions(self, windows):
+            if windows.scores.shape[1] > 8192:
+                raise RuntimeError("too much shared memory")
+            return super().positions(windows)
+
+    with pytest.raises(DSAError, match=r"row of \d+ scores .*too much shared memory"):
+        ShortRowsOnly(RuntimeConfig()).prepare(torch.device("cuda"))

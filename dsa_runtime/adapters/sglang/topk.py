@@ -1,6 +1,5 @@
 """SGLang's top-k interface over our backends. It does not need SGLang."""
 
-import functools
 from collections.abc import Sequence
 from enum import Enum, IntEnum
 from typing import Any
@@ -13,15 +12,10 @@ from dsa_runtime.settings.config import RuntimeConfig, process_config
 from dsa_runtime.settings.rules import check_values
 from dsa_runtime.settings.spelling import name_of, not_among
 from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.registry import backend_classes, create_backend
+from dsa_runtime.topk.registry import backend_classes, backends_of
 from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection
-from dsa_runtime.topk.select import run_selection
-
-
-@functools.lru_cache(maxsize=32)
-def _checked_backend(name: str, config: RuntimeConfig) -> Backend:
-    check_values(config, backend_classes())
-    return create_backend(name, config)
+from dsa_runtime.topk.run import run_selection
+from dsa_runtime.tracing import between_graphs
 
 
 class TopkTransformMethod(IntEnum):
@@ -61,6 +55,7 @@ class DSATopKBackend(Enum):
     def is_flashinfer(self) -> bool:
         return self is DSATopKBackend.FLASHINFER
 
+    @between_graphs
     def topk_func(
         self,
         score: Tensor,
@@ -75,6 +70,7 @@ class DSATopKBackend(Enum):
         request = Selection(score, lengths, topk, row_starts, backend.config.tie_break)
         return run_selection(backend, request)
 
+    @between_graphs
     def topk_transform(
         self,
         logits: Tensor,
@@ -129,7 +125,7 @@ class DSATopKBackend(Enum):
     def _backend(self, config: RuntimeConfig | None) -> Backend:
         config = process_config() if config is None else config
         try:
-            return _checked_backend(self.value, config)
+            return backends_of(config).named(self.value)
         except TypeError:  # it cannot be hashed, so something in it has the wrong type
             check_values(config, backend_classes())
             raise

@@ -22,6 +22,13 @@ DEVICE unsigned warp_inclusive_sum(unsigned value) {
   return value;
 }
 
+// Unlike fmaxf, this keeps a NaN, as torch does.
+DEVICE float max_or_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
 DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }

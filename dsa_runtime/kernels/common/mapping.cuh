@@ -1,4 +1,4 @@
-// Index arguments, and the PAGED and RAGGED mappings. arguments.py packs these structs.
+// Index arguments, and the PAGED and RAGGED mappings. mapping.py fills these structs.
 #pragma once
 #include "common/device.cuh"
 
@@ -34,8 +34,11 @@ struct Destination {
   long long page_stride;  // bytes from one page's entry to the next
   int tables;
   int reach;  // positions that a row of the table covers
-  int page_size;
+  int page_size;   // 0 without a table
   int page_shift;  // log2(page_size), or -1 if it is no power of two
+  int maps_pages;  // 0: a table only bounds the windows, and another kernel maps
+
+  DEVICE bool has_table() const { return page_size != 0; }
 };
 
 // One row of a Destination. It lives through the whole kernel, so it keeps few registers.
@@ -49,18 +52,18 @@ struct RowWriter {
         row(row),
         own(to.table_rows ? to.table_rows[row]
             : to.offsets  ? to.offsets[row]
-            : to.table    ? row
+            : to.maps_pages ? row
                           : 0) {}
 
   // Only positions below this can be mapped.
-  DEVICE int reach() const { return !to.table ? 0x7fffffff : own < to.tables ? to.reach : 0; }
-  DEVICE int offset() const { return to.table ? 0 : own; }
+  DEVICE int reach() const { return !to.has_table() ? 0x7fffffff : own < to.tables ? to.reach : 0; }
+  DEVICE int offset() const { return to.has_table() ? 0 : own; }
 
   DEVICE int& operator[](int column) const {
     return (to.out + row * to.row_stride)[kAnyArguments ? column * to.column_stride : column];
   }
 
-  DEVICE int map(unsigned position) const { return to.table ? paged(position) : position + own; }
+  DEVICE int map(unsigned position) const { return to.maps_pages ? paged(position) : position + offset(); }
 
   DEVICE int paged(unsigned position) const {
     const unsigned page =

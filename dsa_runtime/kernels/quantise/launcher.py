@@ -1,75 +1,105 @@
 """Launches quantise.cu."""
 
-import functools
-import struct
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.jit.compiler import SOURCES
-from dsa_runtime.jit.loader import Kernel, describe_gpu
-from dsa_runtime.kernels.common.arguments import pack_indices
+from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.launch import Launch, Launcher
+from dsa_runtime.jit.loader import Grid, Kernel, KernelSource
+from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
+from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.kernels.common.pages import PageLayout
+from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.settings.config import KernelConfig
 
 _THREADS = 256
 _VECTORS_A_BLOCK = _THREADS // 16
-_SOURCE = struct.Struct("P3q4i")
-_PAGES = struct.Struct("P2q")
-_QUERIES = struct.Struct("3P2q")
 
-Flags = tuple[bool, bool]
-"""Whether to rotate, and whether to round the scales up to powers of two."""
+_Vectors = c_struct(
+    "Vectors",
+    data=POINTER,
+    row_stride=INT64,
+    head_stride=INT64,
+    step=INT64,
+    count=INT32,
+    head_shift=INT32,
+    aligned=INT32,
+    rotate=INT32,
+    round_scale=INT32,
+)
+_StoreArguments = c_struct(
+    "StoreArguments", keys=_Vectors, slots=Indices, cache=POINTER, page_stride=INT64, pages=INT64
+)
+_QueryArguments = c_struct(
+    "QueryArguments",
+    queries=_Vectors,
+    out=POINTER,
+    out_weights=POINTER,
+    weights=POINTER,
+    weight_row_stride=INT64,
+    weight_head_stride=INT64,
+)
+STORE_KEYS = kernel_source("quantise/quantise.cu", "store_keys", _StoreArguments)
+QUANTISE_QUERIES = kernel_source("quantise/quantise.cu", "quantise_queries", _QueryArguments)
 
 
-def launch_store_keys(
-    keys: Tensor, slots: Tensor, pages: Tensor, flags: Flags, config: KernelConfig
-) -> None:
-    """Quantise `[tokens, 128]` keys into uint8 `[pages, 8448]`, on the current stream."""
-    target = pack_indices(slots) + _PAGES.pack(pages.data_ptr(), pages.stride(0), len(pages))
-    _launch("store_keys", keys[:, None], flags, target, config)
+class Quantising(NamedTuple):
+    layout: PageLayout
+    rotate: bool
+    round_scale: bool
+    """Up to a power of two."""
+    config: KernelConfig
 
 
-def launch_quantise_queries(
-    queries: Tensor,
-    weights: Tensor,
-    out: Tensor,
-    out_weights: Tensor,
-    flags: Flags,
-    config: KernelConfig,
-) -> None:
-    """Quantise `[rows, heads, 128]` queries, and multiply float32 weights by their scales."""
-    addresses = out.data_ptr(), out_weights.data_ptr(), weights.data_ptr()
-    _launch(
-        "quantise_queries", queries, flags, _QUERIES.pack(*addresses, *weights.stride()), config
+@Launcher
+def launch_store_keys(tensors: tuple[Tensor, Tensor, Tensor], how: Quantising) -> Launch:
+    """Quantise `[tokens, head_size]` keys into their `[tokens]` slots of the pages."""
+    keys, slots, pages = tensors
+    kernel, grid, vectors = _prepare(STORE_KEYS, keys[:, None], how)
+    arguments = _StoreArguments(
+        keys=vectors, slots=describe_indices(slots), page_stride=pages.stride(0), pages=len(pages)
     )
+    return Launch(kernel, grid, arguments, ("keys.data", "slots.data", "cache"))
 
 
-def defines(dtype: torch.dtype) -> dict[str, int]:
+@Launcher
+def launch_quantise_queries(
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor], how: Quantising
+) -> Launch:
+    """From `[rows, heads, head_size]` queries and float32 `[rows, heads]` weights, write FP8
+    queries, and the weights times their scales, to two contiguous tensors."""
+    queries, weights, _, _ = tensors
+    kernel, grid, vectors = _prepare(QUANTISE_QUERIES, queries, how)
+    arguments = _QueryArguments(
+        queries=vectors, weight_row_stride=weights.stride(0), weight_head_stride=weights.stride(1)
+    )
+    return Launch(kernel, grid, arguments, ("queries.data", "weights", "out", "out_weights"))
+
+
+def defines(layout: PageLayout, dtype: torch.dtype) -> dict[str, int]:
     return {
+        **layout.defines(),
         "DSA_FLOAT32": dtype == torch.float32,
         "DSA_BFLOAT16": dtype == torch.bfloat16,
         "DSA_ANY_ARGUMENTS": True,
     }
 
 
-def _launch(name: str, vectors: Tensor, flags: Flags, target: bytes, config: KernelConfig) -> None:
-    rows, heads, _ = vectors.shape
-    address, (row_stride, head_stride, step) = vectors.data_ptr(), vectors.stride()
-    aligned = step == 1 and not (address | (row_stride | head_stride) * vectors.element_size()) % 16
-    count = rows * heads
-    source = _SOURCE.pack(
-        address, row_stride, head_stride, step, count, heads.bit_length() - 1, aligned, _bits(flags)
+def _prepare(source: KernelSource, values: Tensor, how: Quantising) -> tuple[Kernel, Grid, Struct]:
+    (rows, heads, _), (row_stride, head_stride, step) = values.shape, values.stride()
+    starts = values.data_ptr() | (row_stride | head_stride) * values.element_size()
+    vectors = _Vectors(
+        row_stride=row_stride,
+        head_stride=head_stride,
+        step=step,
+        count=rows * heads,
+        head_shift=heads.bit_length() - 1,
+        aligned=step == 1 and starts % 16 == 0,
+        rotate=how.rotate,
+        round_scale=how.round_scale,
     )
-    kernel = _kernel(name, vectors.get_device(), vectors.dtype, config)
-    kernel.launch(source + target, -(-count // _VECTORS_A_BLOCK), _THREADS)
-
-
-def _bits(flags: Flags) -> int:
-    return flags[0] | flags[1] << 1
-
-
-@functools.cache
-def _kernel(name: str, device: int, dtype: torch.dtype, config: KernelConfig) -> Kernel:
-    return Kernel(
-        describe_gpu(device, config), SOURCES / "quantise/quantise.cu", name, defines(dtype)
-    )
+    gpu = describe_gpu(values.get_device(), how.config)
+    kernel = source.load(gpu, defines(how.layout, values.dtype))
+    return kernel, Grid(-(-rows * heads // _VECTORS_A_BLOCK), _THREADS), vectors

@@ -1,31 +1,32 @@
 // Quantises 128-value vectors to FP8 e4m3 with one scale each, after an optional Hadamard rotation.
 //
 // Sixteen lanes take a vector. Every step is one IEEE operation, in the order of
-// indexer/quantise.py, so the bytes are the CPU's.
-#include "scoring/scoring.cuh"
+// cache/fp8.py, so the bytes are the CPU's.
+#include "common/mapping.cuh"
+#include "common/pages.cuh"
 
 constexpr int kLanes = 16, kEach = kHeadSize / kLanes;
-constexpr int kRotate = 1, kRoundScale = 2;
+static_assert(kEach == 8, "a lane writes eight bytes");
 
 // `[rows, heads, 128]` floats.
-struct Source {
+struct Vectors {
   const char* data;
   long long row_stride, head_stride, step;  // in values
   int count;                                // rows * heads
   int head_shift;                           // log2(heads)
   int aligned;                              // may be read 16 bytes at a time
-  int flags;
+  int rotate, round_scale;
 };
 
 struct StoreArguments {
-  Source keys;
+  Vectors keys;
   Indices slots;
   char* cache;
   long long page_stride, pages;
 };
 
 struct QueryArguments {
-  Source queries;
+  Vectors queries;
   char* out;
   float* out_weights;
   const float* weights;
@@ -73,7 +74,7 @@ DEVICE unsigned to_fp8_pair(float low, float high) { return to_fp8(low) | to_fp8
 DEVICE int part_id() { return threadIdx.x % kLanes; }
 DEVICE int vector_id() { return blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes; }
 
-DEVICE void load(const Source& source, int vector, float (&x)[kEach]) {
+DEVICE void load(const Vectors& source, int vector, float (&x)[kEach]) {
   const int row = vector >> source.head_shift, head = vector - (row << source.head_shift);
   const Value* first = reinterpret_cast<const Value*>(source.data) + row * source.row_stride +
                        head * source.head_stride + part_id() * kEach * source.step;
@@ -112,17 +113,17 @@ struct Quantised {
 };
 
 // Every lane of the warp calls this.
-DEVICE Quantised quantise(const Source& source, int vector) {
+DEVICE Quantised quantise(const Vectors& source, int vector) {
   float x[kEach], amax = 1e-4f;
   load(source, vector, x);
-  if (source.flags & kRotate) rotate(x);
+  if (source.rotate) rotate(x);
 #pragma unroll
   for (int i = 0; i < kEach; ++i) amax = max_or_nan(amax, fabsf(x[i]));
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2)
     amax = max_or_nan(amax, __shfl_xor_sync(kAllLanes, amax, distance));
   float scale = __fdiv_rn(amax, 448.0f);
-  if (source.flags & kRoundScale && scale == scale)
+  if (source.round_scale && scale == scale)
     scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
   unsigned pairs[kEach / 2];
 #pragma unroll
@@ -140,13 +141,13 @@ extern "C" __global__ void store_keys(const __grid_constant__ StoreArguments arg
   if (token != vector_id() || slot < 0 || slot / kPageTokens >= arguments.pages) return;
   char* page = arguments.cache + slot / kPageTokens * arguments.page_stride;
   reinterpret_cast<uint2*>(page + slot % kPageTokens * kHeadSize)[part_id()] = key.bytes;
-  if (part_id() == 0) reinterpret_cast<float*>(page + kKeyBytes)[slot % kPageTokens] = key.scale;
+  if (part_id() == 0) reinterpret_cast<float*>(page + kScalesStart)[slot % kPageTokens] = key.scale;
 }
 
 extern "C" __global__ void quantise_queries(const __grid_constant__ QueryArguments arguments) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const Source& source = arguments.queries;
+  const Vectors& source = arguments.queries;
   const int vector = min(vector_id(), source.count - 1);
   const int row = vector >> source.head_shift, head = vector - (row << source.head_shift);
   const float weight =

@@ -1,122 +1,132 @@
 """Launches scoring.cu on Hopper, and scoring_portable.cu on every other GPU."""
 
 import dataclasses
-import functools
-import struct
 from typing import NamedTuple
 
 from torch import Tensor
 
-from dsa_runtime.jit.compiler import SOURCES
-from dsa_runtime.jit.loader import Gpu, Kernel, describe_gpu
-from dsa_runtime.kernels.common.arguments import pack_indices
-from dsa_runtime.kernels.scoring.tensor_map import page_map
+from dsa_runtime.jit.gpu import Gpu, describe_gpu
+from dsa_runtime.jit.launch import Launch, Launcher
+from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
+from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.kernels.common.pages import PageLayout
+from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.scoring.plan import choose_variant
+from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap, page_map
 from dsa_runtime.settings.config import KernelConfig
 
-_PROBLEM = struct.Struct("3P2q5i4x")
-_PORTABLE_CACHE = struct.Struct("Pq2i")
-_HOPPER_TAIL = struct.Struct("i52x")  # padded to the tensor map's alignment
-_PAGE_TOKENS, _HEAD_SIZE, _STAGE_BYTES, _SWIZZLE_BYTES = 64, 128, 9216, 1024
 _PORTABLE_THREADS, _PORTABLE_BLOCKS_PER_SM = 128, 8
-# Query vectors in one matrix instruction. Fewer would be bound by shared memory, not arithmetic.
-_FULL_WIDTH = 128
 
-WindowFields = tuple[Tensor, Tensor, Tensor | None, int | None]
-"""page_table, lengths, table_rows and max_length."""
-ScoringFields = tuple[Tensor, Tensor, Tensor, WindowFields, int, int]
-"""queries, weights, pages, the windows, skip_up_to and rows_each."""
-
-
-class Variant(NamedTuple):
-    """How a block's warpgroups share the work. No field changes a score."""
-
-    heads: int
-    rows: int
-    """Query rows that a warpgroup holds."""
-    warpgroups: int
-    split_rows: bool
-    """Warpgroups hold different rows and read the same pages, not the other way round."""
-    stages: int
-    """Pages in flight."""
-
-    @property
-    def capacity(self) -> int:
-        """The most rows that share one reading of a page."""
-        return self.rows * self.warpgroups if self.split_rows else self.rows
-
-    @property
-    def threads(self) -> int:
-        return 128 * (self.warpgroups + 1)
-
-    @property
-    def shared_bytes(self) -> int:
-        queries = self.warpgroups * self.rows * self.heads * _HEAD_SIZE
-        return _SWIZZLE_BYTES + queries + self.stages * _STAGE_BYTES
-
-    def defines(self) -> dict[str, int]:
-        fields = {f"DSA_{name.upper()}": value for name, value in self._asdict().items()}
-        return {**fields, "DSA_ANY_ARGUMENTS": True}
+_Problem = c_struct(
+    "Problem",
+    table=Indices,
+    lengths=Indices,
+    table_rows=Indices,
+    queries=POINTER,
+    weights=POINTER,
+    scores=POINTER,
+    row_stride=INT64,
+    entry_stride=INT64,
+    rows=INT32,
+    columns=INT32,
+    tables=INT32,
+    skip_up_to=INT32,
+    tile=INT32,
+)
+_HopperArguments = c_struct(
+    "ScoringArguments", TENSOR_MAP_ALIGNMENT, cache=TensorMap, problem=_Problem, read_once=INT32
+)
+_PortableArguments = c_struct(
+    "PortableArguments",
+    problem=_Problem,
+    cache=POINTER,
+    page_stride=INT64,
+    pages=INT32,
+    parts=INT32,
+)
+_ADDRESSES = [
+    f"problem.{name}"
+    for name in ("queries", "weights", "scores", "table.data", "lengths.data", "table_rows.data")
+]
+HOPPER_SCORER = kernel_source("scoring/scoring.cu", "score_pages", _HopperArguments)
+PORTABLE_SCORER = kernel_source("scoring/scoring_portable.cu", "score_pages", _PortableArguments)
 
 
-def choose_variant(heads: int, rows_each: int) -> Variant:
-    """Four warpgroups keep the tensor cores busier than three; decode waits for memory anyway.
+class ScoringTensors(NamedTuple):
+    queries: Tensor
+    weights: Tensor
+    scores: Tensor
+    """float32 `[rows, columns]`, of whole pages."""
+    table: Tensor
+    lengths: Tensor
+    table_rows: Tensor | None
 
-    Eight stages score as fast as twelve, but the selection that follows can then be slower.
-    """
-    full = _FULL_WIDTH // heads
-    if 0 < rows_each <= full:
-        return Variant(heads, 1 if rows_each == 1 else full, 3, split_rows=False, stages=12)
-    return Variant(heads, full, 4, split_rows=True, stages=12)
+
+class ScoringSettings(NamedTuple):
+    layout: PageLayout
+    cache: tuple[int, int, int]
+    """Its address, its number of pages, and the bytes from one to the next."""
+    skip_up_to: int
+    rows_each: int
+    config: KernelConfig
 
 
-def launch_scoring(request: ScoringFields, scores: Tensor, config: KernelConfig) -> None:
-    """Write whole pages of float32 `scores`, on the current stream."""
-    queries, _, pages, _, _, rows_each = request
-    gpu, heads = describe_gpu(scores.get_device(), config), queries.shape[1]
-    rows, row_pages = len(scores), scores.shape[1] // _PAGE_TOKENS
-    cache = pages.data_ptr(), len(pages), pages.stride(0)
-    if not (gpu.hopper and gpu.arch == "sm_90"):
-        parts = min(row_pages, -(-_PORTABLE_BLOCKS_PER_SM * gpu.multiprocessors // rows))
-        tail = _PORTABLE_CACHE.pack(cache[0], cache[2], cache[1], parts)
-        arguments = _pack(request, scores, 1) + tail
-        _portable_kernel(gpu, heads).launch(arguments, rows * parts, _PORTABLE_THREADS)
-        return
-    variant = choose_variant(heads, rows_each)
+@Launcher
+def launch_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
+    gpu = describe_gpu(tensors.scores.get_device(), settings.config)
+    return (_on_hopper if gpu.hopper and gpu.arch == "sm_90" else _portably)(gpu, tensors, settings)
+
+
+def portable_defines(layout: PageLayout, heads: int) -> dict[str, int]:
+    return {**layout.defines(), "DSA_HEADS": heads, "DSA_ANY_ARGUMENTS": True}
+
+
+def _on_hopper(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
+    layout, rows_each = settings.layout, settings.rows_each
+    variant = choose_variant(layout, tensors.queries.shape[1], rows_each)
     tile = variant.capacity
     read_once = 0 < rows_each <= tile
     if read_once:
         tile -= tile % rows_each  # so that no sequence's rows straddle two tiles
-    kernel = _hopper_kernel(gpu, variant)
-    arguments = (
-        page_map(kernel, *cache) + _pack(request, scores, tile) + _HOPPER_TAIL.pack(read_once)
+    kernel = HOPPER_SCORER.load(dataclasses.replace(gpu, arch="sm_90a"), variant.defines())
+    arguments = _HopperArguments(
+        cache=page_map(gpu, layout, *settings.cache),
+        problem=_describe(tensors, settings, tile),
+        read_once=read_once,
     )
-    blocks = min(gpu.multiprocessors, rows * row_pages)
-    kernel.launch(arguments, blocks, variant.threads, 1, variant.shared_bytes)
+    blocks = min(gpu.multiprocessors, tensors.scores.numel() // layout.page_tokens)
+    grid = Grid(blocks, variant.threads, shared_bytes=variant.shared_bytes)
+    return Launch(kernel, grid, arguments, _ADDRESSES)
 
 
-def portable_defines(heads: int) -> dict[str, int]:
-    return {"DSA_HEADS": heads, "DSA_ANY_ARGUMENTS": True}
-
-
-def _pack(request: ScoringFields, scores: Tensor, tile: int) -> bytes:
-    """A `Problem` (scoring.cuh)."""
-    queries, weights, _, (table, lengths, table_rows, _), skip_up_to, _ = request
-    indices = pack_indices(table) + pack_indices(lengths) + pack_indices(table_rows)
-    addresses = queries.data_ptr(), weights.data_ptr(), scores.data_ptr()
-    strides = scores.stride(0), table.stride(1) * table.element_size()
-    return indices + _PROBLEM.pack(
-        *addresses, *strides, *scores.shape, len(table), skip_up_to, tile
+def _portably(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
+    layout, (address, pages, page_stride) = settings.layout, settings.cache
+    rows, columns = tensors.scores.shape
+    filling = -(-_PORTABLE_BLOCKS_PER_SM * gpu.multiprocessors // rows)
+    parts = min(columns // layout.page_tokens, filling)
+    kernel = PORTABLE_SCORER.load(gpu, portable_defines(layout, tensors.queries.shape[1]))
+    arguments = _PortableArguments(
+        problem=_describe(tensors, settings, 1),
+        cache=address,
+        page_stride=page_stride,
+        pages=pages,
+        parts=parts,
     )
+    return Launch(kernel, Grid(rows * parts, _PORTABLE_THREADS), arguments, _ADDRESSES)
 
 
-@functools.cache
-def _hopper_kernel(gpu: Gpu, variant: Variant) -> Kernel:
-    with_wgmma = dataclasses.replace(gpu, arch="sm_90a")
-    return Kernel(with_wgmma, SOURCES / "scoring/scoring.cu", "score_pages", variant.defines())
-
-
-@functools.cache
-def _portable_kernel(gpu: Gpu, heads: int) -> Kernel:
-    return Kernel(
-        gpu, SOURCES / "scoring/scoring_portable.cu", "score_pages", portable_defines(heads)
+def _describe(tensors: ScoringTensors, settings: ScoringSettings, tile: int) -> Struct:
+    _, _, scores, table, lengths, table_rows = tensors
+    return _Problem(
+        table=describe_indices(table),
+        lengths=describe_indices(lengths),
+        table_rows=describe_indices(table_rows),
+        row_stride=scores.stride(0),
+        entry_stride=table.stride(1) * table.element_size(),
+        rows=scores.shape[0],
+        columns=scores.shape[1],
+        tables=len(table),
+        skip_up_to=settings.skip_up_to,
+        tile=tile,
     )

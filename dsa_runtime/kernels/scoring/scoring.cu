@@ -20,7 +20,7 @@ constexpr int kThreads = 128 * (kWarpgroups + 1);
 constexpr int kVectors = kRows * kHeads;  // query vectors that a warpgroup holds
 constexpr int kOwn = kVectors / 4;        // of which a lane gets this many neighbours' products
 constexpr int kRun = kHeads / 4;
-constexpr int kStageBytes = 9216;  // a page, padded to the swizzle's period
+constexpr int kStageBytes = DSA_STAGE_BYTES;  // a page, padded to the swizzle's period
 constexpr int kTurn = kSplitRows ? 1 : kWarpgroups;  // pages from one of a warpgroup's to its next
 static_assert(kStages % kTurn == 0, "a stage always goes to the same warpgroups");
 
@@ -35,7 +35,6 @@ struct ScoringArguments {
   Problem problem;
   int read_once;  // no other row needs these keys, so they should leave L2 to the scores
 };
-static_assert(sizeof(ScoringArguments) == 320, "scoring.py packs this many bytes");
 
 // These hide how a value was made, or the compiler works it out again for every page.
 DEVICE int held_by_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
@@ -152,7 +151,7 @@ DEVICE void score_stretch(const Problem& problem, Stretch stretch, Ring ring, in
                           unsigned queries) {
   const int key = Output::first_key();
   // The scales are swizzled too, as rows 64 and 65 of the page.
-  const unsigned scale_offset = held_by_lane(kKeyBytes + (4 * key ^ key / 32 * 16));
+  const unsigned scale_offset = held_by_lane(kScalesStart + (4 * key ^ key / 32 * 16));
   const int rows_before = kSplitRows ? warpgroup * kRows : 0;
   int ahead = ring.stage = kSplitRows ? 0 : warpgroup;  // pages until this warpgroup's turn
   for (Piece piece; stretch.next(problem, piece);) {

@@ -1,17 +1,9 @@
-// The key cache's layout, and the arguments that both scoring kernels take. scoring.py packs them.
+// The arguments that both scoring kernels take. launcher.py fills them.
 #pragma once
 #include "common/mapping.cuh"
+#include "common/pages.cuh"
 
-constexpr int kHeadSize = 128, kPageTokens = 64;
-constexpr int kKeyBytes = kPageTokens * kHeadSize;  // a page's scales start here
-constexpr int kPageBytes = kKeyBytes + 4 * kPageTokens;
-
-// Unlike fmaxf, this keeps a NaN, as torch does.
-DEVICE float max_or_nan(float a, float b) {
-  float larger;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
-  return larger;
-}
+static_assert(kHeadSize == 128 && kPageTokens == 64, "the matrix instructions have these sizes");
 
 struct Problem {
   Indices table, lengths, table_rows;

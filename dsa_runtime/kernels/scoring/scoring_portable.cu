@@ -89,7 +89,7 @@ extern "C" __global__ __launch_bounds__(128) void score_pages(
     for (int half = 0; half < 2; ++half) {
       float sum = sums[half] + __shfl_xor_sync(kAllLanes, sums[half], 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      const float scale = reinterpret_cast<const float*>(bytes + kKeyBytes)[token + 8 * half];
+      const float scale = reinterpret_cast<const float*>(bytes + kScalesStart)[token + 8 * half];
       if (lane_id() % 4 == half) scores[token + 8 * half] = exists ? sum * scale : 0;
     }
   }

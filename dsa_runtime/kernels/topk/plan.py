@@ -1,12 +1,31 @@
 """Chooses the launch of topk.cu from tensor shapes alone, so that a graph can replay it."""
 
-import functools
 from typing import NamedTuple
 
 import torch
 
-from dsa_runtime.jit.compiler import SOURCES
-from dsa_runtime.jit.loader import Gpu, Kernel
+from dsa_runtime.jit.gpu import Gpu
+from dsa_runtime.jit.loader import Kernel
+from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
+from dsa_runtime.kernels.common.mapping import Destination, Indices
+from dsa_runtime.kernels.common.sources import kernel_source
+
+TopkArguments = c_struct(
+    "TopkArguments",
+    to=Destination,
+    scores=POINTER,
+    row_stride=INT64,
+    lengths=Indices,
+    row_starts=Indices,
+    paths=POINTER,
+    cols=INT32,
+    k=INT32,
+    keep_first=INT32,
+    keep_last=INT32,
+    prefer_large=INT32,
+    capacity=INT32,
+)
+SELECT_TOPK = kernel_source("topk/topk.cu", "select_topk", TopkArguments)
 
 _SCORES_PER_THREAD = 16
 _CHUNK = 32 * _SCORES_PER_THREAD
@@ -24,7 +43,7 @@ class Form(NamedTuple):
     """Takes int64 index tensors, gaps between columns, any page size and forced tokens."""
 
 
-class Variant(NamedTuple):
+class TopkVariant(NamedTuple):
     """What a call's sizes decide about the compiled kernel."""
 
     threads: int
@@ -50,17 +69,17 @@ class Variant(NamedTuple):
 
 
 # Rows of one tile. More blocks at once hide each other's waits, but have fewer registers.
-SHORT = Variant(threads=512, blocks_per_sm=2, filters=False, clusters=False)
-SHORT_MANY = Variant(threads=512, blocks_per_sm=4, filters=False, clusters=False)
+SHORT = TopkVariant(threads=512, blocks_per_sm=2, filters=False, clusters=False)
+SHORT_MANY = TopkVariant(threads=512, blocks_per_sm=4, filters=False, clusters=False)
 # Longer rows: two on a multiprocessor, or one or more multiprocessors for each.
-LONG = Variant(threads=512, blocks_per_sm=2, filters=True, clusters=False)
-LONG_FEW = Variant(threads=512, blocks_per_sm=1, filters=True, clusters=True)
+LONG = TopkVariant(threads=512, blocks_per_sm=2, filters=True, clusters=False)
+LONG_FEW = TopkVariant(threads=512, blocks_per_sm=1, filters=True, clusters=True)
 # Twice the tile, and twice the candidates; every step takes longer.
-LARGE_TILE = Variant(threads=1024, blocks_per_sm=1, filters=True, clusters=True)
+LARGE_TILE = TopkVariant(threads=1024, blocks_per_sm=1, filters=True, clusters=True)
 VARIANTS = (SHORT, SHORT_MANY, LONG, LONG_FEW, LARGE_TILE)
 
 
-class Plan(NamedTuple):
+class Geometry(NamedTuple):
     kernel: Kernel
     threads: int
     cluster: int
@@ -69,18 +88,18 @@ class Plan(NamedTuple):
     shared_bytes: int
 
 
-def choose_plan(gpu: Gpu, form: Form, rows: int, slots: int, k: int) -> Plan:
+def choose_geometry(gpu: Gpu, form: Form, rows: int, slots: int, k: int) -> Geometry:
     """The launch for `rows` rows that span at most `slots` scores from a four-score boundary."""
     if slots <= SHORT.tile:
         one_wave = rows <= SHORT.blocks_per_sm * gpu.multiprocessors
-        return _make_plan(gpu, form, SHORT if one_wave else SHORT_MANY, 1)
+        return _geometry(gpu, form, SHORT if one_wave else SHORT_MANY, 1)
     tiles = -(-slots // LONG.tile)
     cluster = _largest_cluster(gpu, form, rows, tiles)
     few = rows <= gpu.multiprocessors
     saves_filtering = few and cluster < tiles <= 2 * cluster
     if saves_filtering or k > _LARGEST_K_FOR_ONE_TILE:
-        return _make_plan(gpu, form, LARGE_TILE, min(cluster, -(-slots // LARGE_TILE.tile)))
-    return _make_plan(gpu, form, LONG_FEW if few else LONG, cluster)
+        return _geometry(gpu, form, LARGE_TILE, min(cluster, -(-slots // LARGE_TILE.tile)))
+    return _geometry(gpu, form, LONG_FEW if few else LONG, cluster)
 
 
 def _largest_cluster(gpu: Gpu, form: Form, rows: int, tiles: int) -> int:
@@ -90,20 +109,18 @@ def _largest_cluster(gpu: Gpu, form: Form, rows: int, tiles: int) -> int:
     return next(fitting, 1)
 
 
-def _make_plan(gpu: Gpu, form: Form, variant: Variant, cluster: int) -> Plan:
+def _geometry(gpu: Gpu, form: Form, variant: TopkVariant, cluster: int) -> Geometry:
     kernel = _kernel(gpu, form, variant)
     room = kernel.spare_shared_bytes // (_CHUNK * _CANDIDATE_BYTES) * _CHUNK
     capacity = min(variant.tile, room) if variant.filters else 0
-    return Plan(kernel, variant.threads, cluster, capacity, capacity * _CANDIDATE_BYTES)
+    return Geometry(kernel, variant.threads, cluster, capacity, capacity * _CANDIDATE_BYTES)
 
 
-@functools.cache
 def _resident_clusters(gpu: Gpu, form: Form, cluster: int) -> int:
     kernel = _kernel(gpu, form, LONG_FEW)
     # Asking for all the shared memory keeps a second block off the multiprocessor.
     return kernel.resident_clusters(LONG_FEW.threads, cluster, kernel.spare_shared_bytes)
 
 
-@functools.cache
-def _kernel(gpu: Gpu, form: Form, variant: Variant) -> Kernel:
-    return Kernel(gpu, SOURCES / "topk/topk.cu", "select_topk", variant.defines(form, gpu.hopper))
+def _kernel(gpu: Gpu, form: Form, variant: TopkVariant) -> Kernel:
+    return SELECT_TOPK.load(gpu, variant.defines(form, gpu.hopper))

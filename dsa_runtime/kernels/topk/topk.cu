@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM)
   // The window, and what needs no scores.
   Window window = find_window(arguments, row);
   const RowWriter writer(arguments.to, row);
-  if (arguments.to.table) window.length = min(window.length, writer.reach() - window.first);
+  if (arguments.to.has_table()) window.length = min(window.length, writer.reach() - window.first);
   if (!LIKELY(window.length > arguments.k)) {
     if (rank == 0) write_whole(window, arguments.k, writer);
     return took(kWhole);

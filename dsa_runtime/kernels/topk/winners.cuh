@@ -38,7 +38,7 @@ DEVICE void write_winners(const Numbering& winners, const RowWriter& writer, int
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
       index[i] = position_of(slots[min(first + i * kThreads, winners.total - 1)]) + writer.offset();
-    if (writer.to.table) {
+    if (writer.to.maps_pages) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) index[i] = writer.paged(index[i]);
     }

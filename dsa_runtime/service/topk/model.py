@@ -16,14 +16,9 @@ from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.model import BULKY_VALUES, Caller, Model, off_loop
 from dsa_runtime.settings.limits import MAX_COLUMNS, SCORE_DTYPES
+from dsa_runtime.topk.host_checks import check_host_values
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import (
-    UNMAPPED,
-    IndexMap,
-    Selection,
-    check_host_values,
-    check_selection,
-)
+from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection, check_selection
 
 _PER_ROW = ("lengths", "row_starts", "table_rows", "offsets")
 _INDICES = (np.dtype(np.int32), np.dtype(np.int64))

@@ -9,6 +9,7 @@ from dsa_runtime.errors import ArgumentError
 from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.limits import MAX_K, SCORE_DTYPES, TIE_BREAKS
 from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.host_checks import check_inside
 from dsa_runtime.topk.library import LibraryBackend, LibraryCall
 
 SelectFunction = Callable[..., Tensor]
@@ -45,19 +46,9 @@ def backend_around(label: str, select: SelectFunction, declared: Capabilities) -
             is_tensor, shape = isinstance(found, Tensor), [len(scores), k]
             if is_tensor and list(found.shape) == shape and found.dtype in INDEX_DTYPES:
                 if found.is_cpu and lengths.is_cpu:  # on a GPU, looking would stall the stream
-                    _check_inside(label, found, lengths)
+                    check_inside(f"backend {label!r} returned", found, lengths)
                 return found
             got = f"{found.dtype} {list(found.shape)}" if is_tensor else type(found).__name__
             raise ArgumentError(f"backend {label!r} must return int32 or int64 {shape}, got {got}")
 
     return CustomBackend
-
-
-def _check_inside(label: str, found: Tensor, lengths: Tensor) -> None:
-    outside = (found < -1) | (found >= lengths[:, None])
-    if outside.any():
-        row, column = outside.nonzero()[0].tolist()
-        raise ArgumentError(
-            f"backend {label!r} returned {int(found[row, column])} for row {row}, whose window has "
-            f"{int(lengths[row])} positions; count from the window's start, and pad with -1"
-        )

@@ -1,19 +1,18 @@
 """Our own backend: the CUDA kernel on a GPU, NumPy on the CPU, the same bytes."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from dsa_runtime.jit.cupy_import import import_cupy
-from dsa_runtime.kernels.topk.launcher import TopkLauncher
+from dsa_runtime.jit.launch import ByLayout, Launch
+from dsa_runtime.jit.libraries import import_cupy, import_driver
+from dsa_runtime.kernels.topk.launcher import TopkSettings, launch_topk
 from dsa_runtime.settings.capabilities import Capabilities
 from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.settings.limits import TIE_BREAKS
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.cpu import select_positions
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import Selection
+from dsa_runtime.topk.request import UNMAPPED, Selection
 
 
 class NativeBackend(Backend):
@@ -21,23 +20,35 @@ class NativeBackend(Backend):
     capabilities = Capabilities(
         tie_breaks=TIE_BREAKS, fused=True, exact=True, repeats=True, batch_invariant=True
     )
+    takes_short_windows_unread = True
 
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
-        self._launch = TopkLauncher(config.kernels)
         if type(self).select is NativeBackend.select:  # a subclass's own must not be passed over
-            self._specialised = {}
+            self.launches = ByLayout()
 
     def prepare(self, device: torch.device) -> None:
         if device.type == "cuda":
             import_cupy()
+            import_driver()
 
     def select(self, request: Selection, out: Tensor) -> None:
         if out.is_cuda:
-            self._launch(request, out)
+            launch_topk(request.tensors(out), self.kernel_settings(request))
         else:
             select_positions(request, out)
             map_positions(out, request.mapping, self.config.kernels)
 
-    def _specialise(self, request: Selection, out: Tensor) -> Callable[[Selection, Tensor], None]:
-        return self._launch.specialise(request, out)
+    def prepare_launch(self, request: Selection, out: Tensor) -> Launch:
+        return launch_topk.prepare(request.tensors(out), self.kernel_settings(request))
+
+    def kernel_settings(self, request: Selection) -> TopkSettings:
+        return TopkSettings(
+            k=request.k,
+            prefer_large=request.tie_break == "large",
+            keep_first=request.keep_first,
+            keep_last=request.keep_last,
+            page_size=request.bounds.page_size,
+            maps=request.mapped_later is UNMAPPED,
+            config=self.config.kernels,
+        )

@@ -1,0 +1,55 @@
+"""The structs of mapping.cuh: index tensors, and where selected positions are written."""
+
+from torch import Tensor
+
+from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
+
+Indices = c_struct("Indices", data=POINTER, stride=INT64, wide=INT32)
+Destination = c_struct(
+    "Destination",
+    out=POINTER,
+    row_stride=INT64,
+    column_stride=INT64,
+    table=Indices,
+    table_rows=Indices,
+    offsets=Indices,
+    page_stride=INT64,
+    tables=INT32,
+    reach=INT32,
+    page_size=INT32,
+    page_shift=INT32,
+    maps_pages=INT32,
+)
+DESTINATION_ADDRESSES = ("to.out", "to.table.data", "to.table_rows.data", "to.offsets.data")
+"""Its pointers, in a struct that calls it `to`."""
+
+MappingFields = tuple[Tensor | None, int, Tensor | None, Tensor | None]
+"""page_table, page_size, table_rows and offsets."""
+_INT32_MAX = 2**31 - 1
+
+
+def describe_indices(values: Tensor | None) -> Struct:
+    """An `Indices`, but for its address."""
+    if values is None:
+        return Indices()
+    size = values.element_size()
+    return Indices(stride=values.stride(0) * size, wide=size == 8)
+
+
+def describe_destination(out: Tensor, mapping: MappingFields, maps: bool = True) -> Struct:
+    """A `Destination`, but for its addresses. Unless it `maps`, the table only bounds windows."""
+    table, page_size, table_rows, offsets = mapping
+    to = Destination(
+        row_stride=out.stride(0),
+        column_stride=out.stride(1),
+        table=describe_indices(table),
+        table_rows=describe_indices(table_rows),
+        offsets=describe_indices(offsets),
+    )
+    if table is not None:
+        to.tables, pages = table.shape
+        to.maps_pages = maps
+        to.page_stride = table.stride(1) * table.element_size()
+        to.reach, to.page_size = min(pages * page_size, _INT32_MAX), page_size
+        to.page_shift = page_size.bit_length() - 1 if page_size.bit_count() == 1 else -1
+    return to

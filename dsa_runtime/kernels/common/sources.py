@@ -1,0 +1,12 @@
+"""Where the CUDA sources lie. An `#include` names a file beside it, or one under kernels/."""
+
+from pathlib import Path
+
+from dsa_runtime.jit.loader import KernelSource
+from dsa_runtime.jit.structs import Struct
+
+SOURCES = Path(__file__).parents[1]
+
+
+def kernel_source(path: str, name: str, arguments: type[Struct]) -> KernelSource:
+    return KernelSource(SOURCES / path, name, arguments, SOURCES)

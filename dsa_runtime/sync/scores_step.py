@@ -1,0 +1,96 @@
+"""The step that selects from scores which the caller has computed."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.arguments import as_tensor, check_integer, count_rows
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
+from dsa_runtime.sync.step import DivisibleStep, RowShare, WholeRows
+from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.host_checks import check_host_values
+from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection, check_mapping, check_selection
+from dsa_runtime.topk.run import run_selection
+
+
+class ScoresStep(DivisibleStep):
+    """`request.scores` holds every row; or, if `rows` is given, just this rank's, or None."""
+
+    def __init__(
+        self, request: Selection, rows: int | None, phase: str | None, backend: str | Backend | None
+    ) -> None:
+        self._request, self._rows, self.phase, self.backend = request, rows, phase, backend
+
+    def result_shape(self, out: Tensor | None) -> tuple[int, int]:
+        request = self._request
+        if self._rows is not None:
+            rows = check_integer("rows", self._rows, 0, MAX_ROWS)
+        elif (found := count_rows((request.scores, 2), (request.lengths, 1), (out, 2))) is not None:
+            rows = found
+        elif request.scores is None:
+            raise ArgumentError("with scores=None, pass rows so that the result's shape is known")
+        else:
+            got = list(as_tensor("scores", request.scores).shape)
+            raise ArgumentError(f"scores must be a tensor of shape [rows, cols], got {got}")
+        return rows, check_integer("k", request.k, 1, MAX_K)
+
+    def check_mapping(self, rows: int, device: torch.device) -> IndexMap:
+        mapping = self._request.mapping
+        return mapping if mapping is UNMAPPED else check_mapping(mapping, rows, device)
+
+    def fill(self, share: RowShare, out: Tensor) -> None:
+        request, count = self._request, out.shape[0]
+        if request.scores is None and not count:
+            self.check_mapping(share.rows, out.device)
+            return
+        if count < share.rows:
+            request = self._own_rows(share, out.device)
+        try:
+            run_selection(share.backend, request if share.mapped else request.unmapped(), out)
+        except ArgumentError:  # where scores does not fit `out`, the fault is not `out`'s
+            _check_placement(request.scores, out.device, (count,))
+            raise
+
+    def check_rows(self, device: torch.device) -> WholeRows:
+        self._request = request = check_selection(self._request)
+        scores, lengths, k, row_starts, tie_break, first, last, _, _ = request
+        if lengths is None:
+            raise ArgumentError("lengths is needed: a slice does not tell where the whole row ends")
+        _check_placement(scores, device, (len(scores),))
+        return WholeRows(lengths, row_starts, k, tie_break, first, last, scores.shape[1])
+
+    def best_between(
+        self, backend: Backend, begin: Tensor, end: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        scores, tie_break = self._request.scores, self._request.tie_break
+        found = run_selection(backend, Selection(scores, end - begin, count, begin, tie_break))
+        columns = (found + begin[:, None]).masked_fill_(found < 0, -1)
+        return columns, scores.detach().gather(1, columns.clamp(min=0))
+
+    def _own_rows(self, share: RowShare, device: torch.device) -> Selection:
+        """The request for this rank's rows. Errors give the whole batch's row numbers."""
+        scores = _check_placement(self._request.scores, device, (share.rows, share.size))
+        if len(scores) == share.rows:
+            whole, scores = scores, scores[share.own]
+        else:  # only the shape of the other rows is looked at
+            row = scores[:1] if share.size else scores.new_empty((1, scores.shape[1]))
+            whole = row.expand(share.rows, -1)
+        request = check_selection(self._request._replace(scores=whole))
+        if scores.is_cpu:
+            check_host_values(request)
+        return request.take(share.own)._replace(scores=scores)
+
+
+def _check_placement(given: Tensor | None, device: torch.device, counts: tuple[int, ...]) -> Tensor:
+    if given is None:
+        raise ArgumentError("this rank computes rows, so scores must be a tensor, got NoneType")
+    scores = as_tensor("scores", given)
+    if scores.device != device:
+        raise ArgumentError(
+            f"scores is on {scores.device}, but the runtime is on {device}; "
+            "move it, or set the config's device"
+        )
+    if scores.dim() != 2 or scores.shape[0] not in counts:
+        shapes = " or ".join(f"[{count}, cols]" for count in dict.fromkeys(counts))
+        raise ArgumentError(f"scores must have shape {shapes}, got {list(scores.shape)}")
+    return scores

@@ -1,0 +1,78 @@
+"""`Step`: a piece of work that fills the rows of a selection, as `TopKRuntime.run` takes it.
+
+A step knows nothing of ranks. The runtime's sync mode says which part this rank computes, moves
+the parts between ranks, and then audits and maps the whole. A step holds its caller's arguments
+unchecked, because its errors must be raised where the group can survive them.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.request import IndexMap
+
+
+class RowShare(NamedTuple):
+    """The rows that this rank computes."""
+
+    own: slice
+    rows: int
+    """In the whole batch."""
+    backend: Backend
+    mapped: bool
+    """Write mapped indices. Otherwise write positions, which the runtime will map."""
+
+    @property
+    def size(self) -> int:
+        return len(range(self.rows)[self.own])
+
+
+class Step(ABC):
+    phase: str | None = None
+    backend: str | Backend | None = None
+    """None: the config's backend for `phase`."""
+
+    @abstractmethod
+    def result_shape(self, out: Tensor | None) -> tuple[int, int]:
+        """`(rows, k)`, from as few arguments as can tell it. With it, a rank can always join."""
+
+    @abstractmethod
+    def check_mapping(self, rows: int, device: torch.device) -> IndexMap:
+        """How this rank's positions become its indices. It needs no other argument."""
+
+    @abstractmethod
+    def fill(self, share: RowShare, out: Tensor) -> None:
+        """Check the arguments, and write the rows of `share`, which may be none, to `out`."""
+
+
+class WholeRows(NamedTuple):
+    """The selection over whole rows, of which a rank holds only some keys. All of it is checked."""
+
+    lengths: Tensor
+    row_starts: Tensor | None
+    k: int
+    tie_break: str | None
+    keep_first: int
+    keep_last: int
+    held_keys: int
+    """How many keys of each row this rank has room for."""
+
+
+class DivisibleStep(Step):
+    """A step that can also be asked for a range of each row's keys."""
+
+    @abstractmethod
+    def check_rows(self, device: torch.device) -> WholeRows:
+        """Check the arguments. It comes before `best_between`."""
+
+    @abstractmethod
+    def best_between(
+        self, backend: Backend, begin: Tensor, end: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """The best `count` of the keys that this rank holds from `begin[r]` up to `end[r]`.
+
+        Returns `[rows, count]` places among the held keys, padded with -1, and their scores.
+        """
