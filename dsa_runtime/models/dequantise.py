@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dsa_runtime.errors import ConfigError
 
-Block = tuple[int, int]
+_ScaleBlock = tuple[int, int]
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 _SCALES = ("weight_scale_inv", "weight_scale", "scale")
@@ -64,7 +64,7 @@ def dequantise(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict
     return plain
 
 
-def _multiply(values: Tensor, name: str, scales: Tensor, declared: list[Block]) -> Tensor:
+def _multiply(values: Tensor, name: str, scales: Tensor, declared: list[_ScaleBlock]) -> Tensor:
     rows, columns = values.shape
     block = _block(values, name, scales, declared)
     if scales.dtype == torch.uint8 and block == _MXFP8_BLOCK:
@@ -78,7 +78,7 @@ def _multiply(values: Tensor, name: str, scales: Tensor, declared: list[Block]) 
     return values.float() * grid.repeat_interleave(min(block[1], columns), 1)[:, :columns]
 
 
-def _block(values: Tensor, name: str, scales: Tensor, declared: list[Block]) -> Block:
+def _block(values: Tensor, name: str, scales: Tensor, declared: list[_ScaleBlock]) -> _ScaleBlock:
     """The block that gives `scales` its shape. The config's comes first, since several may."""
     rows, columns = values.shape
     shape = [*scales.shape, 1, 1][: max(scales.dim(), 2)]
@@ -102,11 +102,11 @@ def _block(values: Tensor, name: str, scales: Tensor, declared: list[Block]) -> 
     )
 
 
-def _grid(values: Tensor, block: Block) -> list[int]:
+def _grid(values: Tensor, block: _ScaleBlock) -> list[int]:
     return [-(-size // step) for size, step in zip(values.shape, block, strict=True)]
 
 
-def _declared_blocks(config: Mapping[str, Any]) -> list[Block]:
+def _declared_blocks(config: Mapping[str, Any]) -> list[_ScaleBlock]:
     settings = config.get("quantization_config") or {}
     if not isinstance(settings, Mapping):
         raise ConfigError(f"quantization_config must be an object, got {settings!r}")
@@ -115,7 +115,7 @@ def _declared_blocks(config: Mapping[str, Any]) -> list[Block]:
     return list(dict.fromkeys(_nested_blocks(settings)))
 
 
-def _nested_blocks(settings: Mapping[str, Any], of_weights: bool = False) -> list[Block]:
+def _nested_blocks(settings: Mapping[str, Any], of_weights: bool = False) -> list[_ScaleBlock]:
     """compressed-tensors and Quark describe weights and activations apart, for groups of layers."""
     blocks = []
     for key, value in settings.items():
@@ -128,7 +128,7 @@ def _nested_blocks(settings: Mapping[str, Any], of_weights: bool = False) -> lis
     return blocks
 
 
-def _as_block(key: str, value: object) -> Block:
+def _as_block(key: str, value: object) -> _ScaleBlock:
     sizes = value
     if isinstance(value, str):  # such as "64x64"
         sizes = [int(size) if size.isdecimal() else 0 for size in value.split("x")]

@@ -16,7 +16,11 @@ from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.reuse import LayerReuse
 
 _INTERLEAVED_ROPE = {"deepseek_v32": False, "glm_moe_dsa": True}
-_PREFIXES = ("index_", "indexer_", "compressed_indexer_", "dsa_", "candidate_")
+# How the names of indexer settings begin, in all the model families that have an indexer.
+_PREFIXES = (
+    *("index_", "indexer_", "compressed_indexer_", "dsa_", "candidate_"),
+    *("compress_", "kv_source_", "sparse_attention_"),
+)
 _EPSILONS = ("index_k_norm_eps", "indexer_norm_eps")
 _FOLLOWED = {
     *("index_n_heads", "index_head_dim", "index_topk", "indexer_rope_interleave", *_EPSILONS),

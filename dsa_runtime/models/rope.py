@@ -19,6 +19,11 @@ _NUMBERS = (
     "mscale",
     "mscale_all_dim",
 )
+_KNOWN = {
+    *_NUMBERS,
+    *("type", "rope_type", "rope_theta", "partial_rotary_factor", "truncate"),
+    "max_position_embeddings",  # a limit, which changes no angle
+}
 
 
 class Rope(nn.Module):
@@ -60,10 +65,15 @@ def _frequencies(config: Mapping[str, Any], size: int) -> tuple[Tensor, float]:
     pairs = torch.arange(size // 2, dtype=torch.float32, device="cpu")
     plain = 1 / base ** (2 * pairs / size)
     kind = rope.get("rope_type", rope.get("type", None if "factor" in rope else "default"))
+    if kind not in ("default", "yarn"):
+        raise ConfigError(f"the model's rope_type must be 'default' or 'yarn', got {kind!r}")
+    if unknown := [key for key in rope if key not in _KNOWN]:
+        raise ConfigError(
+            f"the front end does not follow the RoPE parameter {unknown[0]} "
+            f"({rope[unknown[0]]!r}); remove it only if the model's indexer does not depend on it"
+        )
     if kind == "default":
         return plain, 1.0
-    if kind != "yarn":
-        raise ConfigError(f"the model's rope_type must be 'default' or 'yarn', got {kind!r}")
     for key in ("factor", "original_max_position_embeddings"):
         if not rope.get(key):
             raise ConfigError(f"the model's YaRN needs a positive {key}, got {rope.get(key)!r}")
@@ -88,6 +98,8 @@ def _parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise ConfigError(f"the model's RoPE parameters must be an object, got {given!r}")
     rope = {key: value for key, value in given.items() if value is not None}
+    if (trained := config.get("original_max_position_embeddings")) is not None:
+        rope["original_max_position_embeddings"] = trained  # it wins in transformers too
     for key in (key for key in _NUMBERS if key in rope):
         if (number := as_float(rope[key])) is None or not 0 <= number < math.inf:
             raise ConfigError(

@@ -35,6 +35,12 @@ def grouped(**weights):
     return {"config_groups": {"0": {"weights": weights, "input_activations": activations}}}
 
 
+def as_e8m0(scales):
+    if not hasattr(torch, "float8_e8m0fnu"):
+        pytest.skip("needs torch 2.7")
+    return scales.to(torch.float8_e8m0fnu)
+
+
 def as_bytes(scales):
     return scales.log2().add(127).byte()
 
@@ -52,7 +58,7 @@ def as_bytes(scales):
         ("weight_scale", (1, WHOLE), torch.flatten, {"quant_method": "quark"}),
         ("weight_scale", (64, 96), torch.clone, {"all": {"weight": {"block_size": [64, 96]}}}),
         ("weight_scale", (WHOLE, WHOLE), torch.flatten, {"weight_block_size": [128, 128]}),
-        ("scale", (32, 32), lambda s: s.to(torch.float8_e8m0fnu), {"weight_block_size": [32, 32]}),
+        ("scale", (32, 32), as_e8m0, {"weight_block_size": [32, 32]}),
         ("weight_scale", (1, 32), as_bytes, {"quant_algo": "MXFP8"}),
         ("weight_scale_inv", (1, 32), as_bytes, {"weight_block_size": [1, 32]}),
     ],
@@ -150,11 +156,21 @@ def test_without_an_index_a_stray_file_never_wins(tmp_path):
         ("candidate_topk_blocks", 2048),
         ("index_k_norm_eps", "small"),
         ("partial_rotary_factor", 0.5),
+        ("compress_ratios", [4]),
+        ("sparse_attention_config", {"sparse_init_block": 1}),
     ],
 )
 def test_a_setting_that_would_be_ignored_is_refused_by_name(key, value):
     with pytest.raises(DSAError, match=key):
         IndexerFrontEnd(CONFIG | {key: value})
+
+
+@pytest.mark.parametrize(
+    "rope", [{"indexed_attention": YARN}, {"llama_4_scaling_beta": 0.1}, {"attn_factor": 2, **YARN}]
+)
+def test_a_rope_parameter_that_would_be_ignored_is_refused_by_name(rope):
+    with pytest.raises(DSAError, match=f"RoPE parameter {next(iter(rope))}"):
+        IndexerFrontEnd(CONFIG | {"rope_parameters": rope})
 
 
 def test_settings_that_are_followed_or_change_nothing_are_accepted():

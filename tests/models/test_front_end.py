@@ -48,6 +48,11 @@ def write_checkpoint(folder, config, weights):
             {"rope_scaling": {**YARN, "mscale": 1, "mscale_all_dim": 1}},
         ),
         ("deepseek_v32", "DeepseekV32", {"rope_scaling": {**YARN, "beta_fast": 16}}),
+        (
+            "deepseek_v32",
+            "DeepseekV32",
+            {"rope_scaling": YARN, "original_max_position_embeddings": 512},
+        ),
         ("glm_moe_dsa", "GlmMoeDsa", {"rope_parameters": {"rope_theta": 1e6}}),
     ],
 )
