@@ -23,6 +23,8 @@ SIZES = {
 CONFIG = {"model_type": "deepseek_v32", "rope_theta": 10_000, **SIZES}
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
 PREFIX = "model.layers.3.self_attn.indexer."
+# E8M0 came with torch 2.7.
+SCALE_DTYPES = [getattr(torch, n) for n in ("float32", "float8_e8m0fnu") if hasattr(torch, n)]
 FP8_KEYS = {"wk.weight": torch.zeros(128, 160).to(FP8)}
 
 
@@ -89,7 +91,7 @@ class SeenByTopk(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.float8_e8m0fnu])
+@pytest.mark.parametrize("scale_dtype", SCALE_DTYPES)
 def test_fp8_weights_load_from_the_one_shard_that_holds_them(tmp_path, scale_dtype):
     weights, scales = random_weights(), torch.tensor([[0.5, 4.0]]).to(scale_dtype)
     stored = (weights["wk.weight"] * 10).to(FP8)

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -32,7 +33,7 @@ def save_and_die(path, module, function):
 
 
 @pytest.mark.parametrize(
-    ("module", "function"), [(os, "mkdir"), (safetensors.torch, "save_file"), (os, "replace")]
+    ("module", "function"), [(Path, "mkdir"), (safetensors.torch, "save_file"), (os, "replace")]
 )
 @pytest.mark.parametrize("name", ["r", "[a]*" + "n" * 251], ids=["short", "long"])
 def test_the_next_save_removes_what_a_killed_one_left(tmp_path, module, function, name):
