@@ -78,6 +78,8 @@ class LayerReuse:
     def _from_pattern(cls, key: str, config: Mapping[str, Any], layers: int | None) -> "LayerReuse":
         pattern = config[key]
         if isinstance(pattern, list | tuple | np.ndarray):
+            if wrong := [kind for kind in pattern if str(kind) not in (*_LETTERS, "F", "S")]:
+                raise ConfigError(f"{key} must list only 'full' and 'shared', got {wrong[0]!r}")
             pattern = "".join(_LETTERS.get(str(kind), str(kind)) for kind in pattern)
         try:
             by_hand = cls(pattern=pattern)
