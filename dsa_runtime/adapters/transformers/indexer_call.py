@@ -19,7 +19,7 @@ class IndexerCall:
 
     def __init__(self, indexer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._indexer, self._args, self._kwargs = indexer, args, kwargs
-        named = {**dict(zip(_PARAMETERS, args, strict=False)), **kwargs}
+        named = _by_name(_PARAMETERS, args, kwargs)
         self.layer: int = indexer.layer_idx
         self.hidden: Tensor = named["hidden_states"]
         self.cosines: Tensor = named["position_embeddings"][0]
@@ -60,10 +60,15 @@ class _OurTopk(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.topk, Tensor.topk):
-            call = {**dict(zip(("input", "k", "dim", "largest"), args, strict=False)), **kwargs}
+            call = _by_name(("input", "k", "dim", "largest"), args, kwargs)
             scores = call["input"]
             if scores.dim() == 3 and call.get("dim", -1) in (-1, 2) and call.get("largest", True):
                 self.calls += 1
                 columns = self._choose(scores, call["k"])
                 return torch.return_types.topk((scores.gather(2, columns), columns))
         return func(*args, **kwargs)
+
+
+def _by_name(names: tuple[str, ...], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Without `zip`, whose `strict` torch 2.6 cannot compile."""
+    return {**{name: args[at] for at, name in enumerate(names[: len(args)])}, **kwargs}
