@@ -93,6 +93,14 @@ def gloo_options_beside_default_group(timeout: timedelta) -> Any:
     return options
 
 
+def is_forward_mode_off() -> bool:
+    """True in inference mode and in an `autograd.Function`'s forward, but not under `no_grad`.
+
+    Nothing public tells reentrant checkpointing from a pass that wants no gradients.
+    """
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def _backend_of(process_group: Any, device: torch.device) -> Any:
     backend = process_group._get_backend(device)
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG wraps it
