@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -105,9 +106,40 @@ def test_backward_never_guesses(reentrant):
             gradients(model, ours, [(ids, recordings)])
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_pass_without_gradients_is_never_mistaken_for_the_one_that_is_repeated(reentrant):
+    """As in RL, where the old log-probabilities come from the same tokens and weights."""
+    model, ids = dense().train(), prompts()[0][None]
+    with attach(model) as ours:
+        recordings = recorded(ours, lambda: model(ids))
+        scramble_indexers(model, 1)
+        expected = gradients(model, ours, [(ids, recordings)])
+        with torch.no_grad():
+            model(ids, use_cache=False)
+        checkpoint_layers(model, reentrant)
+        with offloading():
+            torch.testing.assert_close(gradients(model, ours, [(ids, recordings)]), expected)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_backward_after_detach_is_refused_if_it_would_select_afresh(reentrant):
+    model, ids = dense().train(), prompts()[0][None]
+    if reentrant is not None:
+        checkpoint_layers(model, reentrant)
+    with attach(model) as ours, ours.replay(recorded(ours, lambda: model(ids, use_cache=False))):
+        loss = model(ids, labels=ids, use_cache=False).loss
+    pickle.loads(pickle.dumps(indexers(model)))
+    refused = pytest.raises(RecordingError, match="call backward before detach")
+    with contextlib.nullcontext() if reentrant is None else refused:
+        loss.backward()
+    model(ids, labels=ids, use_cache=False).loss.backward()
+    assert not any(m._forward_pre_hooks or m._forward_hooks for m in indexers(model))
+
+
 @pytest.mark.parametrize("train", [False, True])
 def test_a_recording_is_freed_once_nothing_can_replay_it(train):
     model, ids = dense(1), prompts()[0][None]
+    checkpoint_layers(model, reentrant=False)
     with attach(model) as ours:
         (recording,) = recorded(ours, lambda: model(ids))
         alive = weakref.ref(recording := Recording(recording.indices))
@@ -139,6 +171,7 @@ def test_ambient_state_changes_no_selection(state, dtype, device):
     assert not recordings[0].indices.is_inference()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot compile the stock model")
 def test_a_compiled_model_generates_records_and_replays_the_eager_bytes(device):
     model, options = dense(1).to(device), {"cache_implementation": "static"}
     options["disable_compile"] = True  # on a GPU, `generate` would compile it a second time

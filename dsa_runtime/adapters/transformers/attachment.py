@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from dsa_runtime.adapters.transformers.batch_recorder import BatchRecorder
 from dsa_runtime.adapters.transformers.indexer_call import IndexerCall
+from dsa_runtime.adapters.transformers.late_backward import LateBackwardGuard
 from dsa_runtime.adapters.transformers.selector import Select, Selector
 from dsa_runtime.arguments import INDEX_DTYPES
 from dsa_runtime.errors import ArgumentError, ConfigError
@@ -63,11 +64,12 @@ class Attachment:
         self._selector = Selector(select, self._k, min(layers), collective=group is not None)
         self._watched_caches: list[Any] = []
         self._attached = True
+        self._cleanup.callback(_guard_backward, self._selector, indexers)
         for indexer in indexers:
             self._cleanup.callback(_restore, indexer, vars(indexer).get("forward"))
             indexer.forward = functools.partial(_forward, self, indexer, indexer.forward)
         for module in model.modules():
-            if hasattr(module, "embed_tokens") and indexers[0] in module.modules():
+            if hasattr(module, "embed_tokens") and not set(indexers).isdisjoint(module.modules()):
                 before = module.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
                 after = module.register_forward_hook(self._forget_tokens, always_call=True)
                 self._cleanup.enter_context(before)
@@ -189,9 +191,7 @@ def _forward(
     call, selector = IndexerCall(indexer, args, kwargs), attachment._selector
     if selector.recording and call.cache is not None:
         attachment._watch(call.cache)
-    # Reentrant checkpointing turns gradients off, but no checkpointed layer writes to a cache.
-    may_repeat = torch.is_grad_enabled() or call.cache is None
-    return call.run(forward, functools.partial(selector.columns, call, may_repeat))
+    return call.run(forward, functools.partial(selector.columns, call))
 
 
 def _reorder(attachment: Attachment, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -229,6 +229,11 @@ def _find_indexers(model: nn.Module) -> list[Any]:
         if getattr(forward, "func", None) is _forward and forward.args[0]._attached:
             raise ArgumentError("the model is already attached; detach it first")
     return indexers
+
+
+def _guard_backward(selector: Selector, indexers: list[Any]) -> None:
+    if selector.calls.awaits_backward:
+        LateBackwardGuard(indexers)
 
 
 def _restore(indexer: nn.Module, own_forward: Any) -> None:

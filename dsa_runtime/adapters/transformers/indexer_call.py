@@ -28,6 +28,7 @@ class IndexerCall:
         self.mask = mask if isinstance(mask, Tensor) and mask.dim() == 3 else None
         caches = [each for each in (*args, *kwargs.values()) if hasattr(each, "reorder_cache")]
         self.cache = caches[0] if caches else None
+        self.is_generating = self.cache is not None and not torch.is_grad_enabled()
 
     def run(self, forward: Callable[..., Any], choose: Callable[[Tensor, int], Tensor]) -> Any:
         """Call `forward`, with `choose(scores, k)` giving the columns in place of its `topk`."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dsa_comm.torch_private import is_forward_mode_off
 from dsa_runtime.training.recording import Recording, RecordingError
 
 Replayed = Sequence[Recording] | None
@@ -21,10 +22,32 @@ Replayed = Sequence[Recording] | None
 # Reentrant checkpointing runs its forward pass without a graph, so nothing tells when those calls
 # can be forgotten. Each layer keeps this many. More would only allow more passes before a backward.
 _CALLS_WITHOUT_GRAPH = 256
+_AUTOGRAD = ModuleTracker()
 
 
-class _Call:
-    """What one layer saw in one forward pass. It does not keep its recordings alive for ever."""
+def in_backward() -> bool:
+    return bool(_AUTOGRAD.is_bw)
+
+
+def may_be_checkpointed() -> bool:
+    """Whether backward may run the calling code again.
+
+    Reentrant checkpointing runs it inside an `autograd.Function`, and the other kind under
+    saved-tensor hooks.
+    """
+    if torch.is_inference_mode_enabled():
+        return False
+    if is_forward_mode_off():
+        return True
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are on"):
+            return False
+    except RuntimeError:  # the public way to ask: hooks that are on cannot be disabled
+        return True
+
+
+class _ForwardCall:
+    """What one layer saw in one forward pass. It holds its recordings only until backward."""
 
     def __init__(self, scores: Tensor, cosines: Tensor, replayed: Replayed) -> None:
         self.shape, self.digest, self.cosines = scores.shape, _digest(scores), weakref.ref(cosines)
@@ -48,26 +71,31 @@ class _Call:
 
 
 class ForwardCalls:
+    """The calls of one attached model that backward may repeat."""
+
     def __init__(self) -> None:
-        self._calls: defaultdict[int, weakref.WeakSet[_Call]] = defaultdict(weakref.WeakSet)
-        self._without_graph: defaultdict[int, deque[_Call]] = defaultdict(
+        self._calls: defaultdict[int, weakref.WeakSet[_ForwardCall]] = defaultdict(weakref.WeakSet)
+        self._without_graph: defaultdict[int, deque[_ForwardCall]] = defaultdict(
             lambda: deque(maxlen=_CALLS_WITHOUT_GRAPH)
         )
         self._kept_for_pass = WeakIdKeyDictionary()
-        self._autograd, self._has_replayed = ModuleTracker(), False
+        self.has_replayed = False
+        """Whether any forward call has replayed, noted or not."""
 
     @property
-    def in_backward(self) -> bool:
-        return bool(self._autograd.is_bw)
+    def awaits_backward(self) -> bool:
+        """Whether a call that replayed may still be repeated."""
+        calls = (call for noted in self._calls.values() for call in noted)
+        return any(call.replayed is not None and not call.finished for call in calls)
 
     def note(
         self, layer: int, scores: Tensor, cosines: Tensor, hidden: Tensor, replayed: Replayed
     ) -> None:
         """`cosines` is RoPE's tensor, which the layers of one pass share; `hidden` is the input."""
-        call = _Call(scores, cosines, replayed)
+        call = _ForwardCall(scores, cosines, replayed)
         self._calls[layer].add(call)
         if replayed is not None:
-            self._has_replayed, self._kept_for_pass[cosines] = True, replayed
+            self._kept_for_pass[cosines] = replayed
         if hidden.grad_fn is None:
             self._without_graph[layer].append(call)
         else:  # through this hook, the call lives as long as the graph
@@ -76,7 +104,7 @@ class ForwardCalls:
 
     def recall(self, layer: int, scores: Tensor, cosines: Tensor, now: Replayed) -> list[Replayed]:
         """What each call that this one may be repeating replayed. `now`: the open block's."""
-        if not self._has_replayed:
+        if not self.has_replayed:
             return [None]
         calls = [call for call in self._calls[layer] if call.shape == scores.shape]
         # Checkpointing hands back the very tensor, unless it detaches or copies its inputs. The
@@ -94,7 +122,7 @@ class ForwardCalls:
         return list(found.values())
 
     @staticmethod
-    def _with_scores(calls: list[_Call], scores: Tensor) -> list[_Call]:
+    def _with_scores(calls: list[_ForwardCall], scores: Tensor) -> list[_ForwardCall]:
         digest = _digest(scores)
         return [call for call in calls if torch.equal(call.digest, digest)]
 

@@ -15,7 +15,13 @@ from torch import Tensor
 from dsa_runtime.adapters.transformers import replaying
 from dsa_runtime.adapters.transformers.batch_recorder import BatchRecorder
 from dsa_runtime.adapters.transformers.indexer_call import IndexerCall
-from dsa_runtime.adapters.transformers.recomputation import ForwardCalls, Replayed, lost_replay
+from dsa_runtime.adapters.transformers.recomputation import (
+    ForwardCalls,
+    Replayed,
+    in_backward,
+    lost_replay,
+    may_be_checkpointed,
+)
 from dsa_runtime.adapters.transformers.token_positions import QueryRows, visible_keys
 
 Select = Callable[[Tensor, int, str], Tensor]
@@ -32,6 +38,7 @@ class _Scored(NamedTuple):
     layer: int
     k: int
     may_repeat: bool
+    """Whether backward may run this call again."""
     scores: Tensor
     mask: Tensor | None
     hidden: Tensor
@@ -44,7 +51,7 @@ class Selector:
 
     def __init__(self, select: Select, k: int, first_layer: int, collective: bool) -> None:
         self._select, self._k, self._first_layer = select, k, first_layer
-        self._collective, self._calls = collective, ForwardCalls()
+        self._collective, self.calls = collective, ForwardCalls()
         self._number = next(_NUMBERS)
         _SELECTORS[self._number] = self
         self.recorder: BatchRecorder | None = None
@@ -54,12 +61,15 @@ class Selector:
         self.token_ids: Tensor | None = None
         """`[batch, queries]`, during a forward pass that is recorded or replayed."""
 
-    def columns(self, call: IndexerCall, may_repeat: bool, scores: Tensor, k: int) -> Tensor:
-        """`[batch, queries, k]` columns. `may_repeat`: backward may run this call again."""
+    def columns(self, call: IndexerCall, scores: Tensor, k: int) -> Tensor:
+        """`[batch, queries, k]` columns, in place of the `topk` of `scores`."""
+        compiling = torch.compiler.is_compiling()
+        # A graph is not told if it is checkpointed, but a step of generation never is.
+        may_repeat = not call.is_generating if compiling else may_be_checkpointed()
         scored = _Scored(
             call.layer, k, may_repeat, scores, call.mask, call.hidden, call.cosines, self.token_ids
         )
-        if not torch.compiler.is_compiling():
+        if not compiling:
             return self._columns(scored)
         on_host = may_repeat or self._collective or self.recording or self.replaying
         operator = _columns_on_host if on_host else _columns_on_device
@@ -68,7 +78,7 @@ class Selector:
         return columns
 
     def _columns(self, call: _Scored) -> Tensor:
-        if self._calls.in_backward:
+        if in_backward():
             return self._repeat(call)
         columns, replayed = self._own_columns(call), self.replayed
         if replayed is not None or self.recorder is not None:
@@ -76,13 +86,14 @@ class Selector:
             if call.layer == self._first_layer and call.token_ids is not None:
                 ids = call.token_ids.flatten().cpu()
             if replayed is not None:
+                self.calls.has_replayed = True
                 if ids is not None:
                     replaying.check_tokens(replayed, rows, ids)
                 columns = replaying.replay(replayed, call.layer, rows, columns)
             if self.recorder is not None:
                 self.recorder.write(call.layer, rows, columns, call.hidden.flatten(0, 1), ids)
         if call.may_repeat and not torch.is_inference_mode_enabled():
-            self._calls.note(call.layer, call.scores, call.cosines, call.hidden, replayed)
+            self.calls.note(call.layer, call.scores, call.cosines, call.hidden, replayed)
         return torch.unflatten(columns, 0, call.scores.shape[:2])
 
     def _repeat(self, call: _Scored) -> Tensor:
@@ -92,7 +103,7 @@ class Selector:
             own
             if replayed is None
             else replaying.replay(replayed, call.layer, QueryRows(call.scores, call.mask), own)
-            for replayed in self._calls.recall(call.layer, call.scores, call.cosines, self.replayed)
+            for replayed in self.calls.recall(call.layer, call.scores, call.cosines, self.replayed)
         )
         if not all(torch.equal(first, other) for other in others):
             raise lost_replay(call.layer)
