@@ -3,7 +3,7 @@
 import contextlib
 import http.client
 import json
-import threading
+import os
 import uuid
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,18 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dsa_comm import SetupError
+from dsa_comm.numbers import as_int, positive_seconds
+from dsa_runtime.arguments import as_tensor, check_integer
 from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
 from dsa_runtime.protocol.messages import JSON_LENGTH_HEADER, OUTPUT
 from dsa_runtime.protocol.refusal import ServiceError
 from dsa_runtime.protocol.tensors import DATATYPES, from_binary, to_array, to_bytes, to_tensor
 from dsa_runtime.settings.config import api_key_from_environment
+from dsa_runtime.settings.limits import MAX_COLUMNS
 
 # A smaller body is joined and sent in one write.
 _JOIN_BYTES = 1 << 18
+# After one of these statuses a step has certainly not run. After any other, it may have.
+_NOTHING_DONE = (400, 401, 404, 413)
 
 
 class Client:
-    """Speaks to `dsa_runtime.serve`. Threads may share one; each call takes its own connection.
+    """Speaks to `dsa_runtime.serve`. Threads and forked processes may share one.
 
     Args:
         url: where the server said it is ready.
@@ -36,6 +42,8 @@ class Client:
     def __init__(
         self, url: str = "http://127.0.0.1:8000", api_key: str | None = None, timeout: float = 120.0
     ) -> None:
+        if not isinstance(url, str):
+            raise ConfigError(f"url must be a string, got {url!r}")
         try:
             parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
             self._port = parts.port
@@ -46,13 +54,15 @@ class Client:
         self.url = url
         self._host, self._prefix = parts.hostname, parts.path.rstrip("/")
         self._secure = parts.scheme == "https"
-        self._timeout = timeout
+        try:
+            self._timeout = None if timeout is None else positive_seconds("timeout", timeout)
+        except SetupError as error:
+            raise ConfigError(str(error)) from None
         key = api_key_from_environment() if api_key is None else api_key.strip()
         if key and not (key.isascii() and key.isprintable()):
             raise ConfigError("the API key must be printable ASCII, to fit in an HTTP header")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._idle: list[http.client.HTTPConnection] = []
-        self._lock = threading.Lock()
+        self._idle = _IdleConnections()
 
     def __enter__(self) -> "Client":
         return self
@@ -62,9 +72,8 @@ class Client:
 
     def close(self) -> None:
         """Close the connections that are kept open. A later call opens new ones."""
-        with self._lock:
-            while self._idle:
-                self._idle.pop().close()
+        while connection := self._idle.take():
+            connection.close()
 
     def ready(self) -> bool:
         """Whether the server is up and every group is warm and answering."""
@@ -116,7 +125,13 @@ class Client:
         return self._infer("topk", inputs, parameters)
 
     def sequence(
-        self, k: int = 2048, *, sequence_id: int | str | None = None, group: int | None = None
+        self,
+        k: int = 2048,
+        *,
+        sequence_id: int | str | None = None,
+        group: int | None = None,
+        keep_first: int = 0,
+        keep_last: int = 0,
     ) -> "IndexerSequence":
         """A sequence of the `indexer` model. Use it in `with`, which frees its keys at the end.
 
@@ -124,12 +139,19 @@ class Client:
             k: positions to select for each token.
             sequence_id: its name on the server. None: a random one.
             group: the data-parallel group to keep it on. None: the least loaded.
+            keep_first, keep_last: as in `select_topk`.
         """
         name = uuid.uuid4().hex if sequence_id is None else sequence_id
-        return IndexerSequence(self, name, k, group)
+        return IndexerSequence(self, name, k, group, keep_first, keep_last)
 
-    def _infer(self, model: str, inputs: dict[str, Any], parameters: dict[str, Any]) -> Tensor:
-        parts = _encode_request(inputs, parameters)
+    def _infer(
+        self,
+        model: str,
+        inputs: dict[str, Any],
+        parameters: dict[str, Any],
+        request_id: str | None = None,
+    ) -> Tensor:
+        parts = _encode_request(inputs, parameters, request_id)
         headers = {JSON_LENGTH_HEADER: str(len(parts[0]))}
         response, body = self._request("POST", f"/v2/models/{model}/infer", parts, headers)
         try:
@@ -137,12 +159,12 @@ class Client:
             document = json.loads(body[:split])
             output, served = document["outputs"][0], document["parameters"]
             data = memoryview(body)[split:]
-            indices = to_tensor(from_binary(OUTPUT, output["datatype"], output["shape"], data))
+            array = from_binary(OUTPUT, output["datatype"], output["shape"], data, lambda _: None)
         except (ValueError, LookupError, TypeError) as error:
             raise ServiceError(f"{self.url} did not answer as dsa-runtime does", 200) from error
         if served.get("ranks_agree") is False:
             raise GroupError(f"the ranks of group {served['group']} hold different indices")
-        return indices
+        return to_tensor(array)
 
     def _request(
         self, method: str, path: str, parts: list[Any], headers: dict[str, str]
@@ -164,18 +186,42 @@ class Client:
                 # A kept connection may have been closed since. Every request is safe to repeat.
                 if not reused or isinstance(error, TimeoutError):
                     raise ServiceError(f"no answer from {self.url}: {error}", None) from error
-        with self._lock:
-            self._idle.append(connection)
+        self._idle.put(connection)
         if response.status != 200:
             raise _refusal(response, body)
         return response, body
 
     def _connection(self) -> tuple[http.client.HTTPConnection, bool]:
-        with self._lock:
-            if self._idle:
-                return self._idle.pop(), True
+        if connection := self._idle.take():
+            return connection, True
         kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
         return kind(self._host, self._port, timeout=self._timeout), False
+
+
+class _IdleConnections:
+    """Connections that are kept open, for the process that opened them and no other.
+
+    It has no lock, which `fork` could copy while another thread holds it.
+    """
+
+    def __init__(self) -> None:
+        self._by_process: dict[int, list[http.client.HTTPConnection]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _IdleConnections, ()
+
+    def put(self, connection: http.client.HTTPConnection) -> None:
+        self._by_process.setdefault(os.getpid(), []).append(connection)
+
+    def take(self) -> http.client.HTTPConnection | None:
+        me = os.getpid()
+        for parent in set(self._by_process) - {me}:
+            for connection in self._by_process.pop(parent, ()):
+                connection.close()  # only this process's copy of it
+        try:
+            return self._by_process[me].pop()
+        except LookupError:
+            return None
 
 
 class IndexerSequence:
@@ -185,16 +231,31 @@ class IndexerSequence:
     does not append them twice, even if only its answer was lost.
     """
 
-    def __init__(self, client: Client, sequence_id: int | str, k: int, group: int | None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        sequence_id: int | str,
+        k: int,
+        group: int | None,
+        keep_first: int = 0,
+        keep_last: int = 0,
+    ) -> None:
         self.sequence_id = sequence_id
         self._client = client
         self._parameters = {"sequence_id": sequence_id, "k": k, "group": group}
+        self._parameters |= {"keep_first": keep_first, "keep_last": keep_last}
         self._lengths: dict[int, int] = {}
+        self._owner: str | None = None
+        """Set while the server may hold keys of ours. It tells them from others of the same id."""
+        self._steps = 0
 
     def __enter__(self) -> "IndexerSequence":
+        self._entered_in = os.getpid()
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
+        if os.getpid() != self._entered_in:  # a forked child leaves the block; its parent has not
+            return
         try:
             self.close()
         except ServiceError:
@@ -203,7 +264,7 @@ class IndexerSequence:
 
     def length(self, layer: int = 0) -> int:
         """How many keys a layer holds."""
-        return self._lengths.get(layer, 0)
+        return self._lengths.get(_layer(layer), 0)
 
     def step(
         self,
@@ -214,67 +275,118 @@ class IndexerSequence:
         *,
         phase: str | None = None,
         verify: bool = False,
+        keep_first: int | None = None,
+        keep_last: int | None = None,
     ) -> Tensor:
         """Append T tokens, and select for each among the keys up to and including its own.
 
         Args:
             keys: `[T, 128]`, after the norm and RoPE.
-            queries: `[T, H, 128]`, after RoPE; H is 16, 32 or 64.
-            weights: `[T, H]`.
+            queries: `[T, H, 128]`, after RoPE; H is 16, 32 or 64. FP8 e4m3 is used as it is.
+            weights: `[T, H]`. With FP8 queries, they include the queries' scales.
             layer: each layer has keys of its own.
             phase, verify: as in `Client.topk`.
+            keep_first, keep_last: for this step only.
 
         Returns:
             int32 `[T, k]` on the CPU: token positions, ascending, then -1.
         """
-        return self._send(
-            keys, {"queries": queries, "weights": weights}, layer, phase=phase, verify=verify
-        )
+        options = {
+            "phase": phase,
+            "verify": verify,
+            "keep_first": keep_first,
+            "keep_last": keep_last,
+        }
+        return self._extend(keys, {"queries": queries, "weights": weights}, layer, _given(options))
 
     def append(self, keys: Tensor, layer: int = 0) -> None:
         """Append `[T, 128]` keys whose own selections are not needed, such as a prompt's."""
-        self._send(keys, {}, layer)
+        self._extend(keys, {}, layer, {})
+
+    def truncate(self, length: int, layer: int | None = None) -> None:
+        """Keep only the first `length` keys, as after rejected draft tokens.
+
+        Args:
+            length: at most what the layer, or the longest layer, holds.
+            layer: the one to cut. None: every layer that is longer.
+        """
+        layers = list(self._lengths) if layer is None else [_layer(layer)]
+        length = check_integer("length", length, 0, max(map(self.length, layers), default=0))
+        if not self._lengths:  # only a first step whose answer was lost can have left keys
+            self.close()
+            return
+        self._send({}, {"truncate": length, "layer": layer})
+        self._lengths |= {each: min(self.length(each), length) for each in layers}
 
     def close(self) -> None:
         """Free the keys on the server. Safe to repeat."""
-        if self._lengths:
+        if self._owner is not None:
             try:
-                self._client._infer("indexer", {}, {**self._parameters, "sequence_end": True})
+                self._send({}, {"sequence_end": True})
             except ServiceError as error:
                 if error.status != 404:  # expired or lost: nothing is left to free
                     raise
-            self._lengths.clear()
+            self._lengths, self._owner = {}, None
 
-    def _send(self, keys: Tensor, others: dict[str, Tensor], layer: int, **options: Any) -> Tensor:
-        keys, position = _on_host("keys", keys), self.length(layer)
-        parameters = {"layer": layer, "position": position, **options}
-        parameters["sequence_start"] = not self._lengths
-        inputs = {"keys": keys, **others}
-        indices = self._client._infer("indexer", inputs, {**self._parameters, **parameters})
+    def _extend(
+        self, keys: Tensor, others: dict[str, Tensor], layer: int, options: dict[str, Any]
+    ) -> Tensor:
+        keys, layer = _on_host("keys", keys), _layer(layer)
+        position = self.length(layer)
+        place = {"layer": layer, "position": position, "sequence_start": not self._lengths}
+        indices = self._send({"keys": keys, **others}, {**place, **options})
         self._lengths[layer] = position + (len(keys) if keys.dim() > 1 else 1)
         return indices
 
+    def _send(self, inputs: dict[str, Tensor], parameters: dict[str, Any]) -> Tensor:
+        """A call that is repeated after an error has the same request id, and so is a retry."""
+        before, self._owner = self._owner, self._owner or uuid.uuid4().hex
+        parameters = {**self._parameters, **parameters, "sequence_owner": self._owner}
+        try:
+            indices = self._client._infer(
+                "indexer", inputs, parameters, f"{self._owner}-{self._steps}"
+            )
+        except ServiceError as error:
+            if error.status in _NOTHING_DONE:
+                self._owner = before
+            raise
+        self._steps += 1
+        return indices
 
-def _encode_request(inputs: dict[str, Any], parameters: dict[str, Any]) -> list[Any]:
+
+def _layer(layer: int) -> int:
+    return check_integer("layer", layer, 0, MAX_COLUMNS)  # the server names its own limit
+
+
+def _given(members: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in members.items() if value is not None}
+
+
+def _encode_request(
+    inputs: dict[str, Any], parameters: dict[str, Any], request_id: str | None
+) -> list[Any]:
     """A binary request's JSON, then each input's bytes. What is None is left out."""
     entries, parts = [], []
-    for name, values in inputs.items():
-        if values is not None:
-            tensor = _on_host(name, values)
-            parts.append(to_bytes(to_array(tensor)))
-            entry = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
-            entries.append({**entry, "parameters": {"binary_data_size": len(parts[-1])}})
-    given = {name: value for name, value in parameters.items() if value is not None}
-    document = {"inputs": entries, "parameters": {**given, "binary_data_output": True}}
+    for name, values in _given(inputs).items():
+        tensor = _on_host(name, values)
+        parts.append(to_bytes(to_array(tensor)))
+        entry = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
+        entries.append({**entry, "parameters": {"binary_data_size": len(parts[-1])}})
+    parameters = {**_given(parameters), "binary_data_output": True}
+    document = _given({"id": request_id, "inputs": entries, "parameters": parameters})
     return [json.dumps(document, default=_plain).encode(), *parts]
 
 
 def _on_host(name: str, values: Any) -> Tensor:
-    try:
-        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-    except (TypeError, ValueError) as error:
-        raise ArgumentError(f"{name} must be a tensor, or numbers that form one: {error}") from None
-    if tensor.dtype == torch.float8_e4m3fn:
+    if not isinstance(values, Tensor | np.ndarray):
+        try:
+            values = np.array(values)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(
+                f"{name} must be a tensor, or numbers that form one: {error}"
+            ) from None
+    tensor = as_tensor(name, values)
+    if tensor.dtype == torch.float8_e4m3fn and name in ("keys", "queries"):
         tensor = tensor.view(torch.uint8)
     if tensor.dtype not in DATATYPES:
         raise ArgumentError(f"{name} has dtype {tensor.dtype}, which the service does not take")
@@ -282,6 +394,8 @@ def _on_host(name: str, values: Any) -> Tensor:
 
 
 def _plain(value: object) -> object:
+    if (whole := as_int(value)) is not None:
+        return whole
     if isinstance(value, np.generic) or (isinstance(value, Tensor) and value.numel() == 1):
         return value.item()
     raise ArgumentError(f"a parameter must be a number, string or boolean, got {value!r}")

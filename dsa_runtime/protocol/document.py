@@ -8,26 +8,34 @@ import numpy as np
 
 from dsa_runtime.protocol.refusal import ServiceError, quoted, too_large
 
+Text = bytes | bytearray
+
 MAX_DEPTH = 16
 MAX_CONTAINERS = 1 << 20
 # Above this size the parser calls back into Python for each number. That halves its speed, but
 # lets other threads run: left alone it would hold the interpreter for seconds.
 _LONG_TEXT = 1 << 20
-# A parsed value: a Python float, its place in a list, and its copy in an array.
-_BYTES_PER_VALUE = 40
+# The most memory that each mark of the text stands for. After a comma comes a value: a Python
+# number, its place in two lists and in two arrays. The others make strings, lists and dicts.
+_BYTES_FOR_EACH = {b",": 72, b'"': 64, b"[": 128, b"{": 256, b":": 160}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _NESTING = np.zeros(256, np.int8)
 _NESTING[list(b"[{")], _NESTING[list(b"]}")] = 1, -1
 
 
-def parsed_bytes(text: bytes) -> int:
-    """About how much memory `parse_document(text)` takes."""
-    return 2 * len(text) + _BYTES_PER_VALUE * text.count(b",")
+def parsed_bytes(text: Text) -> int:
+    """At least the memory that parsing `text` and making arrays of its numbers take."""
+    # The text is decoded, and its strings are copied. A single wide character makes every
+    # character of a string take four bytes, and the narrow string is made first.
+    copies = 2 if text.isascii() and b"\\" not in text else 12
+    return copies * len(text) + sum(
+        size * text.count(mark) for mark, size in _BYTES_FOR_EACH.items()
+    )
 
 
-def parse_document(text: bytes) -> dict[str, Any]:
+def parse_document(text: Text) -> dict[str, Any]:
     """Parse a JSON object in UTF-8, -16 or -32, with or without a byte-order mark."""
-    if not text.strip():
+    if not text or text.isspace():
         raise ServiceError("the body is empty; send a JSON object with 'inputs' and 'parameters'")
     try:
         encoding = json.detect_encoding(text)
@@ -46,7 +54,7 @@ def parse_document(text: bytes) -> dict[str, Any]:
     return document
 
 
-def _check_nesting(text: bytes) -> None:
+def _check_nesting(text: Text) -> None:
     containers = text.count(b"[") + text.count(b"{")
     if containers <= MAX_DEPTH:
         return
@@ -55,7 +63,9 @@ def _check_nesting(text: bytes) -> None:
             f"the JSON has over {MAX_CONTAINERS} arrays, objects and strings; "
             "send flat or binary data"
         )
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = bytes(text.translate(None, _NOT_STRUCTURE))
     outside_strings = b"".join(marks.split(b'"')[::2])
     depth = _NESTING[np.frombuffer(outside_strings, np.uint8)].cumsum().max(initial=0)
     if depth > MAX_DEPTH:

@@ -5,16 +5,19 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from dsa_runtime.protocol.document import parse_document
+from dsa_runtime.protocol.document import Text, parse_document
 from dsa_runtime.protocol.refusal import ServiceError, quoted, unknown
-from dsa_runtime.protocol.tensors import Array, as_number, from_binary, from_json, to_bytes
+from dsa_runtime.protocol.tensors import Array, Reserve, as_number, from_binary, from_json, to_bytes
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 OUTPUT = "indices"
 _MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version")
-# Standard clients may add these to any request. Only the first has an effect.
-_STANDARD_PARAMETERS = ("binary_data_output", "priority", "timeout", "content_type")
-_MAX_ID_LENGTH = 1024
+# Triton's and MLServer's clients may add these to any request, and MLServer's the last two to any
+# tensor. They are not passed on to the model.
+_STANDARD_PARAMETERS = ("binary_data_output", "priority", "timeout", "content_type", "headers")
+# MLServer's codecs for NumPy and pandas write NaN, and nothing else, as null.
+_NULL_IS_NAN = ("np", "pd")
+_MAX_CHARACTERS = 1024
 _VALUES_AT_ONCE = 1 << 16
 
 
@@ -88,7 +91,9 @@ class InferRequest:
         return _boolean(name, self.parameters.get(name))
 
 
-def decode_request(signature: Signature, text: bytes, binary: memoryview) -> InferRequest:
+def decode_request(
+    signature: Signature, text: Text, binary: memoryview, reserve: Reserve
+) -> InferRequest:
     """Read a body's JSON part and the binary data that follows it."""
     document = parse_document(text)
     for member in document:
@@ -98,18 +103,26 @@ def decode_request(signature: Signature, text: bytes, binary: memoryview) -> Inf
         if member not in _MEMBERS:
             raise unknown("request member", member, _MEMBERS)
     identifier = document.get("id")
-    if type(identifier) not in (str, int, type(None)) or len(str(identifier)) > _MAX_ID_LENGTH:
+    if type(identifier) not in (str, int, type(None)) or len(str(identifier)) > _MAX_CHARACTERS:
         raise ServiceError(
-            f"id must be a string of at most {_MAX_ID_LENGTH} characters, got {quoted(identifier)}"
+            f"id must be a string of at most {_MAX_CHARACTERS} characters, got {quoted(identifier)}"
         )
-    inputs = _read_inputs(_entries(document, "inputs"), signature.inputs, binary)
+    inputs = _read_inputs(document, signature.inputs, binary, reserve)
     for name in signature.required:
         if name not in inputs:
             raise ServiceError(f"model {signature.name!r} needs the input {name!r}")
-    parameters = _parameters(document)
-    for name in parameters:
-        if name not in signature.parameters and name not in _STANDARD_PARAMETERS:
+    parameters = {}
+    for name, value in _parameters(document).items():
+        if name in _STANDARD_PARAMETERS or name.startswith("triton_"):  # Triton reserves these
+            continue
+        if name not in signature.parameters:
             raise unknown("parameter", name, signature.parameters)
+        if isinstance(value, list | dict) or len(str(value)) > _MAX_CHARACTERS:
+            raise ServiceError(
+                f"{name} must be a number, a boolean or a short string, got {quoted(value)}"
+            )
+        if value is not None:
+            parameters[name] = value
     return InferRequest(inputs, parameters, identifier, _wants_binary(document))
 
 
@@ -137,10 +150,10 @@ def encode_response(
 
 
 def _read_inputs(
-    entries: list[dict[str, Any]], known: Collection[str], binary: memoryview
+    document: dict[str, Any], known: Collection[str], binary: memoryview, reserve: Reserve
 ) -> dict[str, Array]:
     inputs: dict[str, Array] = {}
-    for entry in entries:
+    for entry in _entries(document, "inputs"):
         name, datatype, shape = entry.get("name"), entry.get("datatype"), entry.get("shape")
         if not isinstance(name, str) or name not in known:
             raise unknown("input", name, known)
@@ -150,9 +163,14 @@ def _read_inputs(
         if (size is None) == (entry.get("data") is None):
             raise ServiceError(f"{name} needs exactly one of 'data' and 'binary_data_size'")
         if size is None:
-            inputs[name] = from_json(name, datatype, shape, entry["data"])
+            codec = _parameters(entry).get("content_type") or _parameters(document).get(
+                "content_type"
+            )
+            inputs[name] = from_json(name, datatype, shape, entry["data"], codec in _NULL_IS_NAN)
+            reserve(inputs[name].nbytes)
         elif type(size) is int and 0 <= size <= len(binary):
-            inputs[name], binary = from_binary(name, datatype, shape, binary[:size]), binary[size:]
+            inputs[name] = from_binary(name, datatype, shape, binary[:size], reserve)
+            binary = binary[size:]
         else:
             raise ServiceError(
                 f"the binary_data_size of {name} is {quoted(size)}, but {len(binary)} "
@@ -169,7 +187,7 @@ def _wants_binary(document: dict[str, Any]) -> bool:
         if entry.get("name") != OUTPUT:
             raise unknown("output", entry.get("name"), [OUTPUT])
         options = _parameters(entry)
-        for option in options.keys() - {"binary_data", "content_type"}:
+        for option in options.keys() - {"binary_data", "content_type", "headers"}:
             raise unknown("output parameter", option, ["binary_data"])
         if options.get("binary_data") is not None:
             name, choice = "binary_data", options["binary_data"]

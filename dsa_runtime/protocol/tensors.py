@@ -6,6 +6,7 @@ They are read as numpy arrays, whose small operations cost a fraction of torch's
 import itertools
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,13 @@ from torch import Tensor
 from dsa_runtime.protocol.refusal import ServiceError, quoted, unknown
 
 Array = npt.NDArray[Any]
+Reserve = Callable[[int], None]
+"""Is told the bytes of each array that is made, and may refuse them by raising."""
 
 BF16 = np.dtype("<u2")
 """numpy has no such type, so this one holds its bits. UINT16 itself is widened when it is read."""
+FP8 = np.dtype("u1")
+"""The protocol has no such type, so UINT8 keys and queries hold the bits of FP8 e4m3."""
 FLOATS = frozenset({np.dtype("<f4"), np.dtype("<f2"), BF16})
 """The types that the kernels read as they are."""
 
@@ -68,6 +73,12 @@ def to_tensor(values: Array) -> Tensor:
     return torch.from_numpy(values)
 
 
+def to_floats(values: Array | Tensor) -> Tensor:
+    """A view of keys or queries, in which UINT8 is FP8."""
+    tensor = values if isinstance(values, Tensor) else to_tensor(values)
+    return tensor.view(torch.float8_e4m3fn) if tensor.dtype == torch.uint8 else tensor
+
+
 def to_array(tensor: Tensor) -> Array:
     """The reverse of `to_tensor`."""
     if tensor.dtype == torch.bfloat16:
@@ -80,7 +91,9 @@ def to_bytes(values: Array) -> memoryview:
     return values.ravel().view(np.uint8).data
 
 
-def from_binary(name: str, datatype: object, shape: object, data: memoryview) -> Array:
+def from_binary(
+    name: str, datatype: object, shape: object, data: memoryview, reserve: Reserve
+) -> Array:
     """Read little-endian bytes, without a copy if they are aligned and writeable."""
     datatype, extents = _datatype(name, datatype), _shape(name, shape)
     needed = math.prod(extents) * _STORAGE[datatype].itemsize
@@ -90,10 +103,15 @@ def from_binary(name: str, datatype: object, shape: object, data: memoryview) ->
             f"but its binary_data_size is {len(data)}"
         )
     values: Array = np.ndarray(extents, _STORAGE[datatype], data)
-    return _widened(name, datatype, values if values.flags.behaved else values.copy())
+    if datatype in _WIDENED:
+        reserve(8 * values.size)
+    elif not values.flags.behaved:
+        reserve(values.nbytes)
+        values = values.copy()
+    return _widened(name, datatype, values)
 
 
-def from_json(name: str, datatype: object, shape: object, data: object) -> Array:
+def from_json(name: str, datatype: object, shape: object, data: object, null_is_nan: bool) -> Array:
     """Read flat or nested JSON data. A shape or datatype that is left out is the data's own."""
     flat, nesting = _flatten(name, data)
     extents = nesting if shape is None else _shape(name, shape)
@@ -104,6 +122,8 @@ def from_json(name: str, datatype: object, shape: object, data: object) -> Array
         )
     if len(nesting) > 1 and [n for n in nesting if n != 1] != [n for n in extents if n != 1]:
         raise ServiceError(f"{name} has shape {extents}, but its data is nested as {nesting}")
+    if null_is_nan:
+        flat = [math.nan if value is None else value for value in flat]
     values = _numbers(name, flat).reshape(extents)
     if datatype is None:
         return values

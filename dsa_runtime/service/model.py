@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError
@@ -26,12 +26,20 @@ async def off_loop(values: int, function: Callable[..., _Result], *arguments: An
     return function(*arguments)
 
 
-class Caller(NamedTuple):
-    """What a model may ask of the HTTP request that it is answering."""
+class Call(Protocol):
+    """What a model may ask of the HTTP request that it is answering, whose body has arrived."""
 
-    reserve: Callable[[int, int], None]
-    """Claims the memory for an answer of so many rows and columns, or raises `ServiceError`."""
-    has_gone: Callable[[], bool]
+    async def text(self) -> bytearray:
+        """The body's JSON part."""
+
+    async def request(self) -> InferRequest:
+        """Parses the body, the first time."""
+
+    def reserve(self, rows: int, k: int) -> None:
+        """Claim the memory for an answer of this shape, or raise `ServiceError`."""
+
+    def has_gone(self) -> bool:
+        """Whether the client has hung up."""
 
 
 class Model(ABC):
@@ -44,7 +52,7 @@ class Model(ABC):
         self.abilities = abilities
 
     @abstractmethod
-    async def infer(self, request: InferRequest, caller: Caller) -> Answer:
+    async def infer(self, call: Call) -> Answer:
         """Answer a request, or raise `ServiceError` or `ArgumentError`."""
 
     def group_of(self, request: InferRequest) -> int | None:

@@ -5,6 +5,7 @@ import gc
 import logging
 import socket
 
+import torch
 import torch.distributed as dist
 
 from dsa_comm.bootstrap.control import Control
@@ -60,6 +61,8 @@ def _serve(
     channels: dict[int, Channel],
 ) -> None:
     timeout = runtime.config.timeout
+    if runtime.device.type == "cuda":  # torch captures graphs and pins memory on the current GPU
+        torch.cuda.set_device(runtime.device)
     abilities = Abilities(runtime.config, config, runtime.device.type)
     front = None if listener is None else _start_front(runtime, abilities, listener, channels)
     staging = (PinnedStaging if runtime.device.type == "cuda" else Staging)(runtime.device)

@@ -1,6 +1,7 @@
 """The `topk` model on 4 ranks as [0,1] [2,3] and on 8 as [0..3] [4..7]."""
 
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+from dsa_runtime import ServiceError
 from dsa_runtime.reference import reference_topk
 from tests.service.cases import selections
 from tests.service.job import TOPK, Job, wait_until
@@ -104,6 +106,23 @@ def test_one_group_answers_while_the_other_is_busy_and_what_waits_is_batched(
         for case, future in zip(cases, waiting, strict=True):
             assert torch.equal(future.result(), reference_topk(**case))
     assert job.metric("dsa_batch_size_count") - launches <= len(cases) // 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits another process's memory")
+def test_a_rank_with_no_memory_to_receive_a_request_fails_that_request_only(job):
+    leader, scores = job.ranks[2], torch.zeros(8, 1 << 22)
+    limits = leader.rlimit(psutil.RLIMIT_AS)
+    leader.rlimit(psutil.RLIMIT_AS, (leader.memory_info().vms + scores.nbytes // 4, limits[1]))
+    try:
+        with pytest.raises(ServiceError, match="rank 2 ran out of memory") as caught:
+            job.client.topk(scores, None, 1, group=1)
+    finally:
+        leader.rlimit(psutil.RLIMIT_AS, limits)
+    assert caught.value.status == 503
+    wide = job.client.topk(scores[:, :40_000], None, 1, group=1, verify=True)
+    assert wide.tolist() == [[0]] * 8
+    long = job.client.topk(scores[:1].expand(40, -1)[:, :1], None, 8192, group=1)
+    assert long.sum(1).tolist() == [-8191] * 40
 
 
 def test_not_ready_while_a_group_does_not_answer(job):

@@ -1,7 +1,8 @@
 """Carries rank 0's commands to a group's ranks, and their replies back, over gloo.
 
 A message is a frame of fixed size that holds its JSON, then the JSON's overflow if there is any,
-then the bytes of each array that the JSON describes. Nothing is pickled.
+then the bytes of each array that the JSON describes. Before large arrays the receiver says
+whether it has found the memory for them. Nothing is pickled.
 """
 
 import enum
@@ -22,6 +23,9 @@ from dsa_runtime.protocol.tensors import Array
 HEARTBEAT_SECONDS = 0.5
 """An idle group gets a command this often."""
 _FRAME_BYTES = 4096
+# Smaller arrays are sent without asking, which saves a round trip.
+_LARGE_BYTES = 1 << 20
+_ROOM_TAG = 1 << 10
 _LENGTH = struct.Struct("<Q")
 
 
@@ -40,6 +44,8 @@ class Message:
     kind: Kind
     fields: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, Array] = field(default_factory=dict)
+    dropped: MemoryError | None = None
+    """Why the receiver did not take the arrays."""
 
 
 class Channel:
@@ -55,10 +61,18 @@ class Channel:
 
     def send(self, rank: int, message: Message) -> None:
         layout = [(name, array.dtype.str, array.shape) for name, array in message.arrays.items()]
-        text = json.dumps([message.kind, message.fields, layout]).encode()
+        large = sum(array.nbytes for array in message.arrays.values()) > _LARGE_BYTES
+        text = json.dumps([message.kind, message.fields, layout, large]).encode()
         head = np.frombuffer(bytearray(_LENGTH.pack(len(text)) + text).ljust(_FRAME_BYTES), "u1")
         parts = [head[:_FRAME_BYTES], head[_FRAME_BYTES:], *message.arrays.values()]
-        self._transfer(self._group.send, rank, parts, first_tag=0)
+        if not large:
+            self._transfer(self._group.send, rank, parts, first_tag=0)
+            return
+        has_room = np.empty(1, bool)
+        self._transfer(self._group.send, rank, parts[:2], first_tag=0)
+        self._transfer(self._group.recv, rank, [has_room], first_tag=_ROOM_TAG)
+        if has_room:
+            self._transfer(self._group.send, rank, parts[2:], first_tag=2)
 
     def receive(self, rank: int) -> Message:
         frame = np.empty(_FRAME_BYTES, np.uint8)
@@ -69,10 +83,18 @@ class Channel:
             overflow = np.empty(end - _FRAME_BYTES, np.uint8)
             self._transfer(self._group.recv, rank, [overflow], first_tag=1)
             head += overflow.tobytes()
-        kind, fields, layout = json.loads(head[_LENGTH.size : end])
-        arrays = {name: np.empty(shape, dtype) for name, dtype, shape in layout}
-        self._transfer(self._group.recv, rank, arrays.values(), first_tag=2)
-        return Message(Kind(kind), fields, arrays)
+        kind, fields, layout, large = json.loads(head[_LENGTH.size : end])
+        message = Message(Kind(kind), fields)
+        try:
+            message.arrays = {name: np.empty(shape, dtype) for name, dtype, shape in layout}
+        except MemoryError as error:
+            if not large:
+                raise
+            message.dropped = error
+        if large:
+            self._transfer(self._group.send, rank, [np.array([not message.dropped])], _ROOM_TAG)
+        self._transfer(self._group.recv, rank, message.arrays.values(), first_tag=2)
+        return message
 
     def _transfer(self, start: Any, rank: int, parts: Iterable[Array], first_tag: int) -> None:
         peer = self._ranks.index(rank)

@@ -14,6 +14,7 @@ from dsa_runtime.protocol.refusal import ServiceError, unavailable
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest, SharedLaunch, take_launch
 from dsa_runtime.service.dispatch.channel import HEARTBEAT_SECONDS, Channel, Kind, Message
+from dsa_runtime.service.failures import as_refusal
 from dsa_runtime.service.metrics import Metrics
 
 # An idle group that takes this long over a heartbeat is not ready, and new work avoids it.
@@ -21,7 +22,7 @@ _LATE_SECONDS = 2.0
 # Waking a thread and being woken by it cost more than a small launch. So where rank 0 is a group
 # by itself, the event loop makes a launch if the last one of its form took less than these.
 _QUICK_SECONDS, _QUICK_SECONDS_A_REQUEST = 0.002, 0.0001
-_QUICK_FORMS = 1024
+_QUICK_FORMS = 1 << 14
 
 _Outcome = list[Answer] | ServiceError
 
@@ -156,9 +157,14 @@ class Dispatcher:
         self._launch_soon()
 
     def _form(self, launch: SharedLaunch) -> Hashable:
-        """Launches of one form take about the same time."""
+        """Launches of one form take about the same time, and only the first can compile a kernel.
+
+        Any change in an eager launch's shape may call for another kernel. A graph has its own.
+        """
         requests, rows, columns = launch
-        return requests[0].batch_key, rows.bit_length(), columns.bit_length()
+        if self._abilities.fits_graph(requests[0].options, rows, columns):
+            return "graph", requests[0].batch_key, rows.bit_length(), columns.bit_length()
+        return requests[0].batch_key, len(requests), rows, columns
 
     def _timed_launch(self, launch: SharedLaunch) -> _Outcome:
         deadline = (
@@ -179,10 +185,8 @@ class Dispatcher:
             return ServiceError("the client has gone")
         try:
             arrays = first.pack(requests, rows, columns)
-        except ServiceError as error:
-            return error
-        except MemoryError:
-            return unavailable("rank 0 is out of memory")
+        except Exception as error:
+            return _refusal_or_raise(error)
         fields = {
             "model": first.model,
             "options": first.options.keywords(),
@@ -194,6 +198,8 @@ class Dispatcher:
         replies = self._exchange(Message(Kind.RUN, fields, arrays))
         if any(reply.kind != Kind.DONE for reply in replies):
             return _refusal(replies)
+        if replies[0].dropped:
+            return _refusal_or_raise(replies[0].dropped)
         agree = len({reply.fields.get("digest") for reply in replies}) == 1
         self._metrics.batch_size.labels(first.model).observe(len(requests))
         if fields["graph"]:
@@ -225,6 +231,12 @@ class Dispatcher:
             replies.append(reply)
         self._commanded_at = None
         return replies
+
+
+def _refusal_or_raise(error: Exception) -> ServiceError:
+    if (refusal := as_refusal(error)) is None:
+        raise error
+    return refusal
 
 
 def _refusal(replies: list[Message]) -> ServiceError:

@@ -32,20 +32,21 @@ class Graphs:
         if inputs:
             self._empty_rows = inputs["per_row"].cpu().numpy().copy()
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        pool = torch.cuda.graph_pool_handle()
+        # torch's own stream for captures belongs to whichever GPU made the process's first one.
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(out.device)
         for rows in sorted(sizes, reverse=True):  # the smaller ones reuse the largest's scratch
             first = {
                 name: buffer[:, :rows] if name == "per_row" else buffer[:rows]
                 for name, buffer in inputs.items()
             }
             run(first, out[:rows])  # compiles and loads the kernels, which a capture may not
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(out.device)
             graph = self._graphs[rows] = torch.cuda.CUDAGraph()
             # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
-            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, stream=stream, capture_error_mode="thread_local"):
                 run(first, out[:rows])
             graph.replay()
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(out.device)
 
     def prepare(self, rows: int, arrays: dict[str, Array], via: Staging) -> Callable[[], Tensor]:
         """Copy each array to the start of its buffer. Returns the smallest graph's replay."""

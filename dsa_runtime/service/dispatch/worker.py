@@ -2,16 +2,19 @@
 
 import hashlib
 import logging
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from dsa_comm import CommError
-from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
+from dsa_runtime.errors import GroupError
 from dsa_runtime.protocol.messages import OUTPUT
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.dispatch.channel import Channel, Kind, Message
 from dsa_runtime.service.dispatch.executor import Executor
 from dsa_runtime.service.dispatch.staging import Staging
+from dsa_runtime.service.failures import as_refusal
 from dsa_runtime.service.lifetime import Lifetime
 from dsa_runtime.sync.errors import PeerError, describe_error
 
@@ -61,10 +64,12 @@ class Worker:
         return reply
 
     def _run(self, command: Message) -> Message:
-        fields, group = command.fields, self._runtime.group
+        fields = command.fields
         # A rank that is short of memory must not leave the others waiting in a collective, so
         # all of them allocate first and then vote.
         try:
+            if command.dropped:
+                raise command.dropped
             launch = self._executors[fields["model"]].prepare(fields, command.arrays)
         except Exception as error:
             reply = self._refusal(error)
@@ -73,12 +78,14 @@ class Worker:
         if not self._all_willing(True):
             return Message(Kind.SKIPPED)
         try:
-            indices = launch()
+            return self._reply(fields, launch())
         except PeerError:
             return Message(Kind.SKIPPED)
         except Exception as error:  # the runtime has joined the collective all the same
             return self._refusal(error)
-        reply = Message(Kind.DONE)
+
+    def _reply(self, fields: dict[str, Any], indices: Tensor) -> Message:
+        reply, group = Message(Kind.DONE), self._runtime.group
         if group.size > 1 and self._runtime.config.sync != "replicated" and len(indices):
             reply.fields["transport"] = group.transport(capturing=bool(fields["graph"]))
         verify, leader = fields["verify"], self._runtime.is_leader
@@ -98,10 +105,7 @@ class Worker:
 
     def _refusal(self, error: Exception) -> Message:
         """The reply to an error that concerns this command only. Any other is raised again."""
-        if isinstance(error, ArgumentError | ConfigError):
-            return Message(Kind.REFUSED, {"status": 400, "error": str(error)})
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError):
+        refusal = as_refusal(error, self._runtime.rank, self._runtime.device)
+        if refusal is None:
             raise error
-        _log.warning("out of memory: %s", error)
-        where = f"rank {self._runtime.rank} ran out of memory on {self._runtime.device}"
-        return Message(Kind.REFUSED, {"status": 503, "error": f"{where}; try again, or send less"})
+        return Message(Kind.REFUSED, {"status": refusal.status, "error": str(refusal)})

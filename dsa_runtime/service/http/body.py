@@ -3,6 +3,7 @@
 import asyncio
 import time
 import zlib
+from collections import deque
 
 from aiohttp import HttpVersion11, StreamReader, hdrs, web
 from aiohttp.http import HttpProcessingError
@@ -18,37 +19,94 @@ _ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 # Bytes inflated between turns of the event loop: about a millisecond's work.
 _INFLATE_STEP = 1 << 18
+# What a compressed piece holds besides its bytes, which counts when a client sends tiny ones.
+_PIECE_BYTES = 64
 
 
-async def read_body(
-    request: web.BaseRequest, config: ServiceConfig, claim: Claim
-) -> tuple[bytes, memoryview]:
-    """Return the JSON part and the binary part.
+class Body:
+    """A request's JSON part and binary part: `receive` them, then `inflate` them.
 
     Memory is claimed as bytes arrive, so a client that announces much and sends little takes
     nothing from the others.
     """
-    headers, size = request.headers, request.content_length
-    json_length = _json_length(headers.get(JSON_LENGTH_HEADER))
-    encoding = headers.get(hdrs.CONTENT_ENCODING, "").strip().lower() or "identity"
-    if encoding not in _ENCODINGS:
-        raise unknown("Content-Encoding", encoding, _ENCODINGS)
-    if size is not None:
-        _check_size(size, json_length, config)
-        claim.check(size)
-    if hdrs.EXPECT in headers:
-        _invite(request)
-    chunks = _PacedReader(request.content, config.client_timeout)
-    body = _Body(json_length, config, claim)
-    if encoding == "identity":
-        while chunk := await chunks.next():
-            body.append(chunk)
-    else:
-        try:
-            await _inflate(chunks, body)
-        except zlib.error as error:
-            raise ServiceError(f"the body is not valid {encoding} data ({error})") from None
-    return body.parts()
+
+    def __init__(self, request: web.BaseRequest, config: ServiceConfig, claim: Claim) -> None:
+        self._request, self._config, self._claim = request, config, claim
+        self._json_length = _json_length(request.headers.get(JSON_LENGTH_HEADER))
+        self._encoding = request.headers.get(hdrs.CONTENT_ENCODING, "").strip().lower()
+        if self._encoding and self._encoding not in _ENCODINGS:
+            raise unknown("Content-Encoding", self._encoding, _ENCODINGS)
+        self._compressed: deque[bytes] | None = None
+        # Two buffers, so that the first tensor is aligned.
+        self.text, self.binary = bytearray(), bytearray()
+
+    async def receive(self) -> None:
+        """Return when the last byte has arrived."""
+        request, received = self._request, 0
+        if (size := request.content_length) is not None:
+            self._check_size(size)
+            self._claim.check(size)
+        if hdrs.EXPECT in request.headers:
+            _invite(request)
+        if self._encoding not in ("", "identity"):
+            self._compressed = deque()
+        reader = _PacedReader(request.content, self._config.client_timeout)
+        while chunk := await reader.next():
+            if self._compressed is None:
+                self._append(chunk)
+            else:
+                self._check_size(received := received + len(chunk))
+                self._claim.take(len(chunk) + _PIECE_BYTES)
+                self._compressed.append(chunk)
+
+    async def inflate(self) -> None:
+        """Make `text` and `binary` whole. Safe to repeat."""
+        pieces, self._compressed = self._compressed, None
+        if pieces is not None:
+            try:
+                await self._inflate(pieces)
+            except zlib.error as error:
+                raise ServiceError(
+                    f"the body is not valid {self._encoding} data ({error})"
+                ) from None
+        if len(self.text) < (self._json_length or 0):
+            raise ServiceError(
+                f"{JSON_LENGTH_HEADER} is {self._json_length}, "
+                f"but the whole body has {len(self.text)} bytes"
+            )
+
+    async def _inflate(self, pieces: deque[bytes]) -> None:
+        inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+        while pieces:
+            size = len(rest := pieces.popleft())
+            while rest:
+                if inflater.eof:  # gzip allows several members in a row
+                    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+                self._append(inflater.decompress(rest, _INFLATE_STEP))
+                rest = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                await asyncio.sleep(0)
+            self._claim.release(size + _PIECE_BYTES)
+        self._append(inflater.flush())
+        if not inflater.eof:
+            raise zlib.error("it ends early")
+
+    def _append(self, chunk: bytes) -> None:
+        self._check_size(len(self.text) + len(self.binary) + len(chunk))
+        self._claim.take(len(chunk) + len(chunk) // 8)  # a bytearray grows an eighth ahead
+        text = len(chunk) if self._json_length is None else self._json_length - len(self.text)
+        self.text += memoryview(chunk)[:text]
+        self.binary += memoryview(chunk)[text:]
+
+    def _check_size(self, size: int) -> None:
+        config = self._config
+        if size > config.max_body_mb * MIB:
+            raise too_large(
+                f"the body is over {config.max_body_mb} MiB (--max-body-mb); send fewer rows"
+            )
+        if (self._json_length or size) > config.max_json_mb * MIB:
+            raise too_large(
+                f"the JSON is over {config.max_json_mb} MiB (--max-json-mb); send binary data"
+            )
 
 
 def _invite(request: web.BaseRequest) -> None:
@@ -56,40 +114,6 @@ def _invite(request: web.BaseRequest) -> None:
     waits = request.headers[hdrs.EXPECT].lower() == "100-continue"
     if waits and request.version >= HttpVersion11 and request.transport is not None:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-
-def _check_size(size: int, json_length: int | None, config: ServiceConfig) -> None:
-    if size > config.max_body_mb * MIB:
-        raise too_large(
-            f"the body is over {config.max_body_mb} MiB (--max-body-mb); send fewer rows"
-        )
-    if (json_length or size) > config.max_json_mb * MIB:
-        raise too_large(
-            f"the JSON is over {config.max_json_mb} MiB (--max-json-mb); send binary data"
-        )
-
-
-class _Body:
-    def __init__(self, json_length: int | None, config: ServiceConfig, claim: Claim) -> None:
-        self._json_length, self._config, self._claim = json_length, config, claim
-        # Two buffers, so that the first tensor is aligned.
-        self._text, self._binary = bytearray(), bytearray()
-
-    def append(self, chunk: bytes) -> None:
-        size = len(self._text) + len(self._binary) + len(chunk)
-        _check_size(size, self._json_length, self._config)
-        self._claim.take(len(chunk))
-        text = len(chunk) if self._json_length is None else self._json_length - len(self._text)
-        self._text += memoryview(chunk)[:text]
-        self._binary += memoryview(chunk)[text:]
-
-    def parts(self) -> tuple[bytes, memoryview]:
-        if self._json_length is not None and len(self._text) < self._json_length:
-            raise ServiceError(
-                f"{JSON_LENGTH_HEADER} is {self._json_length}, "
-                f"but the whole body has {len(self._text)} bytes"
-            )
-        return bytes(self._text), memoryview(self._binary)
 
 
 def _json_length(value: str | None) -> int | None:
@@ -127,18 +151,3 @@ class _PacedReader:
         if self._owed <= 0:
             self._owed, self._waited = PACE_BYTES, 0.0
         return chunk
-
-
-async def _inflate(chunks: _PacedReader, body: _Body) -> None:
-    inflater, chunk = zlib.decompressobj(_GZIP_OR_ZLIB), await chunks.next()
-    while chunk:
-        if inflater.eof:  # gzip allows several members in a row
-            inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-        body.append(inflater.decompress(chunk, _INFLATE_STEP))
-        if chunk := (inflater.unused_data if inflater.eof else inflater.unconsumed_tail):
-            await asyncio.sleep(0)
-        else:
-            chunk = await chunks.next()
-    body.append(inflater.flush())
-    if not inflater.eof:
-        raise zlib.error("it ends early")

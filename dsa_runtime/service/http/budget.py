@@ -1,9 +1,11 @@
-"""Counts the memory that open requests hold, against --max-queued-mb. For the event loop only."""
+"""Counts the memory that open requests hold, against --max-queued-mb."""
 
+import threading
 import time
 
 from dsa_runtime.protocol.refusal import too_large, unavailable
 from dsa_runtime.service.config import MIB
+from dsa_runtime.service.http.allocator import set_frugal
 
 
 class Budget:
@@ -12,8 +14,18 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        self.lock = threading.Lock()  # a long body is parsed on a thread
+        self._frugal = False
         self.last_progress = time.monotonic()
         """When a request last got anywhere."""
+
+    def add(self, size: int) -> None:
+        """For the holder of `lock`. The allocator turns frugal when a sixteenth is used."""
+        self.used += size
+        frugal = self.used > self.limit // (64 if self._frugal else 16)
+        if frugal != self._frugal:
+            self._frugal = frugal
+            set_frugal(frugal)
 
 
 class Claim:
@@ -38,14 +50,16 @@ class Claim:
             )
 
     def take(self, size: int) -> None:
-        self.check(size)
-        self.held += size
-        self._budget.used += size
+        with self._budget.lock:
+            self.check(size)
+            self.held += size
+            self._budget.add(size)
         self.note_progress()
 
     def note_progress(self) -> None:
         self._budget.last_progress = time.monotonic()
 
     def release(self, size: int) -> None:
-        self.held -= size
-        self._budget.used -= size
+        with self._budget.lock:
+            self.held -= size
+            self._budget.add(-size)

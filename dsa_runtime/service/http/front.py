@@ -16,6 +16,7 @@ from dsa_runtime.errors import ConfigError
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.dispatch.worker import Worker
+from dsa_runtime.service.http.connections import HttpServer
 from dsa_runtime.service.http.inference import Inference
 from dsa_runtime.service.http.routes import Routes
 from dsa_runtime.service.lifetime import Lifetime, exit_now
@@ -88,6 +89,7 @@ class Front:
         timeout: float,
     ) -> None:
         self._listener, self._dispatchers, self._timeout = listener, dispatchers, timeout
+        self._client_timeout = config.client_timeout
         self._inference = Inference(config, metrics)
         self._routes = Routes(models, self._inference, config, metrics)
         host = f"[{config.host}]" if ":" in config.host else config.host
@@ -123,7 +125,7 @@ class Front:
     async def _life(self) -> None:
         inference, dispatchers = self._inference, self._dispatchers
         logging.getLogger("aiohttp.server").addFilter(_not_a_clients_mistake)
-        server = web.Server(self._routes.handle, access_log=None, auto_decompress=False)
+        server = HttpServer(self._routes.handle, self._client_timeout)
         runner = web.ServerRunner(server, shutdown_timeout=_FLUSH_SECONDS / 2)
         await runner.setup()
         await web.SockSite(runner, self._listener, backlog=_BACKLOG).start()

@@ -2,31 +2,23 @@
 
 import asyncio
 import time
-from functools import partial
 
 from aiohttp import web
 
-from dsa_runtime.protocol.document import parsed_bytes
 from dsa_runtime.protocol.messages import (
     JSON_LENGTH_HEADER,
-    InferRequest,
-    decode_request,
     encode_response,
 )
-from dsa_runtime.protocol.refusal import too_large, unavailable
-from dsa_runtime.protocol.tensors import FLOATS
+from dsa_runtime.protocol.refusal import unavailable
 from dsa_runtime.service.config import MIB, ServiceConfig
-from dsa_runtime.service.http.body import PACE_BYTES, read_body
+from dsa_runtime.service.http.body import PACE_BYTES
 from dsa_runtime.service.http.budget import Budget, Claim
+from dsa_runtime.service.http.call import HttpCall
 from dsa_runtime.service.metrics import Metrics
-from dsa_runtime.service.model import Caller, Model, off_loop
+from dsa_runtime.service.model import Model, off_loop
 
 # What an open request holds besides its data, so that the queue's bytes bound its length too.
 _REQUEST_BYTES = 16 << 10
-# Memory for each index of an answer: the tensor, and as JSON the text and its encoding too.
-_BYTES_PER_INDEX = {True: 4, False: 24}
-# For each value that is checked, converted or mapped: a few int64 or float64 copies.
-_BYTES_IN_TEMPORARIES = 32
 # An answer of this size fits the connection's buffers, so writing it waits for no one.
 _SHORT_ANSWER_BYTES = 1 << 16
 
@@ -56,11 +48,13 @@ class Inference:
         started, claim = time.perf_counter(), Claim(self._budget)
         self.open_requests += 1
         try:
-            claim.take(_REQUEST_BYTES)
-            text, binary = await read_body(request, self._config, claim)
+            # Headers are held as bytes and as text.
+            claim.take(_REQUEST_BYTES + 2 * sum(len(a) + len(b) for a, b in request.raw_headers))
+            call = HttpCall(model.signature, request, self._config, claim)
+            await call.body.receive()
             self._computing += 1
             try:
-                text, data = await self._compute(model, request, claim, text, binary)
+                text, data = await self._compute(model, call)
             finally:
                 self._computing -= 1
             claim.note_progress()
@@ -71,28 +65,10 @@ class Inference:
         self._metrics.latency.labels(name).observe(time.perf_counter() - started)
         return response
 
-    async def _compute(
-        self, model: Model, request: web.BaseRequest, claim: Claim, text: bytes, binary: memoryview
-    ) -> tuple[bytes, memoryview | None]:
-        claim.take(scratch := await off_loop(len(text), parsed_bytes, text))
-        parsed = await off_loop(len(text), decode_request, model.signature, text, binary)
-        claim.release(scratch * 3 // 4)  # the tensors stay
-        caller = Caller(partial(self._reserve, parsed, claim), lambda: request.transport is None)
-        answer = await model.infer(parsed, caller)
+    async def _compute(self, model: Model, call: HttpCall) -> tuple[bytes, memoryview | None]:
+        answer, parsed = await model.infer(call), await call.request()
         work = 0 if parsed.binary_output else answer.indices.nbytes
         return await off_loop(work, encode_response, model.signature.name, parsed, *answer)
-
-    def _reserve(self, parsed: InferRequest, claim: Claim, rows: int, k: int) -> None:
-        if rows * k > self._config.max_indices:
-            raise too_large(
-                f"{rows} rows at k={k} make {rows * k} indices, and the limit is "
-                f"{self._config.max_indices} (--max-indices); send fewer rows"
-            )
-        worked_on = rows + sum(a.size for a in parsed.inputs.values() if a.dtype not in FLOATS)
-        if "page_table" in parsed.inputs or "offsets" in parsed.inputs:
-            worked_on += rows * k
-        answer_bytes = rows * k * _BYTES_PER_INDEX[parsed.binary_output]
-        claim.take(answer_bytes + worked_on * _BYTES_IN_TEMPORARIES)
 
     async def _respond(
         self, request: web.BaseRequest, claim: Claim, text: bytes, data: memoryview | None

@@ -3,6 +3,7 @@
 Paths are looked up in a dict: aiohttp's router would add a quarter to its cost for a request.
 """
 
+import asyncio
 import hmac
 import logging
 import re
@@ -12,20 +13,27 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from dsa_runtime.errors import ArgumentError
+from dsa_runtime.protocol.document import parse_document
 from dsa_runtime.protocol.refusal import ServiceError, quoted, unavailable, unknown
 from dsa_runtime.service.config import ServiceConfig
+from dsa_runtime.service.failures import as_refusal
+from dsa_runtime.service.http import repository
 from dsa_runtime.service.http.inference import Inference
 from dsa_runtime.service.metrics import Metrics
 from dsa_runtime.service.model import Model
 from dsa_runtime.version import __version__
 
 _LIVE, _READY = "/v2/health/live", "/v2/health/ready"
-_MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/infer|/ready)?")
+_MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/[a-z]+)?")
+_LOADING_PATH = re.compile(r"/v2/repository/models/[^/]+/(?:un)?load")
+_INDEX_BODY_BYTES = 1024
 _SERVER_METADATA = {
     "name": "dsa-runtime",
     "version": __version__,
-    "extensions": ["binary_tensor_data", "parameters", "sequence", "sequence(string_id)"],
+    "extensions": [
+        *("binary_tensor_data", "parameters", "sequence", "sequence(string_id)"),
+        *("model_configuration", "model_repository", "statistics"),
+    ],
 }
 
 _log = logging.getLogger(__name__)
@@ -40,19 +48,23 @@ class Routes:
         self._names = [model.signature.name for model in models]
         self._inference = inference
         self._key = None if config.api_key is None else config.api_key.encode(errors="replace")
-        self._metrics = metrics
+        self._metrics, self._client_timeout = metrics, config.client_timeout
         self._dispatchers = models[0].dispatchers
         self._posts: dict[str, Model] = {}
         self._gets: dict[str, Callable[[], web.Response]] = {
             _LIVE: partial(web.json_response, {"live": True}),
             _READY: self._ready,
             "/v2": partial(web.json_response, _SERVER_METADATA),
+            "/v2/models/stats": partial(self._statistics, self._names),
             "/metrics": self._prometheus,
         }
         for name, model in zip(self._names, models, strict=True):
+            configuration = repository.configuration(model.signature)
             for path in (f"/v2/models/{name}", f"/v2/models/{name}/versions/1"):
                 self._posts[f"{path}/infer"] = model
                 self._gets[f"{path}/ready"] = partial(self._ready, name=name)
+                self._gets[f"{path}/config"] = partial(web.json_response, configuration)
+                self._gets[f"{path}/stats"] = partial(self._statistics, [name])
                 self._gets[path] = partial(web.json_response, model.signature.metadata())
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -65,16 +77,15 @@ class Routes:
                 return await self._inference.answer(model, request)
             if method in ("GET", "HEAD") and path in self._gets:
                 return self._gets[path]()
+            if (method, path) == ("POST", "/v2/repository/index"):
+                return await self._index(request)
             raise self._no_route(method, path)
-        except ServiceError as error:
-            return self._error_response(model, error)
-        except ArgumentError as error:
-            return self._error_response(model, ServiceError(str(error)))
-        except MemoryError:
-            return self._error_response(model, unavailable("rank 0 is out of memory"))
         except Exception as error:
-            _log.exception("a bug failed %s %s", method, path)
-            return self._error_response(model, ServiceError(f"a bug: {error!r}", 500))
+            if (refusal := as_refusal(error)) is None:
+                _log.exception("a bug failed %s %s", method, path)
+                refusal = ServiceError(f"a bug: {error!r}", 500)
+            error.__traceback__ = None  # its frames hold the request's tensors in a cycle
+            return self._error_response(model, refusal)
 
     def _error_response(self, model: Model | None, error: ServiceError) -> web.Response:
         status = error.status or 500
@@ -85,10 +96,11 @@ class Routes:
             response.headers["Retry-After"] = str(error.retry_after)
         if status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
-        error.__traceback__ = None  # its frames hold the request's tensors in a cycle
         return response
 
     def _no_route(self, method: str, path: str) -> ServiceError:
+        if _LOADING_PATH.fullmatch(path):
+            return ServiceError(f"{' and '.join(self._names)} are always loaded, and no others")
         if found := _MODEL_PATH.fullmatch(path):
             name, version = found.groups("1")
             if name not in self._names:
@@ -101,10 +113,27 @@ class Routes:
             404,
         )
 
+    def _why_not_ready(self) -> str | None:
+        answering = all(dispatcher.answering for dispatcher in self._dispatchers)
+        return self._inference.closed or (None if answering else "a group is not answering")
+
     def _ready(self, **members: str) -> web.Response:
-        if self._inference.closed is not None or not all(d.answering for d in self._dispatchers):
-            raise unavailable(self._inference.closed or "a group is not answering")
+        if reason := self._why_not_ready():
+            raise unavailable(reason)
         return web.json_response({**members, "ready": True})
+
+    async def _index(self, request: web.BaseRequest) -> web.Response:
+        try:
+            reading = request.clone(client_max_size=_INDEX_BODY_BYTES).read()
+            body = await asyncio.wait_for(reading, self._client_timeout)
+        except (asyncio.TimeoutError, OSError, web.HTTPException, web.RequestPayloadError):
+            raise ServiceError('the body must be empty or {"ready": true}, and whole') from None
+        reason = self._why_not_ready()
+        hidden = body.strip() and parse_document(body).get("ready") and reason
+        return web.json_response(repository.index([] if hidden else self._names, reason))
+
+    def _statistics(self, names: list[str]) -> web.Response:
+        return web.json_response(repository.statistics(names, self._metrics))
 
     def _prometheus(self) -> web.Response:
         text = generate_latest(self._metrics.registry)

@@ -10,12 +10,18 @@ from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.indexer.indexer import Indexer
+from dsa_runtime.protocol.tensors import to_floats
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.config import MIB
 from dsa_runtime.service.dispatch.executor import Executor, Inputs
 
 # Scores in flight. One row of the longest sequence fits, and so does the default largest graph.
 _SCRATCH_BYTES = 128 * MIB
+
+
+def graph_name(heads: int, fp8: bool) -> str:
+    """FP8 queries have graphs of their own, since they are scored without being quantised."""
+    return f"{heads} heads of {'FP8' if fp8 else 'floats'}"
 
 
 class IndexerExecutor(Executor):
@@ -37,30 +43,32 @@ class IndexerExecutor(Executor):
                 kernels=runtime.config.kernels,
             )
         for heads in FP8_KEYS.head_counts if abilities.has_graphs else ():
-            self.capture(f"{heads} heads", self._empty(heads) if runtime.needs_scores else {})
+            for fp8 in (False, True):
+                buffers = self._empty(heads, fp8) if runtime.needs_scores else {}
+                self.capture(graph_name(heads, fp8), buffers)
 
     def store(self, inputs: Inputs) -> None:
         if self._cache is not None:
             self._cache.store(inputs["keys"], inputs["per_row"][0])
 
     def select(self, inputs: Inputs, out: Tensor, columns: int, options: dict[str, Any]) -> Tensor:
-        windows = None
+        queries = weights = windows = None
         if inputs:
+            queries, weights = to_floats(inputs["queries"]), inputs["weights"]
             _, lengths, table_rows = inputs["per_row"]
             windows = Windows(inputs["page_table"], lengths, table_rows, columns)
-        queries, weights = inputs.get("queries"), inputs.get("weights")
         return self._indexer.select(
             queries, weights, self._cache, windows, rows=len(out), out=out, **options
         )
 
-    def _empty(self, heads: int) -> Inputs:
+    def _empty(self, heads: int, fp8: bool) -> Inputs:
         """A graph's buffers. Its floats are FP32, to which quantising would widen them anyway."""
         zeros, rows = self.zeros, self.config.batch_rows
         per_row = zeros(3, rows, dtype=torch.int32)
         per_row[0] = -1  # store nothing
         return {
             "keys": zeros(rows, FP8_KEYS.head_size),
-            "queries": zeros(rows, heads, FP8_KEYS.head_size),
+            "queries": zeros(rows, heads, FP8_KEYS.head_size, dtype=torch.uint8 if fp8 else None),
             "weights": zeros(rows, heads),
             "page_table": zeros(rows, pages_for(self.config.graph_columns), dtype=torch.int32),
             "per_row": per_row,

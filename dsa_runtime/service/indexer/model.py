@@ -1,8 +1,7 @@
 """The `indexer` model on rank 0: orders a sequence's steps, gives them pages, and batches them."""
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -10,11 +9,13 @@ import numpy as np
 from dsa_runtime.cache.page_book import slots_of
 from dsa_runtime.protocol.messages import InferRequest
 from dsa_runtime.protocol.refusal import ServiceError, quoted
-from dsa_runtime.protocol.tensors import Array
+from dsa_runtime.protocol.tensors import FP8, Array
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
-from dsa_runtime.service.indexer.sequences import OpenSequence, Sequences
+from dsa_runtime.service.indexer.executor import graph_name
+from dsa_runtime.service.indexer.retries import EarlierRun, Retries
+from dsa_runtime.service.indexer.sequences import ENDED, OpenSequence, Sequences
 from dsa_runtime.service.indexer.step import (
     SIGNATURE,
     SequenceStep,
@@ -23,17 +24,15 @@ from dsa_runtime.service.indexer.step import (
     read_step,
     read_tokens,
 )
+from dsa_runtime.service.indexer.turns import Turns
 from dsa_runtime.service.metrics import Metrics
-from dsa_runtime.service.model import Caller, Model, off_loop
+from dsa_runtime.service.model import Call, Model, off_loop
 
 # Rows times context times heads in one launch: about a second on a core, less on a GPU. A longer
 # step is cut up, so that it neither passes the timeout nor keeps the others waiting.
 _LAUNCH_WORK = {"cpu": 1 << 26, "cuda": 1 << 35}
 # These bound what one launch uploads.
 _LAUNCH_KEYS, _LAUNCH_ROWS = 1 << 16, 1 << 12
-# The answers to the last few closing steps, if they are small, are kept for a retry.
-_KEPT_ANSWERS = 256
-_KEPT_INDICES = 1 << 14
 
 
 class QueuedTokens(QueuedRequest):
@@ -52,7 +51,7 @@ class QueuedTokens(QueuedRequest):
         self.columns = self.positions.stop
         dtypes = tuple(values.dtype for values in tokens if values is not None)
         self.batch_key = (step.options, self.heads, dtypes) if self.rows else None
-        self.graph = f"{self.heads} heads"
+        self.graph = graph_name(self.heads, FP8 in dtypes)
         self._work = work
 
     def fits(self, rows: int, columns: int) -> bool:
@@ -82,33 +81,52 @@ class IndexerModel(Model):
         super().__init__(dispatchers, abilities)
         self._work = _LAUNCH_WORK[abilities.device_type]
         self._sequences = Sequences(len(dispatchers), abilities.config, metrics)
-        self._last_answers: OrderedDict[Hashable, Answer] = OrderedDict()
+        self._turns, self._retries = Turns(), Retries()
 
-    async def infer(self, request: InferRequest, caller: Caller) -> Answer:
+    async def infer(self, call: Call) -> Answer:
         """A step runs even if its client has gone, since the steps behind it count on it."""
-        selects = "queries" in request.inputs
-        options, group = self.options_of(request, selects), self.group_of(request)
-        caller.reserve(request.rows_of("queries", 3), options.k)
-        step = read_step(request, options)
-        if selects:
-            self.abilities.check(np.dtype(np.float32), options)
-        place = partial(self._place, group) if step.start else None
-        async with self._sequences.hold(step.sequence, place) as sequence:
-            tokens, mark = await off_loop(request.values, read_tokens, request.inputs)
-            if sequence is None:
-                if (answer := self._last_answers.get((step, mark))) is None:
-                    raise self._sequences.missing(step.sequence)
+        async with self._turns.take(call) as request:
+            selects = "queries" in request.inputs
+            options, group = self.options_of(request, selects), self.group_of(request)
+            call.reserve(request.rows_of("queries", 3), options.k)
+            step = read_step(request, options)
+            if selects:
+                self.abilities.check(np.dtype(np.float32), options)
+            with self._sequences.hold(step, partial(self._place, group)) as sequence:
+                return await self._step(request, step, sequence, group)
+
+    async def _step(
+        self,
+        request: InferRequest,
+        step: SequenceStep,
+        sequence: OpenSequence | None,
+        group: int | None,
+    ) -> Answer:
+        tokens, mark, fingerprint = await off_loop(
+            request.values, read_tokens, step, request.inputs
+        )
+        earlier = self._retries.earlier(step, fingerprint, sequence.opening) if sequence else None
+        if sequence is None or (earlier and earlier.opening is not sequence.opening):
+            if answer := self._retries.closing_answers.get(fingerprint):
                 return answer
-            if group not in (None, sequence.group):
-                raise ServiceError(
-                    f"sequence {quoted(step.sequence)} lives on group {sequence.group}, not {group}"
-                )
-            answer = await self._append(sequence, step, tokens, mark)
-            sequence.started = True
-            if step.end:
-                self._sequences.close(sequence, "has ended")
-                self._keep(step, mark, answer)
-            return answer
+            raise _too_late(step) if sequence else self._sequences.missing(step)
+        if group not in (None, sequence.group):
+            raise ServiceError(
+                f"sequence {quoted(step.sequence)} lives on group {sequence.group}, not {group}"
+            )
+        answer = Answer(np.empty((0, step.options.k), np.int32), {"group": sequence.group})
+        if step.truncate is not None:
+            _truncate(sequence, step, step.truncate, earlier)
+        else:
+            position = _position(sequence, step, mark, earlier)
+            if len(tokens.keys):
+                answer = await self._append(sequence, step, tokens, position)
+                sequence.last_steps[step.layer] = position, mark
+        sequence.owners.add(step.owner)
+        self._retries.note(step, fingerprint, sequence.opening, answer)
+        if step.end:
+            self._sequences.close(sequence, ENDED)
+        return answer
 
     def _place(self, group: int | None) -> int:
         """The group that was asked for, or the least loaded of those that answer."""
@@ -119,22 +137,15 @@ class IndexerModel(Model):
         return min(range(len(self.dispatchers)), key=load) if group is None else group
 
     async def _append(
-        self, sequence: OpenSequence, step: SequenceStep, tokens: Tokens, mark: bytes
+        self, sequence: OpenSequence, step: SequenceStep, tokens: Tokens, position: int
     ) -> Answer:
         length = sequence.length(step.layer)
-        position = length if step.position is None else step.position
-        # A retry stores the same keys in the same slots again, and selects as before.
-        if position != length and (position, mark) != sequence.last_steps.get(step.layer):
-            raise _out_of_place(step, length)
-        if not len(tokens.keys):
-            return Answer(np.empty((0, step.options.k), np.int32), {"group": sequence.group})
         sequence.resize(step.layer, position + len(tokens.keys))
         try:
             answer = await self._run(sequence, step, tokens, position)
         except BaseException:
             sequence.resize(step.layer, length)
             raise
-        sequence.last_steps[step.layer] = position, mark
         answer.parameters["position"] = position
         return answer
 
@@ -156,12 +167,38 @@ class IndexerModel(Model):
         indices = await asyncio.to_thread(np.concatenate, [a.indices for a in answers])
         return Answer(indices, parameters)
 
-    def _keep(self, step: SequenceStep, mark: bytes, answer: Answer) -> None:
-        if answer.indices.size <= _KEPT_INDICES:
-            kept = Answer(answer.indices.copy(), answer.parameters)  # apart from its launch
-            self._last_answers[step, mark] = kept
-            if len(self._last_answers) > _KEPT_ANSWERS:
-                self._last_answers.popitem(last=False)
+
+def _truncate(
+    sequence: OpenSequence, step: SequenceStep, length: int, earlier: EarlierRun | None
+) -> None:
+    for layer in sequence.layers_past(length, step.named_layer):
+        if earlier:  # these keys came after it
+            raise _too_late(step)
+        sequence.resize(layer, length)
+        sequence.last_steps[layer] = None
+
+
+def _position(
+    sequence: OpenSequence, step: SequenceStep, mark: bytes, earlier: EarlierRun | None
+) -> int:
+    """Where a step's keys go. A retry stores the same keys in the same slots again."""
+    length, last_step = sequence.length(step.layer), sequence.last_steps.get(step.layer)
+    if earlier and earlier.position is not None:
+        if (earlier.position, mark) != last_step:
+            raise _too_late(step)
+        return earlier.position
+    position = length if step.position is None else step.position
+    if position != length and (position, mark) != last_step:
+        raise _out_of_place(step, length)
+    return position
+
+
+def _too_late(step: SequenceStep) -> ServiceError:
+    return ServiceError(
+        f"the request with id {quoted(step.request_id)} has run before, and sequence "
+        f"{quoted(step.sequence)} has changed since; if this is a new step, give it a new id",
+        409,
+    )
 
 
 def _out_of_place(step: SequenceStep, length: int) -> ServiceError:

@@ -4,11 +4,10 @@ The ranks hold nothing but cache bytes. So a step that fails is undone by settin
 here, whatever it wrote past that length.
 """
 
-import asyncio
 import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,24 +15,35 @@ from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.page_book import PageBook
 from dsa_runtime.protocol.refusal import ServiceError, quoted, too_large, unavailable
 from dsa_runtime.service.config import ServiceConfig
+from dsa_runtime.service.indexer.recent import Recent
+from dsa_runtime.service.indexer.step import SequenceStep
 from dsa_runtime.service.metrics import Metrics
 from dsa_runtime.settings.limits import MAX_COLUMNS
 
-# How many closed sequences can still be told from lost ones.
-_REMEMBERED = 1 << 14
+ENDED = "has ended"
+# How many closed sequences, and owners of them, can still be told from lost ones.
+_REMEMBERED = 1 << 15
+
+
+@dataclass(eq=False, slots=True)
+class Opening:
+    """Stands for one sequence among those that have had the same name."""
+
+    request_id: str | int | None
 
 
 @dataclass
 class OpenSequence:
     name: str
+    opening: Opening
     group: int
     book: PageBook
     """The group's. Each layer that has keys stands in it as `(name, layer)`."""
     last_steps: dict[int, Hashable] = field(default_factory=dict)
-    """For each layer that has keys, what identifies the step that was appended last."""
-    started: bool = False
-    """Whether a step has succeeded."""
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """For each layer that has had keys, what identifies the step that may be repeated."""
+    owners: set[str | None] = field(default_factory=set)
+    """The `sequence_owner` of each step that has succeeded."""
+    busy: bool = False
     last_used: float = field(default_factory=time.monotonic)
 
     def length(self, layer: int) -> int:
@@ -59,6 +69,17 @@ class OpenSequence:
         else:
             book.drop((self.name, layer))
 
+    def layers_past(self, length: int, only: int | None) -> list[int]:
+        """The layers, of all or of `only` one, that truncating to `length` would cut."""
+        layers = list(self.last_steps) if only is None else [only]
+        if length > (longest := max(map(self.length, layers), default=0)):
+            which = "the longest layer" if only is None else f"layer {only}"
+            raise ServiceError(
+                f"truncate is {length}, but {which} of sequence {quoted(self.name)} "
+                f"holds {longest} keys"
+            )
+        return [layer for layer in layers if self.length(layer) > length]
+
 
 class Sequences:
     """Opens, finds, expires and closes sequences."""
@@ -68,7 +89,7 @@ class Sequences:
         self._books = [PageBook(config.cache_pages) for _ in range(groups)]
         self._counts = [0] * groups
         self._open: OrderedDict[str, OpenSequence] = OrderedDict()  # the longest idle first
-        self._fates: OrderedDict[str, str] = OrderedDict()
+        self._fates = Recent[str](_REMEMBERED)
         self._since = time.monotonic()
         for group in range(groups):
             metrics.sequences.labels(group).set_function(partial(self._gauge, group, "open"))
@@ -81,30 +102,26 @@ class Sequences:
         book = self._books[group]
         return book.free_pages < book.total // 8, self._counts[group], -book.free_pages
 
-    @contextlib.asynccontextmanager
-    async def hold(
-        self, name: str, place: Callable[[], int] | None
-    ) -> AsyncIterator[OpenSequence | None]:
-        """Have a sequence to oneself, after the steps that came before. None if there is none.
+    @contextlib.contextmanager
+    def hold(self, step: SequenceStep, place: Callable[[], int]) -> Iterator[OpenSequence | None]:
+        """The step's sequence, which does not expire meanwhile. None if it has none.
 
-        With `place`, which picks its group, a sequence is opened instead. It stays only if the
-        holder marks it `started`.
+        A starting step opens one on the group that `place` picks. It stays only if it has an owner
+        by the end.
         """
         self._expire()
-        while (sequence := self._open.get(name) or self._start(name, place)) is not None:
-            async with sequence.turn:
-                if self._open.get(name) is not sequence:
-                    continue  # an earlier step closed it
-                try:
-                    yield sequence
-                finally:
-                    if not sequence.started:
-                        self.close(sequence, None)
-                    elif self._open.get(name) is sequence:
-                        sequence.last_used = time.monotonic()
-                        self._open.move_to_end(name)
-                return
-        yield None
+        if (sequence := self._find(step, place)) is None:
+            yield None
+            return
+        sequence.busy = True
+        try:
+            yield sequence
+        finally:
+            sequence.busy, sequence.last_used = False, time.monotonic()
+            if not sequence.owners:
+                self.close(sequence, None)
+            elif sequence.name in self._open:
+                self._open.move_to_end(sequence.name)
 
     def close(self, sequence: OpenSequence, fate: str | None) -> None:
         """Free a sequence. `fate` completes "sequence X ..." for a step that comes too late."""
@@ -113,33 +130,38 @@ class Sequences:
         self._counts[sequence.group] -= 1
         del self._open[sequence.name]
         if fate is not None:
-            self._fates[sequence.name] = fate
-            self._fates.move_to_end(sequence.name)
-            if len(self._fates) > _REMEMBERED:
-                self._fates.popitem(last=False)
+            for owner in {None, *sequence.owners}:
+                self._fates.put((sequence.name, owner), fate)
 
-    def missing(self, name: str) -> ServiceError:
-        """Why there is no sequence of this name."""
-        lost = (
+    def missing(self, step: SequenceStep) -> ServiceError:
+        """Why a step has no sequence."""
+        fate = self._fates.get((step.sequence, step.owner)) or (
             f"is lost, or was never started: this server came up "
             f"{time.monotonic() - self._since:.0f} s ago, and a restart loses every sequence"
         )
+        if step.end and step.owner is not None:  # its first step may still be on the way
+            self._fates.put((step.sequence, step.owner), ENDED)
         return ServiceError(
-            f"sequence {quoted(name)} {self._fates.get(name, lost)}; "
+            f"sequence {quoted(step.sequence)} {fate}; "
             "send its keys again from position 0, with sequence_start",
             404,
         )
 
-    def _start(self, name: str, place: Callable[[], int] | None) -> OpenSequence | None:
-        if place is None:
+    def _find(self, step: SequenceStep, place: Callable[[], int]) -> OpenSequence | None:
+        name, owner, sequence = step.sequence, step.owner, self._open.get(step.sequence)
+        if not step.start:
+            return sequence if sequence and (owner is None or owner in sequence.owners) else None
+        if owner is not None and self._fates.get((name, owner)) == ENDED:
             return None
+        if sequence is not None:
+            return sequence
         if len(self._open) >= self._config.max_sequences:
             raise unavailable(
                 f"{len(self._open)} sequences are open, which is the limit (--max-sequences); "
                 "end one, or try again"
             )
         group = place()
-        self._open[name] = OpenSequence(name, group, self._books[group])
+        self._open[name] = OpenSequence(name, Opening(step.request_id), group, self._books[group])
         self._counts[group] += 1
         return self._open[name]
 
@@ -148,7 +170,7 @@ class Sequences:
         for sequence in self._open.values():
             if time.monotonic() - sequence.last_used < timeout:
                 break
-            if not sequence.turn.locked():
+            if not sequence.busy:
                 idle.append(sequence)
         for sequence in idle:
             self.close(sequence, f"expired after {timeout} s without a step (--sequence-timeout)")

@@ -10,7 +10,7 @@ import torch
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError, quoted
-from dsa_runtime.protocol.tensors import BF16, FLOATS, Array, to_array, to_tensor
+from dsa_runtime.protocol.tensors import BF16, FLOATS, FP8, Array, to_array, to_floats
 from dsa_runtime.service.abilities import Options
 from dsa_runtime.settings.limits import MAX_COLUMNS
 
@@ -23,19 +23,20 @@ SIGNATURE = Signature(
     },
     required=(),
     parameters=(
-        *("sequence_id", "sequence_start", "sequence_end"),
-        *("k", "layer", "position", "phase", "group", "verify"),
+        *("sequence_id", "sequence_start", "sequence_end", "sequence_owner", "truncate"),
+        *("k", "keep_first", "keep_last", "layer", "position", "phase", "group", "verify"),
     ),
 )
 _MAX_LAYER = 1023
 _MAX_NAME_LENGTH = 256
-# Each float type's +inf as a signed integer, and -inf as an unsigned one. Only NaNs lie above them.
+# Each float type's first value that is not finite: the positive one as a signed integer, and the
+# negative one as an unsigned integer. Only NaNs lie above them.
 _INFINITIES: dict[np.dtype[Any], list[tuple[type, int]]] = {
     np.dtype(np.float32): [(np.int32, 0x7F800000), (np.uint32, 0xFF800000)],
     np.dtype(np.float16): [(np.int16, 0x7C00), (np.uint16, 0xFC00)],
     BF16: [(np.int16, 0x7F80), (np.uint16, 0xFF80)],
+    FP8: [(np.int8, 0x7F), (np.uint8, 0xFF)],
 }
-_FP8 = np.dtype(np.uint8)
 _NO_KEYS = np.empty((0, FP8_KEYS.head_size), np.float32)
 
 
@@ -43,12 +44,19 @@ class SequenceStep(NamedTuple):
     """A step's parameters. `position` is None if the client leaves it to the server."""
 
     sequence: str
+    owner: str | None
+    request_id: str | int | None
     start: bool
     end: bool
-    layer: int
+    truncate: int | None
+    named_layer: int | None
     position: int | None
     options: Options
     verify: bool
+
+    @property
+    def layer(self) -> int:
+        return self.named_layer or 0
 
 
 class Tokens(NamedTuple):
@@ -65,35 +73,67 @@ class Tokens(NamedTuple):
         return Tokens(self.keys[own], self.queries[own], self.weights[own])
 
 
-def read_step(request: InferRequest, options: Options) -> SequenceStep:
-    name = request.parameters.get("sequence_id")
+def sequence_name(request: InferRequest, parameter: str = "sequence_id") -> str:
+    name = request.parameters.get(parameter)
     if isinstance(name, float) and name.is_integer() and abs(name) < 2**53:
         name = int(name)
     if type(name) not in (str, int) or not 0 < len(str(name)) <= _MAX_NAME_LENGTH:
         raise ServiceError(
-            f"sequence_id must be an integer or a string of 1 to {_MAX_NAME_LENGTH} characters, "
+            f"{parameter} must be an integer or a string of 1 to {_MAX_NAME_LENGTH} characters, "
             f"got {quoted(name)}"
         )
-    start, position = request.flag("sequence_start"), request.integer("position", 0, MAX_COLUMNS)
+    return str(name)
+
+
+def read_step(request: InferRequest, options: Options) -> SequenceStep:
+    start, end = request.flag("sequence_start"), request.flag("sequence_end")
+    position = request.integer("position", 0, MAX_COLUMNS)
     if start and position:
         raise ServiceError(f"sequence_start begins at position 0, but position is {position}")
-    end, layer = request.flag("sequence_end"), request.integer("layer", 0, _MAX_LAYER) or 0
-    if "keys" not in request.inputs and (request.inputs or not (start or end)):
+    if (truncate := request.integer("truncate", 0, MAX_COLUMNS)) is not None:
+        if request.inputs or start or end or position is not None:
+            raise ServiceError(
+                "truncate is a step of its own: it takes no inputs, position, sequence_start "
+                "or sequence_end"
+            )
+    elif "keys" not in request.inputs and (request.inputs or not (start or end)):
         raise ServiceError("model 'indexer' needs the input 'keys'")
-    position = 0 if start else position
-    return SequenceStep(str(name), start, end, layer, position, options, request.flag("verify"))
+    owned = "sequence_owner" in request.parameters
+    return SequenceStep(
+        sequence=sequence_name(request),
+        owner=sequence_name(request, "sequence_owner") if owned else None,
+        request_id=None if request.id == "" else request.id,
+        start=start,
+        end=end,
+        truncate=truncate,
+        named_layer=request.integer("layer", 0, _MAX_LAYER),
+        position=0 if start else position,
+        options=options,
+        verify=request.flag("verify"),
+    )
 
 
-def read_tokens(inputs: dict[str, Array]) -> tuple[Tokens, bytes]:
-    """The tokens, and what tells their keys from those of another step.
+def read_tokens(step: SequenceStep, inputs: dict[str, Array]) -> tuple[Tokens, bytes, bytes]:
+    """The tokens, a digest of their keys, and the step's fingerprint, by which a retry is known.
 
     A single token still needs `check_finite`, which costs much less for a whole batch.
     """
-    tokens = _read_shapes(inputs)
-    if len(tokens.keys) == 1:
-        return tokens, tokens.keys.tobytes()
-    check_finite(tokens)
-    return tokens, hashlib.sha256(tokens.keys.data).digest()
+    keys, queries, weights = tokens = _read_shapes(inputs)
+    if len(keys) != 1:
+        check_finite(tokens)
+    mark = _digest(b"", keys)
+    # The queries are by far the largest, and matter only where an answer is kept.
+    fingerprint = _digest(mark + ascii(step).encode(), weights, queries if step.end else None)
+    return tokens, mark, fingerprint
+
+
+def _digest(start: bytes, *arrays: Array | None) -> bytes:
+    digest = hashlib.sha256(start)
+    for values in arrays:
+        if values is not None:
+            digest.update(values.dtype.char.encode())
+            digest.update(values.data)
+    return digest.digest()
 
 
 def check_finite(tokens: Tokens) -> None:
@@ -103,7 +143,7 @@ def check_finite(tokens: Tokens) -> None:
         for kind, infinity in _INFINITIES[values.dtype]:
             bits: Array = values.view(kind)
             if bits.item(bits.argmax()) >= infinity:  # max() takes longer to start
-                raise _not_finite(name, to_tensor(values))
+                raise _not_finite(name, to_floats(values).float())
 
 
 def _not_finite(name: str, values: torch.Tensor) -> ServiceError:
@@ -115,6 +155,8 @@ def _not_finite(name: str, values: torch.Tensor) -> ServiceError:
 def _read_shapes(inputs: dict[str, Array]) -> Tokens:
     size = FP8_KEYS.head_size
     keys = _floats("keys", inputs.get("keys", _NO_KEYS), ["tokens", size], "")
+    if keys.dtype == FP8:  # they come without scales, so they are quantised like any others
+        keys = to_array(to_floats(keys).bfloat16())
     if ("queries" in inputs) != ("weights" in inputs):
         raise ServiceError("send both 'queries' and 'weights' to select, or neither to only append")
     if "queries" not in inputs:
@@ -122,7 +164,7 @@ def _read_shapes(inputs: dict[str, Array]) -> Tokens:
     shape = len(keys), "heads", size
     queries = _floats("queries", inputs["queries"], shape, ", one row for each key")
     FP8_KEYS.check_heads(queries.shape[1])
-    if inputs["weights"].dtype == _FP8:
+    if inputs["weights"].dtype == FP8:
         raise ServiceError("weights cannot be UINT8, which stands for FP8; send FP32")
     weights = _floats("weights", inputs["weights"], queries.shape[:2], ", one for each query head")
     return Tokens(keys, queries, weights)
@@ -136,8 +178,6 @@ def _floats(name: str, values: Array, shape: Sequence[int | str], why: str) -> A
     if values.ndim != len(shape) or any(type(want) is int and size != want for size, want in sizes):
         wanted = ", ".join(map(str, shape))
         raise ServiceError(f"{name} must have shape [{wanted}]{why}, got {list(values.shape)}")
-    if values.dtype in FLOATS:
+    if values.dtype in FLOATS or values.dtype == FP8:
         return values
-    if values.dtype == _FP8:
-        return to_array(torch.from_numpy(values).view(torch.float8_e4m3fn).bfloat16())
     return torch.from_numpy(values).float().numpy()

@@ -14,7 +14,7 @@ from dsa_runtime.protocol.tensors import FLOATS, Array, to_array, to_tensor
 from dsa_runtime.service.abilities import Options
 from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
-from dsa_runtime.service.model import BULKY_VALUES, Caller, Model, off_loop
+from dsa_runtime.service.model import BULKY_VALUES, Call, Model, off_loop
 from dsa_runtime.settings.limits import MAX_COLUMNS, SCORE_DTYPES
 from dsa_runtime.topk.host_checks import check_host_values
 from dsa_runtime.topk.mapping import map_positions
@@ -41,13 +41,13 @@ class QueuedScores(QueuedRequest):
 
     model, graph = "topk", "scores"
 
-    def __init__(self, given: _ScoreRows, options: Options, verify: bool, caller: Caller) -> None:
-        self.given, self.options, self.verify, self._caller = given, options, verify, caller
+    def __init__(self, given: _ScoreRows, options: Options, verify: bool, call: Call) -> None:
+        self.given, self.options, self.verify, self._call = given, options, verify, call
         self.rows, self.columns = given.scores.shape
         self.batch_key = (given.scores.dtype, options)
 
     def abandoned(self) -> bool:
-        return self._caller.has_gone()
+        return self._call.has_gone()
 
     def fits(self, rows: int, columns: int) -> bool:
         return rows * columns <= _BATCH_SCORES
@@ -86,15 +86,16 @@ class TopKModel(Model):
     )
     _turn = 0
 
-    async def infer(self, request: InferRequest, caller: Caller) -> Answer:
+    async def infer(self, call: Call) -> Answer:
+        request = await call.request()
         options = self.options_of(request)
-        caller.reserve(request.rows_of("scores", 2), options.k)
+        call.reserve(request.rows_of("scores", 2), options.k)
         page_size = request.integer("page_size", 1, MAX_COLUMNS) or UNMAPPED.page_size
         rows, mapping = _plain_rows(request.inputs), UNMAPPED
         if rows is None:
             rows, mapping = await off_loop(request.values, _any_rows, request.inputs, page_size)
         self.abilities.check(rows.scores.dtype, options)
-        queued = QueuedScores(rows, options, request.flag("verify"), caller)
+        queued = QueuedScores(rows, options, request.flag("verify"), call)
         answer = await self._pick_group(request).submit(queued)
         if not mapping.is_identity:
             work = request.values + _VALUES_AN_INDEX * answer.indices.size

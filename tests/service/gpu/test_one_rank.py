@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bench.distributions import DISTRIBUTIONS
+from dsa_runtime import Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime
 from dsa_runtime.reference import reference_topk
 from tests.selection_checks import noise
 from tests.service.cases import selections
@@ -45,6 +46,37 @@ def test_no_answer_holds_anything_of_the_request_before(job, k, replays):
             scores = make(noise(rows, columns + 1, seed))[:, :columns]
             assert torch.equal(job.client.topk(scores, None, k), reference_topk(scores, None, k))
         assert job.metric("dsa_graph_replays_total") - before == replays * len(shapes)
+
+
+@pytest.mark.parametrize(("forced", "replays"), [({}, 1), ({"keep_first": 4, "keep_last": 9}, 0)])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.half, torch.float32])
+def test_a_step_gives_the_librarys_bytes_for_every_dtype(job, dtype, forced, replays):
+    generator = torch.Generator().manual_seed(0)
+    keys, queries, weights = (
+        torch.randn(shape, generator=generator) for shape in [(9000, 128), (3, 32, 128), (3, 32)]
+    )
+    queries = queries.to(dtype)
+    with TopKRuntime(RuntimeConfig(device="cuda")) as runtime:
+        cache = PagedKeyCache(150, "cuda")
+        cache.append(0, keys.cuda())
+        tensors = queries.cuda(), weights.cuda(), cache, cache.windows({0: 3})
+        local = Indexer(runtime, **forced).select(*tensors).cpu()
+    before = job.metric("dsa_graph_replays_total")
+    with job.client.sequence(**forced) as sequence:
+        sequence.append(torch.cat([keys[:-3], -keys[:70]]))
+        sequence.truncate(len(keys) - 3)
+        assert torch.equal(sequence.step(keys[-3:], queries, weights), local)
+    assert job.metric("dsa_graph_replays_total") - before == replays
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_graphs_on_a_gpu_that_is_not_the_first():
+    with Job(None, "--device cuda:1 --cache-tokens 4096") as job:
+        client = job.wait_ready().client
+        for seed in range(2):
+            scores = noise(3, 9000, seed)
+            assert torch.equal(client.topk(scores, None, 2048), reference_topk(scores, None, 2048))
+        assert job.metric("dsa_graph_replays_total") == 2
 
 
 def test_both_models_at_once(job):
