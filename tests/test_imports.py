@@ -30,6 +30,8 @@ LAYERS = {
     "dsa_runtime.adapters": ["attaching", "sglang vllm transformers", "sglang_plugin vllm_plugin"],
 }
 MOST_FILES = 15
+# dsa_comm and dsa_runtime each export their own.
+PUBLIC_TWICE = {"PeerError": 2, "DivergenceError": 2}
 
 
 def project_imports():
@@ -96,3 +98,10 @@ def test_no_source_folder_is_crowded():
     sources = (path for package in PACKAGES for path in package.rglob("*"))
     counts = Counter(path.parent for path in sources if path.suffix in (".py", ".cu", ".cuh"))
     assert not [folder for folder, count in counts.items() if count > MOST_FILES]
+
+
+def test_no_class_name_is_defined_twice():
+    trees = (ast.parse(path.read_text()) for package in PACKAGES for path in package.rglob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert {name: count for name, count in counts.items() if count > 1} == PUBLIC_TWICE

@@ -1,4 +1,4 @@
-"""From what a user calls a device to a `torch.device` that exists."""
+"""Turns a name such as "cuda" into a `torch.device`, and checks that it exists."""
 
 import re
 

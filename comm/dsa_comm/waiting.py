@@ -1,4 +1,4 @@
-"""Waiting for a collective, a CUDA stream or a blocking call, with a timeout or a way out."""
+"""Waits for a collective, a CUDA stream or a blocking call, until a timeout or a failed check."""
 
 import ctypes
 import threading

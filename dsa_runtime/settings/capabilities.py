@@ -1,4 +1,4 @@
-"""What a backend declares about itself. Configs and calls are judged against it."""
+"""`Capabilities`: the devices, dtypes and k that a backend takes, and what it promises."""
 
 from dataclasses import dataclass
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""What a selection may be asked for, by a call or by a setting."""
+"""The largest k, rows and columns of a selection, and the dtypes and tie-breaks it takes."""
 
 import torch
 

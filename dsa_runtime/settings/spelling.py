@@ -1,4 +1,4 @@
-"""How names that people type are compared."""
+"""Matches the names of settings in any letter case, and suggests one for a misspelling."""
 
 import difflib
 from collections.abc import Iterable

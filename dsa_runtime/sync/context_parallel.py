@@ -1,9 +1,9 @@
 """Selection when each rank holds a slice of every row's keys.
 
 A key among the best k of a row is among the best k of its own slice, so the ranks' local
-selections hold the answer. Each candidate travels as one int64, its score's order-preserving key
-above its position in the whole row. Those are unique and rank as the contract does, so the best k
-of them are the selection over the whole row, ties included.
+selections hold the answer. Each candidate travels as one int64: the high half is its score, as an
+integer that sorts the same way, and the low half its position in the whole row. No two are equal,
+so the k largest are the selection over the whole row, ties included.
 """
 
 from typing import NamedTuple

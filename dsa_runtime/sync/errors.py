@@ -1,4 +1,4 @@
-"""Errors of a group that leave it usable, and dsa_comm's errors as `DSAError`s."""
+"""`PeerError` and `DivergenceError`, and the translation of dsa_comm's errors into ours."""
 
 import dsa_comm
 from dsa_runtime.errors import ConfigError, DSAError, GroupError

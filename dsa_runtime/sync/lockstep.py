@@ -1,4 +1,4 @@
-"""Keeping a group in step when a call fails on some of its ranks."""
+"""Keeps the ranks' collectives matched when a call raises on only some of them."""
 
 from typing import Any
 

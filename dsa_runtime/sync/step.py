@@ -1,8 +1,8 @@
 """`Step`: a piece of work that fills the rows of a selection, as `TopKRuntime.run` takes it.
 
 A step knows nothing of ranks. The runtime's sync mode says which part this rank computes, moves
-the parts between ranks, and then audits and maps the whole. A step holds its caller's arguments
-unchecked, because its errors must be raised where the group can survive them.
+the parts between ranks, and then audits and maps the whole. A step checks its caller's arguments
+only when it is run, so that a rank with a bad one can still join the collective before it raises.
 """
 
 from abc import ABC, abstractmethod

@@ -1,8 +1,8 @@
 """The native selection on the CPU, in NumPy, whose partition and sort use vector instructions.
 
-Each score becomes a unique int64 item, an order-preserving key above its position, so the k best
-items are one definite set and a partial selection finds it. Only integers are compared, so the
-processor's treatment of denormals does not matter.
+Each score becomes an int64: the high half is the score, as an integer that sorts the same way, and
+the low half its position. No two are equal, so the best k are one definite set, which a partition
+finds. Only integers are compared, so the processor's treatment of denormals does not matter.
 """
 
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""PAGED and RAGGED mapping of positions that are already selected."""
+"""Turns selected positions into cache slots (PAGED), or adds each row's offset (RAGGED)."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Backends by name."""
+"""The list of backends, users' additions to it, and one instance of each for a config."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""What a caller asks for, and the checks that it passes before any backend sees it."""
+"""`Selection`: the arguments of a top-k call, and the checks of their types and shapes."""
 
 from typing import NamedTuple
 

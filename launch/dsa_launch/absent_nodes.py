@@ -1,7 +1,8 @@
 """Says which nodes of a job have not joined; torchrun waits for them in silence.
 
 The launcher runs this beside torchrun on each node, until that node's ranks start. Each copy signs
-in on torchrun's own store and reads who else has. It is a process because it needs torch.
+in on torchrun's own store and reads who else has. It is a separate process because it imports
+torch, which the launcher does not.
 """
 
 import contextlib

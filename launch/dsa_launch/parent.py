@@ -1,4 +1,4 @@
-"""Ties a process's life to its parent's, and adopts orphans. Linux only; elsewhere, nothing."""
+"""Linux calls that stop a process when its parent dies, and let it reap orphaned descendants."""
 
 import ctypes
 import signal

@@ -1,4 +1,4 @@
-"""The ranks of a group and the store on which they meet, for our own group or an engine's."""
+"""A group's ranks and their key-value store, whether we made the group or an engine did."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass

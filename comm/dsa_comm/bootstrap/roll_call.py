@@ -1,9 +1,9 @@
 """Waits on a store until every rank of a group is there, and gives them a key prefix of their own.
 
-torchrun's store outlives a restart, so it holds the addresses of dead processes, and no count that
-a rank or a node keeps for itself tells which keys are theirs. So the first rank calls the roll
-under a random name, and each rank answers with a random token. A rank believes only a roll that
-carries its own token, which no earlier life of the job can have written.
+torchrun's store outlives a restart, so it still holds the addresses of dead processes, and restart
+counts can differ between nodes. So the first rank announces a random name, each rank answers with
+a random token, and the first rank publishes the tokens. A rank accepts only a list that holds its
+own token, which no earlier attempt of the job can have written.
 """
 
 import json

@@ -1,1 +1,1 @@
-"""The ways to select, one file each. `topk/registry.py` lists them."""
+"""The top-k implementations, one file each. `topk/registry.py` lists them."""
