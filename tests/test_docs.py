@@ -1,4 +1,4 @@
-"""The docs' self-contained snippets run, and their links lead somewhere."""
+"""The docs' self-contained snippets run, and their links and paths lead somewhere."""
 
 import re
 from pathlib import Path
@@ -45,3 +45,11 @@ def test_links_lead_to_files_and_headings():
 
 def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+@pytest.mark.parametrize("page", ["algorithm.md", "architecture.md", "contributing.md"])
+def test_the_paths_that_guide_a_contributor_exist(page):
+    paths = re.findall(r"`([\w.]+/[\w./]*)`", (ROOT / "docs" / page).read_text())
+    assert paths
+    for path in paths:
+        assert (ROOT / path).exists() or (ROOT / "dsa_runtime" / path).exists(), path
