@@ -6,10 +6,11 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from dsa_comm.bootstrap.parent import end_with_torchrun
 from dsa_runtime.errors import DSAError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.config import add_service_arguments, service_config
-from dsa_runtime.service.lifetime import end_with_launcher, exit_now
+from dsa_runtime.service.lifetime import exit_now
 from dsa_runtime.service.server import run_rank
 from dsa_runtime.settings.config import api_key_from_environment
 from dsa_runtime.settings.flags import add_runtime_arguments, runtime_config
@@ -45,7 +46,7 @@ def _start_logging(level: str, rank: int | None) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run this rank of the service. Returns the exit status."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it serves, a rank has nothing to finish
-    end_with_launcher()
+    end_with_torchrun("dsa_runtime.serve")
     flags = _parser().parse_args(arguments)
     _start_logging(flags.log_level, None)
     try:

@@ -1,4 +1,4 @@
-"""Ends a rank's process: on SIGTERM or SIGINT, when torchrun dies, or when the rank freezes."""
+"""Ends a rank's process: on SIGTERM or SIGINT, or when the rank freezes."""
 
 import contextlib
 import ctypes
@@ -9,10 +9,7 @@ import sys
 import time
 from typing import NoReturn
 
-import torch.distributed as dist
-
 _ENDING = (signal.SIGTERM, signal.SIGINT)
-_PR_SET_PDEATHSIG = 1
 _CLOCK_MONOTONIC = 1
 _SIGEV_SIGNAL = 0
 # Spares a busy rank a system call for every command.
@@ -26,12 +23,6 @@ class _SignalEvent(ctypes.Structure):
         ("notify", ctypes.c_int),
         ("unused", ctypes.c_byte * 48),
     )
-
-
-def end_with_launcher() -> None:
-    """On Linux, have SIGTERM sent to this rank when its torchrun dies, even of SIGKILL."""
-    if sys.platform == "linux" and dist.is_torchelastic_launched():
-        _checked(ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM))
 
 
 def exit_now(status: int) -> NoReturn:

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 import psutil
 
-from dsa_launch.parent import adopt_orphans, end_with_parent
+from dsa_comm.bootstrap.parent import adopt_orphans, end_with_parent
 from dsa_launch.torchrun import NodeCommands
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -2,9 +2,12 @@
 
 import signal
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 
@@ -109,6 +112,23 @@ def test_a_killed_rank_fails_requests_the_job_restarts_and_ends_with_torchrun():
 
         job.process.kill()
         job.wait_ended(20)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="only Linux tells a process of its parent's end"
+)
+def test_a_rank_whose_torchrun_is_killed_during_its_imports_exits():
+    with Job(1) as job:
+        torchrun = psutil.Process(job.process.pid)
+
+        def ranks():
+            with suppress(psutil.Error):
+                return [each for each in torchrun.children() if "LOCAL_RANK" in each.environ()]
+
+        job.ranks = dict(enumerate(wait_until(ranks, 100, "the rank")))
+        job.process.kill()
+        job.wait_ended(60)
+        assert "the torchrun that started this rank has ended" in job.log
 
 
 @pytest.mark.parametrize("frozen", [0, 1])

@@ -9,31 +9,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch.distributed
-
 from dsa_comm import Topology
 from dsa_comm.bootstrap.control import Control
 from dsa_comm.bootstrap.job import Job
 from dsa_comm.bootstrap.members import startup_seconds
+from dsa_comm.bootstrap.parent import end_with_torchrun
 from dsa_launch.check import plan as plans
 from dsa_launch.check.harness import Harness
 from dsa_launch.check.report import Outcome, progress_line, worst
-from dsa_launch.parent import end_with_parent
 from dsa_runtime import RuntimeConfig
 
 
-def _end_with_torchrun() -> None:
-    """If torchrun died during our imports, the parent is one whose command does not name us."""
-    end_with_parent()
-    if torch.distributed.is_torchelastic_launched():
-        parent = psutil.Process().parent()
-        if parent is None or __spec__.name not in parent.cmdline():
-            sys.exit("the torchrun that started this rank has ended")
-
-
 def main(argv: list[str]) -> None:
-    _end_with_torchrun()
+    end_with_torchrun(__spec__.name)
     parser = argparse.ArgumentParser(allow_abbrev=False)
     plans.add_arguments(parser)
     parser.add_argument("--split", nargs="+", required=True, metavar="TP,DP")

@@ -1,0 +1,51 @@
+"""Linux calls that stop a process when its parent dies, and let it reap orphaned descendants."""
+
+import ctypes
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import torch.distributed as dist
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def end_with_parent() -> None:
+    """Have SIGTERM sent to this process when its parent dies. Check after that it still lives."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def end_with_torchrun(module: str) -> None:
+    """For a rank that runs `module`: end when its torchrun dies, or now if that has happened.
+
+    A rank's imports take seconds, in which torchrun may die and leave it to another parent.
+    """
+    if sys.platform == "linux" and dist.is_torchelastic_launched():
+        end_with_parent()
+        parent = psutil.Process().parent()  # None if it is outside our container
+        if parent is not None and not _could_have_started(parent, module):
+            sys.exit("the torchrun that started this rank has ended")
+
+
+def _could_have_started(parent: psutil.Process, module: str) -> bool:
+    """Whether it names the module, is a script that torchrun started, or has loaded torch."""
+    try:
+        return (
+            module in parent.cmdline()
+            or "TORCHELASTIC_RUN_ID" in parent.environ()
+            or b"libtorch" in Path(f"/proc/{parent.pid}/maps").read_bytes()
+        )
+    except (psutil.Error, OSError):  # another user's, such as init
+        return False
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent dies."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
