@@ -1,5 +1,6 @@
 """The memory that is claimed for parsing a body covers what parsing takes."""
 
+import json
 import tracemalloc
 
 import pytest
@@ -42,10 +43,10 @@ def test_parsing_json_takes_no_more_than_is_claimed(form):
 
 @pytest.mark.parametrize(("datatype", "claims"), [("FP16", [200]), ("UINT16", [800])])
 def test_copies_of_binary_data_are_claimed(datatype, claims):
-    entry = (
-        '{"name": "%s", "datatype": "%s", "shape": [%d], "parameters": {"binary_data_size": %d}}'
-    )
-    entries = entry % ("lengths", "INT8", 1, 1), entry % ("scores", datatype, 100, 200)
-    body, claimed = f'{{"inputs": [{", ".join(entries)}]}}'.encode(), []
+    inputs = [
+        {"name": name, "datatype": kind, "shape": [size], "parameters": {"binary_data_size": taken}}
+        for name, kind, size, taken in [("lengths", "INT8", 1, 1), ("scores", datatype, 100, 200)]
+    ]
+    body, claimed = json.dumps({"inputs": inputs}).encode(), []
     decode_request(TopKModel.signature, body, memoryview(bytearray(201)), claimed.append)
     assert claimed == claims

@@ -34,15 +34,14 @@ def resident_bytes(job):
     return psutil.Process(job.process.pid).memory_info().rss
 
 
-def padded():
-    inputs = [{"name": "scores", "data": [1.5] * 20_000}]
-    document = {"inputs": inputs, "parameters": {"k": hooked.HELD}}
-    return json.dumps(document).encode() + b" " * (6 * MIB)
+def long_json():
+    inputs = [{"name": "scores", "data": [1 / 3] * 200_000}]
+    return json.dumps({"inputs": inputs, "parameters": {"k": hooked.HELD}}).encode()
 
 
 @pytest.mark.parametrize("compressed", [False, True])
 def test_the_limit_bounds_what_queued_bodies_hold(job, holding, compressed):
-    body, headers = padded(), {}
+    body, headers = long_json(), {}
     if compressed:
         body, headers = gzip.compress(body, 1), {"Content-Encoding": "gzip"}
     before, replies = resident_bytes(job), []
@@ -54,7 +53,7 @@ def test_the_limit_bounds_what_queued_bodies_hold(job, holding, compressed):
         with holding():
             for _ in range(24):
                 replies.append(pool.submit(job.request, TOPK, body, headers))
-                wait_until(all_are_queued_or_refused, 20, "the request")
+            wait_until(all_are_queued_or_refused, 60, "the requests")
             held = resident_bytes(job) - before
         assert {reply.result().status for reply in replies} == {200, 503}
     assert held <= 128 * MIB

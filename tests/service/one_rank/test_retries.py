@@ -47,7 +47,7 @@ def test_a_late_closing_step_gets_its_old_answer_and_spares_the_new_sequence(pos
     old = post("close", *span, **END)
     post(openings[1], 0, 20, **START)
     assert post("close", *span, **END).body == old.body
-    assert post("last", 20, 21, **END).indices == right(20, 21)
+    assert post("last", 20, 23, **END).indices == right(20, 23)
 
 
 def test_a_late_step_of_a_former_sequence_is_not_appended_to_the_new_one(post):
@@ -64,8 +64,9 @@ def test_a_late_step_of_a_former_sequence_is_not_appended_to_the_new_one(post):
 
 def test_a_request_id_makes_a_retry_of_a_step_without_position(post):
     post("a", 0, 20, **START)
-    answers = [post("b", 20, 21).indices for _ in range(2)]
-    assert [*answers, post("c", 21, 22, **END).indices] == [right(20, 21)] * 2 + [right(21, 22)]
+    replies = [post("b", 20, 21), post("b", 20, 21), post("c", 21, 22, **END)]
+    assert [reply.json["parameters"]["position"] for reply in replies] == [20, 20, 21]
+    assert [reply.indices for reply in replies] == [right(20, 21)] * 2 + [right(21, 22)]
 
 
 @pytest.mark.parametrize("ids", ["abcd", "aaaa"])
