@@ -26,7 +26,7 @@ class ServiceConfig:
     max_json_mb: int = _flag(256, "largest JSON part of a body, in MiB")
     max_indices: int = _flag(1 << 25, "largest answer, as rows times k")
     max_queued_mb: int = _flag(4096, "memory that all open requests may hold, in MiB")
-    client_timeout: int = _flag(30, "seconds a client may stall while it sends or receives")
+    client_timeout: int = _flag(30, "seconds for a request's header, and for each 256 KiB of data")
     busy_poll_us: int = _flag(1000, "accepted for older scripts; it has no effect", 0, 10**6)
     batch_rows: int = _flag(64, "most rows that waiting requests are batched into", 1, 1024)
     graph_k: int = _flag(2048, "k of the CUDA graphs; 0 captures none", 0, MAX_K)

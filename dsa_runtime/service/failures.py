@@ -9,10 +9,8 @@ from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.protocol.refusal import ServiceError, unavailable
 
 # Only torch's GPU allocator raises a class of its own. These are the words of its CPU allocator,
-# of C++, of pinned memory, and of Python when a thread's stack cannot be had.
-_NO_MEMORY = re.compile(
-    "can't allocate memory|not enough memory|bad_alloc|out of memory|can't start new thread"
-)
+# of C++, and of Python when a thread's stack cannot be had.
+_NO_MEMORY = re.compile("can't allocate memory|not enough memory|bad_alloc|can't start new thread")
 
 _log = logging.getLogger(__name__)
 

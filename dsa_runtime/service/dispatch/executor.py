@@ -1,4 +1,4 @@
-"""The base of a model's work on each rank, which runs eagerly or replays a CUDA graph."""
+"""`Executor`: the part of a model that runs on each rank, eagerly or as a CUDA graph."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""One inference request as a model sees it: parsed when asked for, within the memory limit."""
+"""`HttpCall`: parses a request's body when its model asks, and claims the memory for that."""
 
 from aiohttp import web
 

@@ -1,4 +1,4 @@
-"""Remembers the steps that have run, so that one that comes again, however late, does no harm."""
+"""Remembers recent steps of sequences, so that a client's retry is not taken for a new step."""
 
 from typing import NamedTuple
 
