@@ -8,6 +8,7 @@ from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.reuse import MAX_LAYER
 from dsa_runtime.indexer.tape import SelectionSink, SelectionSource
 from dsa_runtime.settings.limits import MAX_K
+from dsa_runtime.tracing import between_graphs
 from dsa_runtime.training.possible_rows import check_fit, check_form, malformed
 from dsa_runtime.training.recording import Recording, RecordingError
 
@@ -93,6 +94,7 @@ class Replay(SelectionSource):
         step = max(_CHECKED_AT_ONCE // max(self.layers * self.k, 1), 1)
         self._malformed = torch.cat([malformed(part) for part in self._indices.split(step)]).cpu()
 
+    @between_graphs
     def next(self, layer: int, rows: int, k: int, lengths: Tensor | None = None) -> Tensor:
         """A view of the layer's next `[rows, k]` positions.
 

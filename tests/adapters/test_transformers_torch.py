@@ -171,6 +171,27 @@ def test_ambient_state_changes_no_selection(state, dtype, device):
     assert not recordings[0].indices.is_inference()
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_traced_indexer_selects_for_new_inputs_while_its_attachment_lives():
+    model, calls = dense(1).requires_grad_(False), []
+    (indexer,) = indexers(model)
+    with indexer.register_forward_hook(lambda *call: calls.append(call), with_kwargs=True):
+        model(prompts()[0][None], use_cache=False)
+    ((_, args, kwargs, _),) = calls
+    hidden = args[0] if args else kwargs.pop("hidden_states")
+
+    def select(hidden):
+        return indexer(hidden, *args[1:], **kwargs)
+
+    with attach(model):
+        traced = torch.jit.trace(select, hidden, check_trace=False)
+        assert torch.equal(traced(-hidden), select(-hidden))
+        assert not torch.equal(select(hidden), select(-hidden))
+    gc.collect()
+    with pytest.raises(RuntimeError, match="attachment is gone"):
+        traced(hidden)
+
+
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot compile the stock model")
 def test_a_compiled_model_generates_records_and_replays_the_eager_bytes(device):
     model, options = dense(1).to(device), {"cache_implementation": "static"}

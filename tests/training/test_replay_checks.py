@@ -37,6 +37,19 @@ def test_an_impossible_row_is_refused_and_an_unordered_one_is_not(
     assert replay.next(0, 4, 4, lengths[:4] if windows else None).tolist() == POSSIBLE
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_replay_moves_on_when_compiled_and_is_not_traced():
+    replay = Replay(recording_of(POSSIBLE))
+
+    def step(offset):
+        return replay.next(0, 1, 4) + offset
+
+    with pytest.raises(DSAError, match=r"Replay\.next cannot run under torch\.jit\.trace"):
+        torch.jit.trace(step, torch.tensor(0))
+    compiled = torch.compile(step, backend="eager")
+    assert [compiled(torch.tensor(0))[0].tolist() for _ in POSSIBLE] == POSSIBLE
+
+
 def test_a_recording_knows_its_own_tokens():
     ids = torch.tensor([11, 12, -1, 14])
     recording = Recording(recording_of(POSSIBLE).indices, token_ids=ids)

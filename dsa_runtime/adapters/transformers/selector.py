@@ -1,7 +1,9 @@
 """`Selector`: chooses the columns for each indexer call of an attached model.
 
 It selects, replaces the result while a replay block is open, and keeps it while a record block is.
-Under `torch.compile` all of that is one operator, so it runs at every call and breaks no graph.
+Under `torch.compile` or a tracer all of that is one operator, so it runs at every call. Unlike our
+other calls with state, it can stay in the graph: each layer needs the one before, which fixes their
+order, and a model that compiles with `fullgraph=True` still does once it is attached.
 """
 
 import itertools
@@ -23,6 +25,8 @@ from dsa_runtime.adapters.transformers.recomputation import (
     may_be_checkpointed,
 )
 from dsa_runtime.adapters.transformers.token_positions import QueryRows, visible_keys
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.tracing import is_traced
 
 Select = Callable[[Tensor, int, str], Tensor]
 """From `[rows, keys]` scores, k and the phase to `[rows, k]` columns."""
@@ -69,11 +73,13 @@ class Selector:
         scored = _Scored(
             call.layer, k, may_repeat, scores, call.mask, call.hidden, call.cosines, self.token_ids
         )
-        if not compiling:
+        if not is_traced():
             return self._columns(scored)
         on_host = may_repeat or self._collective or self.recording or self.replaying
         operator = _columns_on_host if on_host else _columns_on_device
-        plain = [each.detach() if isinstance(each, Tensor) else each for each in scored]
+        plain = [
+            each.detach() if compiling and isinstance(each, Tensor) else each for each in scored
+        ]
         columns: Tensor = operator(self._number, *plain)
         return columns
 
@@ -122,7 +128,12 @@ class Selector:
 
 def _define(name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Tensor]:
     def run(selector: int, *call: object) -> Tensor:
-        return _SELECTORS[selector]._columns(_Scored._make(call))
+        if (found := _SELECTORS.get(selector)) is None:
+            raise ArgumentError(
+                "this graph was traced from an attached model whose attachment is gone; "
+                "attach the model and trace it again"
+            )
+        return found._columns(_Scored._make(call))
 
     def shape_only(selector: int, *call: object) -> Tensor:
         scored = _Scored._make(call)
