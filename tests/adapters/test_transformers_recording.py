@@ -167,3 +167,14 @@ def test_pipeline_stages_record_and_replay_their_own_layers(kind):
     with attach(model) as ours, ours.replay(stages[:1]):  # noqa: SIM117
         with pytest.raises(RecordingError, match=r"token 0 of layer . has nothing"):
             model(ids)
+
+
+def test_layers_that_are_left_on_the_meta_device_and_never_run_do_no_harm():
+    model, ids = build(), prompts()[0][None]
+    absent = model.model.layers[0].to("meta")
+    absent.forward = lambda hidden, **_: hidden
+    with attach(model) as ours:
+        (recording,) = recorded(ours, lambda: model(ids, use_cache=False))
+        assert recording.indices[-1].ge(0).all(1).tolist() == [False, True, True]
+        with pytest.raises(RecordingError, match="other tokens"), ours.replay([recording]):
+            model(ids.flip(1), use_cache=False)

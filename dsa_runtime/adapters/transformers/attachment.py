@@ -52,7 +52,9 @@ class Attachment:
         indexers = _find_indexers(model)
         layers = [indexer.layer_idx for indexer in indexers]
         self._shared, self._k = _shared_layers(indexers[0].config, layers), indexers[0].index_topk
-        device = next(indexers[0].parameters()).device
+        # Layers that belong to another pipeline stage may have been left on the meta device.
+        devices = [next(indexer.parameters()).device for indexer in indexers]
+        device = next((each for each in devices if each.type != "meta"), devices[0])
         if config.device not in ("auto", device.type, str(device)):
             raise ConfigError(
                 f"device is {config.device!r}, but the model is on {device}; "
@@ -61,7 +63,7 @@ class Attachment:
         config = dataclasses.replace(config, topk=self._k, device=str(device))
         self._cleanup = contextlib.ExitStack()
         select = _alone(config, device) if group is None else self._in_group(config, group)
-        self._selector = Selector(select, self._k, min(layers), collective=group is not None)
+        self._selector = Selector(select, self._k, collective=group is not None)
         self._watched_caches: list[Any] = []
         self._attached = True
         self._cleanup.callback(_guard_backward, self._selector, indexers)
@@ -222,7 +224,8 @@ def _find_indexers(model: nn.Module) -> list[Any]:
     indexers = [m for m in modules if any(c.__name__ in _INDEXERS for c in type(m).__mro__)]
     if not indexers:
         raise ArgumentError(
-            f"{type(model).__name__} has no DSA indexer that we know ({', '.join(_INDEXERS)})"
+            f"{type(model).__name__} has no DSA indexer that we know ({', '.join(_INDEXERS)}); "
+            "a pipeline stage whose layers all reuse a selection needs no attaching"
         )
     for indexer in indexers:
         forward: Any = indexer.forward

@@ -53,8 +53,8 @@ class _Scored(NamedTuple):
 class Selector:
     """`k` is the model's. `collective` says that `select` talks to other ranks."""
 
-    def __init__(self, select: Select, k: int, first_layer: int, collective: bool) -> None:
-        self._select, self._k, self._first_layer = select, k, first_layer
+    def __init__(self, select: Select, k: int, collective: bool) -> None:
+        self._select, self._k = select, k
         self._collective, self.calls = collective, ForwardCalls()
         self._number = next(_NUMBERS)
         _SELECTORS[self._number] = self
@@ -88,9 +88,8 @@ class Selector:
             return self._repeat(call)
         columns, replayed = self._own_columns(call), self.replayed
         if replayed is not None or self.recorder is not None:
-            rows, ids = QueryRows(call.scores, call.mask), None
-            if call.layer == self._first_layer and call.token_ids is not None:
-                ids = call.token_ids.flatten().cpu()
+            rows = QueryRows(call.scores, call.mask)
+            ids = None if call.token_ids is None else call.token_ids.flatten().cpu()
             if replayed is not None:
                 self.calls.has_replayed = True
                 if ids is not None:
