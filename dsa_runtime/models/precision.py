@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_Result = TypeVar("_Result")
+_R = TypeVar("_R")
 
 
 def at_full_precision(
-    device: torch.device, function: Callable[..., _Result], /, *args: Any, **kwargs: Any
-) -> _Result:
+    device: torch.device, function: Callable[..., _R], /, *args: Any, **kwargs: Any
+) -> _R:
     """Call `function` without autocast, and with float32 products that are not rounded."""
     products = _CompiledProducts() if torch.compiler.is_compiling() else _FULL_FLOAT32
     with products:
