@@ -1,12 +1,15 @@
 """aiohttp's server, with a time limit on a request's header, which aiohttp itself lacks."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from typing import cast
 
 from aiohttp import StreamReader, web
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+# Most headers arrive in one piece, and need no clock.
+_WHOLE = re.compile(rb"(?:[^\r\n]+\r\n)+\r\n")
 
 
 class HttpServer(web.Server):
@@ -50,7 +53,8 @@ class _Connection(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if data and self._header_deadline is None and self._last_body and self._last_body.is_eof():
+        between_requests = self._last_body is not None and self._last_body.is_eof()
+        if data and between_requests and self._header_deadline is None and not _WHOLE.match(data):
             self._start_clock()
         super().data_received(data)
 

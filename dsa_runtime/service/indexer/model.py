@@ -85,7 +85,8 @@ class IndexerModel(Model):
 
     async def infer(self, call: Call) -> Answer:
         """A step runs even if its client has gone, since the steps behind it count on it."""
-        async with self._turns.take(call) as request:
+        async with await self._turns.line_for(call):
+            request = await call.request()
             selects = "queries" in request.inputs
             options, group = self.options_of(request, selects), self.group_of(request)
             call.reserve(request.rows_of("queries", 3), options.k)

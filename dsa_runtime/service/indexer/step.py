@@ -122,6 +122,8 @@ def read_tokens(step: SequenceStep, inputs: dict[str, Array]) -> tuple[Tokens, b
     if len(keys) != 1:
         check_finite(tokens)
     mark = _digest(b"", keys)
+    if step.request_id is None and not step.end:  # nothing of it is remembered
+        return tokens, mark, b""
     # The queries are by far the largest, and matter only where an answer is kept.
     fingerprint = _digest(mark + ascii(step).encode(), weights, queries if step.end else None)
     return tokens, mark, fingerprint

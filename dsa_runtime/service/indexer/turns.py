@@ -5,13 +5,10 @@ joins its sequence's line first, by the `sequence_id` found in its text, and is 
 """
 
 import asyncio
-import contextlib
 import json
 import re
-from collections.abc import AsyncIterator
 from weakref import WeakValueDictionary
 
-from dsa_runtime.protocol.messages import InferRequest
 from dsa_runtime.service.indexer.step import sequence_name
 from dsa_runtime.service.model import BULKY_VALUES, Call
 
@@ -26,16 +23,16 @@ class Turns:
         self._door = asyncio.Lock()
         self._lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    @contextlib.asynccontextmanager
-    async def take(self, call: Call) -> AsyncIterator[InferRequest]:
-        """Inside, every earlier step of the request's sequence is over, and no later one runs."""
+    async def line_for(self, call: Call) -> asyncio.Lock:
+        """The lock of the request's sequence. Acquire it before awaiting anything else."""
         async with self._door:
             text = await call.text()
             name = _plain_name(text) if len(text) > BULKY_VALUES else None
             if name is None:  # it may be any sequence's, so all wait until it is known
                 name = sequence_name(await call.request())
-        async with self._lines.setdefault(name, asyncio.Lock()):
-            yield await call.request()
+        if (line := self._lines.get(name)) is None:
+            line = self._lines[name] = asyncio.Lock()
+        return line
 
 
 def _plain_name(text: bytearray) -> str | None:
