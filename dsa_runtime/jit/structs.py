@@ -77,7 +77,8 @@ def _checks(kind: type[Struct]) -> Iterator[str]:
             alike = f"sizeof({theirs}) == {ctypes.sizeof(member)}"
         else:
             alike = f"same<{theirs}, {_SCALARS.get(member, member.__name__)}>"
-        placed = f"__builtin_offsetof({struct}, {name}) == {offset_of(kind, name)}"
+        # NVRTC has no `offsetof`, and 13.0 and earlier no `__builtin_offsetof`.
+        placed = f"__INTADDR__(&(({struct}*)0)->{name}) == {offset_of(kind, name)}"
         yield f'static_assert({placed} && {alike}, "{struct}::{name} differs in Python");'
     # A member that Python lacks could hide in padding, but a binding must name every one.
     names = ", ".join(fields)
