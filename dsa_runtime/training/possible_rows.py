@@ -6,7 +6,7 @@ them, all below `n`.
 
 from torch import Tensor
 
-from dsa_runtime.training.recording import RecordingError
+from dsa_runtime.training.errors import RecordingError
 
 
 def malformed(rows: Tensor) -> Tensor:

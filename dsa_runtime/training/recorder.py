@@ -9,11 +9,12 @@ from dsa_runtime.indexer.reuse import MAX_LAYER
 from dsa_runtime.indexer.tape import SelectionSink, SelectionSource
 from dsa_runtime.settings.limits import MAX_K
 from dsa_runtime.tracing import between_graphs
-from dsa_runtime.training.possible_rows import check_fit, check_form, malformed
-from dsa_runtime.training.recording import Recording, RecordingError
+from dsa_runtime.training.contents import DenseIndices, PackedIndices
+from dsa_runtime.training.errors import RecordingError
+from dsa_runtime.training.possible_rows import check_fit, check_form
+from dsa_runtime.training.recording import Recording
 
 _MAX_TOKENS = 2**31 - 1
-_CHECKED_AT_ONCE = 2**24  # positions; more takes more scratch, fewer takes more launches
 
 
 class Recorder(SelectionSink):
@@ -48,7 +49,7 @@ class Recorder(SelectionSink):
         count += rows
 
     def take(self, *, partial: bool = False) -> Recording:
-        """Wait for the current stream, return what is recorded, on the CPU, and start again.
+        """Wait for the current stream, return what is recorded, packed, and start again.
 
         Args:
             partial: after an overflow or an unfinished step, return the tokens that every layer
@@ -64,7 +65,7 @@ class Recorder(SelectionSink):
                     f"{counts.index(least)} has {least}; finish the step, or take(partial=True)"
                 )
         with torch.inference_mode(False):
-            recording = Recording(self._rows[: min(least, self.tokens)].to("cpu", copy=True))
+            recording = Recording(self._rows[: min(least, self.tokens)]).packed()
         self.clear()
         return recording
 
@@ -81,30 +82,30 @@ class Recorder(SelectionSink):
 
 
 class Replay(SelectionSource):
-    """Each layer reads the recording's tokens in order, in batches of any size."""
+    """Each layer reads the recording's tokens in order, in batches of any size.
+
+    A packed recording stays packed on `device`, and each batch is unpacked there.
+    """
 
     def __init__(self, recording: Recording, device: torch.device | str = "cpu") -> None:
         if not isinstance(recording, Recording):
             raise ArgumentError(f"recording must be a Recording, got {type(recording).__name__}")
         self.device = check_device(device)
-        self._indices = recording.indices.to(self.device)
-        self.tokens, self.layers, self.k = self._indices.shape
+        self._take_up(recording)
         self._next = [0] * self.layers
-        # Found now and kept on the host, so that `next` need not wait for the device.
-        step = max(_CHECKED_AT_ONCE // max(self.layers * self.k, 1), 1)
-        self._malformed = torch.cat([malformed(part) for part in self._indices.split(step)]).cpu()
 
     @between_graphs
     def next(self, layer: int, rows: int, k: int, lengths: Tensor | None = None) -> Tensor:
-        """A view of the layer's next `[rows, k]` positions.
+        """The layer's next `[rows, k]` positions: a view, unless the recording is packed.
 
         Rows that are no selection are refused. With `lengths`, it also waits for the device and
         refuses rows that cannot have come from such windows.
         """
         layer = check_integer("layer", layer, 0, MAX_LAYER)
         rows, k = check_integer("rows", rows, 0, _MAX_TOKENS), check_integer("k", k, 1, MAX_K)
-        if self._indices.is_cuda and torch.cuda.is_current_stream_capturing():
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RecordingError("a graph would repeat the same tokens; replay outside the capture")
+        self._follow_edits()
         _check_sizes("recording", self, layer, k)
         first = self._next[layer]
         if first + rows > self.tokens:
@@ -112,11 +113,11 @@ class Replay(SelectionSource):
                 f"the recording has {self.tokens} tokens, but layer {layer} asks for {rows} "
                 f"after {first}; seek() to replay tokens again"
             )
-        positions = self._indices[first : first + rows, layer]
+        positions = self._contents.rows(layer, first, first + rows, self.device)
         if lengths is not None:
             lengths = check_tensor("lengths", lengths, INDEX_DTYPES, [rows], self.device)
             check_fit("the recording", positions, layer, first, lengths)
-        wrong = self._malformed[first : first + rows, layer]
+        wrong = self._malformed[layer][first : first + rows]
         check_form("the recording", positions, layer, first, wrong)
         self._next[layer] += rows
         return positions
@@ -124,6 +125,22 @@ class Replay(SelectionSource):
     def seek(self, token: int = 0) -> None:
         """Make every layer go on from `token`."""
         self._next = [check_integer("token", token, 0, self.tokens)] * self.layers
+
+    def _take_up(self, recording: Recording) -> None:
+        self._contents = recording._contents.to(self.device)
+        self.tokens, self.layers, self.k = self._contents.shape
+        # Found now and kept on the host, so that `next` need not wait for the device.
+        self._malformed = self._contents.malformed_rows()
+        # The CPU's replay shares a recording's tensor, also one that is unpacked and edited later.
+        follows = self.device.type == "cpu" and isinstance(self._contents, PackedIndices)
+        self._followed = recording if follows else None
+
+    def _follow_edits(self) -> None:
+        recording = self._followed
+        if recording is not None and isinstance(recording._contents, DenseIndices):
+            if recording.shape == self._contents.shape:
+                self._take_up(recording)
+            self._followed = None
 
 
 def _check_sizes(name: str, holder: Recorder | Replay, layer: int, k: int) -> None:

@@ -47,7 +47,10 @@ def test_a_recording_of_other_tokens_is_refused(changed, tmp_path, device):
         with ours.replay(recordings):
             model(ids)
             model(inputs_embeds=model.get_input_embeddings()(other))
-        with ours.replay([Recording.load(tmp_path / "r")]):
+        loaded = Recording.load(tmp_path / "r")
+        with pytest.raises(RecordingError, match=message), ours.replay([loaded]):
+            model(other)
+        with ours.replay([Recording(loaded.indices)]):
             model(other)
 
 
