@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dsa_comm.numbers import as_float, as_int
-from dsa_runtime.arguments import check_flag
+from dsa_comm.numbers import as_float
 from dsa_runtime.cache.fp8 import FP8_KEYS
-from dsa_runtime.errors import ArgumentError, ConfigError
+from dsa_runtime.errors import ConfigError
 from dsa_runtime.indexer.reuse import LayerReuse
+from dsa_runtime.models.families.reading import read_flag, read_size
 
 _INTERLEAVED_ROPE = {"deepseek_v32": False, "glm_moe_dsa": True}
 # How the names of indexer settings begin, in all the model families that have an indexer.
@@ -64,18 +64,18 @@ class IndexerConfig:
         if (model := config.get("model_type")) not in list(_INTERLEAVED_ROPE):
             raise ConfigError(f"model_type must be {' or '.join(_INTERLEAVED_ROPE)}, got {model!r}")
         _refuse_what_is_not_followed(config)
-        if (size := _size(config, "index_head_dim")) != FP8_KEYS.head_size:
+        if (size := read_size(config, "index_head_dim")) != FP8_KEYS.head_size:
             raise ConfigError(f"index_head_dim must be {FP8_KEYS.head_size}, got {size}")
-        if (rotated := _size(config, "qk_rope_head_dim")) % 2 or rotated > size:
+        if (rotated := read_size(config, "qk_rope_head_dim")) % 2 or rotated > size:
             raise ConfigError(f"qk_rope_head_dim must be even and at most {size}, got {rotated}")
         return cls(
-            hidden_size=_size(config, "hidden_size"),
-            query_rank=_size(config, "q_lora_rank"),
-            heads=_size(config, "index_n_heads"),
+            hidden_size=read_size(config, "hidden_size"),
+            query_rank=read_size(config, "q_lora_rank"),
+            heads=read_size(config, "index_n_heads"),
             head_size=size,
-            k=_size(config, "index_topk"),
+            k=read_size(config, "index_topk"),
             rotated=rotated,
-            interleaved=_flag(config, "indexer_rope_interleave", _INTERLEAVED_ROPE[str(model)]),
+            interleaved=read_flag(config, "indexer_rope_interleave", _INTERLEAVED_ROPE[str(model)]),
             norm_epsilon=_epsilon(config),
             reuse=reuse,
         )
@@ -90,21 +90,6 @@ def _refuse_what_is_not_followed(config: Mapping[str, Any]) -> None:
             if key in _SET_ELSEWHERE:
                 remedy = f"remove it from the config, and pass it as {_SET_ELSEWHERE[key]}"
             raise ConfigError(f"the front end does not follow {key} ({value!r}); {remedy}")
-
-
-def _size(config: Mapping[str, Any], key: str) -> int:
-    if (size := as_int(config.get(key))) is None or size < 1:
-        raise ConfigError(
-            f"the model's config must have a positive integer {key}, got {config.get(key)!r}"
-        )
-    return size
-
-
-def _flag(config: Mapping[str, Any], key: str, default: bool) -> bool:
-    try:
-        return check_flag(key, config.get(key, default))
-    except ArgumentError:
-        raise ConfigError(f"{key} must be true or false, got {config[key]!r}") from None
 
 
 def _epsilon(config: Mapping[str, Any]) -> float:

@@ -1,0 +1,1 @@
+"""One file for each family of models: its names in `config.json`, read into a description."""
