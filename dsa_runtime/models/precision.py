@@ -96,6 +96,8 @@ class _CompiledProducts(TorchFunctionMode):
         if func is torch.nn.functional.linear and not kwargs and args[0].dtype == torch.float32:
             product, bias = _matmul(args[0], args[1].mT), (*args, None)[2]
             return product if bias is None else product + bias
+        if func is Tensor.unflatten:  # inside a mode, the compiler cannot trace the method
+            func = torch.unflatten
         return func(*args, **(kwargs or {}))
 
 

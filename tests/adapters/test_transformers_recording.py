@@ -5,6 +5,7 @@ import torch
 
 from dsa_runtime import Recording, RecordingError
 from dsa_runtime.adapters.transformers import attach
+from dsa_runtime.adapters.transformers.token_positions import MaskedRows
 from tests.adapters.test_transformers import (
     LAYERS,
     K,
@@ -181,3 +182,16 @@ def test_layers_that_are_left_on_the_meta_device_and_never_run_do_no_harm():
         assert recording.indices[-1].ge(0).all(1).tolist() == [False, True, True]
         with pytest.raises(RecordingError, match="other tokens"), ours.replay([recording]):
             model(ids.flip(1), use_cache=False)
+
+
+@pytest.mark.parametrize("queries", [7, 3])
+def test_an_early_releases_dense_mask_gives_each_token_its_position(queries):
+    real = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1, 1, 1, 1, 0, 1, 0]]).bool()
+    mask = (torch.ones(7, 7).tril().bool() & real[:, None])[:, -queries:]
+    rows = MaskedRows(torch.zeros(mask.shape), mask)
+    found = [tokens.tolist() for _, _, tokens in rows.by_sequence()]
+    assert found == ([[0, 1, 2, 3, 4]] * 2 if queries == 7 else [[2, 3, 4], [4]])
+    columns = torch.tensor([[2, 5, 6]]).expand(2 * queries, -1)
+    positions = rows.to_positions(columns)
+    assert positions[[queries - 1, -2]].tolist() == [[0, 3, 4], [2, 4, -1]]
+    assert torch.equal(rows.to_columns(positions), columns.masked_fill(positions < 0, -1))

@@ -16,6 +16,11 @@ from torch import Tensor, nn
 
 from dsa_runtime.adapters.transformers.batch_recorder import BatchRecorder
 from dsa_runtime.adapters.transformers.indexer_call import IndexerCall
+from dsa_runtime.adapters.transformers.known_indexers import (
+    IndexerClass,
+    describe_model,
+    find_indexers,
+)
 from dsa_runtime.adapters.transformers.late_backward import LateBackwardGuard
 from dsa_runtime.adapters.transformers.selector import Select, Selector
 from dsa_runtime.arguments import INDEX_DTYPES
@@ -27,7 +32,8 @@ from dsa_runtime.topk.registry import backend_classes, create_backends
 from dsa_runtime.topk.select import select_topk
 from dsa_runtime.training.recording import Recording, RecordingError
 
-_INDEXERS = ("DeepseekV32Indexer", "GlmMoeDsaIndexer", "HYV4Indexer", "AXK2Indexer")
+# A module with one of these is given token ids: a text model, or a multimodal one around it.
+_TAKES_TOKENS = ("embed_tokens", "language_model")
 
 
 def attach(
@@ -36,7 +42,7 @@ def attach(
     """Switch `model` to our selection until `detach`, or the end of a `with` block.
 
     Args:
-        model: a DeepSeek V3.2, GLM DSA, HY4 or AXK2 model, or a module that holds one.
+        model: one that docs/models.md lists, a part of one, or a module that holds one.
         group: ranks that run the same batch and must select the same tokens, as `TopKRuntime`
             takes it. Attaching and every forward pass are then collectives. None: no other rank.
         config: None: the defaults and the environment.
@@ -49,9 +55,11 @@ class Attachment:
     """What `attach` returns. A deep copy of the model shares it."""
 
     def __init__(self, model: nn.Module, group: Any, config: RuntimeConfig) -> None:
-        indexers = _find_indexers(model)
-        layers = [indexer.layer_idx for indexer in indexers]
-        self._shared, self._k = _shared_layers(indexers[0].config, layers), indexers[0].index_topk
+        kinds = find_indexers(model)
+        indexers = list(kinds)
+        _check_unattached(indexers)
+        self._model, layers = describe_model(model, kinds)
+        self._sources, self._k = list(map(self._model.source, range(layers))), self._model.k
         # Layers that belong to another pipeline stage may have been left on the meta device.
         devices = [next(indexer.parameters()).device for indexer in indexers]
         device = next((each for each in devices if each.type != "meta"), devices[0])
@@ -63,15 +71,16 @@ class Attachment:
         config = dataclasses.replace(config, topk=self._k, device=str(device))
         self._cleanup = contextlib.ExitStack()
         select = _alone(config, device) if group is None else self._in_group(config, group)
-        self._selector = Selector(select, self._k, collective=group is not None)
+        self._selector = Selector(select, self._model, collective=group is not None)
         self._watched_caches: list[Any] = []
         self._attached = True
         self._cleanup.callback(_guard_backward, self._selector, indexers)
-        for indexer in indexers:
+        for indexer, kind in kinds.items():
             self._cleanup.callback(_restore, indexer, vars(indexer).get("forward"))
-            indexer.forward = functools.partial(_forward, self, indexer, indexer.forward)
+            indexer.forward = functools.partial(_forward, self, indexer, kind, indexer.forward)
         for module in model.modules():
-            if hasattr(module, "embed_tokens") and not set(indexers).isdisjoint(module.modules()):
+            takes_tokens = any(hasattr(module, name) for name in _TAKES_TOKENS)
+            if takes_tokens and not set(indexers).isdisjoint(module.modules()):
                 before = module.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
                 after = module.register_forward_hook(self._forget_tokens, always_call=True)
                 self._cleanup.enter_context(before)
@@ -86,14 +95,15 @@ class Attachment:
     def record(self) -> Iterator[list[Recording]]:
         """Record one batch. When the block ends, the list holds a `Recording` for each sequence.
 
-        Positions count a sequence's own tokens, without padding. A later turn of the same
-        conversations extends the recordings. Beam search, a second batch and a cache that was
-        filled before the block raise `RecordingError`.
+        Positions count a sequence's own keys, without padding: in a model that pools tokens they
+        are entries, before expansion. A later turn of the same conversations extends the
+        recordings. Beam search, a second batch and a cache that was filled before the block raise
+        `RecordingError`.
         """
         selector = self._selector
-        self._check_idle(selector.recording, "record")
+        self._check_can_open(selector.recording, "record")
         recordings: list[Recording] = []
-        recorder = BatchRecorder(self._shared, self._k)
+        recorder = BatchRecorder(self._sources, self._k)
         selector.recorder, selector.recording = recorder, True
         try:
             yield recordings
@@ -111,16 +121,16 @@ class Attachment:
         Checkpointed layers replay again in `backward`, after the block too, until `detach`.
         """
         selector = self._selector
-        self._check_idle(selector.replaying, "replay")
+        self._check_can_open(selector.replaying, "replay")
         recordings = list(recordings) if isinstance(recordings, Iterable) else [recordings]
         for index, recording in enumerate(recordings):
             if not isinstance(recording, Recording):
                 raise ArgumentError(f"replay takes Recordings, got {type(recording).__name__}")
             _, layers, k = recording.indices.shape
-            if (layers, k) != (len(self._shared), self._k):
+            if (layers, k) != (len(self._sources), self._k):
                 raise RecordingError(
                     f"recording {index} has {layers} layers and k={k}, "
-                    f"but the model has {len(self._shared)} layers and k={self._k}"
+                    f"but the model has {len(self._sources)} layers and k={self._k}"
                 )
         selector.replayed, selector.replaying = recordings, True
         try:
@@ -142,11 +152,16 @@ class Attachment:
     def __reduce__(self) -> NoReturn:
         raise ArgumentError("an attached model cannot be pickled; detach it, or save its weights")
 
-    def _check_idle(self, running: bool, action: str) -> None:
+    def _check_can_open(self, running: bool, action: str) -> None:
         if not self._attached:
             raise ArgumentError(f"cannot {action}: the model is detached; call attach again")
         if running:
             raise ArgumentError(f"cannot {action} inside another {action} block")
+        if self._model.by_head:
+            raise RecordingError(
+                f"cannot {action}: each head of this model selects its own blocks, "
+                "and a recording holds one selection for a token and a layer"
+            )
 
     def _in_group(self, config: RuntimeConfig, group: Any) -> Select:
         runtime = self._cleanup.enter_context(TopKRuntime(config, group))
@@ -186,11 +201,17 @@ def _alone(config: RuntimeConfig, device: torch.device) -> Select:
 
 
 def _forward(
-    attachment: Attachment, indexer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    attachment: Attachment,
+    indexer: Any,
+    kind: IndexerClass,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if not attachment._attached:  # a copy of a model that has since been detached
         return forward(*args, **kwargs)
-    call, selector = IndexerCall(indexer, args, kwargs), attachment._selector
+    call, selector = IndexerCall(indexer, kind, args, kwargs), attachment._selector
     if selector.recording and call.cache is not None:
         attachment._watch(call.cache)
     return call.run(forward, functools.partial(selector.columns, call))
@@ -212,26 +233,11 @@ def _crop(attachment: Attachment, cache: Any, /, *args: Any, **kwargs: Any) -> N
         recorder.take_back(before - int(cache.get_seq_length()))
 
 
-def _shared_layers(config: Any, selecting: list[int]) -> list[bool]:
-    """For each layer of the whole model, of which this may be a part: does it reuse a selection?"""
-    kinds = getattr(config, "indexer_types", None) or []
-    reusing = {layer for layer, kind in enumerate(kinds) if kind == "shared"} - set(selecting)
-    return [layer in reusing for layer in range(max(config.num_hidden_layers, max(selecting) + 1))]
-
-
-def _find_indexers(model: nn.Module) -> list[Any]:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    indexers = [m for m in modules if any(c.__name__ in _INDEXERS for c in type(m).__mro__)]
-    if not indexers:
-        raise ArgumentError(
-            f"{type(model).__name__} has no DSA indexer that we know ({', '.join(_INDEXERS)}); "
-            "a pipeline stage whose layers all reuse a selection needs no attaching"
-        )
+def _check_unattached(indexers: list[Any]) -> None:
     for indexer in indexers:
         forward: Any = indexer.forward
         if getattr(forward, "func", None) is _forward and forward.args[0]._attached:
             raise ArgumentError("the model is already attached; detach it first")
-    return indexers
 
 
 def _guard_backward(selector: Selector, indexers: list[Any]) -> None:

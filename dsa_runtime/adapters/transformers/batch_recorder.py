@@ -22,7 +22,7 @@ _EMBEDDING_VALUES = 8  # enough to tell one token's from another's
 class _Token(NamedTuple):
     id: int
     embedding: list[float]
-    """The start of the first layer's input, for calls that have no ids."""
+    """The start of the first indexer's input, for calls that have no ids."""
 
     def matches(self, other: "_Token") -> bool:
         if UNKNOWN_TOKEN not in (self.id, other.id):
@@ -55,10 +55,10 @@ class _Sequence:
 
 
 class BatchRecorder:
-    """Keeps everything on the CPU. `shared[layer]` says if it reuses the layer's before it."""
+    """Keeps everything on the CPU. `sources[layer]` is the layer that selects for it, if any."""
 
-    def __init__(self, shared: Sequence[bool], k: int) -> None:
-        self._shared, self._k = shared, k
+    def __init__(self, sources: Sequence[int | None], k: int) -> None:
+        self._sources, self._k = sources, k
         self._sequences: list[_Sequence] = []
         self._first_layer: int | None = None
 
@@ -75,7 +75,8 @@ class BatchRecorder:
         if self._first_layer in (None, layer):
             self._first_layer = layer
             self._follow(rows, inputs, ids)
-        positions = rows.to_positions(columns, self._k).cpu()
+        positions = rows.to_positions(columns).cpu()
+        positions = torch.nn.functional.pad(positions, (0, self._k - columns.shape[1]), value=-1)
         for number, own, tokens in rows.by_sequence():
             calls = self._sequences[number].selections.setdefault(layer, [])
             calls.append((tokens, positions[own]))
@@ -86,16 +87,16 @@ class BatchRecorder:
             del sequence.tokens[max(len(sequence.tokens) - count, 0) :]
 
     def recordings(self) -> list[Recording]:
-        """A layer that reuses a selection repeats it. One that this model lacks holds -1."""
+        """A layer that reuses a selection repeats it. Any other that did not select holds -1."""
         with torch.inference_mode(False), torch.device("cpu"):
             return [self._recording(sequence) for sequence in self._sequences]
 
     def _recording(self, sequence: _Sequence) -> Recording:
         count = len(sequence.tokens)
-        indices = torch.full((count, len(self._shared), self._k), -1, dtype=torch.int32)
-        for layer, shared in enumerate(self._shared):
-            if layer and shared:
-                indices[:, layer] = indices[:, layer - 1]
+        indices = torch.full((count, len(self._sources), self._k), -1, dtype=torch.int32)
+        for layer, source in enumerate(self._sources):
+            if source is not None and source != layer:
+                indices[:, layer] = indices[:, source]
             for tokens, positions in sequence.selections.get(layer, ()):
                 indices[tokens[tokens < count], layer] = positions[tokens < count]
         ids = [token.id for token in sequence.tokens]

@@ -7,25 +7,37 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dsa_runtime.arguments import FLOAT_DTYPES
+from dsa_runtime.adapters.transformers.known_indexers import IndexerClass
+from dsa_runtime.arguments import FLOAT_DTYPES, INDEX_DTYPES
 from dsa_runtime.errors import UnavailableError
 from dsa_runtime.models.precision import at_full_precision, is_autocasting
 
-_PARAMETERS = ("hidden_states", "q_resid", "position_embeddings", "attention_mask")
+_ACTIVATIONS = ("hidden_states", "q_resid", "q_residual")
 
 
 class IndexerCall:
-    """The arguments of `indexer`'s `forward`. Releases differ in all but the first four."""
+    """The arguments of `indexer`'s `forward`."""
 
-    def __init__(self, indexer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._indexer, self._args, self._kwargs = indexer, args, kwargs
-        named = _by_name(_PARAMETERS, args, kwargs)
+    def __init__(
+        self, indexer: Any, kind: IndexerClass, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._indexer, self._kind, self._args, self._kwargs = indexer, kind, args, kwargs
+        named = _by_name(kind.parameters, args, kwargs)
         self.layer: int = indexer.layer_idx
         self.hidden: Tensor = named["hidden_states"]
-        self.cosines: Tensor = named["position_embeddings"][0]
         # Early releases pass a dense mask. Later ones pass counts, and leave -inf in the scores.
-        mask = named.get("attention_mask")
+        mask: Any = named.get("attention_mask")
         self.mask = mask if isinstance(mask, Tensor) and mask.dim() == 3 else None
+        counted = isinstance(mask, Tensor) and mask.dim() < 3 and mask.dtype in INDEX_DTYPES
+        self.counts: Tensor | None = mask if counted else None
+        if kind.needs_counts and not counted:
+            raise UnavailableError(
+                f"layer {self.layer}'s indexer was not given counts of tokens as its "
+                "attention_mask, so we cannot select for it; use transformers 5.27"
+            )
+        has_rope = "position_embeddings" in kind.parameters
+        self.marker: Tensor = named["position_embeddings"][0] if has_rope else mask
+        """A tensor that the model makes anew for each forward pass, and gives to every layer."""
         caches = [each for each in (*args, *kwargs.values()) if hasattr(each, "reorder_cache")]
         self.cache = caches[0] if caches else None
         self.is_generating = self.cache is not None and not torch.is_grad_enabled()
@@ -34,8 +46,10 @@ class IndexerCall:
         """Call `forward`, with `choose(scores, k)` giving the columns in place of its `topk`."""
         args, kwargs, device = self._args, self._kwargs, self.hidden.device
         if is_autocasting(device):  # the layers before have left their own dtypes
-            args = (*map(self._cast, args[:2]), *args[2:])
-            kwargs = {k: self._cast(v) if k in _PARAMETERS[:2] else v for k, v in kwargs.items()}
+            names = self._kind.parameters
+            cast = [self._cast(names[at], each) for at, each in enumerate(args[: len(names)])]
+            args = (*cast, *args[len(names) :])
+            kwargs = {name: self._cast(name, each) for name, each in kwargs.items()}
         ours = _OurTopk(choose)
         with ours:
             indices = at_full_precision(device, forward, *args, **kwargs)
@@ -46,13 +60,16 @@ class IndexerCall:
             )
         return indices
 
-    def _cast(self, values: Tensor) -> Tensor:
-        dtype = self._indexer.wq_b.weight.dtype
-        return values.to(dtype) if dtype in FLOAT_DTYPES else values
+    def _cast(self, name: str, value: Any) -> Any:
+        dtype = getattr(self._indexer, self._kind.projection).weight.dtype
+        return value.to(dtype) if name in _ACTIVATIONS and dtype in FLOAT_DTYPES else value
 
 
 class _OurTopk(TorchFunctionMode):
-    """While it is entered, on this thread, `topk` along the keys of 3-D scores is `choose`."""
+    """While it is entered, on this thread, `topk` along the keys of scores is `choose`.
+
+    Scores are `[batch, queries, keys]`, or `[batch, heads, queries, keys]`.
+    """
 
     def __init__(self, choose: Callable[[Tensor, int], Tensor]) -> None:
         super().__init__()
@@ -63,10 +80,11 @@ class _OurTopk(TorchFunctionMode):
         if func in (torch.topk, Tensor.topk):
             call = _by_name(("input", "k", "dim", "largest"), args, kwargs)
             scores = call["input"]
-            if scores.dim() == 3 and call.get("dim", -1) in (-1, 2) and call.get("largest", True):
+            along_keys = scores.dim() in (3, 4) and call.get("dim", -1) in (-1, scores.dim() - 1)
+            if along_keys and call.get("largest", True):
                 self.calls += 1
-                columns = self._choose(scores, call["k"])
-                return torch.return_types.topk((scores.gather(2, columns), columns))
+                columns = self._choose(scores.detach(), call["k"])
+                return torch.return_types.topk((scores.gather(-1, columns), columns))
         return func(*args, **kwargs)
 
 

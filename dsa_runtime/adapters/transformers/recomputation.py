@@ -49,8 +49,8 @@ def may_be_checkpointed() -> bool:
 class _ForwardCall:
     """What one layer saw in one forward pass. It holds its recordings only until backward."""
 
-    def __init__(self, scores: Tensor, cosines: Tensor, replayed: Replayed) -> None:
-        self.shape, self.digest, self.cosines = scores.shape, _digest(scores), weakref.ref(cosines)
+    def __init__(self, scores: Tensor, marker: Tensor, replayed: Replayed) -> None:
+        self.shape, self.digest, self.marker = scores.shape, _digest(scores), weakref.ref(marker)
         self.replayed = None if replayed is None else tuple(map(weakref.ref, replayed))
         self.kept_for_graph: Replayed = None
         self.finished = False
@@ -89,27 +89,27 @@ class ForwardCalls:
         return any(call.replayed is not None and not call.finished for call in calls)
 
     def note(
-        self, layer: int, scores: Tensor, cosines: Tensor, hidden: Tensor, replayed: Replayed
+        self, layer: int, scores: Tensor, marker: Tensor, hidden: Tensor, replayed: Replayed
     ) -> None:
-        """`cosines` is RoPE's tensor, which the layers of one pass share; `hidden` is the input."""
-        call = _ForwardCall(scores, cosines, replayed)
+        """`marker` is a tensor that the layers of one pass share; `hidden` is the input."""
+        call = _ForwardCall(scores, marker, replayed)
         self._calls[layer].add(call)
         if replayed is not None:
-            self._kept_for_pass[cosines] = replayed
+            self._kept_for_pass[marker] = replayed
         if hidden.grad_fn is None:
             self._without_graph[layer].append(call)
         else:  # through this hook, the call lives as long as the graph
             call.kept_for_graph = replayed
             hidden.register_hook(call.finish)
 
-    def recall(self, layer: int, scores: Tensor, cosines: Tensor, now: Replayed) -> list[Replayed]:
+    def recall(self, layer: int, scores: Tensor, marker: Tensor, now: Replayed) -> list[Replayed]:
         """What each call that this one may be repeating replayed. `now`: the open block's."""
         if not self.has_replayed:
             return [None]
         calls = [call for call in self._calls[layer] if call.shape == scores.shape]
         # Checkpointing hands back the very tensor, unless it detaches or copies its inputs. The
         # scores come back bit for bit, unless a kernel before them does not repeat its results.
-        same_pass = [call for call in calls if call.cosines() is cosines]
+        same_pass = [call for call in calls if call.marker() is marker]
         calls = same_pass or calls
         same_scores = self._with_scores(calls, scores) if len(same_pass) != 1 else []
         calls = same_scores or calls
@@ -130,8 +130,8 @@ class ForwardCalls:
 def lost_replay(layer: int) -> RecordingError:
     return RecordingError(
         f"backward runs layer {layer} again, and we cannot tell which forward pass it repeats, so "
-        "not what to replay; keep the position embeddings out of the checkpoint's inputs, as "
-        "gradient_checkpointing_enable() does"
+        "not what to replay; keep the position embeddings and the attention mask out of the "
+        "checkpoint's inputs, as gradient_checkpointing_enable() does"
     )
 
 

@@ -35,10 +35,9 @@ def replay(recordings: Sequence[Recording], layer: int, rows: QueryRows, columns
         own, tokens = own[tokens < len(recorded)], tokens[tokens < len(recorded)]
         if len(own):
             found = recorded[tokens, layer].to(columns.device)
-            lengths = tokens.to(columns.device) + 1
-            check_rows(f"recording {sequence}", found, layer, int(tokens[0]), lengths)
+            check_rows(f"recording {sequence}", found, layer, int(tokens[0]), rows.lengths[own])
             positions[own] = found[:, : columns.shape[1]]
-    # A row with fewer than k tokens takes them all, so its masked columns are the same as ever.
+    # A row with fewer than k keys takes them all, so its masked columns are the same as ever.
     replayed = rows.to_columns(positions)
     return torch.where(replayed < 0, columns, replayed)
 

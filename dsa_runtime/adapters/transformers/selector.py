@@ -24,8 +24,14 @@ from dsa_runtime.adapters.transformers.recomputation import (
     lost_replay,
     may_be_checkpointed,
 )
-from dsa_runtime.adapters.transformers.token_positions import QueryRows, visible_keys
+from dsa_runtime.adapters.transformers.token_positions import (
+    CountedRows,
+    MaskedRows,
+    QueryRows,
+    visible_keys,
+)
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.tracing import is_traced
 
 Select = Callable[[Tensor, int, str], Tensor]
@@ -45,16 +51,17 @@ class _Scored(NamedTuple):
     """Whether backward may run this call again."""
     scores: Tensor
     mask: Tensor | None
+    counts: Tensor | None
     hidden: Tensor
-    cosines: Tensor
+    marker: Tensor
     token_ids: Tensor | None
 
 
 class Selector:
-    """`k` is the model's. `collective` says that `select` talks to other ranks."""
+    """`collective` says that `select` talks to other ranks."""
 
-    def __init__(self, select: Select, k: int, collective: bool) -> None:
-        self._select, self._k = select, k
+    def __init__(self, select: Select, model: ModelDescription, collective: bool) -> None:
+        self._select, self._model = select, model
         self._collective, self.calls = collective, ForwardCalls()
         self._number = next(_NUMBERS)
         _SELECTORS[self._number] = self
@@ -66,13 +73,12 @@ class Selector:
         """`[batch, queries]`, during a forward pass that is recorded or replayed."""
 
     def columns(self, call: IndexerCall, scores: Tensor, k: int) -> Tensor:
-        """`[batch, queries, k]` columns, in place of the `topk` of `scores`."""
+        """`[..., k]` columns, in place of the `topk` of `scores`."""
         compiling = torch.compiler.is_compiling()
         # A graph is not told if it is checkpointed, but a step of generation never is.
         may_repeat = not call.is_generating if compiling else may_be_checkpointed()
-        scored = _Scored(
-            call.layer, k, may_repeat, scores, call.mask, call.hidden, call.cosines, self.token_ids
-        )
+        inputs = call.mask, call.counts, call.hidden, call.marker
+        scored = _Scored(call.layer, k, may_repeat, scores, *inputs, self.token_ids)
         if not is_traced():
             return self._columns(scored)
         on_host = may_repeat or self._collective or self.recording or self.replaying
@@ -88,8 +94,9 @@ class Selector:
             return self._repeat(call)
         columns, replayed = self._own_columns(call), self.replayed
         if replayed is not None or self.recorder is not None:
-            rows = QueryRows(call.scores, call.mask)
-            ids = None if call.token_ids is None else call.token_ids.flatten().cpu()
+            rows, ids = self._rows(call), call.token_ids
+            # A wrapper may hand its text model other tokens than it was given.
+            ids = ids.flatten().cpu() if ids is not None and ids.numel() == len(columns) else None
             if replayed is not None:
                 self.calls.has_replayed = True
                 if ids is not None:
@@ -98,8 +105,8 @@ class Selector:
             if self.recorder is not None:
                 self.recorder.write(call.layer, rows, columns, call.hidden.flatten(0, 1), ids)
         if call.may_repeat and not torch.is_inference_mode_enabled():
-            self.calls.note(call.layer, call.scores, call.cosines, call.hidden, replayed)
-        return torch.unflatten(columns, 0, call.scores.shape[:2])
+            self.calls.note(call.layer, call.scores, call.marker, call.hidden, replayed)
+        return torch.unflatten(columns, 0, call.scores.shape[:-1])
 
     def _repeat(self, call: _Scored) -> Tensor:
         """If several forward calls look like this one, they must all have attended alike."""
@@ -107,21 +114,26 @@ class Selector:
         first, *others = (
             own
             if replayed is None
-            else replaying.replay(replayed, call.layer, QueryRows(call.scores, call.mask), own)
-            for replayed in self.calls.recall(call.layer, call.scores, call.cosines, self.replayed)
+            else replaying.replay(replayed, call.layer, self._rows(call), own)
+            for replayed in self.calls.recall(call.layer, call.scores, call.marker, self.replayed)
         )
         if not all(torch.equal(first, other) for other in others):
             raise lost_replay(call.layer)
-        return torch.unflatten(first, 0, call.scores.shape[:2])
+        return torch.unflatten(first, 0, call.scores.shape[:-1])
+
+    def _rows(self, call: _Scored) -> QueryRows:
+        if call.counts is None:
+            return MaskedRows(call.scores, call.mask)
+        return CountedRows(call.scores, call.counts, self._model)
 
     def _own_columns(self, call: _Scored) -> Tensor:
         """`[rows, k]` columns of the masked scores: the visible ones first, ascending."""
-        flat, k = call.scores.flatten(0, 1), call.k
+        flat, k = call.scores.flatten(0, -2), call.k
         # A short batch asks for all of its keys, and a backend may have no k but the model's.
-        asked = max(k, self._k) if k == flat.shape[1] else k
-        phase = "decode" if call.scores.shape[1] == 1 else "prefill"
+        asked = max(k, self._model.k) if k == flat.shape[1] else k
+        phase = "decode" if call.scores.shape[-2] == 1 else "prefill"
         columns = self._select(flat, asked, phase)[:, :k].long()
-        masked = ~visible_keys(call.scores, call.mask).flatten(0, 1).gather(1, columns)
+        masked = ~visible_keys(call.scores, call.mask).flatten(0, -2).gather(1, columns)
         return columns.gather(1, masked.byte().argsort(dim=1, stable=True))
 
 
@@ -136,11 +148,11 @@ def _define(name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Tensor]:
 
     def shape_only(selector: int, *call: object) -> Tensor:
         scored = _Scored._make(call)
-        return scored.scores.new_empty(*scored.scores.shape[:2], scored.k, dtype=torch.int64)
+        return scored.scores.new_empty(*scored.scores.shape[:-1], scored.k, dtype=torch.int64)
 
     schema = (
         "(SymInt selector, SymInt layer, SymInt k, bool may_repeat, Tensor scores, Tensor? mask, "
-        "Tensor hidden, Tensor cosines, Tensor? token_ids) -> Tensor"
+        "Tensor? counts, Tensor hidden, Tensor marker, Tensor? token_ids) -> Tensor"
     )
     torch.library.define(f"dsa_runtime::{name}", schema, tags=tags)
     torch.library.impl(f"dsa_runtime::{name}", "default", run)
