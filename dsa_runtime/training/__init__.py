@@ -1,1 +1,7 @@
-"""Recording selections during a rollout, and replaying them in training."""
+"""For trainers: recordings, replay, selecting as a rollout does, and the indexer's loss."""
+
+from dsa_runtime.training.gradients import indexer_loss, selected_scores
+from dsa_runtime.training.masked_logits import masked_topk
+from dsa_runtime.training.packed_sequences import select_packed
+
+__all__ = ["indexer_loss", "masked_topk", "select_packed", "selected_scores"]

@@ -1,0 +1,143 @@
+"""`selected_scores` and `indexer_loss`: the differentiable part of an indexer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.tracing import between_graphs
+from dsa_runtime.training.selected_keys import ScoredRows, backpropagate, score_rows
+
+_Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+@between_graphs
+def selected_scores(queries: Tensor, keys: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
+    """`sum over h of weights[row, h] * relu(queries[row, h] . keys[indices[row, j]])`.
+
+    Nothing is quantised. It is differentiable in the first three, and the gradients repeat bit
+    for bit. On a GPU, an index outside `keys` counts as -1; the CPU refuses it.
+
+    Args:
+        queries: `[rows, heads, head_size]`, of any sizes.
+        keys: `[keys, head_size]`.
+        weights: `[rows, heads]`. These three are each float32, bfloat16 or float16.
+        indices: `[rows, k]` into `keys`, in any order, with -1 for padding.
+
+    Returns:
+        float32 `[rows, k]`, with -inf for padding.
+    """
+    inputs = _check_inputs(queries, keys, weights, indices)
+    with _without_autocast(inputs[0]):
+        scores: Tensor = _Scores.apply(*inputs)
+    return scores
+
+
+@between_graphs
+def indexer_loss(
+    queries: Tensor, keys: Tensor, weights: Tensor, indices: Tensor, target: Tensor
+) -> Tensor:
+    """KL(`target`, softmax of `selected_scores`), averaged over the rows that have an index.
+
+    Args:
+        queries, keys, weights, indices: as in `selected_scores`.
+        target: `[rows, k]` probabilities of the selected keys, which add up to 1 in each row.
+            It gets no gradient. Where an index is -1, it may be anything.
+
+    Returns:
+        A float32 scalar; 0 if no row has an index.
+    """
+    inputs = _check_inputs(queries, keys, weights, indices)
+    indices = inputs[3]
+    target = check_tensor("target", target, FLOAT_DTYPES, indices.shape, indices.device).detach()
+    if target.is_cpu and target.numel() and not target.min() >= 0:
+        _refuse("target", target, (target < 0) & (indices >= 0), "is no probability")
+    with _without_autocast(target):
+        loss: Tensor = _Loss.apply(*inputs, target)
+    return loss
+
+
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        scores = inputs[0].new_empty(inputs[3].shape, dtype=torch.float32)
+        for part in score_rows(*inputs):
+            scores[part.rows] = part.scores()
+        return scores
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *_backward(ctx, ctx.saved_tensors, lambda part: gradient[part.rows]), None
+
+
+class _Loss(torch.autograd.Function):
+    """Apart from `_Scores`, so that neither pass holds anything of shape `[rows, k]`."""
+
+    @staticmethod
+    def forward(ctx: Any, *given: Tensor) -> Tensor:
+        *inputs, target = given
+        losses = target.new_empty(len(target), dtype=torch.float64)
+        filled = target.new_empty(len(target), dtype=torch.bool)
+        for part in score_rows(*inputs):
+            wanted, logs = _distributions(part, target)
+            terms = (wanted * (wanted.log() - logs)).masked_fill_(wanted == 0, 0)
+            losses[part.rows], filled[part.rows] = terms.sum(1), ~part.padding.all(1)
+        count = filled.sum().clamp_(min=1)
+        ctx.save_for_backward(*given, count)
+        return (losses.sum() / count).float()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, target, count = ctx.saved_tensors
+        scale = gradient / count
+
+        def of_scores(part: ScoredRows) -> Tensor:
+            wanted, logs = _distributions(part, target)
+            return logs.exp_().mul_(wanted.sum(1, keepdim=True)).sub_(wanted).mul_(scale)
+
+        return *_backward(ctx, inputs, of_scores), None, None
+
+
+def _distributions(part: ScoredRows, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The target, which is 0 for padding, and the logarithms of the prediction."""
+    return target[part.rows].float().masked_fill(part.padding, 0), part.scores().log_softmax(1)
+
+
+def _backward(
+    ctx: Any, inputs: Any, of_scores: Callable[[ScoredRows], Tensor]
+) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        raise ArgumentError(
+            "selected_scores and indexer_loss have no second derivative; "
+            "run their backward pass without create_graph=True"
+        )
+    with _without_autocast(inputs[0]):
+        return backpropagate(inputs, ctx.needs_input_grad, of_scores)
+
+
+def _without_autocast(tensor: Tensor) -> torch.autocast:
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
+def _check_inputs(queries: Tensor, keys: Tensor, weights: Tensor, indices: Tensor) -> _Inputs:
+    queries = check_tensor("queries", queries, FLOAT_DTYPES, ["rows", "heads", "head size"], None)
+    (rows, heads, size), device = queries.shape, check_device(queries.device)
+    keys = check_tensor("keys", keys, FLOAT_DTYPES, ["keys", size], device)
+    weights = check_tensor("weights", weights, FLOAT_DTYPES, [rows, heads], device)
+    indices = check_tensor("indices", indices, INDEX_DTYPES, [rows, "k"], device)
+    if indices.is_cpu and indices.numel() and (indices.min() < -1 or indices.max() >= len(keys)):
+        outside = (indices < -1) | (indices >= len(keys))
+        _refuse("indices", indices, outside, f"is neither -1 nor one of the {len(keys)} keys")
+    return queries, keys, weights, indices
+
+
+def _refuse(name: str, values: Tensor, wrong: Tensor, cause: str) -> None:
+    """Name the first of `values` that is `wrong`, if there is one."""
+    if wrong.any():
+        row = int(wrong.any(1).nonzero()[0])
+        column = int(wrong[row].nonzero()[0])
+        raise ArgumentError(f"{name}[{row}, {column}] = {values[row, column].item()} {cause}")
