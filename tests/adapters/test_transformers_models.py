@@ -109,10 +109,12 @@ def test_a_pass_replays_what_generation_recorded(kind, tmp_path, device):
         assert_same(recorded(ours, lambda: model(**batch)), recordings)
         recordings[0].save(tmp_path / "first")
         recordings[0] = Recording.load(tmp_path / "first")
+        packed_size = recordings[0].nbytes
         with scrambled(model):
             afresh = model(**batch).logits
             with ours.replay(recordings):
                 replayed = model(**batch).logits
+    assert recordings[0].nbytes == packed_size, "replaying unpacks only the rows that it needs"
     assert not torch.allclose(afresh, replayed, atol=1e-3), "the selection has to matter"
     for row, sequence in enumerate(sequences):
         generated = torch.stack(rollout.logits)[:, row]

@@ -126,7 +126,7 @@ class Attachment:
         for index, recording in enumerate(recordings):
             if not isinstance(recording, Recording):
                 raise ArgumentError(f"replay takes Recordings, got {type(recording).__name__}")
-            _, layers, k = recording.indices.shape
+            _, layers, k = recording.shape
             if (layers, k) != (len(self._sources), self._k):
                 raise RecordingError(
                     f"recording {index} has {layers} layers and k={k}, "

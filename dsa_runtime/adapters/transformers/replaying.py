@@ -25,17 +25,18 @@ def replay(recordings: Sequence[Recording], layer: int, rows: QueryRows, columns
     _check_count(recordings, rows)
     positions = torch.full_like(columns, -1, dtype=torch.int32)
     for sequence, own, tokens in rows.by_sequence():
-        recorded = recordings[sequence].indices
+        recorded = recordings[sequence].shape[0]
         # Generation never feeds its last token back, so that one selects for itself.
-        if tokens[-1] > len(recorded):
+        if tokens[-1] > recorded:
             raise RecordingError(
-                f"recording {sequence} has {len(recorded)} tokens, "
+                f"recording {sequence} has {recorded} tokens, "
                 f"but its sequence has {int(tokens[-1]) + 1}"
             )
-        own, tokens = own[tokens < len(recorded)], tokens[tokens < len(recorded)]
+        own, tokens = own[tokens < recorded], tokens[tokens < recorded]
         if len(own):
-            found = recorded[tokens, layer].to(columns.device)
-            check_rows(f"recording {sequence}", found, layer, int(tokens[0]), rows.lengths[own])
+            first = int(tokens[0])
+            found = recordings[sequence].rows(layer, first, first + len(own), columns.device)
+            check_rows(f"recording {sequence}", found, layer, first, rows.lengths[own])
             positions[own] = found[:, : columns.shape[1]]
     # A row with fewer than k keys takes them all, so its masked columns are the same as ever.
     replayed = rows.to_columns(positions)
