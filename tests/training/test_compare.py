@@ -6,6 +6,7 @@ import torch
 
 from dsa_runtime import DSAError, Recording, RecordingError
 from dsa_runtime.training import packed_layer
+from dsa_runtime.training.__main__ import main
 from tests.training.rows import any_indices, any_row, causal
 
 INDICES = torch.stack([causal(seed, 40, 8) for seed in (0, 0, 1)], 1)
@@ -54,3 +55,27 @@ def test_what_cannot_be_compared_is_named():
         Recording(INDICES).compare(Recording(INDICES[:, :2, :4]))
     with pytest.raises(DSAError, match="other must be a Recording, got Tensor"):
         Recording(INDICES).compare(INDICES)
+
+
+def test_the_command_prints_the_comparison(tmp_path, capsys):
+    def run(other):
+        return main(["compare", str(tmp_path / "a"), str(tmp_path / other)]), *capsys.readouterr()
+
+    rows = torch.tensor([[[0, -1], [0, -1]], [[0, 1], [0, 1]], [[0, 2], [1, 2]]], dtype=torch.int32)
+    Recording(rows, token_ids=torch.tensor([5, 6, 7])).save(tmp_path / "a")
+    rows[1, 1, 1] = 2
+    Recording(rows[:2], token_ids=torch.tensor([-1, 9])).save(tmp_path / "b")
+    assert run("a") == (0, "the selections are equal: 3 tokens, 2 layers, k=2\n", "")
+    status, printed, _ = run("b")
+    assert status == 1
+    assert printed.splitlines() == [
+        "the recordings have 3 and 2 tokens",
+        "the sequences differ from token 1 on: ids 6 and 9",
+        "first difference: token 1, layer 1",
+        "layer  overlap",
+        "    0  1.000000",
+        "    1  0.666666",
+    ]
+    status, printed, error = run("absent")
+    assert (status, printed) == (2, "")
+    assert error.startswith("cannot read the recording")
