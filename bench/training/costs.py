@@ -1,0 +1,110 @@
+"""The time of replaying a layer beside that of selecting it, and the loss's time and memory."""
+
+import statistics
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+import torch
+from torch import Tensor
+
+from bench.collectives.table import Row
+from bench.training.sizes import K
+from dsa_runtime import Indexer, PagedKeyCache, Recording, Replay, RuntimeConfig, TopKRuntime
+from dsa_runtime.training import indexer_loss, select_packed
+
+
+def replay_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[Row]:
+    queries, keys, weights = _inputs(tokens, heads, device)
+    cache = PagedKeyCache(tokens // 64 + 1, device)
+    windows = cache.append(0, keys)
+    starts, ends = torch.zeros_like(windows.lengths), windows.lengths
+    with TopKRuntime(RuntimeConfig(device=str(device))) as runtime:
+        indexer = Indexer(runtime, K)
+        selected = indexer.select(queries, weights, cache, windows)
+        recording = Recording(selected[:, None])
+        replay = Replay(recording.packed(), device)
+
+        def replayed(lengths: Tensor | None) -> Tensor:
+            replay.seek()
+            return replay.next(0, tokens, K, lengths)
+
+        if not torch.equal(replayed(None), selected):
+            raise SystemExit("the replay differs from the selection")
+        calls = {
+            "Indexer.select": lambda: indexer.select(queries, weights, cache, windows),
+            "select_packed": lambda: select_packed(queries, keys, weights, starts, ends, K),
+            "replay": lambda: replayed(None),
+            "replay, checking windows": lambda: replayed(ends),
+            "packing": recording.packed,
+        }
+        times = {f"{name}, ms": _milliseconds(call, device, runs) for name, call in calls.items()}
+    return [{"heads": heads, **times}]
+
+
+def loss_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[Row]:
+    """Memory is the peak beyond the inputs and their gradients."""
+    inputs = [each.requires_grad_() for each in _inputs(tokens, heads, device)]
+    indices = _spread_indices(tokens, device)
+    target = torch.rand(tokens, K, device=device).masked_fill_(indices < 0, 0)
+    target /= target.sum(1, keepdim=True)
+    times: list[float] = []
+
+    def step() -> None:
+        torch.autograd.grad(indexer_loss(*inputs, indices, target), inputs)
+
+    peak = _peak_bytes(lambda: times.append(_milliseconds(step, device, runs)), device)
+    megabytes = (peak - sum(each.nbytes for each in inputs)) / 1e6
+    return [{"heads": heads, "indexer_loss, ms": times[0], "memory, MB": megabytes}]
+
+
+def _inputs(tokens: int, heads: int, device: torch.device) -> list[Tensor]:
+    shapes = (tokens, heads, 128), (tokens, 128), (tokens, heads)
+    queries, keys, weights = (torch.randn(s, dtype=torch.bfloat16, device=device) for s in shapes)
+    return [queries, keys, weights.div_(heads * 128**0.5)]
+
+
+def _spread_indices(tokens: int, device: torch.device) -> Tensor:
+    """Causal rows with a random key in each of k equal parts of the window. Nothing is scored."""
+    lengths = torch.arange(1, tokens + 1, device=device)[:, None]
+    columns, parts = torch.arange(K + 1, device=device), []
+    for part in lengths.split(256):
+        edges = columns * part.clamp(min=K) // K
+        inside = (torch.rand(len(part), K, device=device) * edges.diff()).long()
+        parts.append((edges[:, :-1] + inside).masked_fill_(columns[:-1] >= part, -1).int())
+    return torch.cat(parts)
+
+
+def _milliseconds(call: Callable[[], object], device: torch.device, runs: int) -> float:
+    """By the clock, the host's work included. A GPU first has a run to warm up."""
+    on_gpu, times = device.type == "cuda", []
+    for _ in range(runs + on_gpu):
+        start = time.perf_counter()
+        call()
+        if on_gpu:
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[-runs:]) * 1000
+
+
+def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The most that `call` adds: in torch's allocator on a GPU, resident on the CPU."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        call()
+    finally:
+        done.set()
+    return max(samples) - samples[0]
