@@ -22,7 +22,6 @@ from dsa_runtime.training.packed_layer import PackedLayer
 
 SIZES = ("tokens", "layers", "k")
 _FORMAT, _VERSION = "dsa-runtime-indices", "2"
-_LAYER_PARTS = ("table", "low", "high", "verbatim")
 
 Metadata = Mapping[str, str]
 Tensors = Mapping[str, Tensor]
@@ -49,7 +48,7 @@ def write(saved: Saved) -> tuple[dict[str, str], dict[str, Tensor]]:
     for number, layer in packed.stored.items():
         steps = np.diff(layer.table, prepend=0).astype("<i4")
         parts = _deflate(steps), *layer.streams
-        tensors |= zip((f"{number}.{part}" for part in _LAYER_PARTS), parts, strict=True)
+        tensors |= zip(_names(number), parts, strict=True)
     return metadata | {"crc32": _checksum(metadata, tensors)}, tensors
 
 
@@ -82,16 +81,17 @@ def _read_version_1(metadata: Metadata, tensors: Tensors) -> Saved:
 def _read_version_2(metadata: Metadata, tensors: Tensors) -> Saved:
     tokens, layers, k = (_size(metadata, name) for name in SIZES)
     sources = _tensor(tensors, "sources", torch.int32, (layers,))
-    stored = np.flatnonzero(sources.numpy() == np.arange(layers)).tolist()
-    forms: dict[str, tuple[torch.dtype, tuple[int | str, ...]]] = {}
-    for number in stored:
-        forms |= {f"{number}.{part}": (torch.uint8, ("bytes",)) for part in _LAYER_PARTS}
-        forms[f"{number}.verbatim"] = torch.int32, ("rows", k)
+    stored, expected = [], {"sources", "token_ids"}
+    for number in map(int, np.flatnonzero(sources.numpy() == np.arange(layers))):
+        *streams, verbatim = names = _names(number)
+        for name in streams:
+            _tensor(tensors, name, torch.uint8, ("bytes",))
+        _tensor(tensors, verbatim, torch.int32, ("rows", k))
+        stored.append(number)
+        expected.update(names)
     if "token_ids" in tensors:
-        forms["token_ids"] = torch.uint8, ("bytes",)
-    for name, form in forms.items():
-        _tensor(tensors, name, *form)
-    if unknown := set(tensors) - {"sources", *forms}:
+        _tensor(tensors, "token_ids", torch.uint8, ("bytes",))
+    if unknown := set(tensors) - expected:
         raise RecordingError(f"it holds a tensor {min(unknown)!r}, which nothing refers to")
     _check_checksum(metadata, _checksum(metadata, tensors))
 
@@ -112,8 +112,12 @@ def _read_version_2(metadata: Metadata, tensors: Tensors) -> Saved:
 _READERS = {"1": _read_version_1, "2": _read_version_2}
 
 
+def _names(layer: int) -> list[str]:
+    return [f"{layer}.{part}" for part in ("table", "low", "high", "verbatim")]
+
+
 def _layer(tensors: Tensors, number: int, tokens: int) -> PackedLayer:
-    table, *streams = (f"{number}.{part}" for part in _LAYER_PARTS)
+    table, *streams = _names(number)
     steps = _inflate(tensors, table, tokens, 12).view("<i4").reshape(3, tokens)
     layer = PackedLayer(steps.cumsum(1, dtype=np.int32), *(tensors[name] for name in streams))
     if fault := layer.fault():

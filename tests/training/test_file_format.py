@@ -177,6 +177,7 @@ def rewritten(folder, changes):
         ({"tokens": "4"}, "promises 4 tokens, but '0.table' holds something else"),
         ({"tokens": "-5"}, "gives tokens as '-5', which is no size"),
         ({"layers": str(10**12)}, r"'sources' must hold int32 \(1000000000000\)"),
+        ({"layers": "20000", "sources": np.arange(20000, dtype=np.int32)}, "lacks the tensor '1"),
         ({"k": str(10**12)}, r"'0.verbatim' must hold int32 \(rows, 1000000000000\)"),
         ({"0.table": deflated(np.zeros(10**7, np.uint8))}, "holds something else"),
         ({"0.table": np.ones(9, np.uint8)}, "'0.table' is no zlib stream"),
