@@ -1,5 +1,6 @@
 """The time of replaying a layer beside that of selecting it, and the loss's time and memory."""
 
+import ctypes
 import statistics
 import threading
 import time
@@ -95,6 +96,7 @@ def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be used again, unseen
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
 
