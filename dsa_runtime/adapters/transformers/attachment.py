@@ -34,6 +34,7 @@ from dsa_runtime.training.recording import Recording, RecordingError
 
 # A module with one of these is given token ids: a text model, or a multimodal one around it.
 _TAKES_TOKENS = ("embed_tokens", "language_model")
+_RECORDED_FACTS = ("heads", "head_size", "tokens_per_key", "keep_first", "keep_last")
 
 
 def attach(
@@ -112,7 +113,10 @@ class Attachment:
             while self._watched_caches:
                 cache = self._watched_caches.pop()
                 del cache.reorder_cache, cache.crop
-        recordings += recorder.recordings()
+        facts = {name: getattr(self._model, name) for name in _RECORDED_FACTS}
+        for recording in recorder.recordings():
+            recording.model = facts | {"expansion": self._model.expansion.value}
+            recordings.append(recording.packed())
 
     @contextlib.contextmanager
     def replay(self, recordings: Iterable[Recording]) -> Iterator[None]:
