@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import psutil
-import torch.distributed as dist
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -22,6 +21,8 @@ def end_with_torchrun(module: str) -> None:
 
     A rank's imports take seconds, in which torchrun may die and leave it to another parent.
     """
+    import torch.distributed as dist  # a launcher, which uses the rest, starts without torch
+
     if sys.platform == "linux" and dist.is_torchelastic_launched():
         end_with_parent()
         parent = psutil.Process().parent()  # None if it is outside our container
@@ -31,11 +32,12 @@ def end_with_torchrun(module: str) -> None:
 
 def _could_have_started(parent: psutil.Process, module: str) -> bool:
     """Whether it names the module, is a script that torchrun started, or has loaded torch."""
+    about = Path(f"/proc/{parent.pid}")
     try:
         return (
             module in parent.cmdline()
-            or "TORCHELASTIC_RUN_ID" in parent.environ()
-            or b"libtorch" in Path(f"/proc/{parent.pid}/maps").read_bytes()
+            or b"TORCHELASTIC_RUN_ID=" in (about / "environ").read_bytes()
+            or b"libtorch" in (about / "maps").read_bytes()
         )
     except (psutil.Error, OSError):  # another user's, such as init
         return False
