@@ -1,8 +1,9 @@
 """`PageBook`: which pages of a key cache are free, and which each sequence holds, on the host."""
 
 from array import array
+from collections import Counter
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -10,11 +11,16 @@ import numpy.typing as npt
 from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.errors import ArgumentError, DSAError
 
-Indices = npt.NDArray[np.int32]
+Int32Array = npt.NDArray[np.int32]
 
 
 class CacheFullError(DSAError, RuntimeError):
     """The key cache has too few free pages. Nothing was changed."""
+
+
+class PageCopy(NamedTuple):
+    source: int
+    target: int
 
 
 class PageBook:
@@ -24,6 +30,7 @@ class PageBook:
         self.total = pages
         self._free = array("i", range(pages - 1, -1, -1))  # taken from the end
         self._tables: dict[Hashable, array[int]] = {}
+        self._other_holders = Counter[int]()  # of the pages that several sequences share
         self.lengths: dict[Hashable, int] = {}
 
     @property
@@ -35,24 +42,38 @@ class PageBook:
             raise ArgumentError(f"the cache holds no sequence {sequence!r}")
         return self.lengths[sequence]
 
-    def grow(self, counts: Mapping[Hashable, int]) -> None:
-        """Lengthen every sequence, opening new ones, or none of them."""
+    def grow(self, counts: Mapping[Hashable, int]) -> list[PageCopy]:
+        """Lengthen every sequence, opening new ones, or none of them.
+
+        A sequence that would write into a shared page gets one of its own, to be copied first.
+        """
         ends = {name: self.lengths.get(name, 0) + count for name, count in counts.items()}
+        leaving = self._writers_of_shared_pages(counts) if self._other_holders else []
         needed = sum(pages_for(end) - len(self._tables.get(name, ())) for name, end in ends.items())
-        if needed > self.free_pages:
-            raise CacheFullError(
-                f"the key cache is full: {sum(counts.values())} more tokens need {needed} pages, "
-                f"and {self.free_pages} of {self.total} are free; free a sequence"
-            )
+        self._check_room(needed + len(leaving), f"{sum(counts.values())} more tokens need")
+        copies = [self._own_last_page(name) for name in leaving]
         for name, end in ends.items():
             self.resize(name, end)
+        return copies
+
+    def fork(self, source: Hashable, sequence: Hashable) -> list[PageCopy]:
+        """Open `sequence` on the whole pages of `source`, and on a copy of its unfinished one."""
+        length = self.length(source)
+        if sequence in self.lengths:
+            raise ArgumentError(f"the cache already holds a sequence {sequence!r}; free it first")
+        unfinished = length % PAGE_TOKENS > 0
+        self._check_room(unfinished, f"the last tokens of {source!r} need")
+        self._tables[sequence], self.lengths[sequence] = self._tables[source][:], length
+        self._other_holders.update(self._tables[source])
+        return [self._own_last_page(sequence)] if unfinished else []
 
     def resize(self, sequence: Hashable, length: int) -> None:
         table = self._tables.setdefault(sequence, array("i"))
         more = pages_for(length) - len(table)
         giver, taker = (self._free, table) if more > 0 else (table, self._free)
         if more:
-            taker.extend(giver[-abs(more) :][::-1])
+            moved = giver[-abs(more) :][::-1]
+            taker.extend(filter(self._let_go, moved) if more < 0 and self._other_holders else moved)
             del giver[-abs(more) :]
         self.lengths[sequence] = length
 
@@ -60,7 +81,9 @@ class PageBook:
         self.resize(sequence, 0)
         del self._tables[sequence], self.lengths[sequence]
 
-    def last_tokens(self, counts: Mapping[Hashable, int]) -> tuple[Indices, Indices, Indices]:
+    def last_tokens(
+        self, counts: Mapping[Hashable, int]
+    ) -> tuple[Int32Array, Int32Array, Int32Array]:
         """`locate` for the last `count` tokens of each sequence."""
         spans = {}
         for name, count in counts.items():
@@ -71,7 +94,7 @@ class PageBook:
             spans[name] = range(end - count, end)
         return self.locate(spans)
 
-    def locate(self, spans: Mapping[Any, range]) -> tuple[Indices, Indices, Indices]:
+    def locate(self, spans: Mapping[Any, range]) -> tuple[Int32Array, Int32Array, Int32Array]:
         """The sequences' page table, and the table row and position of each token of `spans`."""
         ends = [span.stop for span in spans.values()]
         width = pages_for(max(ends, default=0))
@@ -84,6 +107,37 @@ class PageBook:
         positions = np.arange(len(owners)) + (np.array(ends, np.int64) - sizes.cumsum())[owners]
         return table, owners, positions.astype(np.int32)
 
+    def _check_room(self, pages: int, purpose: str) -> None:
+        if pages > self.free_pages:
+            raise CacheFullError(
+                f"the key cache is full: {purpose} {pages:d} pages, "
+                f"and {self.free_pages} of {self.total} are free; free a sequence"
+            )
 
-def slots_of(table: Indices, owners: Indices, positions: Indices) -> Indices:
+    def _writers_of_shared_pages(self, counts: Mapping[Hashable, int]) -> list[Hashable]:
+        """If all holders of a page write into it, the last of them keeps it."""
+        writers, gone = [], Counter[int]()
+        for name, count in counts.items():
+            if count and self.lengths.get(name, 0) % PAGE_TOKENS:
+                page = self._tables[name][-1]
+                if gone[page] < self._other_holders[page]:
+                    gone[page] += 1
+                    writers.append(name)
+        return writers
+
+    def _own_last_page(self, sequence: Hashable) -> PageCopy:
+        table = self._tables[sequence]
+        shared, table[-1] = table[-1], self._free.pop()
+        self._let_go(shared)
+        return PageCopy(shared, table[-1])
+
+    def _let_go(self, page: int) -> bool:
+        """One sequence stops holding a page. Returns whether none holds it now."""
+        others = self._other_holders.pop(page, 0)
+        if others > 1:
+            self._other_holders[page] = others - 1
+        return others == 0
+
+
+def slots_of(table: Int32Array, owners: Int32Array, positions: Int32Array) -> Int32Array:
     return table[owners, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS

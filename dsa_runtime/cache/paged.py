@@ -17,7 +17,7 @@ from dsa_runtime.arguments import (
 )
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, Quantisation
-from dsa_runtime.cache.page_book import Indices, PageBook, slots_of
+from dsa_runtime.cache.page_book import Int32Array, PageBook, PageCopy, slots_of
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.settings.config import KernelConfig
@@ -33,8 +33,8 @@ Counts = Mapping[Any, int]
 class PagedKeyCache:
     """FP8 keys in pages of 64 tokens. A slot is `page * 64 + token`.
 
-    Either let it keep the books (`append`, `truncate`, `free`), or allocate pages yourself and
-    use `store` and your own `Windows`.
+    Either let it keep the books (`append`, `fork`, `truncate`, `free`), or allocate pages
+    yourself and use `store` and your own `Windows`.
 
     Args:
         pages: how many to allocate, at 8,448 bytes each.
@@ -154,6 +154,18 @@ class PagedKeyCache:
         return self._windows(*self._book.last_tokens(counts))
 
     @between_graphs
+    def fork(self, source: Hashable, sequence: Hashable) -> None:
+        """Open `sequence` with the keys of `source`. They share their whole pages.
+
+        What is then appended to one, also after `truncate`, never reaches the other.
+
+        Raises:
+            CacheFullError: no page is free for the last, unfinished one. The cache is as it was.
+        """
+        self._refuse_capture()
+        self._copy(self._book.fork(_name(source), _name(sequence)))
+
+    @between_graphs
     def truncate(self, sequence: Hashable, length: int) -> None:
         """Keep only the first `length` tokens, as after a rejected draft."""
         length = check_integer("length", length, 0, self._book.length(_name(sequence)))
@@ -187,13 +199,9 @@ class PagedKeyCache:
     def _growing(self, counts: Counts) -> Iterator[None]:
         """Lengthen the sequences, and take that back if the body fails."""
         book = self._book
-        if self.data.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise ArgumentError(
-                "pages are allocated on the host, which a graph cannot replay; "
-                "call reserve() outside the capture and store() inside it"
-            )
+        self._refuse_capture()
         before = {name: book.lengths.get(name) for name in counts}
-        book.grow(counts)
+        self._copy(book.grow(counts))
         try:
             yield
         except BaseException:
@@ -201,12 +209,23 @@ class PagedKeyCache:
                 book.drop(name) if length is None else book.resize(name, length)
             raise
 
-    def _windows(self, table: Indices, owners: Indices, positions: Indices) -> Windows:
+    def _refuse_capture(self) -> None:
+        if self.data.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ArgumentError(
+                "pages are allocated on the host, which a graph cannot replay; "
+                "call reserve() and fork() outside the capture, and store() inside it"
+            )
+
+    def _copy(self, copies: list[PageCopy]) -> None:
+        for source, target in copies:
+            self.data[target] = self.data[source]
+
+    def _windows(self, table: Int32Array, owners: Int32Array, positions: Int32Array) -> Windows:
         longest = int(positions.max(initial=-1)) + 1
         upload = self._upload
         return Windows(upload(table), upload(positions + 1), upload(owners), longest)
 
-    def _upload(self, values: Indices) -> Tensor:
+    def _upload(self, values: Int32Array) -> Tensor:
         tensor = torch.from_numpy(values)
         if self.data.is_cpu:
             return tensor
