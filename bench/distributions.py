@@ -26,6 +26,23 @@ def _recent_peak(noise: Tensor) -> Tensor:
     return normal(noise) + 8 * torch.exp((_positions(noise) - noise.shape[1]) / 1024)
 
 
+def _alike_neighbours(noise: Tensor) -> Tensor:
+    """Most of a score is common to its run of 32."""
+    runs = noise[:, ::32].repeat_interleave(32, 1)[:, : noise.shape[1]]
+    return normal(0.9 * runs + 0.44 * noise.flip(1))
+
+
+def _passage(noise: Tensor) -> Tensor:
+    """The best scores lie in one passage of 12,000 tokens, or a quarter of a short row."""
+    start, size = noise.shape[1] // 3, min(12_000, noise.shape[1] // 4)
+    return normal(noise) + 6 * ((_positions(noise) - start - size / 2).abs() < size / 2)
+
+
+def _mostly_masked(noise: Tensor) -> Tensor:
+    """About 1,500 scores are finite, as after a trainer's mask."""
+    return normal(noise.flip(1)).where(_uniform(noise) < 1500 / noise.shape[1], -torch.inf)
+
+
 def _zero_plateau(noise: Tensor) -> Tensor:
     """About one score in 262 is positive; the rest are +0.0 and -0.0."""
     return torch.where(noise > 2.668, noise, noise * 0)
@@ -37,6 +54,11 @@ def _last_bits(noise: Tensor) -> Tensor:
 
 Distribution = Callable[[Tensor], Tensor]
 SHAPED: dict[str, Distribution] = {"drift": _drift, "recent peak": _recent_peak}
+TEXT: dict[str, Distribution] = {
+    "alike neighbours": _alike_neighbours,
+    "one passage": _passage,
+    "mostly -inf": _mostly_masked,
+}
 HARD: dict[str, Distribution] = {
     "rounded to bf16": lambda noise: normal(noise).bfloat16().float(),
     "plateau of zeros": _zero_plateau,
@@ -45,4 +67,4 @@ HARD: dict[str, Distribution] = {
     "rising": lambda noise: _positions(noise).contiguous(),
     "all equal": torch.ones_like,
 }
-DISTRIBUTIONS: dict[str, Distribution] = {"normal": normal, **SHAPED, **HARD}
+DISTRIBUTIONS: dict[str, Distribution] = {"normal": normal, **SHAPED, **TEXT, **HARD}

@@ -1,1 +1,1 @@
-"""What agreement across ranks costs. docs/distributed.md has the commands and the figures."""
+"""What agreement across ranks costs. docs/benchmarks.md has the commands and the figures."""

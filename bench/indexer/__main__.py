@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from bench.indexer.cases import TOP_K, Case, K, all_cases
-from bench.indexer.measure import measure_case, scratch_bytes
+from bench.indexer.cases import TOP_K, all_cases
+from bench.indexer.measure import measure_case
+from bench.indexer.own_figures import own_figures
 from bench.indexer.peers import SELECTORS
 from dsa_runtime import Indexer, RuntimeConfig, TopKRuntime
 
@@ -35,13 +36,10 @@ def main() -> int:
             results.append(measure_case(indexer, case, arguments.top_k))
             print(_row(results[-1]), flush=True)
         _summarise(results)
-        scratch = {}
-        for length in (128 * K, 1024 * K):
-            case = Case("prefill", 64, 4096, length)
-            scratch[case.name] = used = scratch_bytes(indexer, case)
-            print(f"scratch of {case.name}: {used:,} bytes of {arguments.memory_budget:,}")
+        figures = own_figures(indexer)
+        print("", *(f"{name}: {value:,}" for name, value in figures.items()), sep="\n")
     if arguments.json:
-        report = {"gpu": torch.cuda.get_device_name(), "cases": results, "scratch": scratch}
+        report = {"gpu": torch.cuda.get_device_name(), "cases": results, "own": figures}
         arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     return 0 if all(result["exact"] for result in results) else 1
 
@@ -59,10 +57,10 @@ def _row(result: dict[str, Any]) -> str:
 
 def _summarise(results: list[dict[str, Any]]) -> None:
     print()
-    for phase in ("decode", "prefill"):
-        ratios = [_ratio(result) for result in results if result["phase"] == phase]
+    for group in dict.fromkeys(result["group"] for result in results):
+        ratios = [_ratio(result) for result in results if result["group"] == group]
         mean = statistics.geometric_mean(ratios)
-        print(f"{phase}: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
+        print(f"{group} batches: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
     difference = max(result["difference"] for result in results)
     print(f"scores differ from DeepGEMM's by at most {difference:.1e} of the largest")
 

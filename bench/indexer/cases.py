@@ -5,26 +5,35 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bench.batches import K, M, Sequences, size_name
 from dsa_runtime import PagedKeyCache, Windows
 from dsa_runtime.cache.fp8 import FP8_KEYS, quantise
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 
-K = 1024
 TOP_K = 2048
 _PAGES_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
 class Case:
-    phase: str
-    """"decode": a row for each of `rows` sequences. "prefill": one sequence's last rows."""
+    group: str
     heads: int
-    rows: int
-    length: int
+    batch: Sequences
+    table: int | None = None
+    """The tokens that a row of the page table covers. None: the longest sequence's."""
+    shared: int = 0
+    """The first tokens, whose pages all the sequences share."""
+
+    @property
+    def width(self) -> int:
+        return self.table or self.batch.length
 
     @property
     def name(self) -> str:
-        return f"{self.phase} {self.rows:,} x {self.length // K}K, {self.heads} heads"
+        table = f", table {size_name(self.table)} wide" if self.table else ""
+        shared = f", {size_name(self.shared)} shared" if self.shared else ""
+        phase = "prefill" if self.batch.is_prefill else "decode"
+        return f"{phase} {self.batch.name}{table}{shared}, {self.heads} heads"
 
 
 @dataclass(frozen=True)
@@ -40,39 +49,60 @@ class Inputs:
 
 
 def all_cases() -> list[Case]:
-    shapes = [("decode", rows, size * K) for rows in (1, 16, 64) for size in (32, 128)]
-    shapes += [("prefill", 4096, size * K) for size in (8, 32, 128)]
-    return [Case(phase, heads, rows, size) for heads in (64, 32) for phase, rows, size in shapes]
+    even = [Sequences(rows, size * K) for rows in (1, 16, 64) for size in (32, 128)]
+    even += [Sequences(1, size * K, 4096) for size in (8, 32, 128)]
+    engine = [
+        Sequences(1, 8 * K, 4096),
+        Sequences(1, 128 * K, 4096),
+        Sequences(256, 8 * K),
+        Sequences(2, 512 * K, among=(62, 6 * K)),
+        Sequences(64, 128 * K, mixed=True),
+        *(Sequences(1, 128 * K, drafts) for drafts in (2, 4, 6)),
+        Sequences(16, 32 * K, 4),
+    ]
+    return [
+        *(Case("even", heads, batch) for heads in (64, 32) for batch in even),
+        *(Case("engine", heads, batch, table=M) for heads in (64, 32) for batch in engine),
+    ]
 
 
 def make_inputs(case: Case) -> list[Inputs]:
     """The inputs that one graph rotates over, each with its own cache, as layers have."""
     torch.manual_seed(0)
-    small = case.phase == "decode" and case.rows * case.length <= 2048 * K
-    return [_inputs(case) for _ in range(8 if small else 2)]
+    ends = case.batch.ends().cuda()
+    small = not case.batch.is_prefill and int(ends.sum()) <= 2048 * K
+    return [_inputs(case, ends) for _ in range(8 if small else 2)]
 
 
-def _inputs(case: Case) -> Inputs:
-    sequences = case.rows if case.phase == "decode" else 1
-    pages = sequences * case.length // PAGE_TOKENS
-    table = torch.randperm(pages, dtype=torch.int32, device="cuda").view(sequences, -1)
+def _page_table(case: Case, ends: Tensor) -> tuple[Tensor, int]:
+    """Shuffled pages, and how many there are."""
+    starts = torch.arange(0, case.width, PAGE_TOKENS, device="cuda")
+    own = (starts < ends[:, None]) & (starts >= case.shared)
+    shared = case.shared // PAGE_TOKENS
+    pages = torch.randperm(shared + int(own.sum()), dtype=torch.int32, device="cuda")
+    table = torch.zeros_like(own, dtype=torch.int32).masked_scatter_(own, pages[shared:])
+    table[:, :shared] = pages[:shared]
+    return table, len(pages)
+
+
+def _inputs(case: Case, ends: Tensor) -> Inputs:
+    table, pages = _page_table(case, ends)
     cache = PagedKeyCache.wrap(
         torch.empty(pages, FP8_KEYS.page_bytes, dtype=torch.uint8, device="cuda")
     )
     tokens = torch.arange(pages * PAGE_TOKENS, device="cuda")
     for slots in tokens.split(_PAGES_AT_ONCE * PAGE_TOKENS):
         cache.store(torch.randn(len(slots), FP8_KEYS.head_size, device="cuda"), slots)
-    lengths = torch.full((sequences,), case.length, dtype=torch.int32, device="cuda")
-    windows = Windows(table, lengths)
-    if case.phase == "prefill":
-        windows = Windows.speculative(table, lengths, case.rows)
+    windows = Windows(table, ends)
+    if case.batch.rows_each > 1:
+        windows = Windows.speculative(table, ends, case.batch.rows_each)
     queries = torch.randn(
-        case.rows, case.heads, FP8_KEYS.head_size, dtype=torch.bfloat16, device="cuda"
+        case.batch.rows, case.heads, FP8_KEYS.head_size, dtype=torch.bfloat16, device="cuda"
     )
     weights = (
-        torch.randn(case.rows, case.heads, device="cuda")
+        torch.randn(case.batch.rows, case.heads, device="cuda")
         * (case.heads * FP8_KEYS.head_size) ** -0.5
     )
     values, scales = quantise(queries, cache.quantisation)
-    out = torch.empty(case.rows, TOP_K, dtype=torch.int32, device="cuda")
+    out = torch.empty(case.batch.rows, TOP_K, dtype=torch.int32, device="cuda")
     return Inputs(queries, weights, values, weights * scales, cache, windows, out)

@@ -10,7 +10,8 @@ import torch
 from bench.graph_timing import replay_microseconds
 from bench.indexer.cases import TOP_K, Case, Inputs, make_inputs
 from bench.indexer.peers import deep_gemm_scores, score_and_select
-from dsa_runtime import Indexer
+from dsa_runtime import Indexer, Windows
+from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.indexer.scorers.base import Scoring
 from dsa_runtime.indexer.scorers.native import NativeScorer
 from dsa_runtime.reference import reference_topk
@@ -25,13 +26,12 @@ def our_selection(indexer: Indexer, inputs: Inputs, fp8: bool = True) -> Callabl
 
 def our_scores(indexer: Indexer, case: Case, inputs: Inputs) -> Callable[[], object]:
     """The scoring kernel alone, in one launch."""
-    rows_each = 1 if case.phase == "decode" else case.rows
-    given = inputs.fp8_queries, inputs.fp8_weights, inputs.cache, inputs.windows
-    scorer, request = (
-        NativeScorer(inputs.cache.device, indexer.runtime.config.kernels),
-        Scoring(*given, 0, rows_each),
-    )
-    return lambda: scorer(request, torch.empty(case.rows, case.length, device="cuda"))
+    given = inputs.fp8_queries, inputs.fp8_weights, inputs.cache
+    table, *others = inputs.windows
+    windows = Windows(table[:, : case.batch.length // PAGE_TOKENS], *others)
+    scorer = NativeScorer(inputs.cache.device, indexer.runtime.config.kernels)
+    request = Scoring(*given, windows, 0, case.batch.rows_each)
+    return lambda: scorer(request, torch.empty(case.batch.rows, case.batch.length, device="cuda"))
 
 
 def measure_case(indexer: Indexer, case: Case, selectors: Sequence[str]) -> dict[str, Any]:
@@ -48,11 +48,19 @@ def measure_case(indexer: Indexer, case: Case, selectors: Sequence[str]) -> dict
     times: dict[str, list[float]] = {name: [] for name in calls}
     # There and back, because prefill meets the power limit and whatever runs first is favoured.
     for name in [*calls, *reversed(calls)]:
-        times[name].append(replay_microseconds(calls[name], 15 if case.phase == "decode" else 3))
+        times[name].append(replay_microseconds(calls[name], 3 if case.batch.is_prefill else 15))
     means = {name: round(statistics.mean(both), 1) for name, both in times.items()}
     peers = {name: means.pop(name) for name in selectors}
     checked = _check(indexer, case, rotation[0])
-    return {"case": case.name, "phase": case.phase, "peers": peers, **means, **checked}
+    return {"case": case.name, "group": case.group, "peers": peers, **means, **checked}
+
+
+def our_microseconds(indexer: Indexer, case: Case, only_scores: bool = False) -> float:
+    calls = [
+        our_scores(indexer, case, inputs) if only_scores else our_selection(indexer, inputs)
+        for inputs in make_inputs(case)
+    ]
+    return round(replay_microseconds(calls, 3 if case.batch.is_prefill else 15), 1)
 
 
 def scratch_bytes(indexer: Indexer, case: Case) -> int:
@@ -66,10 +74,10 @@ def scratch_bytes(indexer: Indexer, case: Case) -> int:
 
 
 def _check(indexer: Indexer, case: Case, inputs: Inputs) -> dict[str, Any]:
-    rows = slice(0, case.rows, max(1, case.rows // _CHECKED_ROWS))
-    windows = inputs.windows.take(rows)
+    rows = slice(0, None, max(1, case.batch.rows // _CHECKED_ROWS))
+    windows = inputs.windows.take(rows)._replace(max_length=case.batch.length)
     ours = indexer.scores(inputs.fp8_queries[rows], inputs.fp8_weights[rows], inputs.cache, windows)
-    theirs = deep_gemm_scores(case, inputs)()[rows, : case.length]
+    theirs = deep_gemm_scores(case, inputs)()[rows, : case.batch.length]
     inside = ours.isfinite()
     our_selection(indexer, inputs)()
     return {

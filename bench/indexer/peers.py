@@ -25,22 +25,27 @@ def deep_gemm_scores(case: Case, inputs: Inputs) -> Call:
         inputs.fp8_weights,
         inputs.windows,
     )
-    if case.phase == "prefill":
-        keys, scales = FP8_KEYS.split(inputs.cache.data[table[0]])
+    if case.batch.is_prefill:
+        keys, scales = FP8_KEYS.split(
+            inputs.cache.data[table[0, : case.batch.length // PAGE_TOKENS]]
+        )
         gathered = keys.flatten(0, 1).view(FP8_KEYS.query_dtype), scales.flatten()
         starts = torch.zeros_like(lengths)
         return lambda: library.fp8_mqa_logits(queries, gathered, weights, starts, lengths)
-    queries, lengths = queries[:, None], lengths[:, None]
+    # On Hopper it takes one or two rows for a sequence, so engines repeat the table for more.
+    together = 2 - case.batch.rows_each % 2
+    queries, lengths = queries.unflatten(0, (-1, together)), lengths.view(-1, together)
+    table = table.repeat_interleave(case.batch.rows_each // together, 0)
     cache = inputs.cache.data.view(inputs.cache.pages, PAGE_TOKENS, 1, -1)
     plan = library.get_paged_mqa_logits_metadata(lengths, PAGE_TOKENS, library.get_num_sms())
-    arguments = queries, cache, weights, lengths, table, plan, case.length
+    arguments = queries, cache, weights, lengths, table, plan, case.width
     return lambda: library.fp8_paged_mqa_logits(*arguments)
 
 
 def _sglang_v2(case: Case, lengths: Tensor, out: Tensor) -> Select:
     from sglang.kernels.ops.attention.dsv4 import topk
 
-    if case.phase == "prefill":
+    if case.batch.is_prefill:
         zeros = torch.zeros_like(lengths)
         return lambda scores: topk.topk_transform_ragged_v2(
             scores, lengths, out_offsets=zeros, out_indices=out

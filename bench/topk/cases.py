@@ -5,19 +5,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bench.distributions import DISTRIBUTIONS, HARD, SHAPED
+from bench.batches import K, M, Sequences
+from bench.distributions import DISTRIBUTIONS, HARD, SHAPED, TEXT
 
-K, M = 1024, 1024 * 1024
 PAGE_SIZE = 64
 
 
 @dataclass(frozen=True)
 class Case:
     group: str
-    rows: int
-    length: int
-    lengths: str = "equal"
-    """"equal", "causal" (the last `rows` tokens of a prompt) or "mixed" (log-uniform from 2K)."""
+    batch: Sequences
     buffer: int | None = None
     k: int = 2048
     dtype: torch.dtype = torch.float32
@@ -25,9 +22,16 @@ class Case:
     distribution: str = "normal"
 
     @property
+    def rows(self) -> int:
+        return self.batch.rows
+
+    @property
+    def length(self) -> int:
+        return self.batch.length
+
+    @property
     def name(self) -> str:
-        size = f"{self.length // M}M" if self.length >= M else f"{self.length // K}K"
-        shape = f"{self.rows:,} x {'mixed' if self.lengths == 'mixed' else size}"
+        shape = self.batch.name
         return shape if self.distribution == "normal" else f"{shape}, {self.distribution}"
 
 
@@ -41,21 +45,57 @@ class Inputs:
     out: Tensor
 
 
+ENGINE_GROUPS = {
+    f"engine batches, k = {k}, {name}": {"k": k, "dtype": dtype}
+    for k in (2048, 512)
+    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
+}
+
+
 def all_cases() -> list[Case]:
     sizes = (8 * K, 32 * K, 128 * K)
-    decode = [Case("decode", rows, size) for rows in (1, 16, 64, 256) for size in sizes]
-    decode += [Case("decode", 1, M), Case("decode", 16, M), Case("decode", 64, 128 * K, "mixed")]
-    prefill = [Case("prefill", 4096, size, "causal") for size in sizes]
-    few = [Case("", 16, 32 * K), Case("", 64, 128 * K), Case("", 4096, 32 * K, "causal")]
+    batches = [Sequences(rows, size) for rows in (1, 16, 64, 256) for size in sizes]
+    batches += [Sequences(1, M), Sequences(16, M), Sequences(64, 128 * K, mixed=True)]
+    few = [Sequences(16, 32 * K), Sequences(64, 128 * K), Sequences(1, 32 * K, 4096)]
     return [
-        *decode,
-        *prefill,
-        *(replace(case, group="decode in a 1M buffer", buffer=M) for case in decode),
-        *(Case("hard", 16, 128 * K, distribution=name) for name in HARD),
-        *(replace(case, group="k = 512", k=512) for case in few),
-        *(replace(case, group="bf16", dtype=torch.bfloat16) for case in few),
-        *(replace(case, group="PAGED", paged=True) for case in few[:2]),
-        *(Case("shaped", rows, 128 * K, distribution=d) for d in SHAPED for rows in (16, 256)),
+        *(Case("decode", batch) for batch in batches),
+        *(Case("prefill", Sequences(1, size, 4096)) for size in sizes),
+        *(Case("decode in a 1M buffer", batch, buffer=M) for batch in batches),
+        *(
+            replace(case, group=group, **options)
+            for group, options in ENGINE_GROUPS.items()
+            for case in _engine_batches()
+        ),
+        *(Case("hard", Sequences(16, 128 * K), distribution=name) for name in HARD),
+        *(Case("k = 512", batch, k=512) for batch in few),
+        *(Case("bf16", batch, dtype=torch.bfloat16) for batch in few),
+        *(Case("PAGED", batch, paged=True) for batch in few[:2]),
+        *(
+            Case("shaped", Sequences(rows, 128 * K), distribution=name)
+            for name in SHAPED
+            for rows in (16, 256)
+        ),
+    ]
+
+
+def _engine_batches() -> list[Case]:
+    """Skewed batches, a few long rows, draft rows and scores like those of text."""
+    wide = [
+        Sequences(2, 512 * K, among=(126, 6 * K)),
+        Sequences(2, 160 * K, among=(254, 6 * K)),
+        Sequences(1, M, among=(47, 12 * K)),
+        Sequences(3, 256 * K, 4, among=(93, 6 * K)),
+        Sequences(2, 3000),
+        Sequences(2, 160 * K),
+        Sequences(4, 256 * K),
+        Sequences(8, 512 * K),
+        Sequences(1, 128 * K, 4),
+    ]
+    text = Sequences(8, 160 * K), Sequences(64, 64 * K)
+    return [
+        *(Case("", batch, buffer=M) for batch in wide),
+        *(Case("", batch, buffer=M, distribution=name) for name in TEXT for batch in text),
+        *(Case("", Sequences(1, size * K, 8192)) for size in (12, 16)),
     ]
 
 
@@ -63,16 +103,8 @@ def make_inputs(case: Case) -> list[Inputs]:
     """The inputs that one graph rotates over: eight, or two of the largest."""
     torch.manual_seed(0)
     count = 2 if case.rows * case.length >= 128 * M else 8
-    lengths = _lengths(case).int().cuda()
+    lengths = case.batch.row_lengths().cuda()
     return [_inputs(case, lengths) for _ in range(count)]
-
-
-def _lengths(case: Case) -> Tensor:
-    if case.lengths == "causal":
-        return torch.arange(case.length - case.rows, case.length) + 1
-    if case.lengths == "mixed":
-        return 2 * K * (case.length / (2 * K)) ** torch.rand(case.rows)
-    return torch.full((case.rows,), case.length)
 
 
 def _inputs(case: Case, lengths: Tensor) -> Inputs:

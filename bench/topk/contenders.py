@@ -51,7 +51,7 @@ def read_floor(case: Case, inputs: Inputs) -> Call:
     kernel, threads = _FLOOR.load(describe_gpu(0, KernelConfig()), {}), 256
     per_vector = 16 // inputs.scores.element_size()
     filling = -(-8 * kernel.gpu.multiprocessors // case.rows)
-    blocks_per_row = min(filling, case.length // (4 * threads * per_vector))
+    blocks_per_row = min(filling, max(case.length // (4 * threads * per_vector), 1))
     arguments = _FloorArguments(
         row_vectors=inputs.scores.stride(0) // per_vector,
         scores_per_vector=per_vector,
@@ -98,7 +98,7 @@ def sglang_v2(case: Case, inputs: Inputs, repeatable: bool) -> Call:
     from sglang.kernels.ops.attention.dsv4 import topk
 
     scores, lengths, out = inputs.scores, inputs.lengths, inputs.out
-    if case.lengths == "causal" or case.dtype != torch.float32:
+    if case.batch.is_prefill or case.dtype != torch.float32:
         offsets = torch.zeros_like(lengths)
         launch = functools.partial(
             topk.topk_transform_ragged_v2, scores, lengths, out_offsets=offsets, out_indices=out

@@ -1,27 +1,29 @@
 """What a call costs the host: an eager call, and the first use in a new process."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import torch
 
+from bench.host_timing import eager_microseconds
 from dsa_runtime import select_topk
 
 
 def measure_host_cost() -> dict[str, float]:
     scores, lengths = _inputs()
-    out = select_topk(scores, lengths, 2048)
+    call = partial(select_topk, scores, lengths, 2048)
+    out = call()
     table = torch.zeros(16, 2048, dtype=torch.int32, device="cuda")
     with tempfile.TemporaryDirectory() as cache:
         cold, cached = _first_use_seconds(cache), _first_use_seconds(cache)
     return {
-        "eager call, us": _eager_microseconds(scores, lengths),
-        "eager call with out, us": _eager_microseconds(scores, lengths, out=out),
-        "eager PAGED call, us": _eager_microseconds(scores, lengths, page_table=table),
+        "eager call, us": eager_microseconds(call),
+        "eager call with out, us": eager_microseconds(partial(call, out=out)),
+        "eager PAGED call, us": eager_microseconds(partial(call, page_table=table)),
         "first use, s": cold,
         "first use once cached, s": cached,
     }
@@ -30,23 +32,6 @@ def measure_host_cost() -> dict[str, float]:
 def _inputs() -> tuple[torch.Tensor, torch.Tensor]:
     lengths = torch.full((16,), 8192, dtype=torch.int32, device="cuda")
     return torch.randn(16, 131072, device="cuda"), lengths
-
-
-def _eager_microseconds(
-    scores: torch.Tensor,
-    lengths: torch.Tensor,
-    out: torch.Tensor | None = None,
-    page_table: torch.Tensor | None = None,
-) -> float:
-    """In bursts that the launch queue takes without waiting."""
-    burst, times = 200, []
-    for _ in range(15):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(burst):
-            select_topk(scores, lengths, 2048, out=out, page_table=page_table)
-        times.append(time.perf_counter() - start)
-    return round(statistics.median(times) / burst * 1e6, 1)
 
 
 def _first_use_seconds(cache: str) -> float:

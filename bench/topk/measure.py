@@ -47,7 +47,7 @@ def time_again(case: Case, results: dict[str, dict[str, Any]]) -> None:
 
 
 def _expected(case: Case, inputs: Inputs, rows: Tensor) -> Tensor:
-    """The reference, on the GPU. Every window holds at least k finite scores."""
+    """The reference, on the GPU. Every window holds at least k scores."""
     scores = inputs.scores[rows, : case.length].float() + 0.0
     return scores.sort(descending=True, stable=True).indices[:, : case.k].sort().values
 

@@ -4,6 +4,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from bench.topk.cases import ENGINE_GROUPS
 from bench.topk.contenders import FLOOR, OURS, V2
 
 Entry = dict[str, Any]
@@ -74,10 +75,11 @@ def _summary(entries: list[Entry]) -> str:
         ("the same, fastest peer that repeats", _MAIN_GROUPS, _repeating_peers(entries)),
         ("the same, torch.topk", _MAIN_GROUPS, ["torch.topk"]),
         ("decode in a 1M buffer, fastest peer", ("decode in a 1M buffer",), None),
+        ("engine batches, fastest peer", tuple(ENGINE_GROUPS), None),
         (f"hard distributions, {V2}", ("hard",), [V2]),
     ):
         ratios = [
-            (ratio, entry["name"])
+            (ratio, f"{entry['name']}; {entry['group']}")
             for entry in entries
             if entry["group"] in groups and (ratio := _speed_up(entry, peers))
         ]

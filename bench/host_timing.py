@@ -1,0 +1,19 @@
+"""The host's time for an eager call."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def eager_microseconds(call: Callable[[], object]) -> float:
+    """The median over bursts that the launch queue takes without waiting."""
+    burst, times = 200, []
+    for _ in range(15):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(burst):
+            call()
+        times.append(time.perf_counter() - start)
+    return round(statistics.median(times) / burst * 1e6, 1)
