@@ -22,7 +22,7 @@ from dsa_runtime.sync.scores_step import ScoresStep
 from dsa_runtime.sync.startup import Startup
 from dsa_runtime.sync.step import Step
 from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection
+from dsa_runtime.topk.request import numbers_of
 from dsa_runtime.tracing import between_graphs
 
 
@@ -104,14 +104,9 @@ class TopKRuntime:
         ("prefill", "decode" or "speculative") picks that phase's backend.
         """
         tie_break = self.config.tie_break if tie_break is None else tie_break
-        mapping = UNMAPPED
-        if page_table is not None or offsets is not None or table_rows is not None:
-            mapping = IndexMap(page_table, page_size, table_rows, offsets)
-        given: Any = scores  # the step decides whether None will do
-        request = Selection(
-            given, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
-        )
-        return self._run(ScoresStep(request, rows, phase, backend), self._mode, out)
+        tensors = scores, lengths, row_starts, out, page_table, table_rows, offsets
+        numbers = numbers_of(k, tie_break, keep_first, keep_last, page_size, True)
+        return self._run(ScoresStep(tensors, numbers, rows, phase, backend), self._mode, out)
 
     @between_graphs
     def select_context_parallel(
@@ -140,12 +135,10 @@ class TopKRuntime:
         refers to the whole row and is as in `select`. The sync mode plays no part.
         """
         tie_break = self.config.tie_break if tie_break is None else tie_break
-        mapping = IndexMap(page_table, page_size, table_rows, offsets)
-        request = Selection(
-            scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping
-        )
+        tensors = scores, lengths, row_starts, out, page_table, table_rows, offsets
+        numbers = numbers_of(k, tie_break, keep_first, keep_last, page_size, True)
         mode = ContextParallel(self.group, first_column, interleave)
-        return self._run(ScoresStep(request, None, phase, None), mode, out)
+        return self._run(ScoresStep(tensors, numbers, phase=phase), mode, out)
 
     @between_graphs
     def broadcast(self, indices: Tensor) -> Tensor:

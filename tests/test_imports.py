@@ -26,7 +26,7 @@ LAYERS = {
         "adapters client service",
         "serve",
     ],
-    "dsa_runtime.kernels": ["common", "topk scoring quantise mapping"],
+    "dsa_runtime.kernels": ["common", "topk scoring quantise mapping", "chunks"],
     "dsa_runtime.adapters": ["attaching", "sglang vllm transformers", "sglang_plugin vllm_plugin"],
 }
 MOST_FILES = 15

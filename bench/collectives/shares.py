@@ -104,7 +104,8 @@ def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float
 
 
 def _step(scores: torch.Tensor, lengths: torch.Tensor) -> ScoresStep:
-    return ScoresStep(Selection(scores.contiguous(), lengths, _K), None, None, None)
+    request = Selection(scores.contiguous(), lengths, _K)
+    return ScoresStep(request.tensors(None), request.numbers())
 
 
 def _merge(rows: int, cols: int, ranks: int) -> float:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, Quantisation
+from dsa_runtime.jit.launch import Launch
 from dsa_runtime.kernels.quantise.launcher import (
     Quantising,
     launch_quantise_queries,
@@ -61,6 +62,17 @@ class Fp8Format(KeyFormat):
             values, scales = quantise(queries[rows], how)
             into[0][rows] = values
             torch.mul(weights[rows].detach().float(), scales, out=into[1][rows])
+
+    def prepare_queries(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        into: tuple[Tensor, Tensor],
+        how: Quantisation,
+        config: KernelConfig,
+    ) -> Launch:
+        settings = Quantising(self, *how.flags, config)
+        return launch_quantise_queries.prepare((queries, weights, *into), settings)
 
 
 FP8_KEYS = Fp8Format(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dsa_runtime.arguments import check_flag
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.jit.launch import Launch
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.settings.config import KernelConfig
 
@@ -76,6 +77,17 @@ class KeyFormat(PageLayout, ABC):
     ) -> None:
         """Write `[rows, heads, head_size]` queries as `query_dtype`, and float32 weights times
         the queries' scales, to two contiguous tensors."""
+
+    @abstractmethod
+    def prepare_queries(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        into: tuple[Tensor, Tensor],
+        how: Quantisation,
+        config: KernelConfig,
+    ) -> Launch:
+        """`quantise_queries` on a GPU, for float32 weights, as a launch on the four tensors."""
 
     def check_heads(self, heads: int) -> None:
         if heads not in self.head_counts:

@@ -1,4 +1,4 @@
-"""`Batch`: the tensors of one indexer call, once they are checked."""
+"""The tensors and the rules of one indexer call."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,21 @@ from dsa_runtime.arguments import FLOAT_DTYPES, check_tensor
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.topk.request import Selection
+
+
+class Rules(NamedTuple):
+    """As `select_topk`'s arguments of the same names."""
+
+    k: int
+    tie_break: str | None
+    keep_first: int
+    keep_last: int
+
+    def selection(self, scores: Tensor, windows: Windows, k: int, maps: bool) -> Selection:
+        """The request for the best of `scores`: cache slots if it `maps`, otherwise positions."""
+        request = Selection(scores, windows.lengths, k, None, *self[1:], windows.mapping)
+        return request if maps else request.unmapped()
 
 
 class Batch(NamedTuple):
@@ -16,6 +31,26 @@ class Batch(NamedTuple):
     weights: Tensor
     cache: PagedKeyCache
     windows: Windows
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.queries.dtype == self.cache.key_format.query_dtype
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether a scorer can read quantised queries and their weights where they are."""
+        both = self.queries, self.weights
+        aligned = all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in both)
+        return aligned and self.weights.dtype == torch.float32
+
+    @property
+    def rows_each(self) -> int:
+        """Rows a sequence, if the shapes suggest that all have the same; otherwise 0."""
+        table, lengths, table_rows, _ = self.windows
+        if table_rows is None:
+            return 1
+        each, rest = divmod(len(lengths), max(len(table), 1))
+        return 0 if rest else each
 
     def take(self, rows: slice) -> "Batch":
         count = self.queries.shape[0]

@@ -33,8 +33,7 @@ class Chunks(NamedTuple):
                 f"one row of {batch.windows.width} scores needs {4 * floats} bytes, but "
                 f"memory_budget is {self.budget}; raise it, or set the windows' max_length"
             )
-        while size // _SIZE_STEP >= batch.queries.shape[0] * floats:
-            size //= _SIZE_STEP
+        size = scratch_floats(self.budget, batch.queries.shape[0] * floats)
         return torch.empty(size, dtype=torch.float32, device=batch.cache.device)
 
     def score(self, batch: Batch, skip_up_to: int) -> Iterator[tuple[slice, Windows, Tensor]]:
@@ -46,7 +45,7 @@ class Chunks(NamedTuple):
         rows, width = batch.queries.shape[0], batch.windows.width
         columns = pages_for(width) * PAGE_TOKENS
         count = -(-rows // (scratch.numel() // _row_floats(batch)))
-        at_once, rows_each = -(-rows // count), _rows_each(batch.windows)
+        at_once, rows_each = -(-rows // count), batch.rows_each
         for first in range(0, rows, at_once):
             part = slice(first, min(first + at_once, rows))
             chunk = batch.take(part)
@@ -62,39 +61,40 @@ class Chunks(NamedTuple):
     def _quantised(self, chunk: Batch, scratch: Tensor, start: int) -> tuple[Tensor, Tensor]:
         """Queries and weights as a scorer takes them: the caller's, or in `scratch[start:]`."""
         queries, weights, cache, _ = chunk
-        dtype = cache.key_format.query_dtype
-        given = queries.dtype == dtype
-        if given and weights.dtype == torch.float32 and _dense(queries) and _dense(weights):
+        if chunk.is_quantised and chunk.is_dense:
             return queries, weights.detach()
-        (rows, heads), floats = weights.shape, _query_floats(cache.key_format)
-        vectors = scratch.as_strided((rows, heads, floats), (heads * floats, floats, 1), start)
-        into = (
-            vectors.view(dtype),
-            scratch.as_strided((rows, heads), (heads, 1), start + rows * heads * floats),
-        )
-        if given:
+        into = query_views(chunk, scratch, start)
+        if chunk.is_quantised:
             return into[0].copy_(queries.detach()), into[1].copy_(weights.detach())
         cache.key_format.quantise_queries(queries, weights, into, cache.quantisation, self.kernels)
         return into
 
 
-def _query_floats(keys: KeyFormat) -> int:
+def scratch_floats(budget: int, wanted: int) -> int:
+    """The size to allocate: at least `wanted`, or else the whole budget."""
+    size = budget // 4
+    while size // _SIZE_STEP >= wanted:
+        size //= _SIZE_STEP
+    return size
+
+
+def query_floats(batch: Batch) -> int:
+    """The scratch for a row's quantised queries and weights."""
+    return batch.queries.shape[1] * (_vector_floats(batch.cache.key_format) + 1)
+
+
+def query_views(batch: Batch, scratch: Tensor, start: int) -> tuple[Tensor, Tensor]:
+    """Room for the quantised queries, and then the weights, from `scratch[start]` on."""
+    (rows, heads), keys = batch.weights.shape, batch.cache.key_format
+    floats = _vector_floats(keys)
+    vectors = scratch.as_strided((rows, heads, floats), (heads * floats, floats, 1), start)
+    weights = scratch.as_strided((rows, heads), (heads, 1), start + rows * heads * floats)
+    return vectors.view(keys.query_dtype), weights
+
+
+def _vector_floats(keys: KeyFormat) -> int:
     return keys.head_size * keys.query_dtype.itemsize // 4
 
 
 def _row_floats(batch: Batch) -> int:
-    """The scratch for a row's scores, quantised queries and weights."""
-    heads, floats = batch.queries.shape[1], _query_floats(batch.cache.key_format)
-    return pages_for(batch.windows.width) * PAGE_TOKENS + heads * (floats + 1)
-
-
-def _dense(values: Tensor) -> bool:
-    return values.is_contiguous() and values.data_ptr() % 16 == 0
-
-
-def _rows_each(windows: Windows) -> int:
-    """Rows a sequence, if the shapes suggest that all have the same; otherwise 0."""
-    if windows.table_rows is None:
-        return 1
-    each, rest = divmod(len(windows.lengths), max(len(windows.page_table), 1))
-    return 0 if rest else each
+    return pages_for(batch.windows.width) * PAGE_TOKENS + query_floats(batch)

@@ -11,11 +11,13 @@ from dsa_runtime.arguments import check_integer, check_tensor
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.indexer.batch import check_batch
+from dsa_runtime.indexer.batch import Rules, check_batch
 from dsa_runtime.indexer.chunks import Chunks
+from dsa_runtime.indexer.native_launches import NativeLaunches
 from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
+from dsa_runtime.indexer.scorers.native import NativeScorer
 from dsa_runtime.indexer.scorers.registry import create_scorer
-from dsa_runtime.indexer.step import IndexerStep, Rules
+from dsa_runtime.indexer.step import IndexerStep
 from dsa_runtime.indexer.tape import SelectionSink, SelectionSource
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.topk.host_checks import check_inside
@@ -67,6 +69,8 @@ class Indexer:
         self.runtime, self.k, self.reuse = runtime, k, reuse or LayerReuse()
         kernels = runtime.config.kernels
         self._chunks = Chunks(create_scorer(scorer, runtime.device, kernels), budget, kernels)
+        ours = isinstance(self._chunks.scorer, NativeScorer) and runtime.device.type == "cuda"
+        self._launches = NativeLaunches(self._chunks, runtime.device) if ours else None
         self._tie_break = runtime.config.tie_break if tie_break is None else tie_break
         self._keep_first, self._keep_last = keep_first, keep_last
         self._kept: tuple[int, Tensor] | None = None  # a layer and its positions, for reuse
@@ -126,7 +130,9 @@ class Indexer:
         by_layer = self.reuse.shares or self._recorder or self._replay or reused is not None
         # What is kept or recorded is positions, so then the mapping comes after the step.
         maps = slots and not by_layer
-        step = IndexerStep(self._chunks, queries, weights, cache, windows, rules, rows, maps, phase)
+        step = IndexerStep(
+            self._chunks, self._launches, queries, weights, cache, windows, rules, rows, maps, phase
+        )
         if not by_layer:
             return self.runtime.run(step, out)
         if layer is None:

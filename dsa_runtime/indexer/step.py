@@ -1,7 +1,7 @@
 """The indexer's step: scores this rank's rows in chunks, and selects from each."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,22 +10,15 @@ from dsa_runtime.arguments import check_integer, count_rows
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.indexer.batch import check_batch
+from dsa_runtime.indexer.batch import Batch, Rules, check_batch
 from dsa_runtime.indexer.chunks import Chunks
+from dsa_runtime.indexer.native_launches import NativeLaunches
 from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
 from dsa_runtime.sync.step import RowShare, Step
+from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.overlap import overlaps
-from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection
+from dsa_runtime.topk.request import UNMAPPED, IndexMap
 from dsa_runtime.topk.run import run_selection
-
-
-class Rules(NamedTuple):
-    """As `select_topk`'s arguments of the same names."""
-
-    k: int
-    tie_break: str | None
-    keep_first: int
-    keep_last: int
 
 
 @dataclass(slots=True)
@@ -33,6 +26,8 @@ class IndexerStep(Step):
     """`Indexer.select` documents the arguments."""
 
     chunks: Chunks
+    launches: NativeLaunches | None
+    """None unless the scorer is ours, on a GPU."""
     queries: Tensor | None
     weights: Tensor | None
     cache: PagedKeyCache | None
@@ -61,19 +56,26 @@ class IndexerStep(Step):
         if not out.shape[0]:
             self.check_mapping(share.rows, out.device)
             return
+        backend, maps, launches = share.backend, self.slots and share.mapped, self.launches
+        native = backend if isinstance(backend, NativeBackend) and backend.is_plain else None
+        given: Any = self.queries, self.weights, self.cache, self.windows
+        whole = out.shape[0] == share.rows
+        if (
+            launches
+            and native
+            and whole
+            and launches.repeat(Batch(*given), self.rules, maps, native, out)
+        ):
+            return
         batch = check_batch(self.queries, self.weights, self.cache, self.windows, out.device)
         if len(batch.queries) != share.rows:
             raise ArgumentError(f"rows is {share.rows}, but queries has {len(batch.queries)}")
         # An early chunk's indices must not overwrite a later one's inputs.
         target = torch.empty_like(out) if overlaps(out, batch.tensors()) else out
-        _, tie_break, first, last = self.rules
-        backend, k = share.backend, out.shape[1]
-        skip_up_to = k if backend.takes_short_windows_unread else 0
-        for rows, windows, scores in self.chunks.score(batch.take(share.own), skip_up_to):
-            request = Selection(
-                scores, windows.lengths, k, None, tie_break, first, last, windows.mapping
-            )
-            mapped = self.slots and share.mapped
-            run_selection(backend, request if mapped else request.unmapped(), target[rows])
+        batch, k = batch.take(share.own), out.shape[1]
+        if not (launches and native and launches.select(batch, self.rules, maps, native, target)):
+            skip_up_to = k if backend.takes_short_windows_unread else 0
+            for rows, windows, scores in self.chunks.score(batch, skip_up_to):
+                run_selection(backend, self.rules.selection(scores, windows, k, maps), target[rows])
         if target is not out:
             out.copy_(target)

@@ -1,4 +1,4 @@
-"""What an `Indexer` needs in order to record its selections or replay them.
+"""The interfaces through which an `Indexer` records and replays selections.
 
 `training/recorder.py` implements both, as `Recorder` and `Replay`.
 """

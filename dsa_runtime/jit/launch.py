@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from dsa_comm.torch_private import raw_stream
-from dsa_runtime.jit.libraries import import_driver
+from dsa_runtime.jit.libraries import import_cupy, import_driver
 from dsa_runtime.jit.loader import Grid, Kernel
-from dsa_runtime.jit.structs import Struct, offset_of
+from dsa_runtime.jit.structs import Struct, bytes_of
 
 Tensors = Sequence[Tensor | None]
 
@@ -25,38 +25,54 @@ _Settings = TypeVar("_Settings", bound=Hashable)
 
 
 class Launch:
-    """A kernel, its grid and all its arguments but for the pointers that `addresses` names."""
+    """A kernel, its grid and all its arguments but for the fields that `per_call` names.
+
+    Those are pointers, or structs of 64-bit words. A call gives all their words, in that order.
+    """
 
     def __init__(
-        self, kernel: Kernel, grid: Grid, arguments: Struct, addresses: Sequence[str]
+        self,
+        kernel: Kernel,
+        grid: Grid,
+        arguments: Struct,
+        per_call: Sequence[str],
+        then: "Launch | None" = None,
     ) -> None:
-        kind, packed, driver = kernel.source.arguments, bytes(arguments), import_driver()
-        self._kernel, self._grid, self._gpu = kernel, grid, kernel.gpu
-        self._places = [offset_of(kind, name) // _WORD_BYTES for name in addresses]
+        """`then` follows this launch, and takes the same words."""
+        kind, packed = kernel.source.arguments, bytes(arguments)
+        self._kernel, self._grid, self._then = kernel, grid, then
+        self._places = [
+            1 + byte // _WORD_BYTES
+            for name in per_call
+            for byte in bytes_of(kind, name)[::_WORD_BYTES]
+        ]
         # The driver takes a list of pointers to arguments. Ours has one, kept in the first word.
         self._words = array("Q", bytes(_WORD_BYTES) + packed + bytes(-len(packed) % _WORD_BYTES))
         self._last_config: tuple[int | None, Any] = None, None
-        self._current_context, self._launch = driver.cuCtxGetCurrent, driver.cuLaunchKernelEx
+        self._device, self._launch = kernel.gpu.index, import_driver().cuLaunchKernelEx
+        self._current_context = import_cupy().cuda.driver.ctxGetCurrent
 
     def __call__(self, addresses: Sequence[int]) -> None:
         """Queue the kernel. Any thread may call this."""
-        gpu = self._gpu
-        if int(self._current_context()[1]) != gpu.context:
-            with gpu.made_current():
+        kernel = self._kernel
+        if self._current_context() != kernel.gpu.context:
+            with kernel.gpu.made_current():
                 return self(addresses)
         stream, config = self._last_config
-        if (current := raw_stream(gpu.index)) != stream:
-            config = self._grid.describe(overlap=gpu.hopper)
+        if (current := raw_stream(self._device)) != stream:
+            config = self._grid.describe(overlap=kernel.gpu.hopper)
             config.hStream = current
             self._last_config = current, config
         words = self._words[:]
-        for place, address in zip(self._places, addresses, strict=True):
-            words[place + 1] = address
+        for place, address in zip(self._places, addresses):  # noqa: B905  # `strict` is slow
+            words[place] = address
         start = words.buffer_info()[0]
         words[0] = start + _WORD_BYTES
-        (status,) = self._launch(config, self._kernel.function, start, 0)
+        (status,) = self._launch(config, kernel.function, start, 0)
         if status:
-            raise self._kernel.failure(status)
+            raise kernel.failure(status)
+        if self._then is not None:
+            self._then(addresses)
 
 
 class ByLayout(dict[Hashable, _Value]):
@@ -69,31 +85,32 @@ class ByLayout(dict[Hashable, _Value]):
         return value
 
 
-def layout_of(tensors: Tensors) -> tuple[Hashable, list[int]]:
+def layout_of(tensors: Tensors, layout: list[Any]) -> tuple[Hashable, list[int]]:
     """All that checks and launches may depend on, and the tensors' addresses (0 for None).
 
-    Of the addresses, the layout holds only the first one's alignment.
+    `layout` starts as the other arguments. Of the addresses, it gains the first one's alignment.
     """
-    layout: list[Hashable] = []
     addresses = []
     for each in tensors:
         if each is None:
             layout.append(None)
             addresses.append(0)
         else:
-            layout.append((each.shape, each.stride(), each.dtype, each.get_device()))
+            layout += each.shape, each.stride(), each.dtype, each.get_device()
             addresses.append(each.data_ptr())
-    return (addresses[0] & 15, *layout), addresses
+    layout.append(addresses[0] & 15)
+    return tuple(layout), addresses
 
 
 class Launcher(Generic[_Settings]):
-    """Decorates `prepare(tensors, settings)`, whose `Launch` takes those tensors' addresses."""
+    """Decorates `prepare(tensors, settings)`, whose `Launch` takes those tensors' addresses,
+    and then `more` words."""
 
     def __init__(self, prepare: Callable[[Any, _Settings], Launch]) -> None:
         self.prepare = prepare
         self._launches = ByLayout[Launch]()
 
-    def __call__(self, tensors: Tensors, settings: _Settings) -> None:
-        layout, addresses = layout_of(tensors)
-        key, known = (layout, settings), self._launches
+    def __call__(self, tensors: Tensors, settings: _Settings, more: Sequence[int] = ()) -> None:
+        (key, addresses), known = layout_of(tensors, [settings]), self._launches
+        addresses += more
         (known.get(key) or known.remember(key, self.prepare(tensors, settings)))(addresses)

@@ -1,4 +1,4 @@
-"""A kernel's arguments as named fields, and C++ that proves that the kernel's struct is the same.
+"""Declares a kernel's argument struct in Python, and checks it against the C++ when it compiles.
 
     Row = c_struct("Row", data=POINTER, length=INT32)
 
@@ -41,9 +41,15 @@ def c_struct(name: str, alignment: int = 1, /, **fields: Any) -> type[Struct]:
 
 def offset_of(kind: type[Struct], path: str) -> int:
     """Where the field `path`, such as "to.table.data", starts."""
+    return bytes_of(kind, path).start
+
+
+def bytes_of(kind: type[Struct], path: str, start: int = 0) -> range:
     first, _, rest = path.partition(".")
-    start: int = getattr(kind, first).offset
-    return start + offset_of(_fields(kind)[first], rest) if rest else start
+    start += getattr(kind, first).offset
+    if rest:
+        return bytes_of(_fields(kind)[first], rest, start)
+    return range(start, start + getattr(kind, first).size)
 
 
 def checks_for(kernel: str, kind: type[Struct]) -> str:

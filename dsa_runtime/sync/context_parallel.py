@@ -46,7 +46,7 @@ class ContextParallel(SyncMode[DivisibleStep]):
     """The mode of one call, in which each rank is asked for the range of keys that it holds."""
 
     call = "select_context_parallel"
-    merges = True
+    fills_all, merges = False, True
 
     def __init__(
         self, group: Broadcaster, first_column: int | None, interleave: int | None

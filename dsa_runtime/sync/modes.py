@@ -21,6 +21,8 @@ class SyncMode(ABC, Generic[AnyStep]):
     has_traffic = True
     needs_scores = True
     """Whether this rank is asked to `compute`."""
+    fills_all = True
+    """Whether this rank computes every row, in the result itself."""
     merges = False
     """Whether ranks send candidates, so that the backend must be exact and cannot map."""
 
@@ -63,7 +65,7 @@ class Broadcast(SyncMode[Step]):
 
     def __init__(self, group: Broadcaster) -> None:
         super().__init__(group)
-        self.needs_scores = group.rank_in_group == 0
+        self.needs_scores = self.fills_all = group.rank_in_group == 0
 
     def own_rows(self, rows: int) -> slice:
         return slice(0, rows if self.needs_scores else 0, 1)
@@ -78,6 +80,8 @@ class Sharded(SyncMode[Step]):
     Neighbouring rows have much the same length, so however lengths rise down the batch, the
     ranks' work differs by at most one row a sequence, and nobody has to read the lengths.
     """
+
+    fills_all = False
 
     def own_rows(self, rows: int) -> slice:
         return slice(min(self.group.rank_in_group, rows), rows, self.group.size)

@@ -39,13 +39,17 @@ class StepRunner:
         later = UNMAPPED
         try:
             rows, k = shape = step.result_shape(given)
-            part = out = prepare_output(given, rows, k, group.device)
-            if not (mapped and mode.needs_scores):
-                mapping = step.check_mapping(rows, group.device)
-                if not mapped and mapping is not UNMAPPED:
-                    later = mapping if given is None else mapping.apart_from(out)
-            if mode.needs_scores:
-                part = mode.compute(step, self._backend_for(step, mode.merges), mapped, out)
+            whole = mapped and mode.fills_all
+            if whole and (done := step.repeat(self._backend_for(step, False))) is not None:
+                part = out = done
+            else:
+                part = out = prepare_output(given, rows, k, group.device)
+                if not (mapped and mode.needs_scores):
+                    mapping = step.check_mapping(rows, group.device)
+                    if not mapped and mapping is not UNMAPPED:
+                        later = mapping if given is None else mapping.apart_from(out)
+                if mode.needs_scores:
+                    part = mode.compute(step, self._backend_for(step, mode.merges), mapped, out)
         except Exception as error:
             if not lockstep.compare(mode.call, error):
                 if mode.has_traffic:

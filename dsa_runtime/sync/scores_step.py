@@ -1,38 +1,63 @@
 """The step that selects from scores which the caller has computed."""
 
+from functools import cached_property
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import as_tensor, check_integer, count_rows
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.jit.launch import Tensors
 from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
 from dsa_runtime.sync.step import DivisibleStep, RowShare, WholeRows
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.host_checks import check_host_values
 from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection, check_mapping, check_selection
-from dsa_runtime.topk.run import run_selection
+from dsa_runtime.topk.run import repeat_selection, run_selection
 
 
 class ScoresStep(DivisibleStep):
-    """`request.scores` holds every row; or, if `rows` is given, just this rank's, or None."""
+    """The scores hold every row; or, if `rows` is given, just this rank's, or are None.
+
+    It takes a `Selection` as its `tensors` and `numbers`, and makes one only if it has to.
+    """
 
     def __init__(
-        self, request: Selection, rows: int | None, phase: str | None, backend: str | Backend | None
+        self,
+        tensors: Tensors,
+        numbers: list[Any],
+        rows: int | None = None,
+        phase: str | None = None,
+        backend: str | Backend | None = None,
     ) -> None:
-        self._request, self._rows, self.phase, self.backend = request, rows, phase, backend
+        self._tensors, self._numbers = tensors, numbers
+        self._rows, self.phase, self.backend = rows, phase, backend
+
+    @cached_property
+    def _request(self) -> Selection:
+        return Selection.of(self._tensors, self._numbers)
 
     def result_shape(self, out: Tensor | None) -> tuple[int, int]:
-        request = self._request
+        scores, lengths = self._tensors[0], self._tensors[1]
         if self._rows is not None:
             rows = check_integer("rows", self._rows, 0, MAX_ROWS)
-        elif (found := count_rows((request.scores, 2), (request.lengths, 1), (out, 2))) is not None:
+        elif type(scores) is Tensor and len(shape := scores.shape) == 2:
+            rows = shape[0]  # the usual case, spared a search
+        elif (found := count_rows((scores, 2), (lengths, 1), (out, 2))) is not None:
             rows = found
-        elif request.scores is None:
+        elif scores is None:
             raise ArgumentError("with scores=None, pass rows so that the result's shape is known")
         else:
-            got = list(as_tensor("scores", request.scores).shape)
+            got = list(as_tensor("scores", scores).shape)
             raise ArgumentError(f"scores must be a tensor of shape [rows, cols], got {got}")
-        return rows, check_integer("k", request.k, 1, MAX_K)
+        return rows, check_integer("k", self._numbers[0], 1, MAX_K)
+
+    def repeat(self, backend: Backend) -> Tensor | None:
+        """A caller's own backend may also remember tensors on other devices than the runtime's."""
+        if self._rows is not None or self.backend is not None:
+            return None
+        return repeat_selection(backend, self._tensors, self._numbers)
 
     def check_mapping(self, rows: int, device: torch.device) -> IndexMap:
         mapping = self._request.mapping

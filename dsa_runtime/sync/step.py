@@ -6,6 +6,7 @@ only when it is run, so that a rank with a bad one can still join the collective
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.request import IndexMap
 
 
-class RowShare(NamedTuple):
+@dataclass(slots=True)
+class RowShare:
     """The rows that this rank computes."""
 
     own: slice
@@ -38,6 +40,10 @@ class Step(ABC):
     @abstractmethod
     def result_shape(self, out: Tensor | None) -> tuple[int, int]:
         """`(rows, k)`, from as few arguments as can tell it. With it, a rank can always join."""
+
+    def repeat(self, backend: Backend) -> Tensor | None:
+        """Every row, mapped, if a step like this has been checked before. It only saves time."""
+        return None
 
     @abstractmethod
     def check_mapping(self, rows: int, device: torch.device) -> IndexMap:

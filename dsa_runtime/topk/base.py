@@ -16,7 +16,7 @@ class CheckedLaunch(NamedTuple):
     """What is known of a layout that has passed the checks."""
 
     launch: Launch
-    shape: torch.Size
+    shape: tuple[int, ...]
     """The result's, like `device` and `out_bytes`."""
     device: torch.device
     out_bytes: int

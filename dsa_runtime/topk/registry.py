@@ -95,7 +95,8 @@ class Backends:
 
     def __getitem__(self, phase: str | None) -> Backend:
         """The config's backend for a phase, or for a call that names none."""
-        return self.named(self._phases[phase])
+        name = self._phases[phase]
+        return self._built.get(name) or self.named(name)
 
     def named(self, name: str) -> Backend:
         try:

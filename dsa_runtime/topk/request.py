@@ -1,6 +1,6 @@
 """`Selection`: the arguments of a top-k call, and the checks of their types and shapes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,6 +68,16 @@ class Selection(NamedTuple):
     mapped_later: IndexMap = UNMAPPED
     """Instead of `mapping`: positions are written, from windows that this one can map."""
 
+    @classmethod
+    def of(cls, tensors: Any, numbers: list[Any]) -> "Selection":
+        """The request that maps, and has these `tensors` and `numbers`."""
+        scores, lengths, row_starts, _, table, table_rows, offsets = tensors
+        k, tie_break, first, last, page_size = numbers[:5]
+        mapping = UNMAPPED
+        if table is not None or table_rows is not None or offsets is not None:
+            mapping = IndexMap(table, page_size, table_rows, offsets)
+        return cls(scores, lengths, k, row_starts, tie_break, first, last, mapping)
+
     @property
     def bounds(self) -> IndexMap:
         """The mapping whose page table a window may not leave."""
@@ -94,12 +104,29 @@ class Selection(NamedTuple):
         table, _, table_rows, _ = mapping if later is UNMAPPED else later
         return scores, lengths, row_starts, out, table, table_rows, mapping.offsets
 
-    def numbers(self) -> tuple[object, ...]:
-        """The other arguments. 8.0 and True equal integers but are refused, so types count."""
+    def numbers(self) -> list[Any]:
+        """The other arguments, as `numbers_of` lists them."""
         _, _, k, _, tie_break, first, last, mapping, later = self
         maps = later is UNMAPPED
-        size = mapping.page_size if maps else later.page_size
-        return k, tie_break, first, last, size, maps, type(k), type(first), type(last), type(size)
+        return numbers_of(k, tie_break, first, last, (mapping if maps else later).page_size, maps)
+
+
+def numbers_of(
+    k: int, tie_break: object, first: int, last: int, page_size: int, maps: bool
+) -> list[Any]:
+    """8.0 and True equal integers but are refused, so types count."""
+    return [
+        k,
+        tie_break,
+        first,
+        last,
+        page_size,
+        maps,
+        type(k),
+        type(first),
+        type(last),
+        type(page_size),
+    ]
 
 
 def check_selection(request: Selection) -> Selection:

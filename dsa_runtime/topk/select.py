@@ -5,8 +5,8 @@ from torch import Tensor
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.operator import call_operator
 from dsa_runtime.topk.registry import backends_of
-from dsa_runtime.topk.request import IndexMap, Selection
-from dsa_runtime.topk.run import run_selection
+from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection, numbers_of
+from dsa_runtime.topk.run import repeat_selection, run_selection
 from dsa_runtime.tracing import call_untraced, is_traced, mark_written
 
 
@@ -55,9 +55,21 @@ def select_topk(
         DSAError: an argument is wrong. A window that leaves its row or page table is refused on
             the CPU; on a GPU, where a check would stall the stream, it is cut to fit.
     """
+    if not (traced := is_traced()):
+        if type(backend) is str or not isinstance(backend, Backend):
+            backend = backends_of(None).named(backend)
+        tensors = scores, lengths, row_starts, out, page_table, table_rows, offsets
+        numbers = numbers_of(k, tie_break, keep_first, keep_last, page_size, True)
+        if (indices := repeat_selection(backend, tensors, numbers)) is not None:
+            if out is not None:
+                mark_written(indices)
+            return indices
     mapping = IndexMap(page_table, page_size, table_rows, offsets)
-    request = Selection(scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping)
-    if not is_traced():
+    # torch 2.6 cannot compile a named tuple that is left to its defaults.
+    request = Selection(
+        scores, lengths, k, row_starts, tie_break, keep_first, keep_last, mapping, UNMAPPED
+    )
+    if not traced:
         return _select(backend, request, out)
     if isinstance(backend, str):
         return call_operator(backend, request, out)
@@ -65,7 +77,7 @@ def select_topk(
 
 
 def _select(backend: str | Backend, request: Selection, out: Tensor | None) -> Tensor:
-    if type(backend) is str or not isinstance(backend, Backend):
+    if not isinstance(backend, Backend):
         backend = backends_of(None).named(backend)
     indices = run_selection(backend, request, out)
     if out is not None:

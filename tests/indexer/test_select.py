@@ -7,6 +7,7 @@ import torch
 
 from dsa_runtime import DSAError, Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime, Windows
 from dsa_runtime.cache.fp8 import quantise
+from dsa_runtime.indexer.native_launches import NativeLaunches
 from dsa_runtime.indexer.scorers import registry
 from dsa_runtime.indexer.scorers.base import Scorer
 from dsa_runtime.indexer.scorers.deep_gemm import import_deep_gemm
@@ -23,14 +24,20 @@ def ragged(device, heads=32):
 
 @pytest.fixture
 def scored(monkeypatch):
-    """The scratch of each call to the scorer."""
-    calls, real = [], NativeScorer.__call__
+    """The scratch of each chunk that is scored."""
+    calls, score, launch = [], NativeScorer.__call__, NativeLaunches._launch
 
     def spy(self, request, scratch):
         calls.append(scratch)
-        return real(self, request, scratch)
+        return score(self, request, scratch)
+
+    def spy_on_gpu(self, prepared, *arguments):
+        scratch = launch(self, prepared, *arguments)
+        chunks = scratch.view(torch.int32)[prepared.packed.plan_at // 4] if prepared.packed else 1
+        calls.extend([scratch] * int(chunks))
 
     monkeypatch.setattr(NativeScorer, "__call__", spy)
+    monkeypatch.setattr(NativeLaunches, "_launch", spy_on_gpu)
     return calls
 
 

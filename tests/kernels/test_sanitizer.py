@@ -8,24 +8,30 @@ import sys
 import pytest
 import torch
 
-from dsa_runtime import Indexer, RuntimeConfig, TopKRuntime
+from dsa_runtime import Indexer, RuntimeConfig, TopKRuntime, Windows
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.reference import reference_topk
 from dsa_runtime.topk.backends.native import NativeBackend
-from tests.indexer.cases import filled_cache, queries_and_weights
+from tests.indexer.cases import filled_cache, make_indexer, queries_and_weights
+from tests.kernels.test_engine_tables import random_cache
 from tests.kernels.test_topk import rows_for_every_path
 from tests.selection_checks import assert_matches, ints, noise
 
-KERNELS = ("select_topk", "map_positions", "score_pages", "store_keys", "quantise_queries")
+KERNELS = (
+    *("select_topk", "map_positions", "score_pages"),
+    *("plan_chunks", "later_chunks", "store_keys", "quantise_queries"),
+)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("work", ["topk", "indexer"])
+@pytest.mark.parametrize("work", ["topk", "indexer", "skewed", "shared", "packed"])
 def test_clean(tool, work, pytestconfig):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer")
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    # cuda-bindings asks the driver for every function that it knows, and some are newer.
+    command += ["--report-api-errors", "no"]
     for name in KERNELS:
         command += ["--kernel-name", f"kns={name}"]
     command += [sys.executable, "-m", __name__, work]
@@ -64,6 +70,28 @@ def run_indexer():
             assert torch.equal(indexer.select(*batch, slots=True).cpu(), expected)
 
 
+def run_skewed():
+    for rows in (70, 140):
+        lengths = ints(*[3000, 5, 9, 0] * 2, 100_001, *[7] * (rows - 9))
+        assert_matches("cuda", noise(1, 100_001).expand(rows, -1), lengths, 2048)
+
+
+def run_shared():
+    table = torch.randint(64, (1, 560), dtype=torch.int32, device="cuda").repeat(8, 1)
+    table[1:, 550:], table[5, 7] = 3, 63 - table[5, 7]
+    batch = *queries_and_weights(0, 8, 16, "cuda"), random_cache(64)
+    scores = make_indexer("cuda").scores(*batch, Windows(table, ints(*[35_800] * 8).cuda()))
+    assert scores[:, :35_800].isfinite().all()
+
+
+def run_packed():
+    table = torch.randint(64, (1, 560), dtype=torch.int32, device="cuda")
+    windows = Windows.speculative(table, ints(9000).cuda(), 12)
+    batch = *queries_and_weights(0, 12, 16, "cuda"), random_cache(64), windows
+    expected = reference_topk(make_indexer("cuda").scores(*batch), windows.lengths, 64)
+    assert torch.equal(make_indexer("cuda", memory_budget=220_000).select(*batch).cpu(), expected)
+
+
 if __name__ == "__main__":
-    {"topk": run_topk, "indexer": run_indexer}[sys.argv[1]]()
+    globals()[f"run_{sys.argv[1]}"]()
     print("all paths ran")

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.indexer.scorers.base import Scorer, Scoring
-from dsa_runtime.kernels.scoring.launcher import ScoringSettings, ScoringTensors, launch_scoring
+from dsa_runtime.kernels.common.chunk import UNPACKED
+from dsa_runtime.kernels.scoring.launcher import (
+    ScoringSettings,
+    ScoringTensors,
+    describe_cache,
+    launch_scoring,
+)
 
 # The CPU takes this many keys and dot products at once: about 10 MB of float64.
 _BLOCK_PAGES = 32
@@ -22,10 +28,10 @@ class NativeScorer(Scorer):
             _score_on_cpu(request, scratch)
             return scratch
         queries, weights, cache, (table, lengths, table_rows, _), skip_up_to, rows_each = request
-        pages = cache.data.data_ptr(), cache.pages, cache.data.stride(0)
         launch_scoring(
             ScoringTensors(queries, weights, scratch, table, lengths, table_rows),
-            ScoringSettings(cache.key_format, pages, skip_up_to, rows_each, self.config),
+            ScoringSettings(cache.key_format, skip_up_to, rows_each, self.config),
+            (*UNPACKED, *describe_cache(cache.data, cache.key_format, self.config)),
         )
         return scratch
 

@@ -33,6 +33,13 @@ DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// In later_chunks.cu, some warps only keep the others company at each barrier, until one is marked.
+#ifdef DSA_LATER_CHUNKS
+DEVICE bool sync_block(bool marked = false) { return __syncthreads_or(marked); }
+#else
+DEVICE void sync_block() { __syncthreads(); }
+#endif
+
 #if DSA_HOPPER
 
 // Programmatic dependent launch: a kernel may start, and set up its shared memory, while the one

@@ -1,4 +1,4 @@
-// The sm_90a instructions that scoring.cu uses. Shared memory goes by its 32-bit address.
+// The sm_90a instructions that scoring.cu uses. Shared memory is addressed by 32-bit offsets.
 #pragma once
 #include "common/device.cuh"
 

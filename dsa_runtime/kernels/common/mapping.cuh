@@ -54,6 +54,7 @@ struct RowWriter {
             : to.offsets  ? to.offsets[row]
             : to.maps_pages ? row
                           : 0) {}
+  DEVICE RowWriter(const Destination& to, unsigned row, unsigned own) : to(to), row(row), own(own) {}
 
   // Only positions below this can be mapped.
   DEVICE int reach() const { return !to.has_table() ? 0x7fffffff : own < to.tables ? to.reach : 0; }

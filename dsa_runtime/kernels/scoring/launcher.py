@@ -1,6 +1,7 @@
 """Launches scoring.cu on Hopper, and scoring_portable.cu on every other GPU."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,20 +10,28 @@ from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
+from dsa_runtime.kernels.common.chunk import Packing
 from dsa_runtime.kernels.common.mapping import Indices, describe_indices
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
-from dsa_runtime.kernels.scoring.plan import choose_variant
+from dsa_runtime.kernels.scoring.plan import (
+    MOST_SHARING_ROWS,
+    ScorerVariant,
+    choose_variant,
+)
 from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap, page_map
 from dsa_runtime.settings.config import KernelConfig
 
-_PORTABLE_THREADS, _PORTABLE_BLOCKS_PER_SM = 128, 8
+# The portable scorer's blocks hold one row, or this many query vectors.
+_PORTABLE_VECTORS = 512
+_LEAST_PAGES_TO_LOOK = 32  # for each block, as in sharing.cuh
 
-_Problem = c_struct(
-    "Problem",
+ScoringCall = c_struct(
+    "ScoringCall",
     table=Indices,
     lengths=Indices,
     table_rows=Indices,
+    packing=Packing,
     queries=POINTER,
     weights=POINTER,
     scores=POINTER,
@@ -34,21 +43,13 @@ _Problem = c_struct(
     skip_up_to=INT32,
     tile=INT32,
 )
+_PlainPages = c_struct("PlainPages", data=POINTER, count=INT64, stride=INT64)
 _HopperArguments = c_struct(
-    "ScoringArguments", TENSOR_MAP_ALIGNMENT, cache=TensorMap, problem=_Problem, read_once=INT32
+    "ScoringArguments", TENSOR_MAP_ALIGNMENT, cache=TensorMap, call=ScoringCall, read_once=INT32
 )
-_PortableArguments = c_struct(
-    "PortableArguments",
-    problem=_Problem,
-    cache=POINTER,
-    page_stride=INT64,
-    pages=INT32,
-    parts=INT32,
-)
-_ADDRESSES = [
-    f"problem.{name}"
-    for name in ("queries", "weights", "scores", "table.data", "lengths.data", "table_rows.data")
-]
+_PortableArguments = c_struct("PortableArguments", cache=_PlainPages, call=ScoringCall)
+_TENSORS = "queries", "weights", "scores", "table.data", "lengths.data", "table_rows.data"
+PER_CALL = [*(f"call.{name}" for name in _TENSORS), "call.packing", "cache"]
 HOPPER_SCORER = kernel_source("scoring/scoring.cu", "score_pages", _HopperArguments)
 PORTABLE_SCORER = kernel_source("scoring/scoring_portable.cu", "score_pages", _PortableArguments)
 
@@ -65,60 +66,86 @@ class ScoringTensors(NamedTuple):
 
 class ScoringSettings(NamedTuple):
     layout: PageLayout
-    cache: tuple[int, int, int]
-    """Its address, its number of pages, and the bytes from one to the next."""
     skip_up_to: int
     rows_each: int
     config: KernelConfig
+    packed: bool = False
+    """Score the first chunk of a `Packing`. Only on Hopper."""
 
 
 @Launcher
 def launch_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
+    """After the tensors, the launch takes a `Packing`'s two words, and `describe_cache`'s."""
     gpu = describe_gpu(tensors.scores.get_device(), settings.config)
-    return (_on_hopper if gpu.hopper and gpu.arch == "sm_90" else _portably)(gpu, tensors, settings)
+    return (_on_hopper if has_wgmma(gpu) else _portably)(gpu, tensors, settings)
 
 
-def portable_defines(layout: PageLayout, heads: int) -> dict[str, int]:
-    return {**layout.defines(), "DSA_HEADS": heads, "DSA_ANY_ARGUMENTS": True}
+def describe_cache(pages: Tensor, layout: PageLayout, config: KernelConfig) -> Sequence[int]:
+    """The words by which a launch finds a cache. Layers differ in these alone."""
+    gpu = describe_gpu(pages.get_device(), config)
+    plain = pages.data_ptr(), pages.shape[0], pages.stride(0)
+    return page_map(gpu, layout, *plain) if has_wgmma(gpu) else plain
+
+
+def portable_defines(layout: PageLayout, heads: int, one_row: bool = False) -> dict[str, int]:
+    return {
+        **layout.defines(),
+        "DSA_HEADS": heads,
+        "DSA_ONE_ROW": one_row,
+        "DSA_ANY_ARGUMENTS": True,
+        "DSA_PACKED": False,
+    }
+
+
+def has_wgmma(gpu: Gpu) -> bool:
+    return gpu.hopper and gpu.arch == "sm_90"
+
+
+def with_wgmma(gpu: Gpu) -> Gpu:
+    return dataclasses.replace(gpu, arch="sm_90a")
+
+
+def hopper_arguments(
+    tensors: ScoringTensors, settings: ScoringSettings, variant: ScorerVariant
+) -> dict[str, object]:
+    tile = _tile(variant.capacity, settings.rows_each)
+    read_once = variant.crews < 4 or 0 < settings.rows_each <= tile
+    return {"call": describe_call(tensors, settings, tile), "read_once": read_once}
 
 
 def _on_hopper(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
-    layout, rows_each = settings.layout, settings.rows_each
-    variant = choose_variant(layout, tensors.queries.shape[1], rows_each)
-    tile = variant.capacity
-    read_once = 0 < rows_each <= tile
-    if read_once:
-        tile -= tile % rows_each  # so that no sequence's rows straddle two tiles
-    kernel = HOPPER_SCORER.load(dataclasses.replace(gpu, arch="sm_90a"), variant.defines())
-    arguments = _HopperArguments(
-        cache=page_map(gpu, layout, *settings.cache),
-        problem=_describe(tensors, settings, tile),
-        read_once=read_once,
+    layout, rows_each, (rows, heads, _) = settings.layout, settings.rows_each, tensors.queries.shape
+    pages = tensors.scores.numel() // layout.page_tokens
+    may_share = (
+        max(rows_each, 1) < rows <= MOST_SHARING_ROWS
+        and pages >= _LEAST_PAGES_TO_LOOK * gpu.multiprocessors
     )
-    blocks = min(gpu.multiprocessors, tensors.scores.numel() // layout.page_tokens)
-    grid = Grid(blocks, variant.threads, shared_bytes=variant.shared_bytes)
-    return Launch(kernel, grid, arguments, _ADDRESSES)
+    variant = choose_variant(layout, heads, rows_each, may_share)
+    kernel = HOPPER_SCORER.load(with_wgmma(gpu), variant.defines(settings.packed))
+    arguments = _HopperArguments(**hopper_arguments(tensors, settings, variant))
+    grid = Grid(min(gpu.multiprocessors, pages), variant.threads, shared_bytes=variant.shared_bytes)
+    return Launch(kernel, grid, arguments, PER_CALL)
 
 
 def _portably(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
-    layout, (address, pages, page_stride) = settings.layout, settings.cache
-    rows, columns = tensors.scores.shape
-    filling = -(-_PORTABLE_BLOCKS_PER_SM * gpu.multiprocessors // rows)
-    parts = min(columns // layout.page_tokens, filling)
-    kernel = PORTABLE_SCORER.load(gpu, portable_defines(layout, tensors.queries.shape[1]))
-    arguments = _PortableArguments(
-        problem=_describe(tensors, settings, 1),
-        cache=address,
-        page_stride=page_stride,
-        pages=pages,
-        parts=parts,
-    )
-    return Launch(kernel, Grid(rows * parts, _PORTABLE_THREADS), arguments, _ADDRESSES)
+    layout, heads = settings.layout, tensors.queries.shape[1]
+    one_row = settings.rows_each == 1
+    kernel = PORTABLE_SCORER.load(gpu, portable_defines(layout, heads, one_row))
+    tile = 1 if one_row else _tile(_PORTABLE_VECTORS // heads, settings.rows_each)
+    threads, blocks_per_sm = (128, 128 // max(heads, 32)) if one_row else (256, 1)
+    blocks = min(blocks_per_sm * gpu.multiprocessors, tensors.scores.numel() // layout.page_tokens)
+    arguments = _PortableArguments(call=describe_call(tensors, settings, tile))
+    return Launch(kernel, Grid(blocks, threads), arguments, PER_CALL)
 
 
-def _describe(tensors: ScoringTensors, settings: ScoringSettings, tile: int) -> Struct:
+def _tile(capacity: int, rows_each: int) -> int:
+    """So that no sequence's rows straddle two tiles, if they fit one."""
+    return capacity - capacity % rows_each if 0 < rows_each <= capacity else capacity
+
+
+def describe_call(tensors: ScoringTensors, settings: ScoringSettings, tile: int) -> Struct:
     _, _, scores, table, lengths, table_rows = tensors
-    return _Problem(
+    return ScoringCall(
         table=describe_indices(table),
         lengths=describe_indices(lengths),
         table_rows=describe_indices(table_rows),

@@ -1,78 +1,126 @@
 // Divides a scoring call evenly among the blocks, from the lengths on the device.
 //
-// A group is a run of neighbouring rows, within one tile, that share a sequence. It reads the pages
-// of its longest window once. All groups' pages, end to end, are cut into one equal stretch for
-// each block. Every block works this out for itself, so no kernel has to plan ahead.
+// Rows are taken in tiles of as many as a block holds. A run is the neighbouring rows of a tile that
+// belong to one sequence. It reads the pages of its longest window once. All runs' pages, end to
+// end, are cut into one equal stretch for each block. Every block works this out for itself.
 #pragma once
 #include "scoring.cuh"
 
-// Part of a group's pages.
+constexpr int kNoPage = 0x7fffffff;
+
+// These hide how a value was made, or the compiler works it out again for every page. The first
+// also tells it that the warp agrees.
+DEVICE int held_by_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
+DEVICE int held_by_lane(int value) { return __shfl_sync(kAllLanes, value, lane_id()); }
+
+// Some pages of one sequence, and the rows that score them.
 struct Piece {
-  int row, rows, owner;
+  int first, rows, owner;
   int first_page, end_page;
 };
 
-// A block's stretch. Each warp walks its own copy.
-struct Stretch {
-  int row;      // a group starts here
-  int skip;     // pages from that group's first to the stretch's next
+// Where a block's stretch lies.
+struct Cut {
+  int start;  // a run starts here
+  int skip;   // pages from that run's first to the stretch's next
   int remaining;
+  int shortest;  // the pages of the shortest stretch, on which all blocks agree
 
-  // All lanes call this together. It returns false at the end.
-  DEVICE bool next(const Problem& problem, Piece& piece) {
-    while (remaining > 0 && row < problem.rows) {
-      const int room = min(problem.tile - row % problem.tile, problem.rows - row);
-      const Problem::Row mine = problem.row(row + min(lane_id(), room - 1));
-      piece.row = row;
-      piece.owner = __shfl_sync(kAllLanes, mine.owner, 0);
-      piece.rows = __reduce_min_sync(kAllLanes, mine.owner == piece.owner ? room : lane_id());
-      const int pages = __reduce_max_sync(kAllLanes, lane_id() < piece.rows ? mine.pages : 0);
-      row += piece.rows;
-      if (skip >= pages) {
-        skip -= pages;
-        continue;
-      }
-      piece.first_page = skip, piece.end_page = min(pages, skip + remaining);
-      remaining -= piece.end_page - skip, skip = 0;
-      return true;
-    }
-    return false;
+  DEVICE Cut held() const {
+    return {held_by_warp(start), held_by_warp(skip), held_by_warp(remaining)};
   }
 };
 
-// The pages of the groups in rows `first` to `end`, which are whole tiles.
-DEVICE int count_pages(const Problem& problem, int first, int end) {
-  int total = 0, longest = 0, owner = 0, left_in_tile = 0;
-#pragma unroll 4
-  for (int index = first; index < end; ++index) {
-    const Problem::Row row = problem.row(index);
-    if (left_in_tile == 0 || row.owner != owner) total += longest, longest = 0;
-    left_in_tile = (left_in_tile == 0 ? problem.tile : left_in_tile) - 1;
-    longest = max(longest, row.pages), owner = row.owner;
-  }
-  return total + longest;
-}
-
-// The whole block calls this. It synchronises the block.
+// Each thread has `own` pages, of runs from `start` on. Finds stretch `part`; the whole block calls this.
 template <int kThreads>
-DEVICE Stretch find_stretch(const Problem& problem) {
+DEVICE void cut_evenly(unsigned part, int start, int own, Cut& shared_cut) {
   __shared__ int warp_totals[kThreads / 32];
-  __shared__ int2 start;
-  const int tiles = (problem.rows + problem.tile - 1) / problem.tile;
-  const int span = (tiles + kThreads - 1) / kThreads * problem.tile;
-  const int first = threadIdx.x * span;
-  const int own = count_pages(problem, first, min(first + span, problem.rows));
   const int through = warp_inclusive_sum(own);
   if (lane_id() == 31) warp_totals[warp_id()] = through;
-  __syncthreads();
+  sync_block();
 
   const int warp_total = lane_id() < kThreads / 32 ? warp_totals[lane_id()] : 0;
   const int before = warp_sum(lane_id() < warp_id() ? warp_total : 0) + through - own;
   const unsigned total = warp_sum(warp_total), each = total / gridDim.x, extra = total % gridDim.x;
-  const int begin = blockIdx.x * each + min(blockIdx.x, extra);
-  if (before <= begin && begin < before + own) start = {first, begin - before};
-  __syncthreads();
-  // The shuffles tell the compiler that the warp agrees.
-  return {__shfl_sync(kAllLanes, start.x, 0), __shfl_sync(kAllLanes, start.y, 0),
-          int(each + (blockIdx.x < extra))};
+  const int begin = part * each + min(part, extra);
+  if (before <= begin && begin < before + own)
+    shared_cut.start = start, shared_cut.skip = begin - before;
+  if (threadIdx.x == 0)
+    shared_cut.remaining = each + (part < extra), shared_cut.shortest = each;
+  sync_block();
 }
+
+// Walks a block's stretch; each warp has its own copy. `Scored::pages(row)` counts the pages at a
+// row's start that are scored in some other way.
+template <typename Scored>
+struct Stretch {
+  Cut cut;
+
+  struct Pages {
+    int owner, first, end;
+  };
+
+  DEVICE static Pages pages_of(const ScoringCall& call, RowSpan span, int row) {
+    const ScoringCall::Row own = call.row(span.first + row);
+    const int first = Scored::pages(row);
+    if (!Scored::kAny) return {own.owner, 0, own.pages};
+    return first < own.pages ? Pages{own.owner, first, own.pages} : Pages{own.owner, kNoPage, 0};
+  }
+
+  // The whole block calls this.
+  template <int kThreads>
+  DEVICE static void find(const ScoringCall& call, int part, Cut& shared_cut) {
+    const RowSpan span = call.span();
+    const int tiles = (span.count + call.tile - 1) / call.tile;
+    const int each = (tiles + kThreads - 1) / kThreads * call.tile;
+    const int start = threadIdx.x * each, end = min(start + each, span.count);
+    int total = 0, left_in_tile = 0;
+    Pages run{};
+#pragma unroll 4
+    for (int row = start; row < end; ++row) {
+      const Pages own = pages_of(call, span, row);
+      if (left_in_tile == 0 || own.owner != run.owner)
+        total += max(run.end - run.first, 0), run = own;
+      left_in_tile = (left_in_tile == 0 ? call.tile : left_in_tile) - 1;
+      run.first = min(run.first, own.first), run.end = max(run.end, own.end);
+    }
+    cut_evenly<kThreads>(part, start, total + max(run.end - run.first, 0), shared_cut);
+  }
+
+  // All lanes call this together. It returns false at the end.
+  DEVICE bool next(const ScoringCall& call, Piece& piece) {
+    while (cut.remaining > 0) {
+      const RowSpan span = call.span();
+      if (cut.start >= span.count) break;  // only if the lengths change while the kernel runs
+      const int room = min(call.tile - cut.start % call.tile, span.count - cut.start);
+      const Pages own = pages_of(call, span, cut.start + min(lane_id(), room - 1));
+      piece.first = cut.start;
+      piece.owner = held_by_warp(own.owner);
+      piece.rows = __reduce_min_sync(kAllLanes, own.owner == piece.owner ? room : lane_id());
+      const bool inside = lane_id() < piece.rows;
+      const int first = Scored::kAny ? __reduce_min_sync(kAllLanes, inside ? own.first : kNoPage) : 0;
+      const int pages = max(__reduce_max_sync(kAllLanes, inside ? own.end : 0) - first, 0);
+      cut.start += piece.rows;
+      if (cut.skip >= pages) {
+        cut.skip -= pages;
+        continue;
+      }
+      const int taken = min(pages - cut.skip, cut.remaining);
+      piece.first_page = first + cut.skip, piece.end_page = piece.first_page + taken;
+      cut.remaining -= taken, cut.skip = 0;
+      return true;
+    }
+    return false;
+  }
+
+  // The row at a place of a piece, and the end of the pages whose scores it takes.
+  DEVICE static int row_at(int place) { return place; }
+  DEVICE static int reach_at(const ScoringCall& call, int place) {
+    return DSA_PACKED ? call.row(call.span().first + place).pages : kNoPage;
+  }
+};
+
+struct NothingScored {
+  static constexpr bool kAny = false;
+  DEVICE static int pages(int) { return 0; }
+};

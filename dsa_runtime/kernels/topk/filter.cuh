@@ -42,20 +42,30 @@ struct Sample {
 
   template <typename Visit>
   DEVICE void for_each_quad(Visit visit) const {
-    Quad quad = first;
 #pragma unroll 1
-    for (int next = kThreads; next < 1 << strata_log2; next += kThreads) {
-      const Quad following = draw(next + threadIdx.x);
-      visit(widen(quad));
-      quad = following;
-    }
-    visit(widen(quad));
+    for (int stratum = threadIdx.x; stratum < 1 << strata_log2; stratum += kThreads)
+      visit(widen(draw(stratum)));
   }
 };
 
+// Later draws go four at a time, so that a long row's sample takes few trips to memory.
 DEVICE void count_sample(const Sample& sample) {
-  sample.for_each_quad(
-      [](float4 quad) { count_by_value(quad.x, quad.y), count_by_value(quad.z, quad.w); });
+  const auto count = [](Quad drawn) {
+    const float4 quad = widen(drawn);
+    count_by_value(quad.x, quad.y), count_by_value(quad.z, quad.w);
+  };
+  const int strata = 1 << sample.strata_log2;
+  Quad quads[4] = {sample.first};
+#pragma unroll 1
+  for (int first = 0; first < strata; first += 4 * kThreads) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (first + i > 0 && first + i * kThreads < strata)
+        quads[i] = sample.draw(first + i * kThreads + threadIdx.x);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (first + i * kThreads < strata) count(quads[i]);
+  }
 }
 
 // The sample must have been counted.
@@ -87,6 +97,15 @@ DEVICE Bound choose_bound(const Sample& sample, int k, bool prefer_large) {
   return bound;
 }
 
+// Zero, but not before all of a tile has arrived. Loads share a scoreboard, so if the next tile's
+// were issued any sooner, waiting for this tile would wait for that one too.
+DEVICE int once_arrived(const PendingTile& tile) {
+  unsigned bits = 0;
+#pragma unroll
+  for (int i = 0; i < sizeof(tile.quad) / 4; ++i) bits ^= reinterpret_cast<const unsigned*>(tile.quad)[i];
+  return bits & threadIdx.y;
+}
+
 // Lists what passes `work.bound`, in position order, and returns how many: above `capacity` if they
 // did not fit. `even` is the slice's first tile.
 DEVICE int filter(Slice slice, PendingTile even, Candidate* list, int capacity) {
@@ -94,17 +113,16 @@ DEVICE int filter(Slice slice, PendingTile even, Candidate* list, int capacity) 
   int count = 0, turn = 0, start = 0;
   auto step = [&](const PendingTile& current, PendingTile& next) {
     const Bound bound = work.bound;
+    next = Slice{slice.scores, 0, slice.end}.fetch(start + kTile + once_arrived(current));
     const Tile tile = current.widened();
-    const int chunk = slice.position(start + chunk_start());
-    const bool ties = chunk + kChunk > bound.ties_from && chunk < bound.ties_to;
+    const int strip = slice.position(start + strip_start());
+    const bool ties = strip + kStrip > bound.ties_from && strip < bound.ties_to;
     Numbering passed(tile.at_least(ties ? bound.with_ties : bound.without_ties) & tile.valid);
-    // Not sooner: loads share a scoreboard, so waiting for this tile would wait for the next too.
-    next = Slice{slice.scores, 0, slice.end}.fetch(start + kTile);
     passed.across_warps(turn);
     const Candidate* first = list + count;
     count += passed.total;
     if (count > capacity) return false;
-    const int position = chunk + 4 * lane_id();
+    const int position = strip + 4 * lane_id();
     passed.for_each_mark<sizeof(Candidate)>(
         shared_address(first), [&](int group, int i, unsigned, unsigned address) {
           asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address),

@@ -1,7 +1,6 @@
 // A 4,096-bin histogram in each block of a team, and the search for the bin that holds the k-th.
 //
-// Bins lie in memory as sign-and-magnitude numbers do, so that a score's bin is just the top 12
-// bits of its fp16 value. `place` counts them from the best down.
+// A score's bin is the top 12 bits of its fp16 value. `place` orders the bins from best to worst.
 #pragma once
 #include "team.cuh"
 
@@ -90,7 +89,7 @@ DEVICE void search_alone(int need, Bins keys_of) {
   const int4 first = read_bins(place), second = kRun == 8 ? read_bins(place + 4) : int4{};
   const int sum = sum_of(first) + sum_of(second), through = warp_inclusive_sum(sum);
   if (lane_id() == 31) work.warp_counts[warp_id()] = through;
-  __syncthreads();
+  sync_block();
   need -= through - sum + warp_sum(lane_id() < warp_id() ? work.warp_counts[lane_id()] : 0);
   if (need > 0 && (need <= sum || threadIdx.x == kThreads - 1)) {
     const bool late = kRun == 8 && need > sum_of(first);
@@ -104,7 +103,7 @@ DEVICE void search_alone(int need, Bins keys_of) {
 template <typename Bins>
 DEVICE void search_together(Team team, int need, Bins keys_of) {
   const int lane = lane_id(), warp = warp_id();
-  const Mailbox bands(kBandCounts), bins(kBinCounts);
+  const Mailbox bands(kBandCounts, team), bins(kBinCounts, team);
   const auto& team_bands = work.team_bands[team.searches & 1];
   bands.expect(team.size * sizeof(team_bands[0]));
   bins.expect(team.size * sizeof(work.team_bins[0]));
@@ -160,14 +159,14 @@ DEVICE void search_together(Team team, int need, Bins keys_of) {
 // team calls it, once it has counted.
 template <typename Bins>
 DEVICE Threshold find_threshold(Team& team, int need, Bins keys_of) {
-  __syncthreads();
+  sync_block();
   if (!team.shared()) search_alone(need, keys_of);
 #if DSA_CLUSTERS
   else
     search_together(team, need, keys_of);
 #endif
   ++team.searches;
-  __syncthreads();
+  sync_block();
   return work.threshold;
 }
 
@@ -177,7 +176,7 @@ template <typename CountKeys>
 DEVICE Threshold narrow(Team& team, Threshold wide, CountKeys count_keys) {
   const KeyBins bins(wide.low, wide.high);
   clear_bins();
-  __syncthreads();
+  sync_block();
   count_keys(bins);
   Threshold found = find_threshold(team, wide.need, bins);
   found.above_before += wide.above_before;

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
-from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.structs import Struct
 from dsa_runtime.kernels.common.mapping import (
     DESTINATION_ADDRESSES,
     describe_destination,
     describe_indices,
 )
-from dsa_runtime.kernels.topk.plan import Form, TopkArguments, choose_geometry
+from dsa_runtime.kernels.topk.plan import Form, Launches, TopkArguments, choose_geometries
 from dsa_runtime.settings.config import KernelConfig
 
-_ADDRESSES = ("scores", "lengths.data", "row_starts.data", *DESTINATION_ADDRESSES)
+PER_CALL = ("scores", "lengths.data", "row_starts.data", *DESTINATION_ADDRESSES, "packing")
 
 
 class RowPath(enum.IntEnum):
@@ -45,38 +45,50 @@ class TopkSettings(NamedTuple):
     maps: bool
     """False: the page table only bounds the windows, and positions are written."""
     config: KernelConfig
+    packed: bool = False
+    """The scores are packed by length, and the launch also takes a `Packing`'s two words."""
     paths: int = 0
     """For tests: the address of int32 `[rows]`, which receives each row's `RowPath`."""
 
 
 @Launcher
 def launch_topk(tensors: TopkTensors, settings: TopkSettings) -> Launch:
-    scores, lengths, row_starts, out, table, table_rows, offsets = tensors
+    scores, lengths, *_ = tensors
     (rows, cols), stride = scores.shape, scores.stride(0)
     # The kernel counts a row from the four-score boundary at or before its start.
     slots = cols + 3 if (scores.data_ptr() // scores.element_size() | stride) & 3 else cols
     gpu = describe_gpu(scores.get_device(), settings.config)
-    form = Form(scores.dtype, _is_unusual(tensors, settings))
-    kernel, threads, cluster, capacity, shared_bytes = choose_geometry(
-        gpu, form, rows, slots, settings.k
-    )
-    arguments = TopkArguments(
-        to=describe_destination(
-            out, (table, settings.page_size, table_rows, offsets), settings.maps
-        ),
-        row_stride=stride,
+    form = Form(scores.dtype, _is_unusual(tensors, settings), settings.packed)
+    geometries = choose_geometries(gpu, form, rows, slots, settings.k, lengths is not None)
+    first, last = geometries[0].grid, geometries[-1].grid
+    both = Launches(usual_team=last.cluster, clusters=first.blocks // first.cluster)
+    per_call, launch = PER_CALL if settings.packed else PER_CALL[:-1], None
+    for kernel, grid, capacity in reversed(geometries):
+        arguments = describe_topk(tensors, settings, capacity)
+        arguments.launches = both
+        launch = Launch(kernel, grid, arguments, per_call, then=launch)
+    assert launch is not None
+    return launch
+
+
+def describe_topk(tensors: TopkTensors, settings: TopkSettings, capacity: int) -> Struct:
+    """The `TopkArguments`, but for what is `PER_CALL`."""
+    scores, lengths, row_starts, out, table, table_rows, offsets = tensors
+    mapping = table, settings.page_size, table_rows, offsets
+    return TopkArguments(
+        to=describe_destination(out, mapping, settings.maps),
+        row_stride=scores.stride(0),
         lengths=describe_indices(lengths),
         row_starts=describe_indices(row_starts),
         paths=settings.paths,
-        cols=cols,
+        rows=scores.shape[0],
+        cols=scores.shape[1],
         k=settings.k,
         keep_first=settings.keep_first,
         keep_last=settings.keep_last,
         prefer_large=settings.prefer_large,
         capacity=capacity,
     )
-    grid = Grid(rows * cluster, threads, cluster, shared_bytes)
-    return Launch(kernel, grid, arguments, _ADDRESSES)
 
 
 def _is_unusual(tensors: TopkTensors, settings: TopkSettings) -> bool:

@@ -1,4 +1,4 @@
-// Numbers the marked scores of a tile in position order: scans, and no atomics.
+// Gives each marked score of a tile its number in position order, by prefix sums and no atomics.
 #pragma once
 #include "workspace.cuh"
 
@@ -19,7 +19,7 @@ class Numbering {
   // The scan across warps, for the whole block. `turn` flips with each call.
   DEVICE void across_warps(int& turn) {
     if (lane_id() == 0) work.warp_marks[turn][warp_id()] = __dp4a(groups_, 0x01010101u, 0u);
-    __syncthreads();
+    sync_block();
     read_warp_marks(work.warp_marks[turn]);
     turn ^= 1;
   }

@@ -1,15 +1,18 @@
 """Chooses the launch of topk.cu from tensor shapes alone, so that a graph can replay it."""
 
+import enum
 from typing import NamedTuple
 
 import torch
 
 from dsa_runtime.jit.gpu import Gpu
-from dsa_runtime.jit.loader import Kernel
+from dsa_runtime.jit.loader import Grid, Kernel
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
+from dsa_runtime.kernels.common.chunk import Packing
 from dsa_runtime.kernels.common.mapping import Destination, Indices
 from dsa_runtime.kernels.common.sources import kernel_source
 
+Launches = c_struct("Launches", usual_team=INT32, clusters=INT32)
 TopkArguments = c_struct(
     "TopkArguments",
     to=Destination,
@@ -18,19 +21,26 @@ TopkArguments = c_struct(
     lengths=Indices,
     row_starts=Indices,
     paths=POINTER,
+    rows=INT32,
     cols=INT32,
     k=INT32,
     keep_first=INT32,
     keep_last=INT32,
     prefer_large=INT32,
     capacity=INT32,
+    launches=Launches,
+    packing=Packing,
 )
 SELECT_TOPK = kernel_source("topk/topk.cu", "select_topk", TopkArguments)
 
 _SCORES_PER_THREAD = 16
-_CHUNK = 32 * _SCORES_PER_THREAD
-_CANDIDATE_BYTES = 8
+_STRIP = 32 * _SCORES_PER_THREAD
+CANDIDATE_BYTES = 8
 _LARGEST_CLUSTER = 16
+_MOST_COUNTED_ROWS = 1024  # by census.cuh
+# A launch for long rows adds over 1 us to every batch. It pays if rows can otherwise have no more
+# blocks than this, and if each of those could have more tiles than this.
+_LARGEST_SMALL_CLUSTER, _MOST_TILES_ALONE = 4, 8
 # A sampled bound passes up to about 2.5 k candidates, and a block keeps one tile of them.
 _LARGEST_K_FOR_ONE_TILE = 2560
 
@@ -41,6 +51,16 @@ class Form(NamedTuple):
     dtype: torch.dtype
     any_arguments: bool
     """Takes int64 index tensors, gaps between columns, any page size and forced tokens."""
+    packed: bool = False
+    """Takes the first chunk of scores that are packed by length."""
+
+
+class Role(enum.IntEnum):
+    """The rows that a launch takes, as the kernel's enum of this name numbers them."""
+
+    ALL_ROWS = 0
+    LONG_ROWS = 1
+    OTHER_ROWS = 2
 
 
 class TopkVariant(NamedTuple):
@@ -51,6 +71,9 @@ class TopkVariant(NamedTuple):
     filters: bool
     """Can take rows that are longer than its cluster holds."""
     clusters: bool
+    held_tiles: int = 1
+    """The most tiles that a block selects from without filtering, on Hopper."""
+    role: Role = Role.ALL_ROWS
 
     @property
     def tile(self) -> int:
@@ -62,6 +85,9 @@ class TopkVariant(NamedTuple):
             "DSA_BLOCKS_PER_SM": self.blocks_per_sm,
             "DSA_FILTERS": self.filters,
             "DSA_CLUSTERS": self.clusters and hopper,
+            "DSA_HELD_TILES": self.held_tiles if hopper else 1,
+            "DSA_ROLE": self.role,
+            "DSA_PACKED": form.packed,
             "DSA_ANY_ARGUMENTS": form.any_arguments,
             "DSA_FLOAT32": form.dtype == torch.float32,
             "DSA_BFLOAT16": form.dtype == torch.bfloat16,
@@ -71,35 +97,53 @@ class TopkVariant(NamedTuple):
 # Rows of one tile. More blocks at once hide each other's waits, but have fewer registers.
 SHORT = TopkVariant(threads=512, blocks_per_sm=2, filters=False, clusters=False)
 SHORT_MANY = TopkVariant(threads=512, blocks_per_sm=4, filters=False, clusters=False)
+# Many rows of up to two tiles, which are then not filtered.
+MEDIUM_MANY = TopkVariant(threads=1024, blocks_per_sm=2, filters=False, clusters=False)
 # Longer rows: two on a multiprocessor, or one or more multiprocessors for each.
-LONG = TopkVariant(threads=512, blocks_per_sm=2, filters=True, clusters=False)
-LONG_FEW = TopkVariant(threads=512, blocks_per_sm=1, filters=True, clusters=True)
+LONG = TopkVariant(threads=512, blocks_per_sm=2, filters=True, clusters=False, held_tiles=2)
+LONG_FEW = TopkVariant(threads=512, blocks_per_sm=1, filters=True, clusters=True, held_tiles=2)
 # Twice the tile, and twice the candidates; every step takes longer.
 LARGE_TILE = TopkVariant(threads=1024, blocks_per_sm=1, filters=True, clusters=True)
-VARIANTS = (SHORT, SHORT_MANY, LONG, LONG_FEW, LARGE_TILE)
+# The two launches of a batch that may be skewed.
+LONG_ONLY = LONG_FEW._replace(role=Role.LONG_ROWS)
+_FOR_OTHERS = [variant._replace(role=Role.OTHER_ROWS) for variant in (LONG, LONG_FEW)]
+VARIANTS = (SHORT, SHORT_MANY, MEDIUM_MANY, LONG, LONG_FEW, LARGE_TILE, LONG_ONLY, *_FOR_OTHERS)
 
 
 class Geometry(NamedTuple):
     kernel: Kernel
-    threads: int
-    cluster: int
+    grid: Grid
     capacity: int
     """Candidates that a block can keep."""
-    shared_bytes: int
 
 
-def choose_geometry(gpu: Gpu, form: Form, rows: int, slots: int, k: int) -> Geometry:
-    """The launch for `rows` rows that span at most `slots` scores from a four-score boundary."""
+def choose_geometries(
+    gpu: Gpu, form: Form, rows: int, slots: int, k: int, has_lengths: bool
+) -> list[Geometry]:
+    """For `rows` rows that span at most `slots` scores from a four-score boundary: one launch, or
+    one for the long rows and then one for the others, with a spare cluster."""
+    few = rows <= gpu.multiprocessors
     if slots <= SHORT.tile:
         one_wave = rows <= SHORT.blocks_per_sm * gpu.multiprocessors
-        return _geometry(gpu, form, SHORT if one_wave else SHORT_MANY, 1)
+        return [_geometry(gpu, form, SHORT if one_wave else SHORT_MANY, rows, 1)]
+    if slots <= MEDIUM_MANY.tile and not few:
+        return [_geometry(gpu, form, MEDIUM_MANY, rows, 1)]
     tiles = -(-slots // LONG.tile)
     cluster = _largest_cluster(gpu, form, rows, tiles)
-    few = rows <= gpu.multiprocessors
     saves_filtering = few and cluster < tiles <= 2 * cluster
     if saves_filtering or k > _LARGEST_K_FOR_ONE_TILE:
-        return _geometry(gpu, form, LARGE_TILE, min(cluster, -(-slots // LARGE_TILE.tile)))
-    return _geometry(gpu, form, LONG_FEW if few else LONG, cluster)
+        return [_geometry(gpu, form, LARGE_TILE, rows, min(cluster, -(-slots // LARGE_TILE.tile)))]
+    variant = LONG_FEW if few else LONG
+    may_be_skewed = (
+        has_lengths and rows <= _MOST_COUNTED_ROWS and tiles > _MOST_TILES_ALONE * cluster
+    )
+    splits = gpu.hopper and may_be_skewed and cluster <= _LARGEST_SMALL_CLUSTER
+    if splits and (clusters := _resident_clusters(gpu, form, _LARGEST_CLUSTER)):
+        return [
+            _geometry(gpu, form, LONG_ONLY, clusters, _LARGEST_CLUSTER),
+            _geometry(gpu, form, variant._replace(role=Role.OTHER_ROWS), rows + 1, cluster),
+        ]
+    return [_geometry(gpu, form, variant, rows, cluster)]
 
 
 def _largest_cluster(gpu: Gpu, form: Form, rows: int, tiles: int) -> int:
@@ -109,11 +153,12 @@ def _largest_cluster(gpu: Gpu, form: Form, rows: int, tiles: int) -> int:
     return next(fitting, 1)
 
 
-def _geometry(gpu: Gpu, form: Form, variant: TopkVariant, cluster: int) -> Geometry:
+def _geometry(gpu: Gpu, form: Form, variant: TopkVariant, rows: int, cluster: int) -> Geometry:
     kernel = _kernel(gpu, form, variant)
-    room = kernel.spare_shared_bytes // (_CHUNK * _CANDIDATE_BYTES) * _CHUNK
+    room = kernel.spare_shared_bytes // (_STRIP * CANDIDATE_BYTES) * _STRIP
     capacity = min(variant.tile, room) if variant.filters else 0
-    return Geometry(kernel, variant.threads, cluster, capacity, capacity * _CANDIDATE_BYTES)
+    shared_bytes = capacity * CANDIDATE_BYTES
+    return Geometry(kernel, Grid(rows * cluster, variant.threads, cluster, shared_bytes), capacity)
 
 
 def _resident_clusters(gpu: Gpu, form: Form, cluster: int) -> int:

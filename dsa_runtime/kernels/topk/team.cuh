@@ -5,20 +5,44 @@
 #pragma once
 #include "workspace.cuh"
 
+// The rows that a launch takes; see topk.cu.
+enum Role { kAllRows, kLongRows, kOtherRows };
+constexpr Role kRole = Role(DSA_ROLE);
+
+// `size` neighbouring blocks of a cluster. Only in the launch for long rows may others precede them.
+struct Team {
+  int size, rank;
+  int searches = 0;  // rounds of messages so far
+
+  DEVICE bool shared() const { return DSA_CLUSTERS && size > 1; }
+};
+
 #if DSA_CLUSTERS
+
+#define DSA_SPECIAL_REGISTER(function, name)      \
+  DEVICE int function() {                         \
+    int value;                                    \
+    asm("mov.u32 %0, %%" name ";" : "=r"(value)); \
+    return value;                                 \
+  }
+DSA_SPECIAL_REGISTER(cluster_id, "clusterid.x")
+DSA_SPECIAL_REGISTER(cluster_rank, "cluster_ctarank")
+DSA_SPECIAL_REGISTER(cluster_size, "cluster_nctarank")
 
 // One kind of message. Its rounds cannot overtake each other: a block sends the next only after it
 // has had an answer that every peer sent after reading the last.
 class Mailbox {
  public:
-  DEVICE explicit Mailbox(Message kind) : barrier_(shared_address(&work.mailboxes[kind])) {}
+  DEVICE Mailbox(Message kind, Team team)
+      : barrier_(shared_address(&work.mailboxes[kind])),
+        first_(kRole == kLongRows ? cluster_rank() - team.rank : 0) {}
 
   DEVICE void open() const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier_) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
-  // Stores `value` to block `peer`'s copy of `slot`.
+  // Stores `value` to the copy of `slot` in the team's block `peer`.
   DEVICE void send(int peer, const void* slot, long long value) const {
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
                      in_block(peer, shared_address(slot))),
@@ -57,27 +81,18 @@ class Mailbox {
   }
 
  private:
-  static DEVICE unsigned in_block(int peer, unsigned address) {
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(peer));
+  DEVICE unsigned in_block(int peer, unsigned address) const {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(first_ + peer));
     return address;
   }
 
   unsigned barrier_;
+  int first_;  // the team's first block, in the cluster
 };
-
-#define DSA_SPECIAL_REGISTER(function, name)      \
-  DEVICE int function() {                         \
-    int value;                                    \
-    asm("mov.u32 %0, %%" name ";" : "=r"(value)); \
-    return value;                                 \
-  }
-DSA_SPECIAL_REGISTER(cluster_id, "clusterid.x")
-DSA_SPECIAL_REGISTER(cluster_rank, "cluster_ctarank")
-DSA_SPECIAL_REGISTER(cluster_size, "cluster_nctarank")
 
 // No message may be sent before every block has opened its mailboxes.
 DEVICE void open_mailboxes() {
-  if (threadIdx.x < kMessageKinds) Mailbox(Message(threadIdx.x)).open();
+  if (threadIdx.x < kMessageKinds) Mailbox(Message(threadIdx.x), {}).open();
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 DEVICE void wait_for_mailboxes() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
@@ -91,11 +106,3 @@ DEVICE void open_mailboxes() {}
 DEVICE void wait_for_mailboxes() {}
 
 #endif
-
-// The first `size` blocks of a cluster.
-struct Team {
-  int size, rank;
-  int searches = 0;  // rounds of messages so far
-
-  DEVICE bool shared() const { return DSA_CLUSTERS && size > 1; }
-};

@@ -1,6 +1,6 @@
 // Scores, their order, and tiles: the scores that a block holds in registers at one time.
 //
-// A warp holds a chunk of 512 neighbouring slots as four groups of 128, and a lane holds four
+// A warp holds a strip of 512 neighbouring slots as four groups of 128, and a lane holds four
 // neighbours of each group. So loads are coalesced, and a thread's facts about its 16 scores fit
 // one mask: bit 8 * group + i.
 #pragma once
@@ -9,8 +9,8 @@
 constexpr int kThreads = DSA_THREADS;
 constexpr int kWarps = kThreads / 32;
 constexpr int kGroups = 4;
-constexpr int kChunk = 128 * kGroups;
-constexpr int kTile = kChunk * kWarps;
+constexpr int kStrip = 128 * kGroups;
+constexpr int kTile = kStrip * kWarps;
 constexpr unsigned kWholeMask = 0x0f0f0f0fu;
 
 // Keys are integers that compare as scores rank: -0.0 is 0, and every NaN is one above +inf.
@@ -78,8 +78,8 @@ DEVICE Quad load_quad(const Score* address) {
   return __ldcs(reinterpret_cast<const Quad*>(address));
 }
 
-DEVICE int chunk_start() { return warp_id() * kChunk; }
-DEVICE int first_slot() { return chunk_start() + lane_id() * 4; }
+DEVICE int strip_start() { return warp_id() * kStrip; }
+DEVICE int first_slot() { return strip_start() + lane_id() * 4; }
 DEVICE int slot_of_bit(int bit) { return first_slot() + (bit >> 3) * 128 + (bit & 3); }
 
 // Calls visit(group, i, bit) for each of a thread's scores, unrolled so that they stay in
@@ -148,8 +148,8 @@ struct Slice {
 
   DEVICE PendingTile fetch(int start) const {
     PendingTile tile;
-    const int chunk = start + chunk_start(), first = start + first_slot();
-    if (LIKELY(chunk >= skip && chunk + kChunk <= end)) {
+    const int strip = start + strip_start(), first = start + first_slot();
+    if (LIKELY(strip >= skip && strip + kStrip <= end)) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
         tile.quad[group] = load_quad(scores + first + 128 * group);
@@ -160,7 +160,7 @@ struct Slice {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group)
       tile.quad[group] = make_quad(kPadding, kPadding, kPadding, kPadding);
-    if (chunk >= end) return tile;
+    if (strip >= end) return tile;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       Score edge[4];
@@ -180,6 +180,13 @@ struct Slice {
   DEVICE int position(int slot) const { return origin + slot; }
 };
 
+// Part `rank` of a row that is cut every `slots` slots.
+DEVICE Slice share_of(Slice row, int rank, int slots) {
+  const int start = rank * slots;
+  return {row.scores + start, rank == 0 ? row.skip : 0, min(row.end - start, slots),
+          row.position(start)};
+}
+
 struct alignas(8) Candidate {
   float score;
   int position;
@@ -190,14 +197,14 @@ struct Candidates {
   Candidate* list;
   int end;
 
-  // Fills the last chunk. A barrier must follow.
+  // Fills the last strip. A barrier must follow.
   DEVICE void pad() const {
-    if (threadIdx.x < (-end & kChunk - 1)) list[end + threadIdx.x].score = score_of(-kInfinityKey);
+    if (threadIdx.x < (-end & kStrip - 1)) list[end + threadIdx.x].score = score_of(-kInfinityKey);
   }
 
   DEVICE Tile load(int) const {
     Tile tile{};
-    if (chunk_start() >= end) return tile;
+    if (strip_start() >= end) return tile;
     for_each_bit([&](int group, int i, unsigned bit) {
       const int slot = first_slot() + 128 * group + i;
       if (slot < end) tile.valid |= bit;

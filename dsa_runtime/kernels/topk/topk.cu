@@ -1,180 +1,49 @@
-// Exact top-k of each row's window, in ascending position order. docs/algorithm.md has the long
-// form.
+// Exact top-k of each row's window, in ascending position order. row.cuh has the algorithm.
 //
-// A cluster takes a row, and the row's own length decides how many of its blocks work and how:
-//   1. Hold the scores in registers: the row itself if it fits, otherwise the candidates that pass
-//      a sampled bound (filter.cuh).
-//   2. Count them into bins, and find the bin of the k-th (histogram.cuh).
-//   3. Settle that bin by (score, position), and write the winners in order (winners.cuh).
-//
-// (score, position) orders a row totally, so the k best are one definite set. Atomics only add up
-// counts or fill lists that are then ranked, and scans decide the output's order, so timing cannot
-// change a byte. When the sample misleads, step 2 sees it, and step 3 runs on the row itself.
-#include "filter.cuh"
-#include "winners.cuh"
+// A cluster takes a row. But a batch of many rows has small clusters, which would be slow on a few
+// long rows among them. If the buffer is wide enough to hold such rows, two launches share the
+// batch and run side by side: first one of large clusters for those rows, then one for the rest.
+#include "row.cuh"
 
-struct TopkArguments {
-  Destination to;
-  const Score* scores;
-  long long row_stride;
-  Indices lengths, row_starts;
-  int* paths;  // optional: receives the Path that each row took
-  int cols, k, keep_first, keep_last, prefer_large;
-  int capacity;  // candidates that fit the dynamic shared memory
-};
-
-enum Path { kWhole, kHeldRanked, kHeldRadix, kFilteredRanked, kFilteredRadix, kReread };
-
-// Added to the best bin by a block whose candidates overflowed: more than any row's scores.
-constexpr int kOverflow = 1 << 25;
-
-extern __shared__ __align__(16) Candidate candidate_list[];
-
-struct Window {
-  const Score* scores;  // the first one
-  int first;            // its position: 0 unless the window starts before the row
-  int length;           // may be negative
-};
-
-// The part of a window that lies in the row.
-DEVICE Window find_window(const TopkArguments& arguments, unsigned row) {
-  const Score* scores = arguments.scores + row * arguments.row_stride;
-  const int length = arguments.lengths ? arguments.lengths[row] : 0x7fffffff;
-  if (!arguments.row_starts) return {scores, 0, min(length, arguments.cols)};
-  const int start = max(arguments.row_starts[row], -0x7fffffff);
-  const int column = min(max(start, 0), arguments.cols), first = max(-start, 0);
-  return {scores + column, first, min(max(length, 0) - first, arguments.cols - column)};
-}
-
-// Writes a window of at most k positions whole, then -1.
-DEVICE void write_whole(Window window, int k, const RowWriter& writer) {
-#pragma unroll 1
-  for (int i = threadIdx.x; i < k; i += kThreads)
-    writer[i] = i < window.length ? writer.map(window.first + i) : -1;
-}
-
-// The forced tokens are the first and last of the output too.
-DEVICE void write_forced(const TopkArguments& arguments, Window window, const RowWriter& writer) {
-  const int forced = arguments.keep_first + arguments.keep_last;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < forced; i += kThreads) {
-    const bool last = i >= arguments.keep_first;
-    writer[last ? arguments.k - forced + i : i] =
-        writer.map(window.first + (last ? window.length - forced + i : i));
+DEVICE void select_own_row(const TopkArguments& arguments) {
+  const RowSpan span = RowSpan::leading(arguments.packing, arguments.rows);
+  const auto row_at = [&](int row) {
+    const long long offset = span.offset(arguments.packing, row, arguments.row_stride);
+    return find_row(arguments, arguments.scores + offset, row);
+  };
+  Team team{cluster_size(), cluster_rank()};
+  Row row;
+  if constexpr (kRole == kAllRows) {
+    row = row_at(cluster_id());
+  } else {
+    // Rows of later chunks count too, or the census would have to wait for the plan.
+    Census census(arguments.lengths, arguments.rows, arguments.cols, arguments.launches);
+    if constexpr (kRole == kOtherRows) {
+      const int length = arguments.lengths[cluster_id()];
+      row = row_at(cluster_id());
+      if (census.may_be_long(length) && census.count() && census.is_long(length)) return;
+    } else {
+      if (!census.count()) return;
+      const int place = blockIdx.x / census.team_size;
+      if (place >= census.long_rows) return;
+      team = {census.team_size, int(blockIdx.x) - place * census.team_size};
+      row = row_at(census.long_row(place));
+    }
   }
-}
-
-// The positions between the forced tokens.
-DEVICE Slice open_part(Window window, int keep_first, int forced) {
-  const Score* scores = window.scores + keep_first;
-  const int skip = reinterpret_cast<unsigned long long>(scores) / sizeof(Score) & 3;
-  return {scores - skip, skip, skip + window.length - forced, window.first + keep_first - skip};
-}
-
-// Shares are whole chunks, and no larger than they must be.
-DEVICE int even_share(int slots, int blocks) {
-  // Chunks over blocks, rounded up. Both are small, so a float quotient rounds down correctly.
-  const int chunks = unsigned(slots + kChunk - 1) / kChunk;
-  return int(__fdividef(chunks + blocks - 0.5f, blocks)) * kChunk;
-}
-
-DEVICE Slice share_of(Slice row, int rank, int slots) {
-  const int start = rank * slots;
-  return {row.scores + start, rank == 0 ? row.skip : 0, min(row.end - start, slots),
-          row.position(start)};
+  if (!DSA_PACKED || row.index < span.count) select_row(arguments, row, team);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM)
     select_topk(const __grid_constant__ TopkArguments arguments) {
-  const int row = cluster_id(), rank = cluster_rank();
-  auto took = [&](Path path) {
-    if (arguments.paths && threadIdx.x == 0 && rank == 0) arguments.paths[row] = path;
-  };
   clear_bins();
   clear_rivals();
   open_mailboxes();
-  __syncthreads();
+  sync_block();
   wait_for_mailboxes();
-  wait_for_previous_kernel();
-
-  // The window, and what needs no scores.
-  Window window = find_window(arguments, row);
-  const RowWriter writer(arguments.to, row);
-  if (arguments.to.has_table()) window.length = min(window.length, writer.reach() - window.first);
-  if (!LIKELY(window.length > arguments.k)) {
-    if (rank == 0) write_whole(window, arguments.k, writer);
-    return took(kWhole);
-  }
-  const int column = kAnyArguments ? arguments.keep_first : 0;
-  const int forced = kAnyArguments ? column + arguments.keep_last : 0;
-  const int need = arguments.k - forced;
-  if (forced > 0) {
-    if (rank == 0) write_forced(arguments, window, writer);
-    if (need == 0) return took(kWhole);
-  }
-
-  // Hold the scores.
-  const Slice open = open_part(window, column, forced);
-  const int tiles = unsigned(open.end + kTile - 1) / kTile;
-  Team team{min(tiles, cluster_size()), rank};
-  if (rank >= team.size) return;
-  const bool filtered = DSA_FILTERS && tiles > team.size;
-  Slice slice;
-  Candidates candidates{candidate_list, 0};
-  Tile tile;
-  if (filtered) {
-    const Sample sample(open, team.size);
-    slice = DSA_CLUSTERS ? share_of(open, rank, even_share(open.end, team.size)) : open;
-    count_sample(sample);
-    const PendingTile first = slice.fetch(0);  // arrives while the bound is chosen
-    const Bound bound = choose_bound(sample, need, arguments.prefer_large);
-    if (threadIdx.x == 0) work.bound = bound;
-    clear_bins();
-    __syncthreads();
-    candidates.end = filter(slice, first, candidate_list, arguments.capacity);
-    if (candidates.end > arguments.capacity) {
-      if (threadIdx.x == 0) work.bins[bin_at(0)] = kOverflow;
-      candidates.end = 0;
-    }
-    candidates.pad();
-    __syncthreads();
-    tile = candidates.load(0);
-    // Bins are finest near zero, so count from the bound. Rounding may tie scores, never swap them.
-    const float origin = isinf(work.bound.with_ties) ? 0.0f : work.bound.with_ties;
-    for_each_bit([&](int group, int i, unsigned) { tile.score[group][i] -= origin; });
-  } else {
-    slice = share_of(open, rank, kTile);
-    tile = slice.load(0);
-  }
-
-  // Find the bin of the k-th.
-  const bool holds_scores = chunk_start() < (filtered ? candidates.end : slice.end);
-  if (holds_scores)
-    for_each_bit([&](int group, int i, unsigned) {
-      if (i % 2 == 0) count_by_value(tile.score[group][i], tile.score[group][i + 1]);
-    });
-  Threshold at = find_threshold(team, need, ValueBins{});
-  let_next_kernel_start();
-
-  // Settle it. Padding was counted as -inf, so only the radix passes can settle that bin.
-  const bool finite = at.low > -kInfinityKey && at.high < kInfinityKey;
-  if (LIKELY(finite && at.inside <= kMostRivals)) {
-    finish_by_ranking(
-        team, tile, holds_scores, at, arguments.prefer_large, writer, column,
-        [&](int bit) {
-          return filtered ? candidate_list[slot_of_bit(bit)].score : tile.at_bit(bit);
-        },
-        [&](int slot) { return filtered ? candidates.position(slot) : slice.position(slot); });
-    return took(filtered ? kFilteredRanked : kHeldRanked);
-  }
-  // Too few candidates end the search at or below the bin of -inf.
-  const bool misled = filtered && (at.inside >= kOverflow || at.low <= -kInfinityKey);
-  if (filtered && !misled) {
-    at = {key_of(work.bound.with_ties), kNanKey, 0, need, 0, 0};
-    finish_by_radix(team, candidates, at, arguments.prefer_large, writer, column);
-    return took(kFilteredRadix);
-  }
-  if (misled) at = {-kInfinityKey, kNanKey, 0, need, 0, 0};
-  finish_by_radix(team, slice, at, arguments.prefer_large, writer, column);
-  took(misled ? kReread : kHeldRadix);
+  // The launch for the other rows starts only when that for the long ones has waited.
+  if (kRole != kOtherRows) wait_for_previous_kernel();
+  if (kRole == kLongRows) let_next_kernel_start();
+  // What follows waits only for the second launch, so a spare cluster of it outlasts the first.
+  if (kRole == kOtherRows && cluster_id() == arguments.rows) return wait_for_previous_kernel();
+  select_own_row(arguments);
 }

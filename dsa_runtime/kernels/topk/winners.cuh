@@ -1,4 +1,4 @@
-// From a threshold to the output: two ways to settle the threshold's bin, and the ordered write.
+// Picks the winners in the bin that holds the k-th score, and writes all winners in position order.
 #pragma once
 #include "histogram.cuh"
 #include "common/mapping.cuh"
@@ -15,68 +15,81 @@ DEVICE void count_if_greater(int& count, Rival a, Rival b) {
 }
 
 DEVICE void clear_rivals() {
-  work.rivals_won[threadIdx.x] = 0;
+#pragma unroll
+  for (int i = 0; i < kHeldTiles; ++i) work.rivals_won[i * kThreads + threadIdx.x] = 0;
   if (threadIdx.x < kMostRivals) work.rivals[threadIdx.x] = Rival{1} << 63;
   if (threadIdx.x == 0) work.own_rival_count = work.rivals_won_before = 0;
 }
 
-// Writes a tile's winners from `column` on. They pass through the bins' memory, as 16-bit slots,
-// so that the global stores are coalesced and every thread has a share of the page look-ups.
-template <typename PositionOf>
-DEVICE void write_winners(const Numbering& winners, const RowWriter& writer, int column,
-                          PositionOf position_of) {
-  const unsigned short* slots = reinterpret_cast<unsigned short*>(work.bins);
-  winners.for_each_mark<2>(shared_address(slots), [](int group, int i, unsigned, unsigned address) {
-    asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(first_slot() + 128 * group + i)
+// Winners pass through the bins' memory, as 16-bit slots, so that the global stores are coalesced and
+// every thread has a share of the page look-ups.
+DEVICE const unsigned short* winning_slots() { return reinterpret_cast<unsigned short*>(work.bins); }
+
+// Lists the winners of the tile from slot `start` on, after `earlier` others.
+DEVICE void list_winners(const Numbering& winners, int start, int earlier) {
+  const unsigned first = shared_address(winning_slots() + earlier);
+  winners.for_each_mark<2>(first, [&](int group, int i, unsigned, unsigned address) {
+    asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(start + first_slot() + 128 * group + i)
                  : "memory");
   });
-  __syncthreads();
+}
+
+// Writes `total` listed winners from `column` on.
+template <typename PositionOf>
+DEVICE void write_winners(int total, const RowWriter& writer, int column, PositionOf position_of) {
+  const unsigned short* slots = winning_slots();
+  sync_block();
   constexpr int kBatch = 2048 / kThreads;  // look-ups in flight: the usual k takes one round
 #pragma unroll 1
-  for (int first = threadIdx.x; first < winners.total; first += kBatch * kThreads) {
+  for (int first = threadIdx.x; first < total; first += kBatch * kThreads) {
     int index[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      index[i] = position_of(slots[min(first + i * kThreads, winners.total - 1)]) + writer.offset();
+      index[i] = position_of(slots[min(first + i * kThreads, total - 1)]) + writer.offset();
     if (writer.to.maps_pages) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) index[i] = writer.paged(index[i]);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      if (first + i * kThreads < winners.total) writer[column + first + i * kThreads] = index[i];
+      if (first + i * kThreads < total) writer[column + first + i * kThreads] = index[i];
   }
 }
 
-// The usual end: the bin holds few scores, of finite value, and each block holds one tile.
-// `tile` holds the values that were counted; `score_of_bit` gives the score behind one.
-template <typename ScoreOf, typename PositionOf>
-DEVICE void finish_by_ranking(Team team, const Tile& tile, bool holds_scores, Threshold at,
+// The usual end: the bin holds few scores, of finite value, and each block holds all of its own, in
+// slots up to `end`. `tiles` holds the values that were counted, and `score_of_bit(tile, bit)` gives
+// the score behind one.
+template <int kTiles, typename ScoreOf, typename PositionOf>
+DEVICE void finish_by_ranking(Team team, const Tile (&tiles)[kTiles], int end, Threshold at,
                               bool prefer_large, const RowWriter& writer, int column,
                               ScoreOf score_of_bit, PositionOf position_of) {
+  constexpr int kSlots = kTiles * kTile;
   const int lane = lane_id(), warp = warp_id();
   const unsigned flip = prefer_large ? 0 : ~0u;
 
   // List the bin.
-  unsigned above = 0;
-  if (holds_scores) {
-    above = tile.at_least(score_of(at.high + 1));
-    for (unsigned rest = tile.at_least(score_of(at.low)) ^ above; rest;) {
-      const int bit = 31 - __clz(rest);
-      rest ^= 1u << bit;
-      const unsigned place = team.rank * kTile + slot_of_bit(bit);
-      work.rivals[at.inside_before + atomicInc(&work.own_rival_count, kMostRivals)] =
-          Rival{key_of(score_of_bit(bit))} << 32 | place ^ flip;
+  unsigned above[kTiles] = {};
+#pragma unroll
+  for (int t = 0; t < kTiles; ++t) {
+    if (t * kTile + strip_start() < end) {
+      above[t] = tiles[t].at_least(score_of(at.high + 1));
+      for (unsigned rest = tiles[t].at_least(score_of(at.low)) ^ above[t]; rest;) {
+        const int bit = 31 - __clz(rest);
+        rest ^= 1u << bit;
+        const unsigned place = team.rank * kSlots + t * kTile + slot_of_bit(bit);
+        work.rivals[at.inside_before + atomicInc(&work.own_rival_count, kMostRivals)] =
+            Rival{key_of(score_of_bit(tiles[t], bit))} << 32 | place ^ flip;
+      }
     }
+    const int warp_above = warp_sum(__popc(above[t]));
+    if (lane == 0) work.warp_winners[t * kWarps + warp] = warp_above;
   }
-  const int warp_above = warp_sum(__popc(above));
-  if (lane == 0) work.warp_winners[warp] = warp_above;
-  __syncthreads();
+  sync_block();
 
 #if DSA_CLUSTERS
   // Warp r sends this block's part of the list to block r.
   if (team.shared()) {
-    const Mailbox lists(kRivals);
+    const Mailbox lists(kRivals, team);
     const int own = work.own_rival_count;
     lists.expect((at.inside - own) * sizeof(Rival));
     if (warp < team.size && warp != team.rank)
@@ -106,22 +119,29 @@ DEVICE void finish_by_ranking(Team team, const Tile& tile, bool holds_scores, Th
     for (int distance = 1; distance < kLanesPerRival; distance *= 2)
       better += __shfl_xor_sync(kAllLanes, better, distance);
     if (better < at.need && lane % kLanesPerRival == 0) {
-      const int slot = (unsigned(rival) ^ flip) - team.rank * kTile;
+      const int slot = (unsigned(rival) ^ flip) - team.rank * kSlots;
       if (slot < 0) {
         atomicAdd(&work.rivals_won_before, 1);
-      } else if (slot < kTile) {
-        const int owner = slot / kChunk;
+      } else if (slot < kSlots) {
+        const int owner = slot / kStrip;
         atomicOr(&work.rivals_won[owner * 32 + (slot >> 2 & 31)],
                  1u << (slot >> 4 & 24 | slot & 3));
         atomicAdd(&work.warp_winners[owner], 1);
       }
     }
   }
-  __syncthreads();
+  sync_block();
 
-  Numbering winners(above | work.rivals_won[threadIdx.x]);
-  winners.read_warp_marks(work.warp_winners);
-  write_winners(winners, writer, column + at.above_before + work.rivals_won_before, position_of);
+  int total = 0;
+#pragma unroll
+  for (int t = 0; t < kTiles; ++t) {
+    if (t > 0 && t * kTile >= end) break;
+    Numbering winners(above[t] | work.rivals_won[t * kThreads + threadIdx.x]);
+    winners.read_warp_marks(work.warp_winners + t * kWarps);
+    list_winners(winners, t * kTile, total);
+    total += winners.total;
+  }
+  write_winners(total, writer, column + at.above_before + work.rivals_won_before, position_of);
 }
 
 // The end that always works: radix passes over integer keys until the range is one key or wins
@@ -131,7 +151,7 @@ DEVICE void finish_by_radix(Team team, Source source, Threshold at, bool prefer_
                             const RowWriter& writer, int column) {
   do {
     at = narrow(team, at, [&](KeyBins bins) {
-      for (int start = 0; start + chunk_start() < source.end; start += kTile) {
+      for (int start = 0; start + strip_start() < source.end; start += kTile) {
         const Tile tile = source.load(start);
         for_each_bit([&](int group, int i, unsigned bit) {
           if (tile.valid & bit) bins.count(key_of(tile.score[group][i]));
@@ -161,7 +181,8 @@ DEVICE void finish_by_radix(Team team, Source source, Threshold at, bool prefer_
     ties_seen += ties.total;
     Numbering winners(won & tile.valid);
     winners.across_warps(turn);
-    write_winners(winners, writer, column, [&](int slot) { return source.position(start + slot); });
+    list_winners(winners, 0, 0);
+    write_winners(winners.total, writer, column, [&](int slot) { return source.position(start + slot); });
     column += winners.total;
   }
 }

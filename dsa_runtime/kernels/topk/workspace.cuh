@@ -2,6 +2,7 @@
 #pragma once
 #include "tile.cuh"
 
+constexpr int kHeldTiles = DSA_HELD_TILES;  // the most that a block selects from without filtering
 constexpr int kBins = 4096;
 constexpr int kBands = 32;  // a team picks a band, then a bin of it
 constexpr int kBandBins = kBins / kBands;
@@ -24,7 +25,7 @@ struct alignas(16) Threshold {
 
 // What a score must reach to pass the filter. The two differ by one key, to cut a plateau.
 struct alignas(16) Bound {
-  float with_ties;  // in chunks that touch positions from `ties_from` up to `ties_to`
+  float with_ties;  // in strips that touch positions from `ties_from` up to `ties_to`
   float without_ties;
   int ties_from, ties_to;
 };
@@ -44,8 +45,8 @@ struct alignas(16) Workspace {
 #endif
   int warp_counts[kWarps];
   unsigned own_rival_count, rivals_won_before;
-  unsigned rivals_won[kThreads];  // each thread's mask
-  int warp_winners[kWarps];
+  unsigned rivals_won[kHeldTiles * kThreads];  // each thread's mask, for each tile
+  int warp_winners[kHeldTiles * kWarps];
   int warp_marks[2][kWarps];  // two sets take turns, so one barrier a tile is enough
 };
 

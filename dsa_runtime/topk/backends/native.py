@@ -24,7 +24,9 @@ class NativeBackend(Backend):
 
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
-        if type(self).select is NativeBackend.select:  # a subclass's own must not be passed over
+        self.is_plain = type(self).select is NativeBackend.select
+        """False in a subclass with its own `select`, which no prepared launch may pass over."""
+        if self.is_plain:
             self.launches = ByLayout()
 
     def prepare(self, device: torch.device) -> None:

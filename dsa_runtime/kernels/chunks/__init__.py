@@ -1,0 +1,1 @@
+"""Chunks of rows that follow the lengths on the device, for batches that may outgrow a scratch."""

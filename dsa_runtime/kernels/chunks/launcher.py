@@ -1,0 +1,72 @@
+"""Launches plan_chunks.cu and later_chunks.cu, which only Hopper runs."""
+
+import torch
+
+from dsa_runtime.jit.gpu import Gpu
+from dsa_runtime.jit.launch import Launch
+from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.structs import INT32, INT64, c_struct
+from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.scoring import launcher as scoring
+from dsa_runtime.kernels.scoring.launcher import ScoringCall, ScoringSettings, ScoringTensors
+from dsa_runtime.kernels.scoring.plan import ScorerVariant, choose_variant
+from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap
+from dsa_runtime.kernels.topk import launcher as topk
+from dsa_runtime.kernels.topk.launcher import TopkSettings, TopkTensors
+from dsa_runtime.kernels.topk.plan import CANDIDATE_BYTES, LONG_FEW, Form, TopkArguments
+
+_PlannerArguments = c_struct("PlannerArguments", call=ScoringCall, room=INT64)
+_LaterChunkArguments = c_struct(
+    "LaterChunkArguments",
+    TENSOR_MAP_ALIGNMENT,
+    cache=TensorMap,
+    call=ScoringCall,
+    topk=TopkArguments,
+    read_once=INT32,
+)
+PLAN_CHUNKS = kernel_source("chunks/plan_chunks.cu", "plan_chunks", _PlannerArguments)
+LATER_CHUNKS = kernel_source("chunks/later_chunks.cu", "later_chunks", _LaterChunkArguments)
+
+_PLANNER_THREADS = 1024
+_SELECTOR = LONG_FEW._replace(clusters=False, held_tiles=1)
+_FORM = Form(torch.float32, any_arguments=True, packed=True)
+
+
+def packing_bytes(rows: int) -> tuple[int, int]:
+    """The sizes of a `Packing`'s starts and of its plan, which has at most a chunk for each row."""
+    return 8 * (rows + 1), 4 * (rows + 4)
+
+
+def prepare_planning(
+    gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings, room: int
+) -> Launch:
+    """For a scratch of `room` scores. It takes the lengths, the table rows and the `Packing`."""
+    kernel = PLAN_CHUNKS.load(gpu, scoring.portable_defines(settings.layout, 0))
+    arguments = _PlannerArguments(call=scoring.describe_call(tensors, settings, 1), room=room)
+    per_call = "call.lengths.data", "call.table_rows.data", "call.packing"
+    return Launch(kernel, Grid(1, _PLANNER_THREADS), arguments, per_call)
+
+
+def prepare_later_chunks(
+    gpu: Gpu,
+    score: tuple[ScoringTensors, ScoringSettings],
+    select: tuple[TopkTensors, TopkSettings],
+) -> Launch:
+    """It takes the words of the first chunk's scoring, and then those of its selection."""
+    tensors, settings = score
+    variant = choose_variant(settings.layout, tensors.queries.shape[1], settings.rows_each)
+    variant = variant._replace(warpgroups=4)
+    kernel = LATER_CHUNKS.load(scoring.with_wgmma(gpu), later_defines(variant))
+    arguments = _LaterChunkArguments(
+        **scoring.hopper_arguments(tensors, settings, variant),
+        topk=topk.describe_topk(*select, _SELECTOR.tile),
+    )
+    shared_bytes = max(variant.shared_bytes, _SELECTOR.tile * CANDIDATE_BYTES)
+    grid = Grid(gpu.multiprocessors, variant.threads, shared_bytes=shared_bytes)
+    per_call = [*scoring.PER_CALL, *(f"topk.{name}" for name in topk.PER_CALL)]
+    return Launch(kernel, grid, arguments, per_call)
+
+
+def later_defines(variant: ScorerVariant) -> dict[str, int]:
+    own = {"DSA_LATER_CHUNKS": True}
+    return {**variant.defines(packed=True), **_SELECTOR.defines(_FORM, hopper=True), **own}

@@ -1,0 +1,59 @@
+// Packs a batch's rows of scores end to end by their real lengths, and cuts them into the fewest
+// chunks that fit the scratch.
+#include "scoring/scoring.cuh"
+
+constexpr int kThreads = 1024, kRowsEach = 4;
+
+struct PlannerArguments {
+  ScoringCall call;
+  long long room;  // for this many scores, which is at least the widest row
+};
+
+// The last row up to `high` that starts no later than `limit`. Row `low` does. One warp calls this.
+DEVICE int last_within(const long long* starts, int low, int high, long long limit) {
+  while (low < high) {
+    const int step = (high - low + 31) / 32;
+    const long long row = low + step * (lane_id() + 1ll);
+    low += step * __popc(__ballot_sync(kAllLanes, row <= high && starts[row] <= limit));
+    high = min(high - low, step - 1) + low;
+  }
+  return low;
+}
+
+extern "C" __global__ __launch_bounds__(kThreads) void plan_chunks(
+    const __grid_constant__ PlannerArguments arguments) {
+  __shared__ int warp_pages[kThreads / 32];
+  const ScoringCall& call = arguments.call;
+  const auto [plan, starts] = call.packing;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  long long total = 0;
+  for (long long first = 0; first <= call.rows; first += kThreads * kRowsEach) {
+    const long long row = first + threadIdx.x * kRowsEach;
+    int pages[kRowsEach], own = 0;
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) own += pages[i] = row + i < call.rows ? call.row(row + i).pages : 0;
+    const int through = warp_inclusive_sum(own);
+    if (lane_id() == 31) warp_pages[warp_id()] = through;
+    __syncthreads();
+    const int of_warp = warp_pages[lane_id()];
+    long long before = total + warp_sum(lane_id() < warp_id() ? of_warp : 0) + through - own;
+    total += warp_sum(of_warp);
+#pragma unroll
+    for (int i = 0; i < kRowsEach; before += pages[i++])
+      if (row + i <= call.rows) starts[row + i] = before * kPageTokens;
+    __syncthreads();
+  }
+
+  if (warp_id() > 0) return;
+  int* firsts = plan->firsts;
+  int chunks = 0;
+  for (long long start = 0, first = 0; first < call.rows;) {
+    const long long limit = start + arguments.room;
+    first = total * kPageTokens <= limit ? call.rows : last_within(starts, first, call.rows, limit);
+    if (first < call.rows) start = starts[first];
+    firsts[++chunks] = first;
+  }
+  *plan = {chunks, 0, 0, {0}};
+}
