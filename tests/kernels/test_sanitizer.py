@@ -25,7 +25,7 @@ KERNELS = (
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("work", ["topk", "indexer", "skewed", "shared", "packed"])
+@pytest.mark.parametrize("work", ["topk", "indexer", "skewed", "shared", "packed", "packed_decode"])
 def test_clean(tool, work, pytestconfig):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer")
@@ -84,12 +84,16 @@ def run_shared():
     assert scores[:, :35_800].isfinite().all()
 
 
-def run_packed():
-    table = torch.randint(64, (1, 560), dtype=torch.int32, device="cuda")
-    windows = Windows.speculative(table, ints(9000).cuda(), 12)
+def run_packed(rows_each=12):
+    table = torch.randint(64, (12 // rows_each, 560), dtype=torch.int32, device="cuda")
+    windows = Windows.speculative(table, ints(*[9000] * len(table)).cuda(), rows_each)
     batch = *queries_and_weights(0, 12, 16, "cuda"), random_cache(64), windows
     expected = reference_topk(make_indexer("cuda").scores(*batch), windows.lengths, 64)
     assert torch.equal(make_indexer("cuda", memory_budget=220_000).select(*batch).cpu(), expected)
+
+
+def run_packed_decode():
+    run_packed(rows_each=1)
 
 
 if __name__ == "__main__":

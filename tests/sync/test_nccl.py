@@ -120,7 +120,9 @@ def _engine_groups(rank):
             used.append((runtime.group.transport(True), pynccl.calls - warm_calls if pynccl else 0))
     still_works = torch.ones(1, device="cuda")
     dist.all_reduce(still_works, group=group)
-    return used, still_works.item()
+    total = still_works.item()
+    dist.barrier()  # a rank that exits at once can cut off what NCCL still has to send its peer
+    return used, total
 
 
 def test_an_engines_pynccl_is_used_only_if_every_rank_has_it():

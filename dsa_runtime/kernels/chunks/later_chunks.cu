@@ -86,7 +86,8 @@ extern "C" __global__ __launch_bounds__(kAllThreads, 1) void later_chunks(
       while (!sync_block()) {
       }
       if (ended) return;
-      if (warp % 4 == 0) feed_pages(call, arguments.cache, arguments.read_once, Walk{cut.held()}, ring);
+      if (warp % 4 == 0)
+        feed_pages(call, arguments.cache, arguments.read_once, Walk{cut.held()}, ring);
     }
   } else {
     take_registers<OwnPages>();

@@ -33,7 +33,8 @@ extern "C" __global__ __launch_bounds__(kThreads) void plan_chunks(
     const long long row = first + threadIdx.x * kRowsEach;
     int pages[kRowsEach], own = 0;
 #pragma unroll
-    for (int i = 0; i < kRowsEach; ++i) own += pages[i] = row + i < call.rows ? call.row(row + i).pages : 0;
+    for (int i = 0; i < kRowsEach; ++i)
+      own += pages[i] = row + i < call.rows ? call.row(row + i).pages : 0;
     const int through = warp_inclusive_sum(own);
     if (lane_id() == 31) warp_pages[warp_id()] = through;
     __syncthreads();

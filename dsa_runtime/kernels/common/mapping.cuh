@@ -33,7 +33,7 @@ struct Destination {
   Indices table, table_rows, offsets;
   long long page_stride;  // bytes from one page's entry to the next
   int tables;
-  int reach;  // positions that a row of the table covers
+  int reach;       // positions that a row of the table covers
   int page_size;   // 0 without a table
   int page_shift;  // log2(page_size), or -1 if it is no power of two
   int maps_pages;  // 0: a table only bounds the windows, and another kernel maps
@@ -50,11 +50,12 @@ struct RowWriter {
   DEVICE RowWriter(const Destination& to, unsigned row)
       : to(to),
         row(row),
-        own(to.table_rows ? to.table_rows[row]
-            : to.offsets  ? to.offsets[row]
+        own(to.table_rows   ? to.table_rows[row]
+            : to.offsets    ? to.offsets[row]
             : to.maps_pages ? row
-                          : 0) {}
-  DEVICE RowWriter(const Destination& to, unsigned row, unsigned own) : to(to), row(row), own(own) {}
+                            : 0) {}
+  DEVICE RowWriter(const Destination& to, unsigned row, unsigned own)
+      : to(to), row(row), own(own) {}
 
   // Only positions below this can be mapped.
   DEVICE int reach() const { return !to.has_table() ? 0x7fffffff : own < to.tables ? to.reach : 0; }
@@ -64,7 +65,9 @@ struct RowWriter {
     return (to.out + row * to.row_stride)[kAnyArguments ? column * to.column_stride : column];
   }
 
-  DEVICE int map(unsigned position) const { return to.maps_pages ? paged(position) : position + offset(); }
+  DEVICE int map(unsigned position) const {
+    return to.maps_pages ? paged(position) : position + offset();
+  }
 
   DEVICE int paged(unsigned position) const {
     const unsigned page =

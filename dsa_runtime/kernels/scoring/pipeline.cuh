@@ -1,4 +1,5 @@
-// Scores a stretch of pages on Hopper's FP8 tensor cores: a feeding warp, and warpgroups that score.
+// Scores a stretch of pages on Hopper's FP8 tensor cores: a feeding warp, and warpgroups that
+// score.
 //
 // A score's bits never depend on the `Split`. Its dot products are the same four instruction steps,
 // and its heads are always added as four runs in order, then (first + second) + (third + fourth).
@@ -87,8 +88,8 @@ struct Ring {
 };
 
 template <typename Walk>
-DEVICE void feed_pages(const ScoringCall& call, const TensorMap& cache, bool read_once, Walk stretch,
-                       Ring& ring) {
+DEVICE void feed_pages(const ScoringCall& call, const TensorMap& cache, bool read_once,
+                       Walk stretch, Ring& ring) {
   const unsigned long long policy = l2_policy(read_once);
   for (Piece piece; stretch.next(call, piece);) {
     const auto look_up = [&](int first) {
@@ -108,12 +109,12 @@ DEVICE void feed_pages(const ScoringCall& call, const TensorMap& cache, bool rea
   }
 }
 
-// Loads `rows` query rows; `row_of(i)` is the i-th in the batch. The vectors are placed so that lane
-// l gets the products of vectors kOwn * (l % 4) and up: with four rows or more, a lane then has
-// whole rows to itself.
+// Loads `rows` query rows; `row_of(i)` is the i-th in the batch. The vectors are placed so that
+// lane l gets the products of vectors kOwn * (l % 4) and up: with four rows or more, a lane then
+// has whole rows to itself.
 template <typename S, typename RowOf>
-DEVICE void load_queries(const ScoringCall& call, RowOf row_of, int rows, int warpgroup, unsigned to,
-                         float (&weights)[S::kOwn]) {
+DEVICE void load_queries(const ScoringCall& call, RowOf row_of, int rows, int warpgroup,
+                         unsigned to, float (&weights)[S::kOwn]) {
   const int thread = threadIdx.x % 128, part = thread % 8;
   const auto index_of = [&](int vector) {
     return 1ll * row_of(min(vector / kHeads, rows - 1)) * kHeads + vector % kHeads;

@@ -1,8 +1,8 @@
 // Divides a scoring call evenly among the blocks, from the lengths on the device.
 //
-// Rows are taken in tiles of as many as a block holds. A run is the neighbouring rows of a tile that
-// belong to one sequence. It reads the pages of its longest window once. All runs' pages, end to
-// end, are cut into one equal stretch for each block. Every block works this out for itself.
+// Rows are taken in tiles of as many as a block holds. A run is the neighbouring rows of a tile
+// that belong to one sequence. It reads the pages of its longest window once. All runs' pages, end
+// to end, are cut into one equal stretch for each block. Every block works this out for itself.
 #pragma once
 #include "scoring.cuh"
 
@@ -31,7 +31,8 @@ struct Cut {
   }
 };
 
-// Each thread has `own` pages, of runs from `start` on. Finds stretch `part`; the whole block calls this.
+// Each thread has `own` pages, of runs from `start` on. Finds stretch `part`; the whole block calls
+// this.
 template <int kThreads>
 DEVICE void cut_evenly(unsigned part, int start, int own, Cut& shared_cut) {
   __shared__ int warp_totals[kThreads / 32];
@@ -45,8 +46,7 @@ DEVICE void cut_evenly(unsigned part, int start, int own, Cut& shared_cut) {
   const int begin = part * each + min(part, extra);
   if (before <= begin && begin < before + own)
     shared_cut.start = start, shared_cut.skip = begin - before;
-  if (threadIdx.x == 0)
-    shared_cut.remaining = each + (part < extra), shared_cut.shortest = each;
+  if (threadIdx.x == 0) shared_cut.remaining = each + (part < extra), shared_cut.shortest = each;
   sync_block();
 }
 
@@ -98,7 +98,8 @@ struct Stretch {
       piece.owner = held_by_warp(own.owner);
       piece.rows = __reduce_min_sync(kAllLanes, own.owner == piece.owner ? room : lane_id());
       const bool inside = lane_id() < piece.rows;
-      const int first = Scored::kAny ? __reduce_min_sync(kAllLanes, inside ? own.first : kNoPage) : 0;
+      const int first =
+          Scored::kAny ? __reduce_min_sync(kAllLanes, inside ? own.first : kNoPage) : 0;
       const int pages = max(__reduce_max_sync(kAllLanes, inside ? own.end : 0) - first, 0);
       cut.start += piece.rows;
       if (cut.skip >= pages) {

@@ -30,7 +30,8 @@ enum Use { kUnshared, kShared, kRest, kUses };
 
 DEVICE Ring ring_for(Use use, unsigned queries) {
   __shared__ unsigned long long barriers[DSA_BUNDLE_ROWS ? kUses : 1][2 * kStages];
-  return {queries + kWarpgroups * kQueryBytes, unsigned(held_by_warp(shared_address(barriers[use])))};
+  return {queries + kWarpgroups * kQueryBytes,
+          unsigned(held_by_warp(shared_address(barriers[use])))};
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void score_pages(
@@ -89,7 +90,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void score_pages(
 #if DSA_BUNDLE_ROWS
     if (shares) {
       ring = ring_for(kShared, queries);
-      score_stretch<SharedPages>(call, BundleStretch{sharing.cut.held()}, ring, warpgroup, own_queries);
+      score_stretch<SharedPages>(call, BundleStretch{sharing.cut.held()}, ring, warpgroup,
+                                 own_queries);
     }
     ring = ring_for(shares ? kRest : kUnshared, queries);
 #endif

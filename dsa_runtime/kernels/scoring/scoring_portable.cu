@@ -30,7 +30,9 @@ DEVICE unsigned widen_pair(unsigned word) {
   const unsigned size = word >> 1 & 0x3f803f80;  // as FP16, the value over 256
   const unsigned nan = (size + 0x00800080) & 0x40004000;
   unsigned pair;
-  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(size | nan | (word & 0x80008000)), "r"(0x5c005c00));
+  asm("mul.rn.f16x2 %0, %1, %2;"
+      : "=r"(pair)
+      : "r"(size | nan | (word & 0x80008000)), "r"(0x5c005c00));
   return pair;
 }
 
@@ -55,7 +57,8 @@ struct RawKeys {
     *this = {};
     if (number >= cache.count) return;
     const char* page = cache.data + number * cache.stride;
-    const char* own = page + (16 * slice + lane_id() / 4) * kHeadSize + 4 * (lane_id() % 4 * kSteps + first_step);
+    const char* own =
+        page + (16 * slice + lane_id() / 4) * kHeadSize + 4 * (lane_id() % 4 * kSteps + first_step);
     keys[0] = *reinterpret_cast<const Words*>(own);
     keys[1] = *reinterpret_cast<const Words*>(own + 8 * kHeadSize);
     scale = reinterpret_cast<const float*>(page + kScalesStart)[own_key(slice)];
@@ -76,8 +79,11 @@ struct Queries {
   DEVICE void load(const ScoringCall& call, int row, int rows) {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      const long long first = 1ll * (row + min(8 * octet / kHeads, rows - 1)) * kHeads + 8 * octet % kHeads;
-      struct alignas(16) Words { unsigned at[kSteps]; };
+      const long long first =
+          1ll * (row + min(8 * octet / kHeads, rows - 1)) * kHeads + 8 * octet % kHeads;
+      struct alignas(16) Words {
+        unsigned at[kSteps];
+      };
       const char* vector = call.queries + (first + lane_id() / 4) * kHeadSize;
       const Words words = reinterpret_cast<const Words*>(vector)[lane_id() % 4];
 #pragma unroll
@@ -86,7 +92,8 @@ struct Queries {
     }
   }
 
-  // Writes `rows` rows' scores of a slice, this lane's key's at `out`. `keys_of(step)` gives the keys.
+  // Writes `rows` rows' scores of a slice, this lane's key's at `out`. `keys_of(step)` gives the
+  // keys.
   template <typename KeysOf>
   DEVICE void score(KeysOf keys_of, float scale, float* out, long long stride, int rows) const {
     float4 dots[kOctets] = {};  // keys `lane / 4` and 8 later, by two neighbouring vectors
@@ -154,7 +161,8 @@ DEVICE void score_piece(const PortableArguments& arguments, const Piece& piece) 
   for (int page = piece.first_page; page < piece.end_page; ++page) {
     const RawKeys<kSteps> keys = walk.keys;
     walk.load(page + 1);
-    queries.score([&](int step) { return keys.widened(step); }, keys.scale, out + page * kPageTokens, 0, 1);
+    queries.score([&](int step) { return keys.widened(step); }, keys.scale,
+                  out + page * kPageTokens, 0, 1);
   }
 }
 
@@ -182,15 +190,17 @@ DEVICE void score_piece(const PortableArguments& arguments, const Piece& piece) 
   for (int page = piece.first_page; page < piece.end_page; ++page) {
     const int turn = page % 2;
 #pragma unroll
-    for (int i = 0; i < kSteps / 2; ++i) wide[turn][walk.slice][walk.first_step + i][lane] = walk.keys.widened(i);
+    for (int i = 0; i < kSteps / 2; ++i)
+      wide[turn][walk.slice][walk.first_step + i][lane] = walk.keys.widened(i);
     if (warp % 2) scales[turn][walk.slice][lane] = walk.keys.scale;
     walk.load(page + 1);
     __syncthreads();
     if (rows <= 0) continue;
 #pragma unroll 1
     for (int slice = warp & (1 << crew_log2) - 1; slice < kSlices; slice += 1 << crew_log2)
-      queries.score([&](int step) { return wide[turn][slice][step][lane]; }, scales[turn][slice][lane],
-                    out + page * kPageTokens + own_key(slice), call.row_stride, rows);
+      queries.score([&](int step) { return wide[turn][slice][step][lane]; },
+                    scales[turn][slice][lane], out + page * kPageTokens + own_key(slice),
+                    call.row_stride, rows);
   }
 }
 

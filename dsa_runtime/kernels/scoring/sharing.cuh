@@ -71,7 +71,9 @@ struct BundleStretch {
   }
 
   DEVICE static int row_at(int place) { return sharing.row_at[place]; }
-  DEVICE static int reach_at(const ScoringCall&, int place) { return sharing.common[row_at(place)]; }
+  DEVICE static int reach_at(const ScoringCall&, int place) {
+    return sharing.common[row_at(place)];
+  }
 };
 
 // A thread's row and its two pages. Their depths are powers of two, so that rows of much the same
@@ -124,8 +126,8 @@ DEVICE bool find_families(const Probes& probes) {
   return sharing.saved >= kLeastPagesSaved * gridDim.x;
 }
 
-// The length of two sequences' common prefix, if they share nothing after it. It may fall short by a
-// few pages, which cost less to read twice than another round of the search.
+// The length of two sequences' common prefix, if they share nothing after it. It may fall short by
+// a few pages, which cost less to read twice than another round of the search.
 DEVICE int search_common(const ScoringCall& call, ScoringCall::Row a, ScoringCall::Row b) {
   constexpr int kWays = 8;
   int low = 0, high = min(a.pages, b.pages);
@@ -161,7 +163,8 @@ DEVICE void form_bundles(const ScoringCall& call, const Probes& probes) {
       }
     }
     sharing.row_at[before + elder] = row;
-    if (elder % kBundleRows == 0) sharing.bundle_rows[before + elder] = min(size - elder, kBundleRows);
+    if (elder % kBundleRows == 0)
+      sharing.bundle_rows[before + elder] = min(size - elder, kBundleRows);
   }
   sync_block();
   if (elder % kBundleRows) {
@@ -177,7 +180,8 @@ DEVICE void form_bundles(const ScoringCall& call, const Probes& probes) {
 template <int kThreads>
 DEVICE void cut_bundles(const ScoringCall& call) {
   const bool leads = threadIdx.x < kMostSharingRows && sharing.bundle_rows[threadIdx.x];
-  cut_evenly<kThreads>(blockIdx.x, threadIdx.x, leads ? BundleStretch::reach_at(call, threadIdx.x) : 0, sharing.cut);
+  cut_evenly<kThreads>(blockIdx.x, threadIdx.x,
+                       leads ? BundleStretch::reach_at(call, threadIdx.x) : 0, sharing.cut);
   bool differs = false;
   BundleStretch stretch{sharing.cut.held()};
   for (Piece piece; stretch.next(call, piece);)
@@ -192,8 +196,8 @@ DEVICE void cut_bundles(const ScoringCall& call) {
   if (__syncthreads_or(differs) && threadIdx.x == 0) sharing.apart = true;
 }
 
-// Returns whether sharing pays. If so, it leaves a block's stretch of common pages in `sharing.cut`,
-// and that of the others in `rest`.
+// Returns whether sharing pays. If so, it leaves a block's stretch of common pages in
+// `sharing.cut`, and that of the others in `rest`.
 template <int kThreads, int kBundleRows>
 DEVICE bool plan_sharing(const ScoringCall& call, Cut& rest) {
   const Probes probes(call);

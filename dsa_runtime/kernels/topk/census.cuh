@@ -48,7 +48,8 @@ class Census {
     sync_block();
     own = lane_id() < kWarps ? of_warps[lane_id()] : int2{};
     const int total = warp_sum(own.x), longest = __reduce_max_sync(kAllLanes, own.y);
-    if (LIKELY(longest * rows_ <= kTimesTheMean * total || !may_be_long(longest * kStrip))) return false;
+    if (LIKELY(longest * rows_ <= kTimesTheMean * total || !may_be_long(longest * kStrip)))
+      return false;
 
     threshold_ = max(least_long(), kTimesTheMean * total / rows_ * kStrip);
     long_rows = 0;

@@ -102,7 +102,8 @@ DEVICE Bound choose_bound(const Sample& sample, int k, bool prefer_large) {
 DEVICE int once_arrived(const PendingTile& tile) {
   unsigned bits = 0;
 #pragma unroll
-  for (int i = 0; i < sizeof(tile.quad) / 4; ++i) bits ^= reinterpret_cast<const unsigned*>(tile.quad)[i];
+  for (int i = 0; i < sizeof(tile.quad) / 4; ++i)
+    bits ^= reinterpret_cast<const unsigned*>(tile.quad)[i];
   return bits & threadIdx.y;
 }
 

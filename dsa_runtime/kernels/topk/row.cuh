@@ -1,4 +1,5 @@
-// Exact top-k of one row's window, in ascending position order. docs/algorithm.md has the long form.
+// Exact top-k of one row's window, in ascending position order. docs/algorithm.md has the long
+// form.
 //
 // The row's own length decides how many of its team's blocks work, and how:
 //   1. Hold the scores in registers: the row itself if it fits, otherwise the candidates that pass
@@ -95,8 +96,8 @@ DEVICE Row find_row(const TopkArguments& arguments, const Score* scores, int ind
 }
 
 // Filters a block's slice of a row into `candidates`, and returns their distances from the bound.
-DEVICE Tile hold_candidates(const TopkArguments& arguments, Slice row, Slice slice, int team_size, int need,
-                            Candidates& candidates) {
+DEVICE Tile hold_candidates(const TopkArguments& arguments, Slice row, Slice slice, int team_size,
+                            int need, Candidates& candidates) {
   const Sample sample(row, team_size);
   count_sample(sample);
   const PendingTile first = slice.fetch(0);  // arrives while the bound is chosen
@@ -162,7 +163,8 @@ DEVICE void select_row(const TopkArguments& arguments, Row row, Team team) {
     // Padding was counted as -inf, so only the radix passes can settle that bin.
     const bool finite = at.low > -kInfinityKey && at.high < kInfinityKey;
     if (!LIKELY(finite && at.inside <= kMostRivals)) return false;
-    finish_by_ranking(team, held, end, at, arguments.prefer_large, writer, column, score_of_bit, position_of);
+    finish_by_ranking(team, held, end, at, arguments.prefer_large, writer, column, score_of_bit,
+                      position_of);
     return true;
   };
 
@@ -177,10 +179,10 @@ DEVICE void select_row(const TopkArguments& arguments, Row row, Team team) {
     for (int t = 0; t < kHeldTiles; ++t) pending[t] = slice.fetch(t * kTile);
 #pragma unroll
     for (int t = 0; t < kHeldTiles; ++t) held[t] = pending[t].widened();
-    if (rank_held(
-            held, slice.end, [](const Tile& tile, int bit) { return tile.at_bit(bit); },
-            [&](int slot) { return slice.position(slot); }))
-      return took(kHeldRanked);
+    const bool ranked = rank_held(
+        held, slice.end, [](const Tile& tile, int bit) { return tile.at_bit(bit); },
+        [&](int slot) { return slice.position(slot); });
+    if (LIKELY(ranked)) return took(kHeldRanked);
   } else {
     Tile held[1];
     if (filtered) {
@@ -190,13 +192,13 @@ DEVICE void select_row(const TopkArguments& arguments, Row row, Team team) {
       slice = share_of(open, rank, kTile);
       held[0] = slice.load(0);
     }
-    if (rank_held(
-            held, filtered ? candidates.end : slice.end,
-            [&](const Tile& tile, int bit) {
-              return filtered ? candidate_list[slot_of_bit(bit)].score : tile.at_bit(bit);
-            },
-            [&](int slot) { return filtered ? candidates.position(slot) : slice.position(slot); }))
-      return took(filtered ? kFilteredRanked : kHeldRanked);
+    const bool ranked = rank_held(
+        held, filtered ? candidates.end : slice.end,
+        [&](const Tile& tile, int bit) {
+          return filtered ? candidate_list[slot_of_bit(bit)].score : tile.at_bit(bit);
+        },
+        [&](int slot) { return filtered ? candidates.position(slot) : slice.position(slot); });
+    if (LIKELY(ranked)) return took(filtered ? kFilteredRanked : kHeldRanked);
   }
 
   // Too few candidates end the search at or below the bin of -inf.

@@ -9,7 +9,8 @@
 enum Role { kAllRows, kLongRows, kOtherRows };
 constexpr Role kRole = Role(DSA_ROLE);
 
-// `size` neighbouring blocks of a cluster. Only in the launch for long rows may others precede them.
+// `size` neighbouring blocks of a cluster. Only in the launch for long rows may others precede
+// them.
 struct Team {
   int size, rank;
   int searches = 0;  // rounds of messages so far

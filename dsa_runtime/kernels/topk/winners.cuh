@@ -21,15 +21,18 @@ DEVICE void clear_rivals() {
   if (threadIdx.x == 0) work.own_rival_count = work.rivals_won_before = 0;
 }
 
-// Winners pass through the bins' memory, as 16-bit slots, so that the global stores are coalesced and
-// every thread has a share of the page look-ups.
-DEVICE const unsigned short* winning_slots() { return reinterpret_cast<unsigned short*>(work.bins); }
+// Winners pass through the bins' memory, as 16-bit slots, so that the global stores are coalesced
+// and every thread has a share of the page look-ups.
+DEVICE const unsigned short* winning_slots() {
+  return reinterpret_cast<unsigned short*>(work.bins);
+}
 
 // Lists the winners of the tile from slot `start` on, after `earlier` others.
 DEVICE void list_winners(const Numbering& winners, int start, int earlier) {
   const unsigned first = shared_address(winning_slots() + earlier);
   winners.for_each_mark<2>(first, [&](int group, int i, unsigned, unsigned address) {
-    asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(start + first_slot() + 128 * group + i)
+    asm volatile("st.shared.u16 [%0], %1;" ::"r"(address),
+                 "r"(start + first_slot() + 128 * group + i)
                  : "memory");
   });
 }
@@ -57,8 +60,8 @@ DEVICE void write_winners(int total, const RowWriter& writer, int column, Positi
 }
 
 // The usual end: the bin holds few scores, of finite value, and each block holds all of its own, in
-// slots up to `end`. `tiles` holds the values that were counted, and `score_of_bit(tile, bit)` gives
-// the score behind one.
+// slots up to `end`. `tiles` holds the values that were counted, and `score_of_bit(tile, bit)`
+// gives the score behind one.
 template <int kTiles, typename ScoreOf, typename PositionOf>
 DEVICE void finish_by_ranking(Team team, const Tile (&tiles)[kTiles], int end, Threshold at,
                               bool prefer_large, const RowWriter& writer, int column,
@@ -182,7 +185,8 @@ DEVICE void finish_by_radix(Team team, Source source, Threshold at, bool prefer_
     Numbering winners(won & tile.valid);
     winners.across_warps(turn);
     list_winners(winners, 0, 0);
-    write_winners(winners.total, writer, column, [&](int slot) { return source.position(start + slot); });
+    write_winners(winners.total, writer, column,
+                  [&](int slot) { return source.position(start + slot); });
     column += winners.total;
   }
 }
