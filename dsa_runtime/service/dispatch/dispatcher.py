@@ -23,6 +23,7 @@ _LATE_SECONDS = 2.0
 # by itself, the event loop makes a launch if the last one of its form took less than these.
 _QUICK_SECONDS, _QUICK_SECONDS_A_REQUEST = 0.002, 0.0001
 _QUICK_FORMS = 1 << 14
+_TURNS_TO_READ = 4  # of the event loop, to take a request from its socket to the queue
 
 _Outcome = list[Answer] | ServiceError
 
@@ -128,8 +129,16 @@ class Dispatcher:
     def _launch_soon(self) -> None:
         if (self._halves or self._queue) and not self._launching and self.fault is None:
             self._launching = True
-            # Requests that have arrived already are read first, and so share the launch.
-            asyncio.get_running_loop().call_soon(self._launch_next)
+            asyncio.get_running_loop().call_soon(self._gather, 1, 0)
+
+    def _gather(self, seen: int, turns: int) -> None:
+        """While several requests wait and more keep coming, read on, so that they share one."""
+        waiting = len(self._queue)
+        turns = _TURNS_TO_READ if waiting > seen else turns - 1
+        if turns > 0 and waiting < self._abilities.config.batch_rows:
+            asyncio.get_running_loop().call_soon(self._gather, waiting, turns)
+        else:
+            self._launch_next()
 
     def _launch_next(self) -> None:
         most_rows = self._abilities.config.batch_rows
