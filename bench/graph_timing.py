@@ -31,4 +31,6 @@ def replay_microseconds(calls: Sequence[Callable[[], object]], replays: int = 15
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end))
+    del graph
+    torch.cuda.empty_cache()  # torch keeps a deleted graph's memory, even if a capture runs out
     return statistics.median(times[3:]) * 1000 / len(calls)

@@ -25,9 +25,11 @@ def main() -> int:
         parser.error("needs a CUDA device")
 
     names = list(dict.fromkeys([OURS, *options.peers]))
-    measured = {
-        case: measure_case(case, names) for case in all_cases() if case.group in options.groups
-    }
+    measured = {}
+    for case in all_cases():
+        if case.group in options.groups:  # a peer may take a minute to compile for a new case
+            print(f"{case.group}: {case.name}", file=sys.stderr, flush=True)
+            measured[case] = measure_case(case, names)
     host = measure_host_cost()
     for case, results in measured.items():
         time_again(case, results)

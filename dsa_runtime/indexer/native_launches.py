@@ -36,6 +36,10 @@ from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.overlap import span
 from dsa_runtime.topk.request import check_selection
 
+# If this many of the widest rows fit the scratch, chunks that the host cuts are few and fill the
+# GPU. They then beat packing, whose later chunks select with one block on each multiprocessor.
+_FULL_CHUNK_ROWS = 512
+
 
 class _Packed(NamedTuple):
     """What a batch needs whose widest windows would not fit the scratch."""
@@ -96,7 +100,7 @@ class NativeLaunches:
     def select(
         self, batch: Batch, rules: Rules, maps: bool, backend: NativeBackend, out: Tensor
     ) -> bool:
-        """Select from a checked batch. False if it is one of the few that only `Chunks` takes."""
+        """Select from a checked batch. False if it is one that `Chunks` must take."""
         if not batch.is_quantised:
             batch = batch._replace(weights=batch.weights.float())
         if self.repeat(batch, rules, maps, backend, out):
@@ -154,9 +158,10 @@ class NativeLaunches:
         room = (
             (floats - for_queries - (starts_bytes + plan_bytes) // 4) // PAGE_TOKENS * PAGE_TOKENS
         )
+        fits = room >= max(columns, floats // 4)
         if (
             windows.width <= out.shape[1]  # nothing is scored
-            or (packs and not (has_wgmma(gpu) and room >= max(columns, floats // 4)))
+            or (packs and not (has_wgmma(gpu) and fits and room < _FULL_CHUNK_ROWS * columns))
             or (batch.is_quantised and not batch.is_dense)
         ):
             return None

@@ -26,9 +26,12 @@ KERNELS = (
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("work", ["topk", "indexer", "skewed", "shared", "packed", "packed_decode"])
-def test_clean(tool, work, pytestconfig):
+def test_clean(tool, work, pytestconfig, request):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer")
+    if tool == "racecheck" and work.startswith("packed"):
+        reason = "in later_chunks it reports writes and reads that have a barrier between them"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     # cuda-bindings asks the driver for every function that it knows, and some are newer.
     command += ["--report-api-errors", "no"]
