@@ -156,11 +156,11 @@ def test_missing_cupy_gives_the_install_command(monkeypatch):
 
 @needs_cupy
 def test_the_key_covers_what_is_included_from_anywhere(tmp_path):
-    for name in ("kernel", "shared/deep"):
+    for name in ("kernel", "common/deep"):
         (tmp_path / name).mkdir(parents=True)
-    source, value = tmp_path / "kernel/tiny.cu", tmp_path / "shared/deep/value.inc"
-    source.write_text('#include "../shared/a.cuh"\n__global__ void f(int* p) { *p = kValue; }')
-    (tmp_path / "shared/a.cuh").write_text('  #  include "deep/value.inc"  // a comment')
+    source, value = tmp_path / "kernel/tiny.cu", tmp_path / "common/deep/value.inc"
+    source.write_text('#include "../common/a.cuh"\n__global__ void f(int* p) { *p = kValue; }')
+    (tmp_path / "common/a.cuh").write_text('  #  include "deep/value.inc"  // a comment')
     cubins = set()
     for number in (1, 2):
         value.write_text(f"constexpr int kValue = {number};")
