@@ -44,6 +44,7 @@ def test_selection_kernels_compile(turn, arch, tmp_path):
     jobs += [
         (SELECT_TOPK, variant.defines(FORMS[(turn + number) % len(FORMS)], hopper))
         for number, variant in enumerate(VARIANTS)
+        if hopper or not variant.role  # two launches need clusters
     ]
 
     def compile_one(job):
