@@ -58,7 +58,8 @@ $(VENV)/.dev: $(VENV)/.runtime
 # No extra is installed, so the tests that need one skip.
 $(OLDEST_VENV)/.installed: setup.cfg
 	$(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
-	$(OLDEST_VENV)/bin/python -m pip install $(OLDEST) hypothesis pytest pytest-timeout pytest-xdist
+	$(OLDEST_VENV)/bin/python -m pip install $(OLDEST) --editable . \
+		build hypothesis pytest pytest-timeout pytest-xdist 'setuptools>=70.1'
 	touch $@
 
 include tests/adapters/engines/engines.mk
