@@ -19,6 +19,7 @@ CUDA = $(shell $(BIN)/python -W ignore -c "import torch; print((torch.version.cu
 
 # What setup.cfg requires, each at the lowest version that it allows.
 OLDEST = $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
+TEST_TOOLS := build hypothesis pytest pytest-timeout pytest-xdist 'setuptools>=70.1'
 
 .PHONY: serve test test-oldest lint bench
 
@@ -58,8 +59,7 @@ $(VENV)/.dev: $(VENV)/.runtime
 # No extra is installed, so the tests that need one skip.
 $(OLDEST_VENV)/.installed: setup.cfg
 	$(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
-	$(OLDEST_VENV)/bin/python -m pip install $(OLDEST) --editable . \
-		build hypothesis pytest pytest-timeout pytest-xdist 'setuptools>=70.1'
+	$(OLDEST_VENV)/bin/python -m pip install $(OLDEST) --editable . $(TEST_TOOLS)
 	touch $@
 
 include tests/adapters/engines/engines.mk
