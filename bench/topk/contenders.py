@@ -131,6 +131,45 @@ def deep_select(case: Case, inputs: Inputs, ordered: bool) -> Call:
     return call
 
 
+def vllm(case: Case, inputs: Inputs) -> Call:
+    """The kernels that vLLM picks by default. Its own selector needs a running engine."""
+    import vllm._C_stable_libtorch  # noqa: F401  (registers torch.ops._C)
+
+    scores, lengths, out = inputs.scores, inputs.lengths, inputs.out
+    if case.paged:
+        raise UnsupportedError
+    if case.batch.is_prefill:
+        if case.dtype != torch.float32:
+            raise UnsupportedError
+        kernel = torch.ops._C.top_k_per_row_prefill
+        starts = torch.zeros_like(lengths)
+        arguments = (scores, starts, lengths, out, case.rows, *scores.stride(), case.k)
+    else:
+        if case.k not in (512, 1024, 2048):
+            raise UnsupportedError
+        aligned = scores.stride(0) * scores.element_size() % 16 == 0
+        cooperative = case.rows <= 64 and aligned
+        kernel = torch.ops._C.cooperative_topk if cooperative else torch.ops._C.persistent_topk
+        workspace = torch.zeros(2**20, dtype=torch.uint8, device=scores.device)
+        arguments = (scores, lengths, out, workspace, case.k, case.length)
+
+    def call() -> Tensor:
+        kernel(*arguments)
+        return out
+
+    return call
+
+
+def cudnn(case: Case, inputs: Inputs) -> Call:
+    """Ascending indices, and ties go to the smaller one. Each call allocates its own scratch."""
+    from cudnn.deepseek_sparse_attention import indexer_top_k_wrapper as select
+
+    if case.k > 2048 or case.paged:
+        raise UnsupportedError
+    options = {"return_val": False, "tie_break": 1, "deterministic": True}
+    return lambda: select(inputs.scores, inputs.lengths, case.k, **options)["indices"]
+
+
 CONTENDERS: dict[str, Callable[[Case, Inputs], Call]] = {
     OURS: native,
     FLOOR: read_floor,
@@ -140,6 +179,8 @@ CONTENDERS: dict[str, Callable[[Case, Inputs], Call]] = {
     "FlashInfer, deterministic": functools.partial(flashinfer, repeatable=True),
     "DeepSelect": functools.partial(deep_select, ordered=False),
     "DeepSelect, sorted": functools.partial(deep_select, ordered=True),
+    "vLLM": vllm,
+    "cuDNN, deterministic": cudnn,
     "sgl-kernel": sgl_kernel,
     "torch.topk": torch_topk,
 }
