@@ -17,6 +17,7 @@ from dsa_runtime.settings.spelling import canonical, name_of, not_among
 
 PHASES = ("prefill", "decode", "speculative")
 SYNC_MODES = ("broadcast", "sharded", "replicated")
+ENGINE_SCORERS = ("native", "engine")
 DEVICES = ("auto", "cpu", "cuda", "cuda:N")
 
 _TRUE, _FALSE = ("true", "1", "yes", "y", "on"), ("false", "0", "no", "n", "off")
@@ -127,6 +128,46 @@ class RuntimeConfig:
         return self.backend if phase is None else getattr(self, f"{phase}_backend") or self.backend
 
 
+@dataclass(frozen=True)
+class PluginConfig:
+    """What the SGLang and vLLM plug-ins do. An engine has no flags for it, only variables."""
+
+    strict: bool = False
+    """Stop an engine whose indexer we do not cover, or whose functions have changed."""
+    scorer: str | None = None
+    """One of `ENGINE_SCORERS`. None: ours where it is the faster."""
+    sync: str | None = None
+    """One of `SYNC_MODES`. None: "replicated", unless the engine's own settings say otherwise."""
+    record_dir: Path | None = None
+    """Where each finished request's recording is saved."""
+    kernels: KernelConfig = field(default_factory=KernelConfig)
+
+    @classmethod
+    def from_environment(cls) -> "PluginConfig | None":
+        """The `DSA_RUNTIME_*` variables. None while the plug-ins are switched off."""
+        problems: list[str] = []
+        switch = _read_name("DSA_RUNTIME_PLUGIN", (*_BOOLEANS, "strict"), problems)
+        if not problems and switch in (None, *_FALSE):
+            return None
+        scorer = _read_name("DSA_RUNTIME_SCORER", ENGINE_SCORERS, problems)
+        sync = _read_name("DSA_RUNTIME_SYNC", SYNC_MODES, problems)
+        if problems:
+            raise refusal(problems)
+        folder = os.environ.get("DSA_RUNTIME_RECORD_DIR", "").strip()
+        record_dir = check_path("DSA_RUNTIME_RECORD_DIR", folder).absolute() if folder else None
+        return cls(switch == "strict", scorer, sync, record_dir)
+
+
+def _read_name(variable: str, names: tuple[str, ...], problems: list[str]) -> str | None:
+    """Which of `names` a variable holds. None if it is empty, or if it adds to `problems`."""
+    text = os.environ.get(variable, "")
+    if canonical(text) in names:
+        return canonical(text)
+    if text.strip():
+        problems.append(not_among(variable, text, names))
+    return None
+
+
 def as_config(config: object) -> RuntimeConfig:
     """`config` itself. Anything of another type is refused."""
     if not isinstance(config, RuntimeConfig):
@@ -162,10 +203,7 @@ def api_key_from_environment() -> str | None:
 
 def plugin_switched_on() -> bool:
     """Whether the SGLang and vLLM plug-ins should attach."""
-    text = os.environ.get("DSA_RUNTIME_PLUGIN", "").strip() or "off"
-    if canonical(text) not in _BOOLEANS:
-        raise ConfigError(not_among("DSA_RUNTIME_PLUGIN", text, _BOOLEANS))
-    return _BOOLEANS[canonical(text)]
+    return PluginConfig.from_environment() is not None
 
 
 def refusal(problems: list[str]) -> ConfigError:

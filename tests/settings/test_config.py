@@ -188,3 +188,27 @@ def test_the_docs_list_every_flag_and_variable():
     flags = [flag for names, _, _ in FLAGS.values() for flag in names.split()]
     variables = re.findall(r'"([A-Z]+_[A-Z_]+)"', Path(config.__file__).read_text())
     assert [name for name in (*flags, *FLAGS, *variables) if f"`{name}`" not in page] == []
+
+
+def test_the_plug_ins_variables(monkeypatch, tmp_path):
+    monkeypatch.setenv("DSA_RUNTIME_PLUGIN", "on")
+    for name in ("SCORER", "SYNC", "RECORD_DIR"):
+        monkeypatch.setenv(f"DSA_RUNTIME_{name}", " ")
+    assert config.PluginConfig.from_environment() == config.PluginConfig()
+    given = {"PLUGIN": " Strict", "SCORER": "ENGINE\r", "SYNC": "Sharded", "RECORD_DIR": "~/a b"}
+    for name, text in given.items():
+        monkeypatch.setenv(f"DSA_RUNTIME_{name}", text)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    expected = config.PluginConfig(True, "engine", "sharded", tmp_path / "a b")
+    assert config.PluginConfig.from_environment() == expected
+    assert config.plugin_switched_on()
+
+
+def test_the_plug_ins_mistakes_show_together_and_only_once_they_are_on(monkeypatch):
+    monkeypatch.setenv("DSA_RUNTIME_SCORER", "nativ")
+    monkeypatch.setenv("DSA_RUNTIME_SYNC", "shard")
+    monkeypatch.setenv("DSA_RUNTIME_PLUGIN", "0")
+    assert config.PluginConfig.from_environment() is None
+    monkeypatch.setenv("DSA_RUNTIME_PLUGIN", "stict")
+    with pytest.raises(ConfigError, match=r"(?s)mean 'strict'.*mean 'native'.*mean 'sharded'"):
+        config.PluginConfig.from_environment()

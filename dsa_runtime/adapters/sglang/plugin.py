@@ -1,24 +1,34 @@
-"""The SGLang plug-in. The only module that imports SGLang, and only once it is switched on."""
+"""The SGLang plug-in. Nothing of SGLang is imported until it is switched on."""
 
-import atexit
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsa_comm import Broadcaster
-from dsa_comm.torch_private import timeout_of
-from dsa_runtime.adapters.attaching import cannot_attach, check_replaceable, engine_version, find
+from dsa_runtime.adapters.attaching import (
+    cannot_attach,
+    check_replaceable,
+    doing_without,
+    engine_version,
+    find,
+)
+from dsa_runtime.adapters.coverage import Reach, report
+from dsa_runtime.adapters.group_indexer import EngineGroups, GroupIndexer
+from dsa_runtime.adapters.sglang.indexer import SGLangIndexer, check_sglang_unchanged
+from dsa_runtime.adapters.sglang.models import USES_MEGAKERNEL, judge_sglang_model
 from dsa_runtime.adapters.sglang.topk import DSATopKBackend
-from dsa_runtime.errors import ConfigError
-from dsa_runtime.settings.config import RuntimeConfig, plugin_switched_on
+from dsa_runtime.adapters.warming import warm_up
+from dsa_runtime.errors import ConfigError, UnavailableError
+from dsa_runtime.settings.config import PluginConfig, RuntimeConfig
 from dsa_runtime.topk.registry import create_backend
 
 _TESTED = "1.0.1"
 _DSA = "sglang.srt.layers.attention.dsa"
 _BACKEND = f"{_DSA}.dsa_topk_backend:DSATopKBackend"
 _BROADCAST = f"{_DSA}.dsa_indexer:_broadcast_indexer_topk_from_rank0_impl"
+_ALLOCATE = "sglang.srt.model_executor.model_runner:ModelRunner.alloc_memory_pool"
 
 _log = logging.getLogger(__name__)
 
@@ -26,8 +36,8 @@ _log = logging.getLogger(__name__)
 def register() -> None:
     """The entry point. SGLang only logs a plug-in's `Exception`, so a failure is a `SystemExit`."""
     try:
-        if plugin_switched_on():
-            _attach()
+        if (config := PluginConfig.from_environment()) is not None:
+            _attach(config)
     except ConfigError as error:
         raise SystemExit(f"dsa-runtime: {error}") from error
     except Exception as error:
@@ -35,7 +45,7 @@ def register() -> None:
 
 
 class _Hooks:
-    """Our replacements for SGLang's functions.
+    """Our replacements for SGLang's top-k and its broadcast.
 
     SGLang's settings still decide whether indices are mapped to cache slots and whether they are
     broadcast, because its attention reads the same settings.
@@ -43,51 +53,45 @@ class _Hooks:
 
     def __init__(self) -> None:
         self.settings = find("sglang.srt.environ:envs")
-        self._parallel = find("sglang.srt.runtime_context:get_parallel")
+        self.parallel = find("sglang.srt.runtime_context:get_parallel")
         self._plain = RuntimeConfig()
         tie_break = RuntimeConfig.from_environment().flashinfer_tie_break
         self._as_flashinfer = RuntimeConfig(tie_break=tie_break)
-        self._broadcasters: dict[Any, Broadcaster] = {}
+        self._broadcasters = EngineGroups()
+
+    def group_indexer(self, config: PluginConfig) -> GroupIndexer:
+        theirs = "broadcast" if self.settings.SGLANG_DSA_TOPK_BROADCAST.get() else "replicated"
+        return GroupIndexer(config, config.sync or theirs, self._broadcasters)
 
     def topk_func(self, theirs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return DSATopKBackend.NATIVE.topk_func(*args, **kwargs, config=self._config(theirs))
+        return DSATopKBackend.NATIVE.topk_func(*args, **kwargs, config=self.config_for(theirs))
 
     def topk_transform(self, theirs: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not self.settings.SGLANG_DSA_FUSE_TOPK.get():
             kwargs["force_unfused_topk"] = True
-        return DSATopKBackend.NATIVE.topk_transform(*args, **kwargs, config=self._config(theirs))
+        return DSATopKBackend.NATIVE.topk_transform(*args, **kwargs, config=self.config_for(theirs))
 
     def broadcast(self, topk_indices: Tensor) -> None:
-        """The first call opens the group. SGLang runs a step eagerly before it captures one."""
-        group = self._parallel().attn_tp_group
-        if group.world_size == 1:
-            return
-        broadcaster = self._broadcasters.get(group.device_group)
-        if broadcaster is None:
-            # A rank may compile DeepGEMM for many minutes, so allow what SGLang's group allows.
-            timeout = timeout_of(group.device_group, topk_indices.device)
-            broadcaster = Broadcaster(group, topk_indices.device, timeout=timeout)
-            self._broadcasters[group.device_group] = broadcaster
-            atexit.register(broadcaster.close)
-            _log.info("dsa-runtime broadcasts over %s", broadcaster.describe())
-        broadcaster.broadcast(topk_indices)
+        group = self.parallel().attn_tp_group
+        if group.world_size > 1:
+            self._broadcasters.open(group, topk_indices.device).broadcast(topk_indices)
 
     def model_loads(self, *_: Any, **__: Any) -> None:
         """Runs as SGLang builds a DSA attention backend, once the split is known."""
         if torch.cuda.is_available():
             create_backend("native", self._plain).prepare(torch.device("cuda"))
-        if self._parallel().attn_dcp_size > 1:
+        if self.parallel().attn_dcp_size > 1:
             _log.warning("dsa-runtime: decode context parallelism keeps SGLang's own decode top-k")
 
-    def _config(self, theirs: Any) -> RuntimeConfig:
+    def config_for(self, theirs: Any) -> RuntimeConfig:
         return self._as_flashinfer if theirs.is_flashinfer() else self._plain
 
 
-def _attach() -> None:
+def _attach(config: PluginConfig) -> None:
+    """SGLang applies hooks later and only logs a failure, so every target is checked here."""
     registry = find("sglang.srt.plugins.hook_registry:HookRegistry")
     kinds = find("sglang.srt.plugins.hook_registry:HookType")
     hooks = _Hooks()
-    # SGLang applies hooks later and only logs a failure, so look at every target now.
     check_replaceable(f"{_BACKEND}.topk_func", DSATopKBackend.topk_func)
     check_replaceable(f"{_BACKEND}.topk_transform", DSATopKBackend.topk_transform)
     find(f"{_BACKEND}.resolve")
@@ -96,20 +100,61 @@ def _attach() -> None:
         (f"{_BACKEND}.topk_transform", hooks.topk_transform, kinds.REPLACE),
         (f"{_BACKEND}.resolve", hooks.model_loads, kinds.BEFORE),
     ]
-    if broadcasts := hooks.settings.SGLANG_DSA_TOPK_BROADCAST.get():
+    ranks, indexer = hooks.group_indexer(config), None
+    if ranks.sync == "broadcast":
         check_replaceable(_BROADCAST, hooks.broadcast)
         wanted.append((_BROADCAST, hooks.broadcast, kinds.REPLACE))
-    lite = hooks.settings.SGLANG_OPT_USE_PREFILL_LITE_TOPK.get()
+    with ranks.falling_back("sglang"):
+        indexer = SGLangIndexer(ranks, lambda theirs: hooks.config_for(theirs).tie_break)
+        wanted += ((target, hook, kinds.AROUND) for target, hook in indexer.hooks.items())
+        if config.scorer is None:
+            check_sglang_unchanged()
+    if indexer is None and config.record_dir is not None:
+        raise UnavailableError("DSA_RUNTIME_RECORD_DIR needs the indexer that we know")
+    with doing_without(config, "sglang", "there is no warm-up and no report of what we cover"):
+        find(_ALLOCATE)
+        find(USES_MEGAKERNEL)
+        wanted.append((_ALLOCATE, _Preparation(hooks, ranks, indexer), kinds.AROUND))
+
+    if config.sync is not None:
+        hooks.settings.SGLANG_DSA_TOPK_BROADCAST.set(config.sync == "broadcast")
     for target, hook, kind in wanted:
         registry.register(target.replace(":", "."), hook, kind)
     # Plug-ins load before SGLang sets up logging, when only a warning is shown.
     _log.warning(
-        "dsa-runtime is active in %s: prefill and decode top-k are ours, and %s",
+        "dsa-runtime is active in %s, with sync %r; what it covers follows once a model is loaded",
         engine_version("sglang"),
-        "so is the broadcast" if broadcasts else "every rank selects for itself",
+        ranks.sync,
     )
-    if lite:
+    if hooks.settings.SGLANG_OPT_USE_PREFILL_LITE_TOPK.get():
         _log.warning(
-            "dsa-runtime: SGLANG_OPT_USE_PREFILL_LITE_TOPK keeps SGLang's own top-k in long "
-            "prefills; unset it to use ours"
+            "dsa-runtime: SGLANG_OPT_USE_PREFILL_LITE_TOPK keeps SGLang's own top-k in the long "
+            "prefills that it scores; unset it to use ours"
         )
+
+
+class _Preparation:
+    """Wraps the sizing of SGLang's cache, which comes after loading and before any capture."""
+
+    def __init__(self, hooks: _Hooks, ranks: GroupIndexer, indexer: SGLangIndexer | None) -> None:
+        self._hooks, self._ranks, self._indexer = hooks, ranks, indexer
+
+    def __call__(self, allocate: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+        ranks, group = self._ranks, self._hooks.parallel().attn_tp_group
+        on_gpu = runner.device == "cuda"
+        device = torch.device("cuda", runner.gpu_id) if on_gpu else torch.device(runner.device)
+        sync = ranks.sync if group.world_size > 1 else "replicated"
+
+        # SGLang gives its cache what is free now, so all that we need must be taken by then.
+        hoped = judge_sglang_model(runner.model, self._indexer, None, device)
+        scores = any(verdict.reach is Reach.SCORES for _, verdict in hoped)
+        warm_up(hoped, ranks, group, device)
+        held = ranks.reserve(0, 0, device) if scores and not runner.is_draft_worker else None
+        result = allocate(runner, *args, **kwargs)
+        del held
+
+        verdicts = judge_sglang_model(runner.model, self._indexer, runner.token_to_kv_pool, device)
+        if verdicts or not runner.is_draft_worker:
+            needed = ranks.config.strict and not runner.is_draft_worker
+            report("sglang", runner.model, verdicts, sync, needed=needed)
+        return result

@@ -105,7 +105,7 @@ class DSATopKBackend(Enum):
                 raise ArgumentError("a RAGGED transform needs topk_indices_offset, got None")
             mapping = IndexMap(offsets=topk_indices_offset)
         elif topk_transform_method == TopkTransformMethod.PAGED:
-            table, page_size = _page_table(attn_metadata)
+            table, page_size = page_table_of(attn_metadata)
             owners = batch_idx_list
             sharded = getattr(attn_metadata, "prefill_cp_sharded", False) and not packed_extend_topk
             if owners is None and row_starts is not None and not sharded:
@@ -131,7 +131,7 @@ class DSATopKBackend(Enum):
             raise
 
 
-def _page_table(metadata: Any) -> tuple[Tensor, int]:
+def page_table_of(metadata: Any) -> tuple[Tensor, int]:
     """The compact table if there is one, since SGLang's decode graphs drop the wide one."""
     compact = getattr(metadata, "real_page_table", None)
     if compact is not None and hasattr(metadata, "page_size"):

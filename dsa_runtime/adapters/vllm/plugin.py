@@ -1,21 +1,36 @@
-"""The vLLM plug-in. The only module that imports vLLM, and only once it is switched on."""
+"""The vLLM plug-in. Nothing of vLLM is imported until it is switched on."""
 
+import functools
 import logging
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import cannot_attach, check_replaceable, engine_version, find
+from dsa_runtime.adapters.attaching import (
+    cannot_attach,
+    check_replaceable,
+    doing_without,
+    engine_version,
+    find,
+)
+from dsa_runtime.adapters.coverage import report
+from dsa_runtime.adapters.group_indexer import EngineGroups, GroupIndexer
+from dsa_runtime.adapters.vllm.indexer import MODULE, VllmIndexer, check_vllm_unchanged
+from dsa_runtime.adapters.vllm.models import judge_vllm_model
+from dsa_runtime.adapters.warming import warm_up
 from dsa_runtime.errors import UnavailableError
-from dsa_runtime.settings.config import plugin_switched_on
+from dsa_runtime.settings.config import PluginConfig
 from dsa_runtime.topk.select import select_topk
 
 _TESTED = "0.35.0"
 _SELECTOR = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _FUSED_PREFILL = "VLLM_USE_FUSED_MQA_TOPK"
 
 _log = logging.getLogger(__name__)
+_operators: list[torch.library.Library] = []  # an operator's kernel lives as long as its library
 
 
 class _Methods:
@@ -63,22 +78,43 @@ _REPLACED = ("forward", "forward_prefill", "prefill_takes_bf16_logits")
 
 def register() -> None:
     """The entry point. vLLM may call it more than once, and stops if it raises."""
-    if not plugin_switched_on():
+    if (config := PluginConfig.from_environment()) is None:
         return
     try:
-        selector = find(_SELECTOR)
-        if getattr(selector, "forward", None) is _Methods.forward:
-            return
-        for name in _REPLACED:
-            check_replaceable(f"{_SELECTOR}.{name}", getattr(_Methods, name))
-        _switch_off_fused_prefill(find("vllm.envs"))
+        _attach(config)
     except (UnavailableError, AttributeError) as error:
         raise UnavailableError(cannot_attach("vllm", _TESTED, error)) from error
+
+
+def _attach(config: PluginConfig) -> None:
+    """Everything is checked before anything is replaced."""
+    selector = find(_SELECTOR)
+    if getattr(selector, "forward", None) is _Methods.forward:
+        return
+    for name in _REPLACED:
+        check_replaceable(f"{_SELECTOR}.{name}", getattr(_Methods, name))
+    ranks = GroupIndexer(config, config.sync or "replicated", EngineGroups())
+    indexer = worker = None
+    with ranks.falling_back("vllm"):
+        indexer = VllmIndexer(ranks)
+        if config.scorer is None:
+            check_vllm_unchanged()
+    if indexer is None and config.record_dir is not None:
+        raise UnavailableError("DSA_RUNTIME_RECORD_DIR needs the indexer that we know")
+    with doing_without(config, "vllm", "there is no warm-up and no report of what we cover"):
+        find(f"{_WORKER}.load_model")
+        worker = find(_WORKER)
+    _switch_off_fused_prefill(find("vllm.envs"))
+
     for name in _REPLACED:
         setattr(selector, name, getattr(_Methods, name))
+    if indexer is not None:
+        _replace_indexer(indexer)
+    if worker is not None:
+        _follow_loading(worker, ranks, indexer)
     # vLLM sets up only its own loggers, so only a warning is shown.
     _log.warning(
-        "dsa-runtime is active in %s: prefill and decode top-k are ours, and %s is off",
+        "dsa-runtime is active in %s, and %s is off; what it covers follows once a model is loaded",
         engine_version("vllm"),
         _FUSED_PREFILL,
     )
@@ -89,3 +125,53 @@ def _switch_off_fused_prefill(settings: Any) -> None:
     settings.environment_variables[_FUSED_PREFILL] = lambda: False
     if getattr(settings, _FUSED_PREFILL):
         raise UnavailableError(f"vLLM has already read {_FUSED_PREFILL}; set it to 0")
+
+
+def _replace_indexer(indexer: VllmIndexer) -> None:
+    """Models call the function by name, or as an operator, at which vLLM splits compiled graphs."""
+
+    @functools.wraps(indexer.theirs)
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        return indexer(*args, **kwargs)
+
+    ours = find(f"{MODULE}:eager_break_during_capture")(call)
+    for name, module in list(sys.modules.items()):
+        imported = vars(module) if module and name.startswith("vllm.") else {}
+        if imported.get("sparse_attn_indexer") is indexer.theirs:
+            imported["sparse_attn_indexer"] = ours
+    library = torch.library.Library("vllm", "IMPL")
+    key = find("vllm.platforms:current_platform").dispatch_key
+    library.impl("sparse_attn_indexer", ours, key, allow_override=True)
+    _operators.append(library)
+
+
+def _follow_loading(worker: Any, ranks: GroupIndexer, indexer: VllmIndexer | None) -> None:
+    """vLLM profiles its memory next, and may capture graphs for that."""
+    load_model = worker.load_model
+
+    @functools.wraps(load_model)
+    def load_and_prepare(self: Any, *args: Any, **kwargs: Any) -> None:
+        load_model(self, *args, **kwargs)
+        _prepare(self, ranks, indexer)
+
+    worker.load_model = load_and_prepare
+
+
+def _prepare(worker: Any, ranks: GroupIndexer, indexer: VllmIndexer | None) -> None:
+    group, device = find("vllm.distributed:get_tp_group")(), worker.device
+    if ranks.sync != "replicated" and worker.parallel_config.use_ubatching:
+        _log.warning(
+            "dsa-runtime: sync is %r, but microbatches run on two threads, which cannot share our "
+            "collectives; every rank selects for itself",
+            ranks.sync,
+        )
+        ranks.sync = "replicated"
+    sync = ranks.sync if group.world_size > 1 else "replicated"
+    target = worker.get_model()
+    for model in (target, worker.get_draft_model()):
+        if model is None:
+            continue
+        verdicts = judge_vllm_model(model, indexer, device)
+        if verdicts or model is target:
+            report("vllm", model, verdicts, sync, needed=ranks.config.strict and model is target)
+        warm_up(verdicts, ranks, group, device)

@@ -35,3 +35,10 @@ def let_torchvision_import():
     if "+cpu" in torch.__version__ and builds and "+cpu" not in builds[0]:
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+
+def load_vllm_plugins_again():
+    from vllm import plugins
+
+    plugins.plugins_loaded = False
+    plugins.load_general_plugins()

@@ -5,7 +5,7 @@ import torch
 
 from dsa_runtime import DSAError
 from dsa_runtime.reference import reference_topk
-from tests.adapters.engines.installed import skip_without
+from tests.adapters.engines.installed import load_vllm_plugins_again as load_plugins
 from tests.selection_checks import ints
 from tests.topk.backend_checks import assert_same_sets, tie_free
 
@@ -13,24 +13,11 @@ K = 40
 
 
 @pytest.fixture
-def selector(installed, monkeypatch):
-    """vLLM's selector with its own torch path. Its class is put back as it was afterwards."""
-    skip_without("vllm")
-    from vllm import envs
+def selector(load_vllm_plugins):
+    """vLLM's selector with its own torch path."""
     from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 
-    for name in ("forward", "forward_prefill", "prefill_takes_bf16_logits"):
-        monkeypatch.setattr(SparseIndexerTopk, name, getattr(SparseIndexerTopk, name))
-    monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
-    monkeypatch.setenv("VLLM_PLUGINS", "dsa_runtime")
     return SparseIndexerTopk("torch")
-
-
-def load_plugins():
-    from vllm import plugins
-
-    plugins.plugins_loaded = False
-    plugins.load_general_plugins()
 
 
 def buffer(rows):

@@ -1,0 +1,232 @@
+"""Our indexer in place of the scoring and selecting methods of SGLang's `Indexer`.
+
+SGLang projects, quantises and stores the keys as before. We read them where they lie.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.adapters.attaching import check_replaceable, check_unchanged, find
+from dsa_runtime.adapters.group_indexer import GroupIndexer, Observer
+from dsa_runtime.adapters.sglang.topk import TopkTransformMethod, page_table_of
+from dsa_runtime.cache.key_format import PAGE_TOKENS
+from dsa_runtime.cache.paged import PagedKeyCache
+from dsa_runtime.cache.windows import Windows
+from dsa_runtime.topk.mapping import map_positions
+from dsa_runtime.topk.request import UNMAPPED, IndexMap
+from dsa_runtime.tracing import between_graphs
+
+_DSA = "sglang.srt.layers.attention.dsa"
+_LAYER = f"{_DSA}.dsa_indexer:Indexer"
+_METADATA = f"{_DSA}.dsa_indexer_metadata:DSAIndexerMetadata"
+_DIGESTS = {
+    f"{_LAYER}._get_topk_paged": "bd7cf2fcfc72",
+    f"{_LAYER}._get_topk_ragged": "e8199e9a942f",
+    f"{_LAYER}._mask_init_and_local_tokens": "f8c49ff629c4",
+    f"{_METADATA}.topk_transform": "5589a856af56",
+}
+_Theirs = Callable[..., Any]
+
+
+def check_sglang_unchanged() -> None:
+    check_unchanged(_DIGESTS)
+
+
+class SGLangIndexer:
+    """`hooks` wrap SGLang's methods: each takes the method, the layer and the method's arguments.
+
+    Args:
+        tie_break: for SGLang's top-k backend, which the metadata names.
+    """
+
+    observer: Observer | None = None
+    """Sees every selection that a layer makes. Under broadcast, only rank 0's is sure to."""
+
+    def __init__(self, ranks: GroupIndexer, tie_break: Callable[[Any], str | None]) -> None:
+        self._ranks, self._tie_break = ranks, tie_break
+        self._settings = find("sglang.srt.environ:envs")
+        self._parallel = find("sglang.srt.runtime_context:get_parallel")
+        self._pool = find("sglang.srt.model_executor.forward_context:get_token_to_kv_pool")
+        self._striped = find("sglang.srt.layers.attention.kv_shard_hooks:get_kv_shard_pool")
+        self.hooks: dict[str, Callable[..., Any]] = {
+            f"{_LAYER}._get_topk_paged": self.decode,
+            f"{_LAYER}._get_topk_ragged": self.prefill,
+            f"{_LAYER}._forward_cuda_k_only": self.short_batch,
+        }
+        for target, hook in self.hooks.items():
+            check_replaceable(target, hook, wraps=True)
+        for helper in ("_get_index_k_read_buffer", "_indexer_tp_split", "_INDEX_K_DTYPE"):
+            find(f"{_LAYER}.{helper}")
+
+    def obstacle(self, layer: Any, pool: Any, device: torch.device) -> str | None:
+        """Why SGLang scores in `layer`. None: we do. All ranks of a group get the same answer."""
+        if why := self._ranks.obstacle(device, layer.n_heads, layer.head_dim):
+            return why
+        if layer._INDEX_K_DTYPE != "fp8":
+            return f"the keys are {layer._INDEX_K_DTYPE}"
+        if layer.linear_gate is not None:
+            return "a gate picks the heads"
+        if self._parallel().attn_dcp_size > 1:
+            return "decode context parallelism divides the keys"
+        if layer.dsa_enable_prefill_cp:
+            return "prefill context parallelism divides the rows"
+        if self._striped(pool) is not None:
+            return "the cache's pages are spread over the ranks"
+        if pool is not None and pool.index_page_size != PAGE_TOKENS:
+            return f"a page holds {pool.index_page_size} keys"
+        return None
+
+    @between_graphs
+    def decode(
+        self,
+        theirs: _Theirs,
+        layer: Any,
+        forward_batch: Any,
+        layer_id: int,
+        q_fp8: Tensor,
+        weights: Tensor,
+        metadata: Any,
+    ) -> Tensor:
+        """Decode, verify and draft steps. Each row has its own row of the page table."""
+        call = layer, forward_batch, layer_id, q_fp8, weights
+        if self.obstacle(layer, self._pool(), q_fp8.device) is not None:
+            out: Tensor = theirs(*call, self._asking_for_positions(metadata))
+            return self._observed(out, layer_id, forward_batch, metadata)
+        rows, table = sum(metadata.get_dsa_extend_len_cpu()), metadata.get_page_table_64()
+        sequences = metadata.get_seqlens_int32().shape[0]
+        # A sequence's draft rows repeat its table. Told so, the scorer reads its keys once.
+        even = 0 < sequences < rows == table.shape[0] and rows % sequences == 0
+        each = rows // sequences if even else 1
+        owners = self._ranks.owners(rows, each, q_fp8.device)
+        windows = Windows(table[:rows:each], metadata.get_seqlens_expanded()[:rows], owners)
+        return self._select(*call, metadata, windows, None, None)
+
+    @between_graphs
+    def prefill(
+        self,
+        theirs: _Theirs,
+        layer: Any,
+        forward_batch: Any,
+        layer_id: int,
+        q_fp8: Tensor,
+        weights: Tensor,
+        metadata: Any,
+        topk_result: Tensor | None = None,
+        x: Tensor | None = None,
+    ) -> Tensor:
+        """Prefills, and batches that mix them with decodes. A graph passes `topk_result`, of -1."""
+        call = layer, forward_batch, layer_id, q_fp8, weights
+        if self.obstacle(layer, self._pool(), q_fp8.device) is not None:
+            out: Tensor = theirs(*call, self._asking_for_positions(metadata), topk_result, x)
+            return self._observed(out, layer_id, forward_batch, metadata)
+        lengths, owners = metadata.get_seqlens_expanded(), metadata.get_token_to_batch_idx()
+        windows = Windows(metadata.get_page_table_64(), lengths, owners)
+        bounds = metadata.attn_metadata.shard_q_bounds
+        split = layer._indexer_tp_split(forward_batch, lengths.shape[0], bounds)
+        return self._select(*call, metadata, windows, split, topk_result)
+
+    def short_batch(
+        self,
+        theirs: _Theirs,
+        layer: Any,
+        x: Tensor,
+        positions: Tensor,
+        forward_batch: Any,
+        layer_id: int,
+        act_quant: Any,
+        metadata: Any,
+        return_indices: bool = True,
+        *,
+        num_tokens: int | None = None,
+        topk_result: Tensor | None = None,
+    ) -> Tensor | None:
+        """No sequence is longer than k, so nobody scores. This only serves the observer."""
+        call = layer, x, positions, forward_batch, layer_id, act_quant
+        asking = self._asking_for_positions(metadata)
+        out: Tensor | None = theirs(
+            *call, asking, return_indices, num_tokens=num_tokens, topk_result=topk_result
+        )
+        if return_indices and (filled := topk_result if out is None else out) is not None:
+            self._observed(filled, layer_id, forward_batch, metadata)
+        return out
+
+    def _select(
+        self,
+        layer: Any,
+        forward_batch: Any,
+        layer_id: int,
+        queries: Tensor,
+        weights: Tensor,
+        metadata: Any,
+        windows: Windows,
+        split: Any,
+        out: Tensor | None,
+    ) -> Tensor:
+        """`queries` may be padded past the windows. `split` is SGLang's own division, or None."""
+        rows, device, k = windows.lengths.shape[0], queries.device, layer.index_topk
+        # Every rank asks for the keys, since SGLang may have to send them from another rank.
+        cache = PagedKeyCache.wrap(layer._get_index_k_read_buffer(self._pool(), layer_id))
+        if out is None:
+            out = torch.empty(queries.shape[0], k, dtype=torch.int32, device=device)
+            if split is not None:
+                out.fill_(-1)
+            elif rows < out.shape[0]:
+                out[rows:] = -1
+        group, sync = self._parallel().attn_tp_group, self._ranks.sync
+        if not rows or (split is None and sync == "broadcast" and group.rank_in_group):
+            return out  # SGLang broadcasts whatever a layer returns
+
+        mapping = self._mapping(metadata, rows)
+        slots = (
+            self.observer is None
+            and mapping.page_size == PAGE_TOKENS
+            and mapping.page_table is metadata.get_page_table_64()
+        )
+        own = slice(0, rows) if split is None else slice(split.row_lo, split.row_hi)
+        gathers = split is not None and split.gather
+        together = group if split is None and sync == "sharded" else None
+        part = self._ranks.on(together, device, self._tie_break(metadata.topk_backend)).select(
+            queries[own],
+            weights[own, :, 0],
+            cache,
+            windows if split is None else windows.take(own),
+            k=k,
+            slots=slots,
+            out=None if gathers else out[own],
+            keep_first=layer.num_init_tokens,
+            keep_last=layer.num_local_tokens,
+        )
+        if gathers:
+            split.group.all_gatherv(part, sizes=split.rows_per_rank, output=out[:rows])
+        if self.observer is not None:
+            self.observer(layer_id, out[:rows], forward_batch)
+        if not slots:
+            map_positions(out[:rows], mapping, self._ranks.config.kernels)
+        return out
+
+    def _asking_for_positions(self, metadata: Any) -> Any:
+        if self.observer is None:
+            return metadata
+        return dataclasses.replace(metadata, force_unfused_topk=True)
+
+    def _observed(self, out: Tensor, layer_id: int, forward_batch: Any, metadata: Any) -> Tensor:
+        """Finish what SGLang returned for `_asking_for_positions`."""
+        if self.observer is not None:
+            rows = min(out.shape[0], metadata.get_seqlens_expanded().shape[0])
+            self.observer(layer_id, out[:rows], forward_batch)
+            map_positions(out[:rows], self._mapping(metadata, rows), self._ranks.config.kernels)
+        return out
+
+    def _mapping(self, metadata: Any, rows: int) -> IndexMap:
+        """What SGLang's attention expects of the positions, as in its `topk_transform`."""
+        if metadata.force_unfused_topk or not self._settings.SGLANG_DSA_FUSE_TOPK.get():
+            return UNMAPPED
+        if metadata.topk_transform_method == TopkTransformMethod.RAGGED:
+            return IndexMap(offsets=metadata.attn_metadata.topk_indices_offset[:rows])
+        table, page_size = page_table_of(metadata.attn_metadata)
+        owners = metadata.get_token_to_batch_idx()
+        return IndexMap(table, page_size, None if owners is None else owners[:rows])

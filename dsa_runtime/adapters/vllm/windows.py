@@ -1,0 +1,47 @@
+"""The rows of a vLLM step, as `Windows` over its block tables."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from dsa_runtime.adapters.group_indexer import GroupIndexer
+from dsa_runtime.cache.windows import Windows
+
+
+def decode_windows(decode: Any, rows: int, ranks: GroupIndexer) -> Windows:
+    """For the step's first `rows` rows. A captured graph reads vLLM's own buffers through them.
+
+    `decode.seq_lens` has a row for each request, and a column for each of its draft rows.
+    """
+    requests = decode.decode_lens.shape[0]
+    table, lengths = decode.block_table[:requests], decode.seq_lens[:requests]
+    if not decode.requires_padding and lengths.numel() == rows:
+        owners = ranks.owners(rows, rows // requests, table.device)
+        return Windows(table, lengths.reshape(rows), owners)
+    # Some requests have fewer rows than others, and those are their last. The rest is padding.
+    ends = decode.decode_lens.cumsum(0, dtype=torch.int32)
+    every_row = torch.arange(rows, dtype=torch.int32, device=table.device)
+    owners = torch.searchsorted(ends[:-1], every_row, right=True, out_int32=True)
+    rows_after = ends[owners] - 1 - every_row
+    own = lengths[owners, (lengths.shape[1] - 1 - rows_after).clamp_(0, lengths.shape[1] - 1)]
+    return Windows(table, own.masked_fill_(rows_after < 0, 0), owners)
+
+
+def prefill_windows(prefill: Any) -> list[tuple[slice, Windows]]:
+    """Runs of rows and their windows.
+
+    vLLM cuts a long request into chunks that fit its scratch. We join those again, since the
+    indexer cuts for its own, and each call may cost a collective.
+    """
+    found = []
+    for _, same_requests in itertools.groupby(prefill.chunks, lambda chunk: chunk.req_start):
+        chunks = list(same_requests)
+        first = chunks[0]
+        starts = torch.cat([chunk.cu_seqlen_ks for chunk in chunks])
+        ends = torch.cat([chunk.cu_seqlen_ke for chunk in chunks])
+        # The requests' keys are counted end to end, so a row's first key names its request.
+        owners = torch.searchsorted(first.cu_seq_lens[1:-1], starts, right=True, out_int32=True)
+        windows = Windows(first.block_table, ends - starts, owners, first.max_seqlen_k)
+        found.append((slice(first.token_start, chunks[-1].token_end), windows))
+    return found

@@ -1,0 +1,90 @@
+"""Compiles and loads every kernel that a model can need, before its engine captures or serves."""
+
+import itertools
+import logging
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from dsa_runtime.adapters.coverage import Reach, Verdicts
+from dsa_runtime.adapters.group_indexer import GroupIndexer
+from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.jit.gpu import Gpu, describe_gpu
+from dsa_runtime.jit.loader import KernelSource
+from dsa_runtime.kernels.chunks.launcher import LATER_CHUNKS, PLAN_CHUNKS, later_defines
+from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS
+from dsa_runtime.kernels.scoring import launcher as scoring
+from dsa_runtime.kernels.scoring.plan import MOST_SHARING_ROWS, choose_variant
+from dsa_runtime.kernels.topk.plan import SELECT_TOPK, VARIANTS, Form
+from dsa_runtime.settings.config import KernelConfig
+
+_MOST_THREADS = 16
+_log = logging.getLogger(__name__)
+
+
+class Build(NamedTuple):
+    source: KernelSource
+    gpu: Gpu
+    defines: tuple[tuple[str, int], ...]
+
+
+def warm_up(verdicts: Verdicts, ranks: GroupIndexer, group: Any, device: torch.device) -> None:
+    """Load our kernels, and open `group` if a layer will use it. Then it is a collective."""
+    if device.type == "cuda":
+        _load_kernels(verdicts, device, ranks.config.kernels)
+    scores = any(verdict.reach is Reach.SCORES for _, verdict in verdicts)
+    if scores or (ranks.sync == "broadcast" and any(each.broadcasts for _, each in verdicts)):
+        ranks.on(group, device)
+
+
+def _load_kernels(verdicts: Verdicts, device: torch.device, config: KernelConfig) -> None:
+    """A launch depends on the batch's shape, so this loads the kernels for every shape."""
+    began, builds = time.monotonic(), builds_for(verdicts, describe_gpu(device.index, config))
+    with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
+        list(pool.map(lambda each: each.source.load(each.gpu, dict(each.defines)), builds))
+    _log.info("dsa-runtime loaded %d kernels in %.1f s", len(builds), time.monotonic() - began)
+
+
+def builds_for(verdicts: Verdicts, gpu: Gpu) -> list[Build]:
+    builds: list[Build] = []
+    for verdict in dict.fromkeys(verdict for _, verdict in verdicts):
+        if verdict.reach is Reach.NOTHING:
+            continue
+        forms = [Form(torch.float32, False)]  # short batches come this way, whoever scores
+        if verdict.reach is Reach.SCORES:
+            packings = (False, True) if scoring.has_wgmma(gpu) else (False,)
+            forms += (Form(torch.float32, verdict.forces_tokens, each) for each in packings)
+            builds += _scorers(gpu, verdict.heads)
+        else:
+            forms.append(Form(torch.bfloat16, False))
+        builds.append(Build(MAP_POSITIONS, gpu, ()))
+        builds += (
+            _build(SELECT_TOPK, gpu, variant.defines(form, gpu.hopper))
+            for form, variant in itertools.product(forms, VARIANTS)
+            if gpu.hopper or not variant.role  # two launches need clusters
+        )
+    return list(dict.fromkeys(builds))
+
+
+def _scorers(gpu: Gpu, heads: int) -> Iterator[Build]:
+    if not scoring.has_wgmma(gpu):
+        for one_row in (False, True):
+            defines = scoring.portable_defines(FP8_KEYS, heads, one_row)
+            yield _build(scoring.PORTABLE_SCORER, gpu, defines)
+        return
+    yield _build(PLAN_CHUNKS, gpu, scoring.portable_defines(FP8_KEYS, 0))
+    hopper = scoring.with_wgmma(gpu)
+    for rows_each in range(MOST_SHARING_ROWS):
+        for may_share, packed in itertools.product((False, True), repeat=2):
+            variant = choose_variant(FP8_KEYS, heads, rows_each, may_share)
+            yield _build(scoring.HOPPER_SCORER, hopper, variant.defines(packed))
+        variant = choose_variant(FP8_KEYS, heads, rows_each)._replace(warpgroups=4)
+        yield _build(LATER_CHUNKS, hopper, later_defines(variant))
+
+
+def _build(source: KernelSource, gpu: Gpu, defines: dict[str, int]) -> Build:
+    return Build(source, gpu, tuple(defines.items()))
