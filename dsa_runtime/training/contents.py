@@ -1,7 +1,7 @@
 """A recording's `(tokens, layers, k)` indices, as one tensor or packed, behind one interface."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,19 +44,16 @@ class DenseIndices(NamedTuple):
 
     def packed(self) -> "PackedIndices":
         """In host memory. It waits for the tensor's device."""
-        stored: dict[int, PackedLayer] = {}
-        by_checksum: dict[int, int] = {}
-        sources: list[int] = []
+        if not self.shape[1]:
+            return PackedIndices(self.shape, [], {})
+        return PackedIndices.of(self._packed_layers())
+
+    def _packed_layers(self) -> Iterator[PackedLayer]:
         for layer, rows in enumerate(self.tensor.unbind(1)):
-            if layer and torch.equal(rows, self.tensor[:, layer - 1]):
-                sources.append(sources[-1])  # the usual way to repeat, found without packing
-                continue
-            own = PackedLayer.pack(rows)
-            source = by_checksum.setdefault(_checksum(own), layer)
-            if source == layer or not own.same_as(stored[source]):
-                source, stored[layer] = layer, own
-            sources.append(source)
-        return PackedIndices(self.shape, sources, stored)
+            # The usual way to repeat is found without packing.
+            if not (layer and torch.equal(rows, self.tensor[:, layer - 1])):
+                own = PackedLayer.pack(rows)
+            yield own
 
 
 class PackedIndices(NamedTuple):
@@ -65,6 +62,22 @@ class PackedIndices(NamedTuple):
     """For each layer, the first that has the same rows."""
     stored: Mapping[int, PackedLayer]
     """The layers that are their own source."""
+
+    @classmethod
+    def of(cls, layers: Iterable[PackedLayer]) -> "PackedIndices":
+        """From at least one layer, all in host memory. Equal ones are stored once."""
+        stored: dict[int, PackedLayer] = {}
+        by_checksum: dict[int, int] = {}
+        sources: list[int] = []
+        previous = None
+        for layer, own in enumerate(layers):
+            if own is not previous:
+                source = by_checksum.setdefault(_checksum(own), layer)
+                if source == layer or not own.same_as(stored[source]):
+                    source, stored[layer] = layer, own
+            sources.append(source)
+            previous = own
+        return cls(torch.Size((own.table.shape[1], len(sources), own.k)), sources, stored)
 
     @property
     def nbytes(self) -> int:
