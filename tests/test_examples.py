@@ -67,3 +67,17 @@ def test_ranks_drift_on_ties_except_with_our_selection():
     assert native == [0, 0]
     assert min(racing) > 1000
     assert broadcast[0] == 0 < broadcast[1]
+
+
+@pytest.mark.xdist_group("transformers")
+def test_replay_removes_most_of_a_rollouts_mismatch(device):
+    pytest.importorskip("transformers", minversion="5.17")
+    from examples import replay_step
+
+    (lines,) = printed(0, replay_step.main, f"--device {device}")
+    without, (overlap,), replayed, objective = (
+        [float(each) for each in re.findall(r"-?\d+\.\d+", line)] for line in lines
+    )
+    assert replayed[0] < without[0] / 3
+    assert overlap < 1
+    assert objective[1] > objective[0]

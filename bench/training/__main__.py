@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from bench.collectives.table import print_table
-from bench.training.costs import loss_rows, replay_rows
+from bench.training.costs import loss_rows, megatron_rows, replay_rows
 from bench.training.sizes import model_rows, window_rows
 
 _PARTS = ("size", "replay", "loss")
@@ -13,7 +13,7 @@ _PARTS = ("size", "replay", "loss")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--only", nargs="+", choices=(*_PARTS, "megatron"), default=_PARTS)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tokens", type=int, help="to replay and for the loss (32768; CPU 4096)")
     parser.add_argument("--heads", type=int, nargs="+", choices=(16, 32, 64), default=[64])
@@ -38,6 +38,10 @@ def main() -> None:
     if "loss" in arguments.only:
         rows = [row for heads in arguments.heads for row in loss_rows(tokens, heads, device, runs)]
         print_table(f"Forward and backward, {tokens} tokens", rows)
+    if "megatron" in arguments.only:  # its own loss grows with the square of the tokens
+        sizes = [(size, heads) for size in (tokens // 4, tokens) for heads in arguments.heads]
+        rows = [row for size in sizes for row in megatron_rows(*size, device, runs)]
+        print_table("Megatron-Core's sparse loss, with selection and target", rows)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,9 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import torch
@@ -13,6 +16,9 @@ from torch import Tensor
 from bench.collectives.table import Row
 from bench.training.sizes import K
 from dsa_runtime import Indexer, PagedKeyCache, Recording, Replay, RuntimeConfig, TopKRuntime
+from dsa_runtime.adapters.attaching import find
+from dsa_runtime.adapters.megatron import seams
+from dsa_runtime.adapters.megatron.rows import BatchRows
 from dsa_runtime.training import indexer_loss, select_packed
 
 
@@ -58,6 +64,44 @@ def loss_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[
     peak = _peak_bytes(lambda: times.append(_milliseconds(step, device, runs)), device)
     megabytes = (peak - sum(each.nbytes for each in inputs)) / 1e6
     return [{"heads": heads, "indexer_loss, ms": times[0], "memory, MB": megabytes}]
+
+
+def megatron_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[Row]:
+    """Megatron's plain sparse loss, and the same call in an attached layer.
+
+    Each selects, makes the target from 16 heads of latent attention, and runs backward.
+    """
+    seams.replace_functions()
+    loss_function = find(f"{seams.DSA}:FusedDSAIndexerLoss")
+    inputs = [each[:, None].requires_grad_() for each in _inputs(tokens, heads, device)]
+    queries, keys, weights = inputs
+    attention = [torch.randn(tokens, 1, n, 576, device=device).bfloat16() for n in (16, 1)]
+    ends = torch.arange(1, tokens + 1, device=device)
+    one_rank = SimpleNamespace(tp=SimpleNamespace(size=lambda: 1))
+    given = queries, weights, keys, attention[0], attention[1].expand(-1, -1, 16, -1), 576**-0.5
+    losses, times = {}, []
+
+    def select(own: tuple[Tensor, ...], rows: BatchRows) -> Tensor:
+        plain = (each.detach()[:, 0] for each in own)
+        return select_packed(*plain, rows.starts[0], rows.ends[0], K)[None]
+
+    def step(name: str) -> None:
+        _, loss = loss_function.apply(*given, K, 1.0, None, True, one_rank, ends * 0, ends)
+        torch.autograd.grad(loss, inputs)
+        losses[name] = loss.detach()
+
+    row: Row = {"tokens": tokens, "heads": heads}
+    for name, way in [("ours", seams.selecting_with(select)), ("Megatron", nullcontext())]:
+        timed = partial(_milliseconds, partial(step, name), device, runs)
+        try:
+            with way:
+                peak = _peak_bytes(lambda timed=timed: times.append(timed()), device)
+        except torch.OutOfMemoryError:
+            row[f"{name}, ms"] = "out of memory"
+        else:
+            row |= {f"{name}, ms": times[-1], f"{name}, MB": peak / 1e6}
+            row[f"{name}, loss"] = f"{losses[name]:.4f}"
+    return [row]
 
 
 def _inputs(tokens: int, heads: int, device: torch.device) -> list[Tensor]:

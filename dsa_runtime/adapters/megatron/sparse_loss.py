@@ -19,6 +19,7 @@ _CPU_SCRATCH, _GPU_SCRATCH = 2**21, 2**27
 def sparse_loss(given: Any, indices: Tensor) -> Tensor:
     """`given` has the arguments of `FusedDSAIndexerLoss`; `indices` is `[batch, rows, k]`."""
     batch, rows, _ = indices.shape
+    indices = indices[..., : len(given.k)]  # any further columns are padding
     counted: Tensor | int = max(batch * rows, 1)
     if (real := given.query_valid_rows) is not None:
         indices, counted = indices.masked_fill(~real[..., None], -1), real.sum().clamp(min=1)
