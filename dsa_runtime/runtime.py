@@ -73,9 +73,11 @@ class TopKRuntime:
         """The rows, of a batch of `rows`, whose scores this rank reads."""
         return self._mode.own_rows(check_integer("rows", rows, 0, MAX_ROWS))
 
-    def run(self, step: Step, out: Tensor | None = None) -> Tensor:
-        """For dsa-runtime's own steps, such as the indexer's: run one in the sync mode."""
-        return self._run(step, self._mode, out)
+    def run(
+        self, step: Step, out: Tensor | None = None, mode: SyncMode[Any] | None = None
+    ) -> Tensor:
+        """For dsa-runtime's own steps, such as the indexer's. `mode` None: the config's."""
+        return self._run(step, mode or self._mode, out)
 
     @between_graphs
     def select(

@@ -1,4 +1,4 @@
-"""One rank's share of a batch under `sharded`, measured on one GPU, and a model of whole steps.
+"""A rank's share of `TopKRuntime.select` under `sharded`, timed on one GPU, and a model of steps.
 
     python -m bench.collectives.shares [--ranks 8]
 
@@ -17,11 +17,10 @@ import torch
 from bench.collectives.table import Row, print_table
 from bench.graph_timing import replay_microseconds
 from dsa_runtime import select_topk
-from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.modes import Sharded
 from dsa_runtime.sync.scores_step import ScoresStep
 from dsa_runtime.topk.registry import backends_of
-from dsa_runtime.topk.request import Selection
+from dsa_runtime.topk.request import UNMAPPED, Selection
 
 _K = 2048
 # Rows, length, and whether the lengths rise from nearly nothing rather than by one a row.
@@ -69,14 +68,6 @@ def main() -> None:
             | {"sharded": share + reorder + arguments.latency_us + gather}
         )
     print_table(f"measured on one GPU, {arguments.ranks} shares (microseconds)", measured)
-    merges: list[Row] = [
-        {
-            "rows x length": f"{rows} x 128K",
-            "slice and merge": _merge(rows, 131072, arguments.ranks),
-        }
-        for rows in (1, 16, 64)
-    ]
-    print_table("measured on one GPU, context parallelism less its collective", merges)
     link = f"{arguments.latency_us:g} us + bytes at {arguments.gigabytes_per_second:g} GB/s"
     print_table(f"MODEL of a step, a collective being {link} (microseconds)", modelled)
 
@@ -93,33 +84,20 @@ def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float
     backend, shares = backends_of(None).named("native"), []
     for rank in range(min(ranks, rows)):
         # The mode's own code, with the collective taken out.
-        place: Any = SimpleNamespace(size=ranks, rank_in_group=rank, all_gather=lambda _: gathered)
+        place: Any = SimpleNamespace(size=ranks, rank_in_group=rank)
         mode = Sharded(place)
         steps = [_step(scores, lengths) for scores in batches]
         shares.append(
             replay_microseconds([partial(mode.compute, s, backend, False, out) for s in steps])
         )
-    reorder = replay_microseconds([partial(mode.share, gathered[0], out)] * _CALLS_A_GRAPH)
+    in_order = partial(mode.assemble, gathered, out, UNMAPPED, backend.config.kernels)
+    reorder = replay_microseconds([in_order] * _CALLS_A_GRAPH)
     return whole, max(shares), reorder
 
 
 def _step(scores: torch.Tensor, lengths: torch.Tensor) -> ScoresStep:
     request = Selection(scores.contiguous(), lengths, _K)
     return ScoresStep(request.tensors(None), request.numbers())
-
-
-def _merge(rows: int, cols: int, ranks: int) -> float:
-    scores = torch.randn(rows, cols, device="cuda")
-    lengths = torch.full((rows,), cols, dtype=torch.int32, device="cuda")
-    out = torch.empty(rows, _K, dtype=torch.int32, device="cuda")
-    backend, steps = backends_of(None).named("native"), []
-    for rank in range(ranks):
-        place: Any = SimpleNamespace(size=ranks, rank_in_group=rank, device=out.device)
-        mode, step = ContextParallel(place, None, 1), _step(scores[:, rank::ranks], lengths)
-        steps.append(partial(mode.compute, step, backend, False, out))
-    gathered = torch.stack([compute() for compute in steps])
-    place.all_gather = lambda _: gathered
-    return replay_microseconds([lambda: mode.share(steps[-1](), out)] * 2)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from dsa_comm.waiting import await_stream
 
 
 class Broadcaster:
-    """Broadcasts and all-gathers within one group, eagerly or inside a CUDA graph capture.
+    """One group's collectives, eagerly or inside a CUDA graph capture.
 
     Every rank of the group, and no other, creates one, outside any capture, and then makes the
     same calls in the same order, from one thread at a time. CUDA tensors travel on the current
@@ -110,6 +110,18 @@ class Broadcaster:
         if part.numel():
             self._collective("all_gather", _bytes(gathered), _bytes(part.contiguous()))
         return gathered
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Overwrite a contiguous int32 `tensor` with the sum of every rank's."""
+        if not isinstance(tensor, Tensor):
+            raise SetupError(f"tensor must be a tensor, got {type(tensor).__name__}")
+        if tensor.dtype is not torch.int32 or not tensor.is_contiguous():
+            got = f"{tensor.dtype} with strides {tensor.stride()}"
+            raise SetupError(f"tensor must be contiguous int32, got {got}")
+        if self.size > 1 and tensor.numel():
+            self._collective("all_reduce", tensor.view(-1), self.size)
+            increment_version(tensor)
+        return tensor
 
     def exchange(self, message: Any) -> list[Any]:
         """Give a JSON value and get every rank's, in group order. Blocks the host."""

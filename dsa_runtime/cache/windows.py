@@ -60,6 +60,12 @@ class Windows(NamedTuple):
         """From token positions to cache slots."""
         return IndexMap(self.page_table, PAGE_TOKENS, self.table_rows)
 
+    def owners(self) -> Tensor:
+        """`[rows]`: each row's row of `page_table`."""
+        if self.table_rows is not None:
+            return self.table_rows
+        return torch.arange(len(self.lengths), device=self.lengths.device)
+
     def take(self, rows: slice) -> "Windows":
         """The windows of some rows, as views."""
         table, lengths, owners, longest = self

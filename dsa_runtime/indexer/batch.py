@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
     @property
     def is_quantised(self) -> bool:
-        return self.queries.dtype == self.cache.key_format.query_dtype
+        return self.queries.dtype not in FLOAT_DTYPES
 
     @property
     def is_dense(self) -> bool:
@@ -58,6 +58,16 @@ class Batch(NamedTuple):
             return self
         return Batch(self.queries[rows], self.weights[rows], self.cache, self.windows.take(rows))
 
+    def pick(self, rows: Tensor) -> "Batch":
+        """A copy of the rows whose numbers are `rows`."""
+        queries, weights, cache, windows = self
+        if self.is_quantised:  # not every torch can index FP8
+            queries = queries.detach().view(torch.uint8)[rows].view(queries.dtype)
+        else:
+            queries = queries[rows]
+        windows = windows._replace(lengths=windows.lengths[rows], table_rows=windows.owners()[rows])
+        return Batch(queries, weights[rows], cache, windows)
+
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.queries, self.weights, self.cache.data, *self.windows[:3]
 
@@ -79,5 +89,7 @@ def check_batch(
     queries = check_tensor("queries", queries, (*FLOAT_DTYPES, keys.query_dtype), shape, device)
     rows, heads, _ = queries.shape
     keys.check_heads(heads)
+    if weights is None:
+        weights = torch.ones(rows, heads, dtype=torch.float32, device=device)
     weights = check_tensor("weights", weights, FLOAT_DTYPES, [rows, heads], device)
     return Batch(queries, weights, cache, check_windows(windows, rows, device, cache.pages))

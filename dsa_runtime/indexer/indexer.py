@@ -13,6 +13,7 @@ from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.batch import Rules, check_batch
 from dsa_runtime.indexer.chunks import Chunks
+from dsa_runtime.indexer.division.choice import ShardedIndexer
 from dsa_runtime.indexer.native_launches import NativeLaunches
 from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.indexer.scorers.native import NativeScorer
@@ -20,6 +21,8 @@ from dsa_runtime.indexer.scorers.registry import create_scorer
 from dsa_runtime.indexer.step import IndexerStep
 from dsa_runtime.indexer.tape import SelectionSink, SelectionSource
 from dsa_runtime.runtime import TopKRuntime
+from dsa_runtime.sync.context_parallel import ContextParallel
+from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.topk.host_checks import check_inside
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
@@ -71,6 +74,9 @@ class Indexer:
         self._chunks = Chunks(create_scorer(scorer, runtime.device, kernels), budget, kernels)
         ours = isinstance(self._chunks.scorer, NativeScorer) and runtime.device.type == "cuda"
         self._launches = NativeLaunches(self._chunks, runtime.device) if ours else None
+        self._mode: ShardedIndexer | None = None  # None: the runtime's own
+        if runtime.config.sync == "sharded" and runtime.group.size > 1:
+            self._mode = ShardedIndexer(runtime.group, runtime.config, self._chunks)
         self._tie_break = runtime.config.tie_break if tie_break is None else tie_break
         self._keep_first, self._keep_last = keep_first, keep_last
         self._kept: tuple[int, Tensor] | None = None  # a layer and its positions, for reuse
@@ -108,6 +114,7 @@ class Indexer:
             queries: `[rows, heads, 128]` after RoPE, with 16, 32 or 64 heads. Floats are quantised
                 as the cache's keys are. FP8 e4m3 is used as it is.
             weights: `[rows, heads]`. With FP8 queries, they include the queries' scales.
+                None: every head counts once.
             cache: holds every key of the windows, the rows' own too.
             windows: from the cache, or your own.
             layer: needed to reuse, record or replay.
@@ -121,51 +128,57 @@ class Indexer:
         Returns:
             int32 `[rows, k]`, as from `select_topk`.
         """
-        rules = Rules(
-            self.k if k is None else k,
-            self._tie_break,
-            self._keep_first if keep_first is None else keep_first,
-            self._keep_last if keep_last is None else keep_last,
-        )
         by_layer = self.reuse.shares or self._recorder or self._replay or reused is not None
         # What is kept or recorded is positions, so then the mapping comes after the step.
-        maps = slots and not by_layer
+        given = queries, weights, cache, windows, self._rules(k, keep_first, keep_last)
         step = IndexerStep(
-            self._chunks, self._launches, queries, weights, cache, windows, rules, rows, maps, phase
+            self._chunks, self._launches, *given, rows, slots and not by_layer, phase
         )
         if not by_layer:
-            return self.runtime.run(step, out)
-        if layer is None:
-            raise ArgumentError("pass layer: this indexer reuses, records or replays by layer")
-        layer, device = check_integer("layer", layer, 0, MAX_LAYER), self.runtime.device
-        if reused is not None:
-            self._hand_in(layer, reused, step)
-        if self._replay is not None or self.reuse.reuses(layer):
-            rows, k = step.result_shape(out)
-            out = prepare_output(out, rows, k, device)
-            if slots or (self._replay is not None and windows is not None):
-                windows = check_windows(windows, rows, device, None)  # before a replay moves on
-            positions = self._recall(layer, rows, k, windows)
-        else:
-            self._kept = None
-            positions = self.runtime.run(step, None if slots else out)
-            rows, k = positions.shape
-            out = prepare_output(out, rows, k, device) if slots and out is not None else positions
-            if self.reuse.is_reused(layer):
-                self._kept = layer, positions.clone() if positions is out else positions
-            if slots:
-                windows = check_windows(windows, rows, device, None)
-        if self._recorder is not None:
-            self._recorder.record(layer, positions)
-        mapping = windows.mapping.apart_from(out) if slots and windows is not None else UNMAPPED
-        if positions is not out:
-            out.copy_(positions)
-        map_positions(out, mapping, self.runtime.config.kernels)
-        return out
+            return self.runtime.run(step, out, self._mode)
+        return self._select_by_layer(step, self._mode, layer, slots, out, reused)
+
+    @between_graphs
+    def select_context_parallel(
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        my_cache: PagedKeyCache,
+        my_windows: Windows,
+        lengths: Tensor,
+        interleave: int = 64,
+        *,
+        layer: int | None = None,
+        k: int | None = None,
+        out: Tensor | None = None,
+        phase: str | None = None,
+        keep_first: int | None = None,
+        keep_last: int | None = None,
+        reused: Tensor | None = None,
+    ) -> Tensor:
+        """`select` for ranks that each store a slice of the keys. The sync mode plays no part.
+
+        Block `b` of `interleave` tokens of every sequence is on rank `b % n` of the group, whose
+        cache holds its blocks end to end. Every rank passes the same queries and weights.
+
+        Args:
+            my_cache: this rank's keys.
+            my_windows: how many of them each row sees, which may be 0.
+            lengths: `[rows]`, of the whole rows.
+
+        Returns:
+            int32 `[rows, k]` positions in the whole rows: the bytes of `select` over all the keys.
+        """
+        given = queries, weights, my_cache, my_windows, self._rules(k, keep_first, keep_last)
+        step = IndexerStep(self._chunks, self._launches, *given, None, False, phase, lengths)
+        mode = ContextParallel(self.runtime.group, None, interleave)
+        if self.reuse.shares or self._recorder or self._replay or reused is not None:
+            return self._select_by_layer(step, mode, layer, False, out, reused)
+        return self.runtime.run(step, out, mode)
 
     @between_graphs
     def scores(
-        self, queries: Tensor, weights: Tensor, cache: PagedKeyCache, windows: Windows
+        self, queries: Tensor, weights: Tensor | None, cache: PagedKeyCache, windows: Windows
     ) -> Tensor:
         """The float32 `[rows, windows.width]` scores that `select` uses, -inf past each window.
 
@@ -202,6 +215,53 @@ class Indexer:
         finally:
             self._replay = before
 
+    def _rules(self, k: int | None, keep_first: int | None, keep_last: int | None) -> Rules:
+        return Rules(
+            self.k if k is None else k,
+            self._tie_break,
+            self._keep_first if keep_first is None else keep_first,
+            self._keep_last if keep_last is None else keep_last,
+        )
+
+    def _select_by_layer(
+        self,
+        step: IndexerStep,
+        mode: SyncMode[Any] | None,
+        layer: int | None,
+        slots: bool,
+        out: Tensor | None,
+        reused: Tensor | None,
+    ) -> Tensor:
+        """Run the step, or reuse or replay a selection; then keep, record and map it."""
+        if layer is None:
+            raise ArgumentError("pass layer: this indexer reuses, records or replays by layer")
+        layer, device = check_integer("layer", layer, 0, MAX_LAYER), self.runtime.device
+        windows = step.windows
+        if reused is not None:
+            self._hand_in(layer, reused, step)
+        if self._replay is not None or self.reuse.reuses(layer):
+            rows, k = step.result_shape(out)
+            out = prepare_output(out, rows, k, device)
+            if slots:
+                windows = check_windows(windows, rows, device, None)  # before a replay moves on
+            positions = self._recall(layer, rows, k, step)
+        else:
+            self._kept = None
+            positions = self.runtime.run(step, None if slots else out, mode)
+            rows, k = positions.shape
+            out = prepare_output(out, rows, k, device) if slots and out is not None else positions
+            if self.reuse.is_reused(layer):
+                self._kept = layer, positions.clone() if positions is out else positions
+            if slots:
+                windows = check_windows(windows, rows, device, None)
+        if self._recorder is not None:
+            self._recorder.record(layer, positions)
+        mapping = windows.mapping.apart_from(out) if slots and windows is not None else UNMAPPED
+        if positions is not out:
+            out.copy_(positions)
+        map_positions(out, mapping, self.runtime.config.kernels)
+        return out
+
     def _hand_in(self, layer: int, reused: Tensor, step: IndexerStep) -> None:
         if not self.reuse.reuses(layer):
             raise ArgumentError(f"reused is given, but layer {layer} makes its own selection")
@@ -209,14 +269,13 @@ class Indexer:
         positions = check_tensor("reused", reused, (torch.int32,), ["rows", "k"], device)
         shape = step.result_shape(positions)
         check_tensor("reused", positions, (torch.int32,), shape, device)
-        if positions.is_cpu and step.windows is not None:
-            lengths = check_windows(step.windows, shape[0], device, None).lengths
+        if positions.is_cpu and (lengths := step.check_lengths(shape[0], device)) is not None:
             check_inside("reused holds", positions, lengths)
         self._kept = self.reuse.source(layer), positions.clone()
 
-    def _recall(self, layer: int, rows: int, k: int, windows: Windows | None) -> Tensor:
+    def _recall(self, layer: int, rows: int, k: int, step: IndexerStep) -> Tensor:
         if self._replay is not None:
-            return self._replay.next(layer, rows, k, None if windows is None else windows.lengths)
+            return self._replay.next(layer, rows, k, step.check_lengths(rows, self.runtime.device))
         source = self.reuse.source(layer)
         if self._kept is None or self._kept[0] != source:
             raise ArgumentError(

@@ -1,6 +1,7 @@
 """The indexer's step: scores this rank's rows in chunks, and selects from each."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,15 +15,16 @@ from dsa_runtime.indexer.batch import Batch, Rules, check_batch
 from dsa_runtime.indexer.chunks import Chunks
 from dsa_runtime.indexer.native_launches import NativeLaunches
 from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
-from dsa_runtime.sync.step import RowShare, Step
+from dsa_runtime.sync.candidates import MergeRules
+from dsa_runtime.sync.step import DivisibleStep, RowShare, WholeRows
 from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.overlap import overlaps
-from dsa_runtime.topk.request import UNMAPPED, IndexMap
+from dsa_runtime.topk.request import UNMAPPED, IndexMap, check_per_row, check_rules
 from dsa_runtime.topk.run import run_selection
 
 
 @dataclass(slots=True)
-class IndexerStep(Step):
+class IndexerStep(DivisibleStep):
     """`Indexer.select` documents the arguments."""
 
     chunks: Chunks
@@ -36,12 +38,15 @@ class IndexerStep(Step):
     rows: int | None
     slots: bool
     phase: str | None = None
+    whole_lengths: Tensor | None = None
+    """If the cache and the windows are this rank's slice of the keys."""
+    _held: Batch = field(init=False, repr=False)
 
     def result_shape(self, out: Tensor | None) -> tuple[int, int]:
         rows = self.rows
         if rows is None:
             lengths = self.windows.lengths if isinstance(self.windows, Windows) else None
-            rows = count_rows((lengths, 1), (self.queries, 3), (out, 2))
+            rows = count_rows((self.whole_lengths, 1), (lengths, 1), (self.queries, 3), (out, 2))
         if rows is None:
             raise ArgumentError(
                 "pass windows (a Windows with lengths of shape [rows]), "
@@ -67,9 +72,7 @@ class IndexerStep(Step):
             and launches.repeat(Batch(*given), self.rules, maps, native, out)
         ):
             return
-        batch = check_batch(self.queries, self.weights, self.cache, self.windows, out.device)
-        if len(batch.queries) != share.rows:
-            raise ArgumentError(f"rows is {share.rows}, but queries has {len(batch.queries)}")
+        batch = self.check_batch(share.rows, out.device)
         # An early chunk's indices must not overwrite a later one's inputs.
         target = torch.empty_like(out) if overlaps(out, batch.tensors()) else out
         batch, k = batch.take(share.own), out.shape[1]
@@ -79,3 +82,35 @@ class IndexerStep(Step):
                 run_selection(backend, self.rules.selection(scores, windows, k, maps), target[rows])
         if target is not out:
             out.copy_(target)
+
+    def check_batch(self, rows: int, device: torch.device) -> Batch:
+        batch = check_batch(self.queries, self.weights, self.cache, self.windows, device)
+        if (given := batch.queries.shape[0]) != rows:
+            origin = "rows is" if self.whole_lengths is None else "lengths has"
+            raise ArgumentError(f"{origin} {rows}, but queries has {given}")
+        return batch
+
+    def check_lengths(self, rows: int, device: torch.device) -> Tensor | None:
+        """Those of the whole rows, if the caller gave any."""
+        if self.whole_lengths is not None:
+            return check_per_row("lengths", self.whole_lengths, rows, device)
+        if self.windows is None:
+            return None
+        return check_windows(self.windows, rows, device, None).lengths
+
+    def check_rules(self) -> MergeRules:
+        k, first, last = check_rules(*self.rules)
+        return MergeRules(k, self.rules.tie_break, first, last)
+
+    def check_rows(self, rows: int, device: torch.device) -> WholeRows:
+        given: Any = self.whole_lengths
+        lengths = check_per_row("lengths", given, rows, device)
+        self._held = self.check_batch(rows, device)
+        windows = self._held.windows
+        held = (
+            windows.lengths if windows.table_rows is None else windows.mapping.cut(windows.lengths)
+        )
+        return WholeRows(lengths, None, self.check_rules(), windows.width, held)
+
+    def held_scores(self) -> Iterator[tuple[slice, Tensor]]:
+        return ((rows, scores) for rows, _, scores in self.chunks.score(self._held, 0))

@@ -1,9 +1,7 @@
 """Selection when each rank holds a slice of every row's keys.
 
-A key among the best k of a row is among the best k of its own slice, so the ranks' local
-selections hold the answer. Each candidate travels as one int64: the high half is its score, as an
-integer that sorts the same way, and the low half its position in the whole row. No two are equal,
-so the k largest are the selection over the whole row, ties included.
+Each rank selects in its slice, and sends a list of candidates for every row (candidates.py). On
+the CPU, the second and third words of its header are the bounds of a contiguous slice.
 """
 
 from typing import NamedTuple
@@ -14,15 +12,18 @@ from torch import Tensor
 from dsa_comm import Broadcaster
 from dsa_runtime.arguments import check_integer
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.kernels.common.candidates import QUAD_WORDS, ROW_LISTS_WORDS, list_quads
+from dsa_runtime.kernels.merge.launcher import SliceSettings, launch_find_ranges, launch_pack
+from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.settings.limits import MAX_COLUMNS
+from dsa_runtime.sync.candidates import RowLists, failed_part, merge, write_lists
 from dsa_runtime.sync.modes import SyncMode
-from dsa_runtime.sync.step import DivisibleStep
+from dsa_runtime.sync.step import DivisibleStep, WholeRows
 from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.cpu import ordered_keys
 from dsa_runtime.topk.host_checks import check_host_mapping, check_host_values
-from dsa_runtime.topk.request import Selection
+from dsa_runtime.topk.request import IndexMap, Selection
+from dsa_runtime.topk.run import run_selection
 
-_NO_CANDIDATE = -(2**63)
 _LAST_POSITION = 2**31 - 1
 
 
@@ -43,7 +44,7 @@ class KeySlice(NamedTuple):
 
 
 class ContextParallel(SyncMode[DivisibleStep]):
-    """The mode of one call, in which each rank is asked for the range of keys that it holds."""
+    """The mode of one call, in which each rank gives the scores of the keys that it holds."""
 
     call = "select_context_parallel"
     fills_all, merges = False, True
@@ -55,75 +56,75 @@ class ContextParallel(SyncMode[DivisibleStep]):
         self._first_column, self._interleave = first_column, interleave
 
     def describe_call(self, rows: int, k: int) -> str:
-        whole = self._whole
-        return (
-            f"{self.call}(rows={rows}, k={k}, interleave={self._interleave}, "
-            f"tie_break={whole.tie_break or 'small'}, keep=({whole.keep_first}, {whole.keep_last}))"
-        )
+        rules = self._whole.rules.describe()
+        return f"{self.call}(rows={rows}, k={k}, interleave={self._interleave}, {rules})"
 
     def blank(self, rows: int, k: int) -> Tensor:
-        """Flat: `[rows, k]` candidates, then on the CPU the bounds of a contiguous slice."""
-        size, device = (rows * k + 2 if rows else 0,), self.group.device
-        return torch.full(size, _NO_CANDIDATE, dtype=torch.int64, device=device)
+        return failed_part(_part_quads(rows, k), self.group.device)
 
     def compute(self, step: DivisibleStep, backend: Backend, mapped: bool, out: Tensor) -> Tensor:
-        """This rank's candidates. Forced positions need no score, so are not here."""
-        whole, (rows, k) = step.check_rows(out.device), out.shape
-        lengths, cols, mapping = (
-            whole.lengths,
-            whole.held_keys,
-            step.check_mapping(rows, out.device),
-        )
-        held = self._key_slice(cols)
-        starts = (
-            torch.zeros_like(lengths) if whole.row_starts is None else whole.row_starts
-        ).long()
-        if out.is_cpu:
-            self._check_windows(held, cols, starts, lengths)
-            check_host_mapping(mapping, lengths)
-        else:
-            lengths = mapping.cut(lengths)
-        self._whole = whole._replace(lengths=lengths)
-        free = k - whole.keep_first - whole.keep_last
-        part = self.blank(rows, k)
-        if rows and out.is_cpu and self._interleave is None:
-            part[-2], part[-1] = held.first, held.first + cols
-        if not (rows and cols and free):
+        rows, k = out.shape
+        self._whole = whole = step.check_rows(rows, out.device)
+        rules, row_starts = whole.rules, whole.row_starts
+        mapping, held = step.check_mapping(rows, out.device), self._key_slice(whole.held_keys)
+        selects = whole.held_keys and rules.free
+        allocate = out.new_empty if selects and out.is_cuda else out.new_zeros
+        part = allocate(QUAD_WORDS * _part_quads(rows, k))
+        if not rows:
             return part
-        begin = held.count_before(starts + whole.keep_first).clamp_(max=cols)
-        end = held.count_before(starts + lengths - whole.keep_last).clamp_(max=cols)
-        local, scores = step.best_between(backend, begin, end, free)
-        keys = ordered_keys(scores.float().view(torch.int32)).long()
-        positions = held.whole_columns(local) - starts[:, None]
-        items = keys.bitwise_left_shift_(32).bitwise_or_(self._preference(positions))
-        part[:-2].view(rows, k)[:, :free] = items.masked_fill_(local < 0, _NO_CANDIDATE)
+        sizes = whole.held_keys, self.group.size, k, rules.keep_first, rules.keep_last
+        settings = SliceSettings(held, *sizes, mapping.page_size, backend.config.kernels)
+        if out.is_cpu:
+            ranges = self._ranges_on_cpu(held, mapping, part)
+        else:
+            ranges, self._lists = out.new_empty((2, rows)), out.new_empty((rows, ROW_LISTS_WORDS))
+            read = whole.lengths, row_starts, whole.held_lengths, mapping[0], mapping[2]
+            launch_find_ranges((*read, ranges, self._lists, part), settings)
+
+        lines = part[QUAD_WORDS:].view(rows, -1)
+        for some, scores in step.held_scores() if selects else ():
+            begins, starts = ranges[0, some], None if row_starts is None else row_starts[some]
+            request = Selection(scores, ranges[1, some], rules.free, begins, rules.tie_break)
+            found = run_selection(backend, request)
+            if out.is_cuda:
+                launch_pack((scores, found, begins, starts, lines[some]), settings)
+                continue
+            columns = (found + begins[:, None]).masked_fill_(found < 0, 0)
+            positions = held.whole_columns(columns) - (0 if starts is None else starts[:, None])
+            places = self._lists[some, 2], self._lists[some, 3]
+            chosen = scores.detach().gather(1, columns)
+            write_lists(part, places, positions.masked_fill_(found < 0, -1), chosen)
         return part
 
-    def share(self, part: Tensor, out: Tensor | None) -> None:
-        gathered = self.group.all_gather(part)
-        if out is None or not len(out):
-            return
-        lengths, _, k, _, keep_first, keep_last, _ = self._whole
-        free = k - keep_first - keep_last
-        if out.is_cpu and self._interleave is None:
-            self._check_slices(gathered[:, -2:].tolist(), lengths)
-        candidates = gathered[:, :-2].unflatten(1, out.shape)[:, :, :free]
-        items = candidates.transpose(0, 1).flatten(1).topk(free, sorted=False).values
-        positions = self._preference(items & _LAST_POSITION)
-        positions.masked_fill_(items == _NO_CANDIDATE, _LAST_POSITION)
-        if free < k:
-            length = lengths.long()[:, None]
-            head = torch.arange(keep_first, device=out.device)
-            tail = length - 1 - torch.arange(keep_last, device=out.device)
-            head = torch.where(head < length, head, _LAST_POSITION)
-            tail.masked_fill_(tail < keep_first, _LAST_POSITION)
-            positions = torch.cat([head, positions, tail], dim=1)
-        ascending = positions.int().sort().values
-        out.copy_(ascending.masked_fill_(ascending == _LAST_POSITION, -1))
+    def exchange(self, part: Tensor) -> Tensor:
+        return self.group.all_gather(part)
 
-    def _preference(self, positions: Tensor) -> Tensor:
-        """Larger wins a tie. Its own inverse."""
-        return positions if self._whole.tie_break == "large" else _LAST_POSITION - positions
+    def assemble(
+        self, received: Tensor, out: Tensor, mapping: IndexMap, config: KernelConfig
+    ) -> None:
+        if not len(out):
+            return
+        if out.is_cpu and self._interleave is None:
+            self._check_slices(received[:, :3].tolist())
+        merge(received, self._lists, self._whole.rules, out, mapping, config)
+
+    def _ranges_on_cpu(self, held: KeySlice, mapping: IndexMap, part: Tensor) -> Tensor:
+        """As the kernel `find_ranges`, once the values have been checked."""
+        whole = self._whole
+        lengths, rules, cols = whole.lengths.long(), whole.rules, whole.held_keys
+        starts = torch.zeros_like(lengths) if whole.row_starts is None else whole.row_starts.long()
+        self._check_windows(whole, held, starts)
+        check_host_mapping(mapping, lengths)
+        lengths = lengths.clamp(0, _LAST_POSITION)
+        if self._interleave is None:
+            part[1], part[2] = held.first, held.first + cols
+        quads, step = list_quads(rules.k), torch.tensor(len(part) // QUAD_WORDS)
+        place, ranks = 1 + 2 * quads * torch.arange(len(lengths)), torch.tensor(self.group.size)
+        lines = place, place + quads, place + step, place + step + quads
+        self._lists = RowLists(lengths, ranks, *lines, step).packed()
+        begin = held.count_before(starts + rules.keep_first).clamp_(max=cols)
+        end = held.count_before(starts + lengths - rules.keep_last).clamp_(max=cols)
+        return torch.stack([begin, end - begin])
 
     def _key_slice(self, cols: int) -> KeySlice:
         first, block = self._first_column, self._interleave
@@ -138,23 +139,32 @@ class ContextParallel(SyncMode[DivisibleStep]):
             f"turn), got first_column={first!r} and interleave={block!r}"
         )
 
-    def _check_windows(self, held: KeySlice, cols: int, starts: Tensor, lengths: Tensor) -> None:
+    def _check_windows(self, whole: WholeRows, held: KeySlice, starts: Tensor) -> None:
+        lengths, cols = whole.lengths, whole.held_keys
         live = lengths > 0
         for row in (live & (starts < 0)).nonzero().flatten()[:1].tolist():
             raise ArgumentError(f"row_starts[{row}] = {int(starts[row])} is negative")
-        if self._interleave is not None:
-            needed = held.count_before(starts + lengths)
-            for row in (live & (needed > cols)).nonzero().flatten()[:1].tolist():
-                raise ArgumentError(
-                    f"lengths[{row}] = {int(lengths[row])} from column {int(starts[row])} gives "
-                    f"this rank {int(needed[row])} keys, but scores has {cols} columns"
-                )
-
-    def _check_slices(self, bounds: list[list[int]], lengths: Tensor) -> None:
-        """Refuse, alike on every rank, contiguous slices that do not make up the whole row."""
-        if any(first == _NO_CANDIDATE for first, _ in bounds):  # that rank reports its own error
+        if self._interleave is None:
             return
-        reach = 0
+        needed, own = held.count_before(starts + lengths), whole.held_lengths
+        wrong = live & (needed > cols) if own is None else needed != own.clamp(min=0)
+        for row in wrong.nonzero().flatten()[:1].tolist():
+            length, keys = f"lengths[{row}] = {int(lengths[row])}", int(needed[row])
+            if own is None:
+                raise ArgumentError(
+                    f"{length} from column {int(starts[row])} gives this rank {keys} keys, "
+                    f"but scores has {cols} columns"
+                )
+            raise ArgumentError(
+                f"{length} with interleave={held.run} gives rank {self.group.rank_in_group} of "
+                f"{self.group.size} {keys} keys, but its windows' length is {int(own[row])}"
+            )
+
+    def _check_slices(self, headers: list[list[int]]) -> None:
+        """Refuse, alike on every rank, contiguous slices that do not make up the whole row."""
+        if any(failed for failed, _, _ in headers):  # that rank reports its own error
+            return
+        bounds, reach = [(first, end) for _, first, end in headers], 0
         for first, end in sorted(bounds):
             if first != reach and end > first:
                 raise ArgumentError(
@@ -162,5 +172,10 @@ class ContextParallel(SyncMode[DivisibleStep]):
                     f"ranks hold {', '.join(f'[{first}, {end})' for first, end in bounds)}"
                 )
             reach += end - first
+        lengths = self._whole.lengths
         whole = torch.empty(()).expand(len(lengths), reach)
         check_host_values(Selection(whole, lengths, 1, self._whole.row_starts))
+
+
+def _part_quads(rows: int, k: int) -> int:
+    return 1 + 2 * rows * list_quads(k) if rows else 0

@@ -42,4 +42,4 @@ class Lockstep:
             return
         if self._relay_errors:
             self._group.report(describe_error(error) if mode.needs_scores else None, joining=True)
-        mode.share(part, None)
+        mode.exchange(part)

@@ -1,20 +1,23 @@
 """The sync modes: which part of a step a rank computes, and what travels."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from dsa_comm import Broadcaster
+from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.sync.step import RowShare, Step
 from dsa_runtime.topk.base import Backend
+from dsa_runtime.topk.mapping import map_gathered, map_positions
+from dsa_runtime.topk.request import UNMAPPED, IndexMap
 
-AnyStep = TypeVar("AnyStep", bound=Step)
+AnyStep = TypeVar("AnyStep", bound=Step, contravariant=True)
 
 
 class SyncMode(ABC, Generic[AnyStep]):
-    """A call is `compute`, which may raise, and then `share`, which every rank must reach."""
+    """A call is `compute`, which may raise; `exchange`, which every rank must reach; `assemble`."""
 
     call = "select"
     """What the call is named in messages."""
@@ -29,6 +32,10 @@ class SyncMode(ABC, Generic[AnyStep]):
     def __init__(self, group: Broadcaster) -> None:
         self.group = group
 
+    def for_call(self, phase: str | None, rows: int, k: int) -> "SyncMode[Any]":
+        """The mode that takes one call. Every rank must come to the same."""
+        return self
+
     def describe_call(self, rows: int, k: int) -> str:
         """All that the ranks' calls must have in common."""
         return f"{self.call}(rows={rows}, k={k})"
@@ -37,18 +44,25 @@ class SyncMode(ABC, Generic[AnyStep]):
         return slice(0, rows, 1)
 
     def blank(self, rows: int, k: int) -> Tensor:
-        """What a rank gives to `share` when `compute` raised: empty rows."""
+        """What a rank gives to `exchange` when `compute` raised: empty rows."""
         return torch.full((rows, k), -1, dtype=torch.int32, device=self.group.device)
 
     def compute(self, step: AnyStep, backend: Backend, mapped: bool, out: Tensor) -> Tensor:
-        """Do this rank's part, here every row, and return what it gives to `share`."""
+        """Do this rank's part, here every row, and return what it gives to `exchange`."""
         rows = out.shape[0]
         step.fill(RowShare(slice(0, rows, 1), rows, backend, mapped), out)
         return out
 
     @abstractmethod
-    def share(self, part: Tensor, out: Tensor | None) -> None:
-        """Make the collective, and leave the whole result in `out`. None: only keep in step."""
+    def exchange(self, part: Tensor) -> Tensor:
+        """Make the call's one collective, and return what this rank then has."""
+
+    def assemble(
+        self, received: Tensor, out: Tensor, mapping: IndexMap, config: KernelConfig
+    ) -> None:
+        """Leave the whole result in `out`, and map it. Here `received` is `out` already."""
+        if mapping is not UNMAPPED:
+            map_positions(out, mapping, config)
 
 
 class Replicated(SyncMode[Step]):
@@ -56,8 +70,8 @@ class Replicated(SyncMode[Step]):
 
     has_traffic = False
 
-    def share(self, part: Tensor, out: Tensor | None) -> None:
-        pass
+    def exchange(self, part: Tensor) -> Tensor:
+        return part
 
 
 class Broadcast(SyncMode[Step]):
@@ -70,8 +84,8 @@ class Broadcast(SyncMode[Step]):
     def own_rows(self, rows: int) -> slice:
         return slice(0, rows if self.needs_scores else 0, 1)
 
-    def share(self, part: Tensor, out: Tensor | None) -> None:
-        self.group.broadcast(part)
+    def exchange(self, part: Tensor) -> Tensor:
+        return self.group.broadcast(part)
 
 
 class Sharded(SyncMode[Step]):
@@ -96,16 +110,13 @@ class Sharded(SyncMode[Step]):
         step.fill(share, part[: share.size])
         return part
 
-    def share(self, part: Tensor, out: Tensor | None) -> None:
-        in_turn = self.group.all_gather(part).transpose(0, 1)
-        if out is None:
-            return
-        rounds, rest = divmod(out.shape[0], self.group.size)
-        dealt = out.shape[0] - rest
-        if rounds:
-            out[:dealt].unflatten(0, (rounds, self.group.size)).copy_(in_turn[:rounds])
-        if rest:
-            out[dealt:].copy_(in_turn[rounds, :rest])
+    def exchange(self, part: Tensor) -> Tensor:
+        return self.group.all_gather(part)
+
+    def assemble(
+        self, received: Tensor, out: Tensor, mapping: IndexMap, config: KernelConfig
+    ) -> None:
+        map_gathered(received, None, out, mapping, config)
 
 
 MODES: dict[str, type[SyncMode[Step]]] = {

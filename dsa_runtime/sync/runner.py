@@ -5,10 +5,10 @@ from torch import Tensor
 from dsa_comm import Broadcaster
 from dsa_comm.agreement import Audit
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.settings.config import PHASES, RuntimeConfig
+from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.sync.lockstep import Lockstep
 from dsa_runtime.sync.modes import AnyStep, SyncMode
-from dsa_runtime.sync.step import Step
+from dsa_runtime.sync.step import Step, check_phase
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.registry import Backends
@@ -35,10 +35,11 @@ class StepRunner:
     def run(self, step: AnyStep, mode: SyncMode[AnyStep], given: Tensor | None) -> Tensor:
         """The whole result, mapped for this rank, in `given` or in a new tensor."""
         group, lockstep, shape = self._group, self._lockstep, None
-        mapped = self._maps_while_selecting and not mode.merges
         later = UNMAPPED
         try:
-            rows, k = shape = step.result_shape(given)
+            rows, k = step.result_shape(given)
+            mode, shape = mode.for_call(step.phase, rows, k), (rows, k)
+            mapped = self._maps_while_selecting and not mode.merges
             whole = mapped and mode.fills_all
             if whole and (done := step.repeat(self._backend_for(step, False))) is not None:
                 part = out = done
@@ -57,26 +58,24 @@ class StepRunner:
                 if shape is not None or not mode.has_traffic:  # the others count this call
                     self._audit_call(None)
             raise
-        if lockstep.check_calls:
+        if lockstep.check_calls and not group.capturing():
             lockstep.compare(mode.describe_call(rows, k))
+        audit, kernels = self.audit, self._config.kernels
         try:
-            mode.share(part, out)
+            mode.assemble(mode.exchange(part), out, later if audit is None else UNMAPPED, kernels)
         except ArgumentError:
             self._audit_call(None)
             raise
         if given is not None:
             mark_written(out)
-        if self.audit is not None:
+        if audit is not None:  # it digests positions, so the mapping has waited
             self._audit_call(out)
-        if later is not UNMAPPED:
-            map_positions(out, later, self._config.kernels)
+            map_positions(out, later, kernels)
         group.raise_reports()
         return out
 
     def _backend_for(self, step: Step, merges: bool) -> Backend:
-        phase, named = step.phase, step.backend
-        if phase is not None and phase not in PHASES:
-            raise ArgumentError(f"phase must be one of {', '.join(PHASES)} or None, got {phase!r}")
+        phase, named = check_phase(step.phase), step.backend
         if named is None:
             backend = self._backends[phase]
         else:

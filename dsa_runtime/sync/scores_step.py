@@ -1,5 +1,6 @@
 """The step that selects from scores which the caller has computed."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from dsa_runtime.arguments import as_tensor, check_integer, count_rows
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.jit.launch import Tensors
 from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
+from dsa_runtime.sync.candidates import MergeRules
 from dsa_runtime.sync.step import DivisibleStep, RowShare, WholeRows
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.host_checks import check_host_values
@@ -76,21 +78,17 @@ class ScoresStep(DivisibleStep):
             _check_placement(request.scores, out.device, (count,))
             raise
 
-    def check_rows(self, device: torch.device) -> WholeRows:
+    def check_rows(self, rows: int, device: torch.device) -> WholeRows:
         self._request = request = check_selection(self._request)
         scores, lengths, k, row_starts, tie_break, first, last, _, _ = request
         if lengths is None:
             raise ArgumentError("lengths is needed: a slice does not tell where the whole row ends")
-        _check_placement(scores, device, (len(scores),))
-        return WholeRows(lengths, row_starts, k, tie_break, first, last, scores.shape[1])
+        _check_placement(scores, device, (rows,))
+        rules = MergeRules(k, tie_break, first, last)
+        return WholeRows(lengths, row_starts, rules, scores.shape[1])
 
-    def best_between(
-        self, backend: Backend, begin: Tensor, end: Tensor, count: int
-    ) -> tuple[Tensor, Tensor]:
-        scores, tie_break = self._request.scores, self._request.tie_break
-        found = run_selection(backend, Selection(scores, end - begin, count, begin, tie_break))
-        columns = (found + begin[:, None]).masked_fill_(found < 0, -1)
-        return columns, scores.detach().gather(1, columns.clamp(min=0))
+    def held_scores(self) -> Iterator[tuple[slice, Tensor]]:
+        yield slice(None), self._request.scores
 
     def _own_rows(self, share: RowShare, device: torch.device) -> Selection:
         """The request for this rank's rows. Errors give the whole batch's row numbers."""

@@ -6,12 +6,16 @@ only when it is run, so that a rank with a bad one can still join the collective
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.config import PHASES
+from dsa_runtime.sync.candidates import MergeRules
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.request import IndexMap
 
@@ -59,26 +63,26 @@ class WholeRows(NamedTuple):
 
     lengths: Tensor
     row_starts: Tensor | None
-    k: int
-    tie_break: str | None
-    keep_first: int
-    keep_last: int
+    rules: MergeRules
     held_keys: int
     """How many keys of each row this rank has room for."""
+    held_lengths: Tensor | None = None
+    """`[rows]`: how many it has, if it knows."""
 
 
 class DivisibleStep(Step):
-    """A step that can also be asked for a range of each row's keys."""
+    """A step that can also be asked for the scores of a slice of each row's keys."""
 
     @abstractmethod
-    def check_rows(self, device: torch.device) -> WholeRows:
-        """Check the arguments. It comes before `best_between`."""
+    def check_rows(self, rows: int, device: torch.device) -> WholeRows:
+        """Check the arguments. It comes before `held_scores`."""
 
     @abstractmethod
-    def best_between(
-        self, backend: Backend, begin: Tensor, end: Tensor, count: int
-    ) -> tuple[Tensor, Tensor]:
-        """The best `count` of the keys that this rank holds from `begin[r]` up to `end[r]`.
+    def held_scores(self) -> Iterator[tuple[slice, Tensor]]:
+        """Some rows at a time, and their `[rows, held_keys]` scores, valid until the next."""
 
-        Returns `[rows, count]` places among the held keys, padded with -1, and their scores.
-        """
+
+def check_phase(phase: str | None) -> str | None:
+    if phase is not None and phase not in PHASES:
+        raise ArgumentError(f"phase must be one of {', '.join(PHASES)} or None, got {phase!r}")
+    return phase

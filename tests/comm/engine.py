@@ -50,6 +50,11 @@ class PyNccl:
             self.calls += 1
             dist.broadcast(tensor, dist.get_global_rank(self.group, src), self.group)
 
+    def all_reduce(self, tensor):
+        if not self.disabled:
+            self.calls += 1
+            dist.all_reduce(tensor, group=self.group)
+
     def all_gather(self, output_tensor, input_tensor):
         if not self.disabled:
             self.calls += 1

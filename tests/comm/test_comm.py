@@ -44,6 +44,7 @@ def test_groups_are_runs_of_neighbours(sizes, groups):
         (lambda: Topology(4, 4, 2).leader_of(-1), "group must be from 0 to 1"),
         (lambda: Broadcaster(ALONE).broadcast([1]), "tensor must be a tensor, got list"),
         (lambda: Broadcaster(ALONE).all_gather(None), "part must be a tensor"),
+        (lambda: Broadcaster(ALONE).all_reduce(torch.ones(2)), "int32, got torch.float32"),
         (lambda: Broadcaster(ALONE).exchange({1, 2}), "message must be a JSON value"),
         (lambda: Broadcaster(ALONE, transport="nccl"), "transport must be one of"),
         (lambda: Broadcaster(ALONE, timeout=float("nan")), "timeout must be a positive"),

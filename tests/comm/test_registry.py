@@ -25,9 +25,13 @@ def _uses_the_new_transport(rank):
         assert broadcaster.broadcast(torch.tensor([rank + 7]), src=1).tolist() == [8]
         assert broadcaster.all_gather(torch.tensor(rank)).tolist() == [0, 1]
         assert PostalTransport.calls == before + 2
+        summed = torch.tensor([[rank + 1], [-(2**31) * rank]], dtype=torch.int32)
+        assert broadcaster.all_reduce(summed).tolist() == [[3], [-(2**31)]]  # by its all-gather
         assert broadcaster.describe() == "postal (as configured)"
     with Broadcaster(group, "cpu") as broadcaster:
         assert broadcaster.transport() == "process-group"
+        with torch.inference_mode():
+            assert broadcaster.all_reduce(torch.tensor(rank + 4).int()).item() == 9
     PostalTransport.strike = "the post is on strike" if rank else None
     with pytest.raises(SetupError, match="'postal' cannot be used: on rank 1, the post is on"):
         Broadcaster(group, "cpu", transport="postal")

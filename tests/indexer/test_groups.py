@@ -42,7 +42,7 @@ def _scored_rows(indexer, batch):
     assert torch.equal(indexer.select(queries, weights, cache, windows, slots=True).cpu(), slots)
     one = indexer.select(batch[0][:1], batch[1][:1], batch[2], windows.take(slice(1)))
     assert torch.equal(one, positions[:1])
-    return sum(len(call.args[2]) for call in scorer.call_args_list)
+    return sum(int(call.args[1].windows.lengths.count_nonzero()) for call in scorer.call_args_list)
 
 
 def _every_mode(rank, device):

@@ -59,6 +59,17 @@ class Transport(ABC):
     def all_gather(self, gathered: Tensor, part: Tensor) -> None:
         """Fill flat `gathered` with every rank's flat `part`, in group order."""
 
+    def all_reduce(self, tensor: Tensor, size: int) -> None:
+        """Overwrite flat int32 `tensor` with its sum over the group's `size` ranks.
+
+        Override it if the library can add: this way moves `size` times the bytes.
+        """
+        import torch
+
+        gathered = tensor.new_empty((size, len(tensor)))
+        self.all_gather(gathered.flatten().view(torch.uint8), tensor.view(torch.uint8))
+        torch.sum(gathered, 0, dtype=tensor.dtype, out=tensor)
+
     def abort(self) -> None:  # noqa: B027
         """End kernels that wait for a peer. May block."""
 

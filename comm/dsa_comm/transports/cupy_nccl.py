@@ -54,6 +54,7 @@ class CupyTransport(Transport):
         with cupy.cuda.Device(device_index):
             self._communicator = nccl.NcclCommunicator(size, pack(identifier), index)
         self._byte = nccl.NCCL_UINT8
+        self._sum_of_int32 = nccl.NCCL_INT32, nccl.NCCL_SUM
         self._device_index = device_index
         self._raw_stream = raw_stream
 
@@ -85,6 +86,11 @@ class CupyTransport(Transport):
         self._communicator.allGather(
             part.data_ptr(), gathered.data_ptr(), part.nbytes, self._byte, stream
         )
+
+    def all_reduce(self, tensor: Tensor, size: int) -> None:
+        address = tensor.data_ptr()
+        stream = self._raw_stream(self._device_index)
+        self._communicator.allReduce(address, address, tensor.numel(), *self._sum_of_int32, stream)
 
     def abort(self) -> None:
         self._communicator.abort()

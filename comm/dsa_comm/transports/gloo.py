@@ -20,7 +20,7 @@ class GlooTransport(GroupTransport):
         super().__init__(group, size)
         self._timeout = timeout
         self._check = check
-        for options in (*self._from, self._gather):
+        for options in (*self._from, self._gather, self._sum):
             options.timeout = timedelta(seconds=timeout + 1)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
@@ -35,6 +35,10 @@ class GlooTransport(GroupTransport):
         await_work(self._group, work, self._timeout, self._check)
         if target is not gathered:
             gathered.copy_(target)
+
+    def all_reduce(self, tensor: Tensor, size: int) -> None:
+        work = self._group.allreduce([tensor], self._sum)
+        await_work(self._group, work, self._timeout, self._check)
 
     def release(self) -> None:
         self._group = None

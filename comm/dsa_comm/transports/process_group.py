@@ -31,6 +31,7 @@ class GroupTransport(Transport):
         for source, options in enumerate(self._from):
             options.rootRank = source
         self._gather = torch_private.all_gather_options()
+        self._sum: Any = dist.AllreduceOptions()
         self._gather_name = torch_private.flat_all_gather_name(group)
 
     @classmethod
@@ -52,6 +53,8 @@ class NcclTransport(GroupTransport):
         self.owned = owned
         for options in (*self._from, self._gather):
             options.asyncOp = False
+        if hasattr(self._sum, "asyncOp"):  # torch 2.6 lacks it
+            self._sum.asyncOp = False
 
     @classmethod
     def open(cls, setup: GroupSetup) -> Transport:
@@ -66,6 +69,11 @@ class NcclTransport(GroupTransport):
 
     def all_gather(self, gathered: Tensor, part: Tensor) -> None:
         work = getattr(self._group, self._gather_name)(gathered, part, self._gather)
+        if work is not None:
+            work.wait()
+
+    def all_reduce(self, tensor: Tensor, size: int) -> None:
+        work = self._group.allreduce([tensor], self._sum)
         if work is not None:
             work.wait()
 

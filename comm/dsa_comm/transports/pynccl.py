@@ -49,3 +49,10 @@ class PyNcclTransport(Transport):
     def all_gather(self, gathered: Tensor, part: Tensor) -> None:
         with self._communicator.change_state(enable=True):
             self._communicator.all_gather(gathered, part)
+
+    def all_reduce(self, tensor: Tensor, size: int) -> None:
+        if not hasattr(self._communicator, "all_reduce"):  # a coordinator need not offer it
+            super().all_reduce(tensor, size)
+            return
+        with self._communicator.change_state(enable=True):
+            self._communicator.all_reduce(tensor)

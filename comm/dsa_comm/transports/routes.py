@@ -122,7 +122,8 @@ class GroupRoutes:
             gathered: Tensor = part.new_zeros(size * entries)
             transport.all_gather(gathered, part)
             transport.broadcast(part, 0)
-            if gathered[::entries].tolist() != list(range(1, size + 1)) or int(part[-1]) != 1:
+            transport.all_reduce(part, size)
+            if gathered[::entries].tolist() != list(range(1, size + 1)) or int(part[-1]) != size:
                 raise CommError("it delivered wrong data in its first collectives")
 
     def _on_device(self, action: Callable[[], _T]) -> _T:

@@ -61,12 +61,22 @@ struct RowWriter {
   DEVICE int reach() const { return !to.has_table() ? 0x7fffffff : own < to.tables ? to.reach : 0; }
   DEVICE int offset() const { return to.has_table() ? 0 : own; }
 
+#ifdef DSA_ENTRY
+  // The kernel has a type of its own, to which an index is assigned (division/select_pieces.cu).
+  DEVICE DSA_ENTRY operator[](int column) const { return {column}; }
+#else
   DEVICE int& operator[](int column) const {
     return (to.out + row * to.row_stride)[kAnyArguments ? column * to.column_stride : column];
   }
+#endif
 
   DEVICE int map(unsigned position) const {
     return to.maps_pages ? paged(position) : position + offset();
+  }
+
+  // For positions from elsewhere: one that the table lacks becomes -1.
+  DEVICE int map_checked(int position) const {
+    return position >= 0 && position < reach() ? map(position) : -1;
   }
 
   DEVICE int paged(unsigned position) const {

@@ -1,20 +1,42 @@
-// Maps positions that are already selected, in place. A position that the table lacks becomes -1.
+// Maps positions that are already selected: in place, or on their way out of the ranks' gathered
+// rows. A position that the table lacks becomes -1.
 #define DSA_ANY_ARGUMENTS 1
 #include "common/mapping.cuh"
 
+constexpr int kThreads = 256, kEach = 4;
+
 struct MapArguments {
   Destination to;
+  const int* gathered;  // [ranks, rows_each, k]; or null, to read the destination
+  const int* places;    // each row's place among those; or null, if the ranks took rows in turn
+  int ranks, rows_each;
   int k;
   int blocks_per_row;
 };
 
-extern "C" __global__ void map_positions(const __grid_constant__ MapArguments arguments) {
+extern "C" __global__ __launch_bounds__(kThreads) void map_positions(
+    const __grid_constant__ MapArguments arguments) {
   const int row = blockIdx.x / arguments.blocks_per_row;
-  const int column = blockIdx.x % arguments.blocks_per_row * blockDim.x + threadIdx.x;
+  const int first = blockIdx.x % arguments.blocks_per_row * kThreads * kEach + threadIdx.x;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (column >= arguments.k) return;
   const RowWriter writer(arguments.to, row);
-  const int position = writer[column];
-  writer[column] = position >= 0 && position < writer.reach() ? writer.map(position) : -1;
+  const long long place = arguments.places
+                              ? arguments.places[row]
+                              : row % arguments.ranks * arguments.rows_each + row / arguments.ranks;
+  int indices[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int column = first + i * kThreads;
+    indices[i] = column >= arguments.k ? -1
+                 : arguments.gathered  ? __ldcs(arguments.gathered + place * arguments.k + column)
+                                       : writer[column];
+  }
+  if (arguments.to.has_table() || arguments.to.offsets) {
+#pragma unroll
+    for (int& index : indices) index = writer.map_checked(index);
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i)
+    if (first + i * kThreads < arguments.k) writer[first + i * kThreads] = indices[i];
 }

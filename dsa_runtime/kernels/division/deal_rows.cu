@@ -1,0 +1,138 @@
+// Deals a large batch's rows whole, and copies this rank's into a batch of their own.
+// indexer/division/plan.py explains how, and does the same on the CPU.
+//
+// Every block plans for itself, with a thread for each tile of rows. It then copies one tile.
+#include "batch.cuh"
+
+constexpr int kThreads = DSA_MOST_TILES;
+static_assert(kThreads == 32 * 32, "a scan takes two steps of a warp");
+
+// Dense rows of `size` units each. Queries go by 16 bytes, and weights by 4.
+struct RowCopy {
+  const void* source;
+  void* target;
+  long long source_stride;
+  int size;
+};
+
+struct DealArguments {
+  DividedBatch batch;
+  RowCopy queries, weights;
+  int* windows;  // [2, this rank's rows]: lengths and table rows
+  int* places;   // for each row of the batch, its place among the gathered rows
+  int tile_rows, tiles;
+};
+
+struct Sums {
+  long long before, total;
+};
+
+DEVICE long long sum_through_lane(long long value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const long long below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value += below;
+  }
+  return value;
+}
+
+// The whole block calls this.
+DEVICE Sums scan_wide(long long own, long long (&warp_totals)[32]) {
+  const long long through = sum_through_lane(own);
+  if (lane_id() == 31) warp_totals[warp_id()] = through;
+  __syncthreads();
+  const long long of_warp = warp_totals[lane_id()];
+  const long long warps = sum_through_lane(of_warp);
+  return {__shfl_sync(kAllLanes, warps - of_warp, warp_id()) + through - own,
+          __shfl_sync(kAllLanes, warps, 31)};
+}
+
+struct Dealt {
+  int rank, slot;  // the tile's rank, and its place among that rank's
+};
+
+// The whole block calls this. Only a thread that has a tile may use the result.
+DEVICE Dealt deal_tile(const DealArguments& arguments) {
+  __shared__ long long warp_totals[2][32], marks[kThreads];  // the short tiles', then the long
+  __shared__ short shorts_at[kThreads + 1];  // short tiles before each place of the order
+  const DividedBatch& batch = arguments.batch;
+  const int tile = threadIdx.x, tiles = arguments.tiles;
+  const bool real = tile < tiles;
+  long long pages = 0;
+#pragma unroll 4
+  for (int i = 0; real && i < arguments.tile_rows; ++i)
+    pages += batch.pages_to_score(batch.row(tile * arguments.tile_rows + i));
+  const Sums all = scan_wide(pages, warp_totals[0]);
+
+  // One scan counts the short tiles, in the low bits, and adds up their pages.
+  const long long excess = pages * tiles - all.total;
+  const bool is_short = excess <= 0;
+  const Sums of_shorts = scan_wide(real && is_short ? pages << 11 | 1 : 0, warp_totals[1]);
+  const int shorts = of_shorts.total & 2047, shorts_before = of_shorts.before & 2047;
+  const int own_before = is_short ? shorts_before : tile - shorts_before;
+  const long long pages_before = is_short ? of_shorts.before >> 11 : all.before - (of_shorts.before >> 11);
+  const long long mark = llabs(2 * (pages_before * tiles - own_before * all.total) + excess);
+  if (real) marks[is_short ? own_before : shorts + own_before] = mark;
+  __syncthreads();
+
+  // How many tiles of the other kind come first. In a draw the short one does.
+  const long long* others = is_short ? marks + shorts : marks;
+  int low = 0;
+  for (int high = !real ? 0 : is_short ? tiles - shorts : shorts; low < high;) {
+    const int middle = (low + high) / 2;
+    if (others[middle] < mark + !is_short) low = middle + 1;
+    else high = middle;
+  }
+  const int place = own_before + low;
+  if (real) shorts_at[place] = is_short ? own_before : low;
+  if (tile == 0) shorts_at[tiles] = shorts;
+  __syncthreads();
+  if (!real) return {-1, 0};
+
+  // A rank keeps its tiles in the batch's order.
+  const int rank = place * batch.ranks / tiles;
+  const int begin = (rank * tiles + batch.ranks - 1) / batch.ranks;
+  const int end = ((rank + 1) * tiles + batch.ranks - 1) / batch.ranks;
+  const auto among = [](int before, int from, int to) { return min(max(before, from), to) - from; };
+  return {rank, among(shorts_before, shorts_at[begin], shorts_at[end]) +
+                    among(tile - shorts_before, begin - shorts_at[begin], end - shorts_at[end])};
+}
+
+// This thread takes every `kThreads`-th unit from `first` on.
+template <typename Unit>
+DEVICE void copy_rows(const RowCopy& copy, long long from_row, long long to_row, int rows, int first) {
+  const Unit* from = static_cast<const Unit*>(copy.source) + from_row * copy.source_stride;
+#pragma unroll 2
+  for (int i = first; i < rows * copy.size; i += kThreads)
+    static_cast<Unit*>(copy.target)[to_row * copy.size + i] =
+        __ldg(from + i / copy.size * copy.source_stride + i % copy.size);
+}
+
+extern "C" __global__ __launch_bounds__(kThreads) void deal_rows(
+    const __grid_constant__ DealArguments arguments) {
+  __shared__ int own_tile;
+  const DividedBatch& batch = arguments.batch;
+  const int tile_rows = arguments.tile_rows, rows_each = gridDim.x * tile_rows;
+  if (threadIdx.x == 0) own_tile = arguments.tiles;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  const Dealt dealt = deal_tile(arguments);
+  if (dealt.rank >= 0 && dealt.slot == blockIdx.x) {
+    if (dealt.rank == batch.rank) own_tile = threadIdx.x;
+    const int first = threadIdx.x * tile_rows;
+    for (int i = 0; i < tile_rows && first + i < batch.rows; ++i)
+      arguments.places[first + i] = dealt.rank * rows_each + dealt.slot * tile_rows + i;
+  }
+  __syncthreads();
+
+  const int first = own_tile * tile_rows, own_first = blockIdx.x * tile_rows;
+  const int rows = max(min(batch.rows - first, tile_rows), 0);
+  copy_rows<uint4>(arguments.queries, first, own_first, rows, threadIdx.x);
+  for (int i = kThreads - 1 - threadIdx.x; i < tile_rows; i += kThreads) {
+    const DividedBatch::Row row = batch.row(first + i);
+    arguments.windows[own_first + i] = row.length;
+    arguments.windows[rows_each + own_first + i] = row.owner;
+  }
+  copy_rows<float>(arguments.weights, first, own_first, rows, threadIdx.x);
+}

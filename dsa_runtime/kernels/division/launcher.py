@@ -1,0 +1,218 @@
+"""Launches divide_keys.cu, select_pieces.cu and deal_rows.cu."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.launch import Launch, Launcher
+from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
+from dsa_runtime.kernels.common.candidates import list_quads
+from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.division.shapes import (
+    LEAST_PAGES,
+    MOST_DIVIDED_ROWS,
+    MOST_TILES,
+    DealingShape,
+    DivisionShape,
+)
+from dsa_runtime.kernels.topk.plan import (
+    CANDIDATE_BYTES,
+    LARGE_TILE,
+    LONG_FEW,
+    Form,
+    Role,
+    TopkArguments,
+    TopkVariant,
+)
+from dsa_runtime.settings.config import KernelConfig
+
+_DividedBatch = c_struct(
+    "DividedBatch",
+    lengths=Indices,
+    table_rows=Indices,
+    rows=INT32,
+    tables=INT32,
+    width=INT32,
+    k=INT32,
+    ranks=INT32,
+    rank=INT32,
+)
+_DivisionArguments = c_struct(
+    "DivisionArguments",
+    batch=_DividedBatch,
+    pieces=POINTER,
+    lists=POINTER,
+    part=POINTER,
+    table_stride=INT32,
+    page_stride=INT32,
+    keep_first=INT32,
+    keep_last=INT32,
+    run_rows=INT32,
+    list_quads=INT32,
+    part_quads=INT32,
+    gathers=INT32,
+)
+_PiecesArguments = c_struct("PiecesArguments", topk=TopkArguments, pieces=POINTER, part=POINTER)
+_RowCopy = c_struct("RowCopy", source=POINTER, target=POINTER, source_stride=INT64, size=INT32)
+_DealArguments = c_struct(
+    "DealArguments",
+    batch=_DividedBatch,
+    queries=_RowCopy,
+    weights=_RowCopy,
+    windows=POINTER,
+    places=POINTER,
+    tile_rows=INT32,
+    tiles=INT32,
+)
+DIVIDE_KEYS = kernel_source("division/divide_keys.cu", "divide_keys", _DivisionArguments)
+SELECT_PIECES = kernel_source("division/select_pieces.cu", "select_pieces", _PiecesArguments)
+DEAL_ROWS = kernel_source("division/deal_rows.cu", "deal_rows", _DealArguments)
+
+_BATCH_ADDRESSES = "batch.lengths.data", "batch.table_rows.data"
+_LEAST_PLANNER_THREADS = 128
+_QUADS_CLEARED_A_THREAD = 8
+_LARGEST_TEAM = 16
+_MOST_SELECTING_BLOCKS = 240  # whose teams select_pieces.cu can count
+_LARGEST_K_FOR_ONE_TILE = 2560
+_STRIP = 512
+
+
+class Divided(NamedTuple):
+    """What the launches of one rank's share depend on, besides their tensors' layout."""
+
+    rank: int
+    width: int
+    page_tokens: int
+    keep_first: int
+    keep_last: int
+    prefer_large: bool
+    config: KernelConfig
+
+
+def planner_defines(page_tokens: int) -> dict[str, int]:
+    return {
+        "DSA_PAGE_TOKENS": page_tokens,
+        "DSA_MOST_ROWS": MOST_DIVIDED_ROWS,
+        "DSA_MOST_TILES": MOST_TILES,
+        "DSA_LEAST_PAGES": LEAST_PAGES,
+    }
+
+
+def selector_for(k: int) -> TopkVariant:
+    """In its role, several teams may share a cluster."""
+    return (LONG_FEW if k <= _LARGEST_K_FOR_ONE_TILE else LARGE_TILE)._replace(role=Role.LONG_ROWS)
+
+
+def selector_defines(variant: TopkVariant, hopper: bool) -> dict[str, int]:
+    form = Form(torch.float32, any_arguments=False)
+    return {**variant.defines(form, hopper), "DSA_MOST_ROWS": MOST_DIVIDED_ROWS}
+
+
+@Launcher
+def launch_division(tensors: Any, settings: tuple[DivisionShape, Divided]) -> Launch:
+    """Reads lengths and table_rows, writes the pieces and the lists, and clears the part. Last
+    comes the page table, of which only the layout counts."""
+    (lengths, table_rows, *_, table), (shape, call) = tensors, settings
+    flat = flat_table(table) is not None
+    arguments = _DivisionArguments(
+        batch=_describe_batch(lengths, table_rows, table, shape, call),
+        table_stride=table.stride(0) * flat,
+        page_stride=table.stride(1) * flat,
+        keep_first=call.keep_first,
+        keep_last=call.keep_last,
+        run_rows=shape.run_rows,
+        list_quads=list_quads(shape.k),
+        part_quads=shape.part_quads,
+        gathers=shape.gathers,
+    )
+    gpu = describe_gpu(lengths.get_device(), call.config)
+    threads = max(-(-shape.rows // 32) * 32, _LEAST_PLANNER_THREADS)
+    clearing = -(-shape.part_quads // (threads * _QUADS_CLEARED_A_THREAD))
+    grid = Grid(1 + min(clearing, gpu.multiprocessors - 1), threads)
+    kernel = DIVIDE_KEYS.load(gpu, planner_defines(call.page_tokens))
+    return Launch(kernel, grid, arguments, (*_BATCH_ADDRESSES, "pieces", "lists", "part"))
+
+
+def flat_table(table: Tensor) -> Tensor | None:
+    """A view whose row e starts at the page table's element e, so that a window can start at any
+    page. Its rows are as long as the table's were, whatever its shape says. None if the table has
+    no elements, or more than int32 counts."""
+    (tables, pages), (down, across) = table.shape, table.stride()
+    elements = (tables - 1) * down + (pages - 1) * across + 1
+    usable = table.numel() and max(elements, down, across) < 2**31
+    return table.as_strided((elements, 1), (1, across)) if usable else None
+
+
+@Launcher
+def launch_selection(tensors: Any, settings: tuple[DivisionShape, Divided]) -> Launch:
+    """Takes some rows' float32 scores, their pieces, and the part."""
+    (scores, _, _), (shape, call) = tensors, settings
+    gpu, variant = describe_gpu(scores.get_device(), call.config), selector_for(shape.k)
+    kernel = SELECT_PIECES.load(gpu, selector_defines(variant, gpu.hopper))
+    spare = kernel.spare_shared_bytes
+    capacity = min(variant.tile, spare // (_STRIP * CANDIDATE_BYTES) * _STRIP)
+    team, clusters = 1, gpu.multiprocessors
+    for size in (_LARGEST_TEAM, 8, 4, 2) if gpu.hopper else ():
+        # Asking for all the shared memory keeps a second block off the multiprocessor.
+        if resident := kernel.resident_clusters(variant.threads, size, spare):
+            team, clusters = size, resident
+            break
+    clusters = min(clusters, len(scores), _MOST_SELECTING_BLOCKS // team)
+    topk = TopkArguments(
+        row_stride=scores.stride(0),
+        rows=len(scores),
+        k=shape.k - call.keep_first - call.keep_last,
+        prefer_large=call.prefer_large,
+        capacity=capacity,
+    )
+    grid = Grid(clusters * team, variant.threads, team, capacity * CANDIDATE_BYTES)
+    return Launch(kernel, grid, _PiecesArguments(topk=topk), ("topk.scores", "pieces", "part"))
+
+
+@Launcher
+def launch_dealing(tensors: Any, settings: tuple[DealingShape, Divided]) -> Launch:
+    """Takes lengths, table_rows, queries and this rank's, float32 weights and this rank's, this
+    rank's `[2, rows]` windows, the places, and the page table. Rows are dense, and those of the
+    queries aligned to 16 bytes."""
+    (lengths, table_rows, queries, _, weights, *_, table), (shape, call) = tensors, settings
+    in_a_quad = 16 // queries.element_size()
+    arguments = _DealArguments(
+        batch=_describe_batch(lengths, table_rows, table, shape, call),
+        queries=_RowCopy(
+            source_stride=queries.stride(0) // in_a_quad, size=queries[0].numel() // in_a_quad
+        ),
+        weights=_RowCopy(source_stride=weights.stride(0), size=weights.shape[1]),
+        tile_rows=shape.tile_rows,
+        tiles=shape.tiles,
+    )
+    gpu = describe_gpu(lengths.get_device(), call.config)
+    copies = "queries.source", "queries.target", "weights.source", "weights.target"
+    return Launch(
+        DEAL_ROWS.load(gpu, planner_defines(call.page_tokens)),
+        Grid(shape.rows_each // shape.tile_rows, MOST_TILES),
+        arguments,
+        (*_BATCH_ADDRESSES, *copies, "windows", "places"),
+    )
+
+
+def _describe_batch(
+    lengths: Tensor,
+    table_rows: Tensor | None,
+    table: Tensor,
+    shape: DivisionShape | DealingShape,
+    call: Divided,
+) -> Struct:
+    return _DividedBatch(
+        lengths=describe_indices(lengths),
+        table_rows=describe_indices(table_rows),
+        rows=shape.rows,
+        tables=len(table),
+        width=call.width,
+        k=shape.k,
+        ranks=shape.ranks,
+        rank=call.rank,
+    )

@@ -1,0 +1,177 @@
+"""Launches merge.cu and slices.cu. sync/candidates.py describes their buffers."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.launch import Launch, Launcher
+from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
+from dsa_runtime.kernels.common.candidates import QUAD_WORDS, list_quads
+from dsa_runtime.kernels.common.mapping import (
+    DESTINATION_ADDRESSES,
+    Destination,
+    Indices,
+    describe_destination,
+    describe_indices,
+)
+from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.settings.config import KernelConfig
+from dsa_runtime.settings.limits import MAX_K
+
+_MergeArguments = c_struct(
+    "MergeArguments",
+    to=Destination,
+    received=POINTER,
+    rows=POINTER,
+    headers=INT32,
+    header_step=INT32,
+    k=INT32,
+    keep_first=INT32,
+    keep_last=INT32,
+    prefer_large=INT32,
+)
+_HeldColumns = c_struct("HeldColumns", first=INT64, run=INT64, period=INT64)
+_RangeArguments = c_struct(
+    "RangeArguments",
+    to=Destination,
+    lengths=Indices,
+    row_starts=Indices,
+    held_lengths=Indices,
+    ranges=POINTER,
+    lists=POINTER,
+    part=POINTER,
+    held=_HeldColumns,
+    rows=INT32,
+    columns=INT32,
+    keep_first=INT32,
+    keep_last=INT32,
+    ranks=INT32,
+    list_quads=INT32,
+)
+_PackArguments = c_struct(
+    "PackArguments",
+    scores=POINTER,
+    found=POINTER,
+    begins=POINTER,
+    row_starts=Indices,
+    lists=POINTER,
+    held=_HeldColumns,
+    row_stride=INT64,
+    count=INT32,
+    list_words=INT32,
+    blocks_per_row=INT32,
+)
+MERGE_CANDIDATES = kernel_source("merge/merge.cu", "merge_candidates", _MergeArguments)
+FIND_RANGES = kernel_source("merge/slices.cu", "find_ranges", _RangeArguments)
+PACK_CANDIDATES = kernel_source("merge/slices.cu", "pack_candidates", _PackArguments)
+
+_MERGE_THREADS, _SLICE_THREADS = 512, 256
+_USUAL_K = 2048
+
+
+class MergeSettings(NamedTuple):
+    keep_first: int
+    keep_last: int
+    prefer_large: bool
+    page_size: int
+    config: KernelConfig
+
+
+class SliceSettings(NamedTuple):
+    held: tuple[int, int, int]
+    """This rank's columns: the first, how many lie together, and the distance to the next such."""
+    columns: int
+    ranks: int
+    k: int
+    keep_first: int
+    keep_last: int
+    page_size: int
+    config: KernelConfig
+
+
+def merge_defines(k: int) -> dict[str, int]:
+    usual = k <= _USUAL_K
+    return {
+        "DSA_THREADS": _MERGE_THREADS,
+        "DSA_BLOCKS_PER_SM": 1024 // _MERGE_THREADS if usual else 1,
+        "DSA_MOST_WINNERS": _USUAL_K if usual else MAX_K,
+    }
+
+
+def slice_defines(dtype: torch.dtype) -> dict[str, int]:
+    return {"DSA_FLOAT32": dtype == torch.float32, "DSA_BFLOAT16": dtype == torch.bfloat16}
+
+
+@Launcher
+def launch_merge(tensors: Any, settings: MergeSettings) -> Launch:
+    """Takes out, page_table, table_rows, offsets, the `[parts, words]` received, and the lists."""
+    out, table, table_rows, offsets, received, _ = tensors
+    rows, k = out.shape
+    arguments = _MergeArguments(
+        to=describe_destination(out, (table, settings.page_size, table_rows, offsets)),
+        headers=received.shape[0],
+        header_step=received.shape[1],
+        k=k,
+        keep_first=settings.keep_first,
+        keep_last=settings.keep_last,
+        prefer_large=settings.prefer_large,
+    )
+    kernel = MERGE_CANDIDATES.load(
+        describe_gpu(out.get_device(), settings.config), merge_defines(k)
+    )
+    per_call = *DESTINATION_ADDRESSES, "received", "rows"
+    return Launch(kernel, Grid(rows, _MERGE_THREADS), arguments, per_call)
+
+
+@Launcher
+def launch_find_ranges(tensors: Any, settings: SliceSettings) -> Launch:
+    """Reads lengths, row_starts, held_lengths, page_table and table_rows. Writes the `[2, rows]`
+    ranges, the lists, and the part's header."""
+    lengths, row_starts, held_lengths, table, table_rows, ranges, _, _ = tensors
+    rows = len(lengths)
+    arguments = _RangeArguments(
+        to=describe_destination(ranges, (table, settings.page_size, table_rows, None)),
+        lengths=describe_indices(lengths),
+        row_starts=describe_indices(row_starts),
+        held_lengths=describe_indices(held_lengths),
+        held=_HeldColumns(*settings.held),
+        rows=rows,
+        columns=settings.columns,
+        keep_first=settings.keep_first,
+        keep_last=settings.keep_last,
+        ranks=settings.ranks,
+        list_quads=list_quads(settings.k),
+    )
+    gpu = describe_gpu(ranges.get_device(), settings.config)
+    read = "lengths", "row_starts", "held_lengths", "to.table", "to.table_rows"
+    return Launch(
+        FIND_RANGES.load(gpu, slice_defines(torch.float32)),
+        Grid(-(-rows // _SLICE_THREADS), _SLICE_THREADS),
+        arguments,
+        (*(f"{name}.data" for name in read), "ranges", "lists", "part"),
+    )
+
+
+@Launcher
+def launch_pack(tensors: Any, settings: SliceSettings) -> Launch:
+    """From some rows' scores, contiguous selection, begins and row_starts, writes their lists."""
+    scores, found, _, row_starts, lists = tensors
+    words = QUAD_WORDS * list_quads(settings.k)
+    blocks_per_row = -(-words // _SLICE_THREADS)
+    arguments = _PackArguments(
+        row_starts=describe_indices(row_starts),
+        held=_HeldColumns(*settings.held),
+        row_stride=scores.stride(0),
+        count=found.shape[1],
+        list_words=words,
+        blocks_per_row=blocks_per_row,
+    )
+    gpu = describe_gpu(lists.get_device(), settings.config)
+    return Launch(
+        PACK_CANDIDATES.load(gpu, slice_defines(scores.dtype)),
+        Grid(len(found) * blocks_per_row, _SLICE_THREADS),
+        arguments,
+        ("scores", "found", "begins", "row_starts.data", "lists"),
+    )

@@ -1,0 +1,82 @@
+// For ranks that each hold a slice of every row's keys: the launch before a rank's selection, and
+// the one after it. sync/context_parallel.py does the same on the CPU.
+#define DSA_ANY_ARGUMENTS 1
+#include "common/candidates.cuh"
+#include "common/mapping.cuh"
+
+// Runs of `run` columns of the whole row, the first at `first` and then one every `period`.
+struct HeldColumns {
+  long long first, run, period;
+
+  DEVICE long long count_before(long long column) const {
+    const long long past = max(column - first, 0ll);
+    return past / period * run + min(past % period, run);
+  }
+  DEVICE long long whole_column(int held) const {
+    return held / int(run) * period + held % int(run) + first;
+  }
+};
+
+struct RangeArguments {
+  Destination to;  // its table bounds the windows
+  Indices lengths, row_starts, held_lengths;
+  int* ranges;  // [2, rows]: the first of this rank's columns to select from, and how many
+  RowLists* lists;
+  int* part;
+  HeldColumns held;
+  int rows, columns, keep_first, keep_last;
+  int ranks, list_quads;
+};
+
+extern "C" __global__ void find_ranges(const __grid_constant__ RangeArguments arguments) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const int row = blockIdx.x * blockDim.x + threadIdx.x, quads = arguments.list_quads;
+  if (row >= arguments.rows) return;
+  const int length = min(arguments.lengths[row], RowWriter(arguments.to, row).reach());
+  const long long start = arguments.row_starts ? arguments.row_starts[row] : 0;
+  long long columns = arguments.columns;
+  if (arguments.held_lengths) columns = min(columns, max(arguments.held_lengths[row], 0) + 0ll);
+  const int begin = min(arguments.held.count_before(start + arguments.keep_first), columns);
+  const int end = min(arguments.held.count_before(start + length - arguments.keep_last), columns);
+  arguments.ranges[row] = begin, arguments.ranges[arguments.rows + row] = end - begin;
+  const int place = 1 + 2 * row * quads, step = 1 + 2 * arguments.rows * quads;
+  arguments.lists[row] = {
+      length, arguments.ranks, {place, place + quads}, {place + step, place + step + quads}, step};
+  if (row == 0) *reinterpret_cast<int4*>(arguments.part) = {};
+}
+
+struct PackArguments {
+  const char* scores;
+  const int* found;   // [rows, count], counted from `begins`
+  const int* begins;  // the rows', like `row_starts` and `lists`
+  Indices row_starts;
+  int* lists;
+  HeldColumns held;
+  long long row_stride;  // of `scores`, in entries
+  int count, list_words, blocks_per_row;
+};
+
+DEVICE float read_score(const char* scores, long long entry) {
+  if (DSA_FLOAT32) return reinterpret_cast<const float*>(scores)[entry];
+  const unsigned short bits = reinterpret_cast<const unsigned short*>(scores)[entry];
+  if (DSA_BFLOAT16) return __uint_as_float(unsigned{bits} << 16);
+  float score;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(score) : "h"(bits));
+  return score;
+}
+
+extern "C" __global__ void pack_candidates(const __grid_constant__ PackArguments arguments) {
+  const long long row = blockIdx.x / arguments.blocks_per_row;
+  const int entry = blockIdx.x % arguments.blocks_per_row * blockDim.x + threadIdx.x;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (entry >= arguments.list_words) return;
+  const int found = entry < arguments.count ? arguments.found[row * arguments.count + entry] : -1;
+  const int column = arguments.begins[row] + found;
+  const int start = arguments.row_starts ? arguments.row_starts[row] : 0;
+  int* list = arguments.lists + 2 * row * arguments.list_words + entry;
+  list[0] = found < 0 ? 0 : arguments.held.whole_column(column) - start + 1;
+  list[arguments.list_words] =
+      found < 0 ? 0 : candidate_key(read_score(arguments.scores, row * arguments.row_stride + column));
+}

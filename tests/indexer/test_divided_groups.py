@@ -1,0 +1,166 @@
+"""Divided keys in real groups: over gloo with every check and tape, and in a graph over NCCL."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from dsa_comm import Broadcaster
+from dsa_runtime import Indexer, LayerReuse, PeerError, Recorder, Replay, RuntimeConfig, TopKRuntime
+from dsa_runtime.errors import ArgumentError
+from tests.comm.engine import PyNccl, coordinator, engine_group
+from tests.indexer.tied_batches import TiedBatch
+from tests.ranks import run_ranks
+from tests.sync.test_nccl import capture
+
+K = 32
+# A batch for each collective: gathered candidates, a sum, and dealt rows.
+BATCHES = [(1500, 2), (20, 1)], [(90, 3), (2000, 4), (0, 1), (700, 4)], [(300, 260), (270, 255)]
+
+
+def _alone(device, k=K):
+    """An indexer with no group, inside a rank of a job."""
+    return Indexer(TopKRuntime(RuntimeConfig(device=device), SimpleNamespace(world_size=1)), k)
+
+
+@contextlib.contextmanager
+def _indexer(job, reuse=None, relay_errors=True, **settings):
+    config = RuntimeConfig(sync="sharded", device="cpu", **settings)
+    with TopKRuntime(config, job.group, relay_errors=relay_errors) as runtime:
+        yield Indexer(runtime, K, reuse=reuse)
+
+
+def _checks_and_tapes(job, batch, own, positions, slots):
+    rank, reuse = job.rank_in_group, LayerReuse(pattern="FS")
+    sliced = batch.slice_of(rank, job.group.size, 64)
+    real = Broadcaster._collective
+    with (
+        _indexer(job, reuse, audit=True, check_calls=True) as indexer,
+        indexer.recording(Recorder(2 * len(positions), 2, K)) as recorder,
+        mock.patch.object(Broadcaster, "_collective", autospec=True, side_effect=real) as sent,
+    ):
+        for layer in range(2):
+            assert torch.equal(indexer.select(*own, layer=layer, slots=True), slots)
+        for layer in range(2):
+            assert torch.equal(indexer.select_context_parallel(*sliced, layer=layer), positions)
+        assert sent.call_count == indexer.runtime.audit() == 2
+    recording = recorder.take()
+    assert torch.equal(recording.indices, positions.repeat(2, 1)[:, None].expand(-1, 2, -1))
+    with _indexer(job) as indexer, indexer.replaying(Replay(recording)):
+        assert torch.equal(indexer.select_context_parallel(*sliced, layer=1), positions)
+
+
+def _faults(job, own, positions):
+    guilty, (queries, weights, cache, windows) = job.rank_in_group == 1, own
+    wrong = queries.double() if guilty else queries, weights, cache, windows
+    shorter = queries, weights, cache, windows._replace(lengths=windows.lengths // (1 + guilty))
+    with _indexer(job) as indexer:
+        with pytest.raises(ArgumentError if guilty else PeerError, match="float64"):
+            indexer.select(*wrong)
+        with pytest.raises(ArgumentError if guilty else PeerError, match="phase must be"):
+            indexer.select(*own, phase="warm-up" if guilty else None)
+        assert indexer.select(*shorter).shape == positions.shape  # no hang, whatever it holds
+        assert torch.equal(indexer.select(*own), positions)
+    with (
+        _indexer(job, check_calls=True) as indexer,
+        pytest.raises(PeerError, match=r"ranks 0, 2 called .* tokens in lengths.*rank 1 called"),
+    ):
+        indexer.select(*shorter)
+    with _indexer(job, relay_errors=False) as indexer, contextlib.suppress(ArgumentError):
+        result = indexer.select(*wrong)
+        empty = (result == -1).all(1)
+        assert empty.any()
+        assert torch.equal(result[~empty], positions[~empty])
+
+
+def _over_gloo(rank):
+    alone = _alone("cpu")
+    with TopKRuntime(RuntimeConfig(tp=3, device="cpu", timeout=30)) as job:
+        for sequences in BATCHES:
+            batch = TiedBatch(0, sequences, "cpu")
+            own = batch.on_rank(rank)
+            positions, slots = alone.select(*own), alone.select(*own, slots=True)
+            _checks_and_tapes(job, batch, own, positions, slots)
+            _faults(job, own, positions)
+            with _indexer(job, shared_page_table=True) as indexer:
+                same = batch.on_rank(0)
+                assert torch.equal(
+                    indexer.select(*same, slots=True), alone.select(*same, slots=True)
+                )
+        batch = TiedBatch(0, BATCHES[1], "cpu", distinct=3000)
+        own, sliced = batch.on_rank(rank), batch.slice_of(rank, 3, 64)
+        with _indexer(job, decode_backend="torch") as indexer:  # it keeps whole rows
+            scores, found = alone.scores(*own), indexer.select(*own, phase="decode").long()
+            best = [
+                scores.gather(1, each.clamp(min=0)) for each in (found, alone.select(*own).long())
+            ]
+            assert torch.equal(best[0].sort().values, best[1].sort().values)
+            with pytest.raises(
+                ArgumentError, match=r"interleave=16 gives rank . of 3 \d+ keys, but"
+            ):
+                indexer.select_context_parallel(*sliced, interleave=16)
+            with pytest.raises(ArgumentError, match="lengths has 11, but queries has 12"):
+                indexer.select_context_parallel(*sliced[:4], sliced[4][1:])
+
+
+def test_over_gloo_with_the_audit_check_calls_reuse_recording_and_faults():
+    run_ranks(3, _over_gloo)
+
+
+def _replays(runtime, rank):
+    """One graph holds a call of each kind, and is captured while every row is empty."""
+    indexer, alone, device = (
+        Indexer(runtime, 2048),
+        _alone(str(runtime.device), 2048),
+        runtime.device,
+    )
+    layouts = [(65536, 1)] * 3, [(65536, 2)] * 12, [(16384, 300)] * 2
+    batches = [TiedBatch(0, each, device, distinct=3000, heads=64) for each in layouts]
+    calls = [batch.on_rank(rank) for batch in batches]
+    sliced = batches[0].slice_of(rank, 4, 64)
+
+    def step():
+        results = [indexer.select(*own, slots=True) for own in calls]
+        return *results, indexer.select_context_parallel(*sliced)
+
+    def set_lengths(change):
+        for batch, own in zip(batches, calls, strict=True):
+            own[3].lengths.copy_(change(batch.lengths, batch.owners))
+        lengths = sliced[4].copy_(calls[0][3].lengths).clamp(min=0)
+        sliced[3].lengths.copy_(lengths // 256 * 64 + (lengths % 256 - 64 * rank).clamp(0, 64))
+
+    set_lengths(lambda lengths, _: 0 * lengths)
+    step()
+    graph, results = capture(step, "thread_local")
+    for change in (
+        lambda lengths, _: lengths,
+        lambda lengths, owners: torch.where(owners == 1, lengths, lengths // 25),
+        lambda lengths, owners: lengths * (owners == 0) - 1,
+        lambda lengths, _: 0 * lengths,
+        lambda lengths, owners: lengths // (1 + owners % 5),
+    ):
+        set_lengths(change)
+        graph.replay()
+        runtime.synchronize()
+        expected = *(alone.select(*own, slots=True) for own in calls), alone.select(*calls[0])
+        assert all(map(torch.equal, results, expected))
+    assert all(map(torch.equal, step(), expected))
+    return runtime.group.transport(capturing=True)
+
+
+def _over_nccl(rank, transport):
+    engine = transport == "pynccl"
+    group = engine_group(rank, "nccl", [(0, 1, 2, 3)]) if engine else None
+    config = RuntimeConfig(tp=4, sync="sharded", transport=transport, timeout=60)
+    with TopKRuntime(config, coordinator(group, PyNccl(group)) if engine else None) as runtime:
+        used = _replays(runtime, rank)
+        runtime.group.exchange(None)  # a rank that exits at once can cut off what NCCL has to send
+        return used
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transport", ["cupy", "process-group", "pynccl"])
+def test_four_nccl_ranks_replay_one_graph_from_even_to_skewed_to_empty(transport):
+    assert run_ranks(4, _over_nccl, transport) == [transport] * 4

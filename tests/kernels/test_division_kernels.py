@@ -1,0 +1,97 @@
+"""The kernels that divide and merge compile without a GPU, and pass compute-sanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from dsa_runtime.kernels.division import launcher as division
+from dsa_runtime.kernels.merge import launcher as merge
+from tests.indexer.test_division import assert_undivided_bytes, check_mistaken_lengths
+from tests.indexer.tied_batches import TiedBatch
+from tests.jit.test_compiler import ELF, needs_cupy
+from tests.sync.test_merge import check_merge, check_noise
+
+KERNELS = (
+    *("divide_keys", "select_pieces", "deal_rows", "map_positions"),
+    *("find_ranges", "pack_candidates", "merge_candidates"),
+)
+
+
+@needs_cupy
+def test_the_kernels_compile(tmp_path):
+    jobs = [
+        (
+            division.SELECT_PIECES,
+            "sm_90",
+            division.selector_defines(division.selector_for(1), True),
+        ),
+        (division.DIVIDE_KEYS, "sm_90", division.planner_defines(64)),
+        (division.DEAL_ROWS, "sm_80", division.planner_defines(64)),
+        (merge.MERGE_CANDIDATES, "sm_80", merge.merge_defines(8192)),
+        (merge.FIND_RANGES, "sm_100", merge.slice_defines(torch.float32)),
+        (merge.PACK_CANDIDATES, "sm_90", merge.slice_defines(torch.float16)),
+    ]
+
+    def compile_one(source, arch, defines):
+        return source.compile(arch, {**defines, "DSA_HOPPER": arch != "sm_80"}, tmp_path)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(
+            cubin.startswith(ELF) for cubin in pool.map(compile_one, *zip(*jobs, strict=True))
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("work", ["division", "merge", "mistakes"])
+def test_clean(tool, work, pytestconfig):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("needs compute-sanitizer")
+    # The scorer reads through a view of the page table, so its addresses are checked too.
+    names = [*KERNELS, *(["score_pages"] if tool == "memcheck" else [])]
+    filters = [word for name in names for word in ("--kernel-name", f"kns={name}")]
+    options = "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *filters
+    own_allocations = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    run = subprocess.run(
+        ["compute-sanitizer", *options, sys.executable, "-m", __name__, work],
+        env={**os.environ, **own_allocations, "PYTHONPATH": os.pathsep.join(sys.path)},
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert (run.returncode, "finished" in run.stdout) == (0, True), run.stdout[:6000] + run.stderr
+
+
+def run_division():
+    """Teams of several sizes, more pieces than blocks, each collective, and dealt rows."""
+    for sequences, k in (
+        ([(40_000, 2)], 2048),
+        ([(70_000, 1), (9000, 3), (0, 2), (300, 6)], 64),
+        ([(130, 1)] * 280, 64),
+        ([(400, 330), (300, 190)], 64),
+    ):
+        batch = TiedBatch(0, sequences, "cuda", distinct=3000)
+        rules = {"k": k, "keep_last": 5}
+        assert_undivided_bytes([batch.on_rank(rank) for rank in range(2)], "cuda", rules)
+
+
+def run_merge():
+    for seed, size in enumerate([(20_000, 2048), (9000, 2100), (700, 61)]):
+        check_merge(seed, "cuda", [size])
+
+
+def run_mistakes():
+    for seed in (0, 1, 4):
+        check_mistaken_lengths(seed, "cuda")
+    for seed in (1, 4, 8):
+        check_noise(seed, "cuda")
+
+
+if __name__ == "__main__":
+    globals()[f"run_{sys.argv[1]}"]()
+    print("finished")
