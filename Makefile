@@ -63,3 +63,4 @@ $(OLDEST_VENV)/.installed: setup.cfg
 	touch $@
 
 include tests/adapters/engines/engines.mk
+include tests/adapters/trainers/trainers.mk

@@ -26,8 +26,18 @@ LAYERS = {
         "adapters client service",
         "serve",
     ],
-    "dsa_runtime.kernels": ["common", "topk scoring quantise mapping", "chunks"],
-    "dsa_runtime.adapters": ["attaching", "sglang vllm transformers", "sglang_plugin vllm_plugin"],
+    "dsa_runtime.kernels": [
+        "common",
+        "topk scoring quantise mapping",
+        "chunks merge division bf16_scoring",
+    ],
+    "dsa_runtime.adapters": [
+        "attaching",
+        "coverage group_indexer recording",
+        "warming",
+        "sglang vllm transformers",
+        "sglang_plugin vllm_plugin megatron miles",
+    ],
 }
 MOST_FILES = 15
 # dsa_comm and dsa_runtime each export their own.

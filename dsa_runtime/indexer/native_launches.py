@@ -101,6 +101,8 @@ class NativeLaunches:
         self, batch: Batch, rules: Rules, maps: bool, backend: NativeBackend, out: Tensor
     ) -> bool:
         """Select from a checked batch. False if it is one that `Chunks` must take."""
+        if batch.queries.shape[1] not in batch.cache.key_format.head_counts:
+            return False
         if not batch.is_quantised:
             batch = batch._replace(weights=batch.weights.float())
         if self.repeat(batch, rules, maps, backend, out):

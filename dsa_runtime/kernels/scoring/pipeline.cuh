@@ -8,6 +8,7 @@
 #include "schedule.cuh"
 
 constexpr int kHeads = DSA_HEADS, kWarpgroups = DSA_WARPGROUPS, kStages = DSA_STAGES;
+static_assert(kHeadSize == 128, "the matrix instructions have this size");
 constexpr int kRun = kHeads / 4;
 constexpr int kStageBytes = DSA_STAGE_BYTES;  // a page, padded to the swizzle's period
 

@@ -4,7 +4,7 @@
 #include "common/mapping.cuh"
 #include "common/pages.cuh"
 
-static_assert(kHeadSize == 128 && kPageTokens == 64, "the matrix instructions have these sizes");
+static_assert(kPageTokens == 64, "the matrix instructions have this size");
 
 #ifdef DSA_LATER_CHUNKS
 __shared__ RowSpan later_span;  // the chunk that this block is at
