@@ -10,11 +10,20 @@ from dsa_runtime.arguments import check_flag
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.jit.launch import Launch
 from dsa_runtime.kernels.common.pages import PageLayout
+from dsa_runtime.kernels.quantise.launcher import (
+    Quantising,
+    launch_quantise_queries,
+    launch_store_keys,
+)
 from dsa_runtime.settings.config import KernelConfig
 
 PAGE_TOKENS = 64
 """In every format, so that one page table serves them all."""
 SCALE_FORMATS = ("float32", "ue8m0")
+"""Those that store a scale as a float32."""
+BYTE_SCALES = "ue8m0-bytes"
+_HEADS = (4, 8, 16, 32, 64)
+_BLOCK_VECTORS = 4096  # the CPU quantises this many queries at once: 2 MB of float32
 
 
 def pages_for(tokens: int) -> int:
@@ -28,45 +37,85 @@ class Quantisation:
     hadamard: bool = False
     """Rotate first, which keeps dot products and spreads outliers over all the values."""
     scale_format: str = "float32"
-    """"float32" leaves a scale as it is; "ue8m0" rounds it up to a power of two."""
+    """"float32" leaves an FP8 scale as it is; the others round it up to a power of two."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hadamard", check_flag("hadamard", self.hadamard))
-        if self.scale_format not in SCALE_FORMATS:
+        if self.scale_format not in (*SCALE_FORMATS, BYTE_SCALES):
             raise ArgumentError(
-                f"scale_format must be 'float32' or 'ue8m0', got {self.scale_format!r}"
+                f"scale_format must be 'float32', 'ue8m0' or 'ue8m0-bytes', "
+                f"got {self.scale_format!r}"
             )
 
     @property
-    def flags(self) -> tuple[bool, bool]:
-        """Whether to rotate, and whether to round the scales."""
-        return self.hadamard, self.scale_format == "ue8m0"
+    def rounds_scales(self) -> bool:
+        return self.scale_format != "float32"
+
+    def rotated(self, vectors: Tensor) -> Tensor:
+        """`vectors` as float32, after the Hadamard transform if there is one."""
+        values = vectors.detach().float()
+        if not self.hadamard:
+            return values
+        size = values.shape[-1]
+        for level in range(size.bit_length() - 1):  # the order of the additions is the kernel's
+            low, high = values.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
+            values = torch.stack([low + high, low - high], -2).flatten(-3)
+        return values.mul(size**-0.5).to(vectors.dtype).float()  # engines round here too
 
 
 @dataclass(frozen=True, eq=False)
 class KeyFormat(PageLayout, ABC):
-    """`pages` is always uint8 `[pages, page_bytes]`. The CPU and a GPU write the same bytes."""
+    """`pages` is always uint8 `[pages, page_bytes]`.
 
+    A subclass gives its arithmetic in plain torch. kernels/quantise writes the same bytes.
+    """
+
+    name: str
+    """What `PagedKeyCache(key_format=...)` calls it."""
     query_dtype: torch.dtype
-    """What float queries become before they are scored. Queries of this dtype are used as given."""
-    head_counts: tuple[int, ...]
-    """The numbers of query heads that can be scored against these keys."""
+    """What holds quantised queries. If it is FP8, a caller may pass those too."""
+    scale_dtype: torch.dtype
+    """Of the scales in a page."""
+    head_counts: tuple[int, ...] = ()
+    """The numbers of query heads that kernels/scoring takes. kernels/bf16_scoring has the rest."""
 
     @abstractmethod
+    def encode(self, keys: Tensor, how: Quantisation) -> tuple[Tensor, Tensor]:
+        """`[..., head_size]` floats as their bytes, and their scales, shaped as in `split`."""
+
+    @abstractmethod
+    def decode(self, keys: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """From `encode`'s result to what `PagedKeyCache.read` returns."""
+
+    def operands(self, keys: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """From `encode`'s result to keys of `query_dtype`, and a float32 factor on each's score."""
+        return self.decode(keys, scales)
+
     def store(
         self, keys: Tensor, slots: Tensor, pages: Tensor, how: Quantisation, config: KernelConfig
     ) -> None:
         """Quantise `[tokens, head_size]` keys into their slots; skip negative slots."""
+        if pages.is_cuda:
+            launch_store_keys((keys, slots, pages), self._quantising(how, config))
+            return
+        kept = slots >= 0
+        place = slots[kept] // self.page_tokens, slots[kept] % self.page_tokens
+        stored_keys, stored_scales = self.split(pages)
+        stored_keys[place], stored_scales[place] = self.encode(keys[kept], how)
 
-    @abstractmethod
     def split(self, pages: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the keys, uint8 `[pages, page_tokens, key_bytes]`, and of their scales."""
+        """Views of the keys' bytes and of their scales, both `[pages, page_tokens, for a key]`."""
+        keys = pages[:, : self.scales_start].unflatten(1, (self.page_tokens, self.key_bytes))
+        scales = pages[:, self.scales_start :].view(self.scale_dtype)
+        each = self.scale_bytes // self.scale_dtype.itemsize
+        return keys, scales.unflatten(1, (self.page_tokens, each))
 
-    @abstractmethod
     def read(self, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The quantised keys in `slots`, and their scales."""
+        keys, scales = self.split(pages)
+        place = slots // self.page_tokens, slots % self.page_tokens
+        return self.decode(keys[place], scales[place])
 
-    @abstractmethod
     def quantise_queries(
         self,
         queries: Tensor,
@@ -76,9 +125,17 @@ class KeyFormat(PageLayout, ABC):
         config: KernelConfig,
     ) -> None:
         """Write `[rows, heads, head_size]` queries as `query_dtype`, and float32 weights times
-        the queries' scales, to two contiguous tensors."""
+        the queries' factors, to two contiguous tensors."""
+        if queries.is_cuda:
+            tensors = queries, weights.float(), *into
+            launch_quantise_queries(tensors, self._quantising(how, config))
+            return
+        step = _BLOCK_VECTORS // queries.shape[1]
+        for first in range(0, len(queries), step):
+            rows = slice(first, first + step)
+            into[0][rows], factors = self.operands(*self.encode(queries[rows], how))
+            torch.mul(weights[rows].detach().float(), factors, out=into[1][rows])
 
-    @abstractmethod
     def prepare_queries(
         self,
         queries: Tensor,
@@ -88,9 +145,20 @@ class KeyFormat(PageLayout, ABC):
         config: KernelConfig,
     ) -> Launch:
         """`quantise_queries` on a GPU, for float32 weights, as a launch on the four tensors."""
+        tensors = queries, weights, *into
+        return launch_quantise_queries.prepare(tensors, self._quantising(how, config))
 
     def check_heads(self, heads: int) -> None:
-        if heads not in self.head_counts:
-            *fewer, most = self.head_counts
+        if heads not in _HEADS:
+            *fewer, most = _HEADS
             listed = f"{', '.join(map(str, fewer))} or {most}"
             raise ArgumentError(f"queries must have {listed} heads, got {heads}")
+
+    def _quantising(self, how: Quantisation, config: KernelConfig) -> Quantising:
+        return Quantising(self, how.hadamard, how.rounds_scales, config)
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """UE8M0 bytes as float32: byte e is `2 ** (e - 127)`, and 255 is NaN."""
+    first_and_last = (exponents == 0) | (exponents == 255)
+    return (exponents.int() << 23 | first_and_last.int() << 22).view(torch.float32)

@@ -1,4 +1,4 @@
-"""`PagedKeyCache`: one layer's FP8 keys, in the engines' page layout."""
+"""`PagedKeyCache`: one layer's quantised keys, in the engines' page layout."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,13 +10,12 @@ from torch import Tensor
 from dsa_runtime.arguments import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
-    as_tensor,
     check_device,
     check_integer,
     check_tensor,
 )
-from dsa_runtime.cache.fp8 import FP8_KEYS
-from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, Quantisation
+from dsa_runtime.cache.formats import MAX_PAGES, as_pages, choose_format
+from dsa_runtime.cache.key_format import PAGE_TOKENS, Quantisation
 from dsa_runtime.cache.page_book import Int32Array, PageBook, PageCopy, slots_of
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.errors import ArgumentError
@@ -24,23 +23,24 @@ from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.settings.limits import MAX_COLUMNS
 from dsa_runtime.tracing import between_graphs, mark_written
 
-_MAX_PAGES = 2**31 // PAGE_TOKENS  # a slot is an int32
-
 Counts = Mapping[Any, int]
 """Sequences, named by any hashable values, and a number of tokens for each."""
 
 
 class PagedKeyCache:
-    """FP8 keys in pages of 64 tokens. A slot is `page * 64 + token`.
+    """Quantised keys in pages of 64 tokens. A slot is `page * 64 + token`.
 
     Either let it keep the books (`append`, `fork`, `truncate`, `free`), or allocate pages
     yourself and use `store` and your own `Windows`.
 
     Args:
-        pages: how many to allocate, at 8,448 bytes each.
+        pages: how many to allocate.
         device: "cpu", "cuda" or "cuda:N".
+        key_format: "fp8" (132 bytes a key), "mxfp4" (68) or "bf16".
+        head_size: 128, or for "bf16" also 256.
         hadamard: rotate keys, and the queries scored against them, before quantising.
-        scale_format: "float32" (SGLang's), or "ue8m0" (vLLM's) for power-of-two scales.
+        scale_format: for FP8, "float32" (SGLang's), "ue8m0" (vLLM's) for powers of two, or
+            "ue8m0-bytes" (vLLM's on SM100) to store those as exponents. MXFP4's always are.
         page_size: only 64 is supported.
         kernels: how the CUDA kernel is built. None: the defaults.
     """
@@ -50,19 +50,22 @@ class PagedKeyCache:
         pages: int,
         device: torch.device | str = "cpu",
         *,
+        key_format: str = "fp8",
+        head_size: int = 128,
         hadamard: bool = False,
         scale_format: str = "float32",
         page_size: int = PAGE_TOKENS,
         kernels: KernelConfig | None = None,
     ) -> None:
-        pages = check_integer("pages", pages, 1, _MAX_PAGES)
+        pages = check_integer("pages", pages, 1, MAX_PAGES)
         self._configure(hadamard, scale_format, page_size, kernels)
+        self.key_format = choose_format(key_format, head_size, self.quantisation)
         device = check_device(device)
         with torch.inference_mode(False):  # so that it can be written in any mode
             self.data = torch.empty(
                 pages, self.key_format.page_bytes, dtype=torch.uint8, device=device
             )
-            """uint8 `[pages, 8448]`. Bytes that no key was stored in hold anything."""
+            """uint8 `[pages, bytes in a page]`. Bytes that no key was stored in hold anything."""
         self._own_book: PageBook | None = PageBook(pages)
 
     @classmethod
@@ -70,18 +73,22 @@ class PagedKeyCache:
         cls,
         tensor: Tensor,
         *,
+        key_format: str = "fp8",
+        head_size: int | None = None,
         hadamard: bool = False,
         scale_format: str = "float32",
         page_size: int = PAGE_TOKENS,
         kernels: KernelConfig | None = None,
     ) -> "PagedKeyCache":
-        """Use an engine's uint8 or FP8 tensor without a copy. The engine keeps the books.
+        """Use an engine's tensor without a copy. The engine keeps the books.
 
-        Its shape is `[pages, 8448]`, `[pages, 64, 132]` or `[pages, 64, 1, 132]`.
+        It is uint8, or of the keys' dtype. For FP8 its shape is `[pages, 8448]`, `[pages, 64, 132]`
+        or `[pages, 64, 1, 132]`, and likewise for the others. The shape gives the head size.
         """
         cache = cls.__new__(cls)
         cache._configure(hadamard, scale_format, page_size, kernels)
-        cache.data, cache._own_book = _as_pages(tensor, cache.key_format), None
+        cache.data, cache.key_format = as_pages(tensor, key_format, head_size, cache.quantisation)
+        cache._own_book = None
         return cache
 
     @property
@@ -103,7 +110,7 @@ class PagedKeyCache:
 
     @between_graphs
     def store(self, keys: Tensor, slots: Tensor) -> None:
-        """Quantise `[tokens, 128]` keys into distinct `[tokens]` slots; skip negative slots.
+        """Quantise `[tokens, head_size]` keys into distinct `[tokens]` slots; skip negative slots.
 
         On a GPU this is one kernel, which can be captured and also skips slots past the end.
         """
@@ -116,7 +123,11 @@ class PagedKeyCache:
             mark_written(self.data)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """The FP8 `[tokens, 128]` keys and float32 `[tokens]` scales in `slots`. Waits for them."""
+        """The `[tokens, head_size]` keys in `slots`, and their float32 scales. Waits for them.
+
+        FP8 and bfloat16 keys come as they are, with `[tokens]` scales, which are 1 for bfloat16.
+        MXFP4's values come as FP8, which holds them exactly, with `[tokens, 4]` scales.
+        """
         slots = check_tensor("slots", slots, INDEX_DTYPES, ["tokens"], self.device)
         self._check_slots(slots)
         return self.key_format.read(self.data, slots)
@@ -182,7 +193,6 @@ class PagedKeyCache:
     ) -> None:
         if page_size != PAGE_TOKENS:
             raise ArgumentError(f"page_size must be {PAGE_TOKENS}, got {page_size!r}")
-        self.key_format: KeyFormat = FP8_KEYS
         self.quantisation = Quantisation(hadamard, scale_format)
         self._kernels = kernels or KernelConfig()
 
@@ -260,25 +270,3 @@ def _check_counts(counts: object) -> Counts:
         name: check_integer(f"the count of sequence {_name(name)!r}", count, 0, MAX_COLUMNS)
         for name, count in counts.items()
     }
-
-
-def _as_pages(given: Tensor, layout: KeyFormat) -> Tensor:
-    tensor = as_tensor("the cache", given, written=True)
-    shape, size = tensor.shape, layout.page_bytes
-    check_tensor("the cache", tensor, (torch.uint8, layout.query_dtype), shape, None)
-    check_device(tensor.device)
-    page = [extent for extent in shape[1:] if extent != 1]
-    if page not in ([size], [PAGE_TOKENS, layout.token_bytes]) or not 0 < shape[0] <= _MAX_PAGES:
-        raise ArgumentError(
-            f"the cache must have shape [pages, {size}] or "
-            f"[pages, {PAGE_TOKENS}, {layout.token_bytes}], for a page size of {PAGE_TOKENS} "
-            f"tokens, got {list(shape)}"
-        )
-    if not tensor[0].is_contiguous() or tensor.stride(0) < size:
-        raise ArgumentError(f"the cache's pages must be contiguous, got strides {tensor.stride()}")
-    if (tensor.data_ptr() | tensor.stride(0)) % 16:
-        raise ArgumentError(
-            f"the cache's pages must start on 16-byte boundaries, got the address "
-            f"{tensor.data_ptr():#x} and a stride of {tensor.stride(0)}"
-        )
-    return tensor.detach().view(torch.uint8).view(shape[0], size)

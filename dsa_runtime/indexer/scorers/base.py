@@ -12,12 +12,15 @@ from dsa_runtime.settings.config import KernelConfig
 
 
 class Scoring(NamedTuple):
-    """`score[r, s] = key_scale[s] * sum(weights[r, h] * relu(queries[r, h] . key[s]))`."""
+    """`score[r, s] = factor[s] * sum(weights[r, h] * relu(queries[r, h] . key[s]))`.
+
+    A key and its factor are the key format's `operands`.
+    """
 
     queries: Tensor
     """`[rows, heads, head_size]` of the key format's `query_dtype`, contiguous."""
     weights: Tensor
-    """float32 `[rows, heads]`, contiguous, with the queries' scales in them."""
+    """float32 `[rows, heads]`, contiguous, with the queries' factors in them."""
     cache: PagedKeyCache
     windows: Windows
     skip_up_to: int

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.errors import ArgumentError, UnavailableError
 from dsa_runtime.indexer.scorers.base import Scorer, Scoring
@@ -33,6 +34,11 @@ class DeepGemmScorer(Scorer):
 
     def __call__(self, request: Scoring, scratch: Tensor) -> Tensor:
         queries, weights, keys, windows, _, _ = request
+        if keys.key_format is not FP8_KEYS:
+            raise ArgumentError(
+                f"scorer='deep_gemm' takes FP8 keys with float32 scales, got key_format="
+                f"{keys.key_format.name!r} with scale_format={keys.quantisation.scale_format!r}"
+            )
         if queries.shape[1] < 32:
             raise ArgumentError(f"scorer='deep_gemm' takes 32 or 64 heads, got {queries.shape[1]}")
         library, columns = self._library, scratch.shape[1]

@@ -1,12 +1,23 @@
 """The sizes of a key cache's pages, as the kernels are compiled for them (pages.cuh)."""
 
+import enum
 from dataclasses import dataclass
+
+
+class Encoding(enum.IntEnum):
+    """What a key's bytes mean. The order is that of pages.cuh."""
+
+    FP8 = 0
+    FP8_BYTE_SCALES = 1
+    MXFP4 = 2
+    BF16 = 3
 
 
 @dataclass(frozen=True, eq=False)
 class PageLayout:
     """A page holds all of its keys' values, and then all of their scales."""
 
+    encoding: Encoding
     head_size: int
     """Values in a key."""
     page_tokens: int
@@ -29,6 +40,7 @@ class PageLayout:
 
     def defines(self) -> dict[str, int]:
         return {
+            "DSA_ENCODING": self.encoding,
             "DSA_HEAD_SIZE": self.head_size,
             "DSA_PAGE_TOKENS": self.page_tokens,
             "DSA_SCALES_START": self.scales_start,

@@ -15,7 +15,7 @@ from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.settings.config import KernelConfig
 
 _THREADS = 256
-_VECTORS_A_BLOCK = _THREADS // 16
+_VALUES_A_THREAD = 8
 
 _Vectors = c_struct(
     "Vectors",
@@ -68,8 +68,8 @@ def launch_store_keys(tensors: tuple[Tensor, Tensor, Tensor], how: Quantising) -
 def launch_quantise_queries(
     tensors: tuple[Tensor, Tensor, Tensor, Tensor], how: Quantising
 ) -> Launch:
-    """From `[rows, heads, head_size]` queries and float32 `[rows, heads]` weights, write FP8
-    queries, and the weights times their scales, to two contiguous tensors."""
+    """From `[rows, heads, head_size]` queries and float32 `[rows, heads]` weights, write the
+    quantised queries, and the weights times FP8's scales, to two contiguous tensors."""
     queries, weights, _, _ = tensors
     kernel, grid, vectors = _prepare(QUANTISE_QUERIES, queries, how)
     arguments = _QueryArguments(
@@ -88,7 +88,7 @@ def defines(layout: PageLayout, dtype: torch.dtype) -> dict[str, int]:
 
 
 def _prepare(source: KernelSource, values: Tensor, how: Quantising) -> tuple[Kernel, Grid, Struct]:
-    (rows, heads, _), (row_stride, head_stride, step) = values.shape, values.stride()
+    (rows, heads, size), (row_stride, head_stride, step) = values.shape, values.stride()
     starts = values.data_ptr() | (row_stride | head_stride) * values.element_size()
     vectors = _Vectors(
         row_stride=row_stride,
@@ -102,4 +102,5 @@ def _prepare(source: KernelSource, values: Tensor, how: Quantising) -> tuple[Ker
     )
     gpu = describe_gpu(values.get_device(), how.config)
     kernel = source.load(gpu, defines(how.layout, values.dtype))
-    return kernel, Grid(-(-rows * heads // _VECTORS_A_BLOCK), _THREADS), vectors
+    blocks = -(-rows * heads * size // (_THREADS * _VALUES_A_THREAD))
+    return kernel, Grid(blocks, _THREADS), vectors

@@ -1,14 +1,12 @@
-// Quantises 128-value vectors to FP8 e4m3 with one scale each, after an optional Hadamard rotation.
+// Quantises keys into a cache's pages, and queries for the scorers, after an optional Hadamard
+// rotation. encodings.cuh has each key format's arithmetic.
 //
-// Sixteen lanes take a vector. Every step is one IEEE operation, in the order of
-// cache/fp8.py, so the bytes are the CPU's.
+// A lane takes eight values of a vector. Every step is exact, or one IEEE operation in the order
+// of the format's file in cache/, so the bytes are the CPU's.
 #include "common/mapping.cuh"
-#include "common/pages.cuh"
+#include "encodings.cuh"
 
-constexpr int kLanes = 16, kEach = kHeadSize / kLanes;
-static_assert(kEach == 8, "a lane writes eight bytes");
-
-// `[rows, heads, 128]` floats.
+// `[rows, heads, head size]` floats.
 struct Vectors {
   const char* data;
   long long row_stride, head_stride, step;  // in values
@@ -53,25 +51,6 @@ DEVICE Value narrow(float value) {
 }
 #endif
 
-#if DSA_HOPPER
-DEVICE unsigned to_fp8_pair(float low, float high) {
-  unsigned short pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-#else
-DEVICE unsigned to_fp8(float value) {
-  if (value != value) return 0x7f;
-  const float size = fminf(fabsf(value), 448.0f);
-  const unsigned bits = __float_as_uint(size);
-  const unsigned normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);  // to even
-  const unsigned code = size < 0x1p-6f ? __float2uint_rn(size * 0x1p9f) : normal;
-  return code | (__float_as_uint(value) >> 24 & 0x80);
-}
-DEVICE unsigned to_fp8_pair(float low, float high) { return to_fp8(low) | to_fp8(high) << 8; }
-#endif
-
-DEVICE int part_id() { return threadIdx.x % kLanes; }
 DEVICE int vector_id() { return blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes; }
 
 DEVICE void load(const Vectors& source, int vector, float (&x)[kEach]) {
@@ -103,33 +82,18 @@ DEVICE void rotate(float (&x)[kEach]) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i)
       x[i] = __shfl_xor_sync(kAllLanes, x[i], distance) + (part_id() & distance ? -x[i] : x[i]);
+  static_assert(kHeadSize == 128 || kHeadSize == 256);
+  constexpr float kInverseRoot = kHeadSize == 128 ? 0.08838834764831845f : 0.0625f;
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) x[i] = widen(narrow(__fmul_rn(x[i], 0.08838834764831845f)));
+  for (int i = 0; i < kEach; ++i) x[i] = widen(narrow(__fmul_rn(x[i], kInverseRoot)));
 }
 
-struct Quantised {
-  uint2 bytes;  // this lane's eight
-  float scale;
-};
-
 // Every lane of the warp calls this.
-DEVICE Quantised quantise(const Vectors& source, int vector) {
-  float x[kEach], amax = 1e-4f;
+DEVICE Quantised<kEncoding> quantise(const Vectors& source, int vector) {
+  float x[kEach];
   load(source, vector, x);
   if (source.rotate) rotate(x);
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) amax = max_or_nan(amax, fabsf(x[i]));
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2)
-    amax = max_or_nan(amax, __shfl_xor_sync(kAllLanes, amax, distance));
-  float scale = __fdiv_rn(amax, 448.0f);
-  if (source.round_scale && scale == scale)
-    scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
-  unsigned pairs[kEach / 2];
-#pragma unroll
-  for (int i = 0; i < kEach / 2; ++i)
-    pairs[i] = to_fp8_pair(__fdiv_rn(x[2 * i], scale), __fdiv_rn(x[2 * i + 1], scale));
-  return {{pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16}, scale};
+  return {x, source.round_scale != 0};
 }
 
 extern "C" __global__ void store_keys(const __grid_constant__ StoreArguments arguments) {
@@ -137,11 +101,11 @@ extern "C" __global__ void store_keys(const __grid_constant__ StoreArguments arg
   wait_for_previous_kernel();
   const int token = min(vector_id(), arguments.keys.count - 1);
   const int slot = arguments.slots[token];
-  const Quantised key = quantise(arguments.keys, token);
+  const auto key = quantise(arguments.keys, token);
   if (token != vector_id() || slot < 0 || slot / kPageTokens >= arguments.pages) return;
   char* page = arguments.cache + slot / kPageTokens * arguments.page_stride;
-  reinterpret_cast<uint2*>(page + slot % kPageTokens * kHeadSize)[part_id()] = key.bytes;
-  if (part_id() == 0) reinterpret_cast<float*>(page + kScalesStart)[slot % kPageTokens] = key.scale;
+  const int place = slot % kPageTokens;
+  key.write_key(page + place * kKeyBytes, page + kScalesStart + 4 * place);
 }
 
 extern "C" __global__ void quantise_queries(const __grid_constant__ QueryArguments arguments) {
@@ -152,8 +116,9 @@ extern "C" __global__ void quantise_queries(const __grid_constant__ QueryArgumen
   const int row = vector >> source.head_shift, head = vector - (row << source.head_shift);
   const float weight =
       arguments.weights[row * arguments.weight_row_stride + head * arguments.weight_head_stride];
-  const Quantised query = quantise(source, vector);
+  const auto query = quantise(source, vector);
   if (vector != vector_id()) return;
-  reinterpret_cast<uint2*>(arguments.out + 1ll * vector * kHeadSize)[part_id()] = query.bytes;
-  if (part_id() == 0) arguments.out_weights[vector] = weight * query.scale;
+  using Operand = decltype(query.operand());
+  reinterpret_cast<Operand*>(arguments.out)[1ll * vector * kLanes + part_id()] = query.operand();
+  if (part_id() == 0) arguments.out_weights[vector] = weight * query.factor;
 }

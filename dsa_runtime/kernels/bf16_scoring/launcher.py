@@ -1,0 +1,59 @@
+"""Launches bf16_scoring.cu. No choice here changes a score."""
+
+from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.launch import Launch, Launcher
+from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.structs import INT64, POINTER, c_struct
+from dsa_runtime.kernels.common.pages import PageLayout
+from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.scoring.launcher import (
+    PER_CALL,
+    ScoringCall,
+    ScoringSettings,
+    ScoringTensors,
+    describe_call,
+)
+
+_THREADS = 128
+_BLOCKS_PER_SM = 3  # which leaves a thread 168 registers, enough for the widest keys
+# A block holds this many query values, 64 KB. More rows would share a reading of the keys, but
+# three blocks would no longer fit one of Hopper's multiprocessors.
+_QUERY_VALUES = 1 << 15
+_MOST_ROWS = 32  # schedule.cuh gives a lane to each row of a tile
+
+_StridedPages = c_struct("StridedPages", data=POINTER, count=INT64, stride=INT64)
+_Arguments = c_struct("Bf16Arguments", cache=_StridedPages, call=ScoringCall)
+BF16_SCORER = kernel_source("bf16_scoring/bf16_scoring.cu", "score_as_bf16", _Arguments)
+
+
+@Launcher
+def launch_bf16_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
+    """After the tensors, it takes `UNPACKED`, and the pages' address, number and stride."""
+    layout, heads, rows_each = settings.layout, tensors.queries.shape[1], settings.rows_each
+    gpu = describe_gpu(tensors.scores.get_device(), settings.config)
+    tile = min(_QUERY_VALUES // (heads * layout.head_size), _MOST_ROWS, rows_each or _MOST_ROWS)
+    pages = tensors.scores.numel() // layout.page_tokens
+    grid = Grid(
+        min(_BLOCKS_PER_SM * gpu.multiprocessors, pages),
+        _THREADS,
+        shared_bytes=-(-tile * heads // 8) * _octet_bytes(layout),
+    )
+    arguments = _Arguments(call=describe_call(tensors, settings, tile))
+    return Launch(BF16_SCORER.load(gpu, defines(layout, heads)), grid, arguments, PER_CALL)
+
+
+def defines(layout: PageLayout, heads: int) -> dict[str, int]:
+    return {
+        **layout.defines(),
+        "DSA_HEADS": heads,
+        "DSA_THREADS": _THREADS,
+        "DSA_BLOCKS_PER_SM": _BLOCKS_PER_SM,
+        "DSA_OCTET_BYTES": _octet_bytes(layout),
+        "DSA_ANY_ARGUMENTS": True,
+        "DSA_PACKED": False,
+    }
+
+
+def _octet_bytes(layout: PageLayout) -> int:
+    """Eight query vectors in bfloat16, and their float32 weights."""
+    return 8 * (2 * layout.head_size + 4)
