@@ -142,10 +142,7 @@ class PagedKeyCache:
             CacheFullError: too few pages are free. The cache is as it was.
         """
         keys = self._check_keys(keys)
-        several = isinstance(sequence, Mapping)
-        counts = _check_counts(sequence if several else {_name(sequence): len(keys)})
-        if (total := sum(counts.values())) != len(keys):
-            raise ArgumentError(f"the counts add up to {total}, but keys has {len(keys)} rows")
+        counts = divide_rows(sequence, len(keys))
         with self._growing(counts):
             table, owners, positions = self._book.last_tokens(counts)
             self.store(keys, self._upload(slots_of(table, owners, positions)))
@@ -154,14 +151,14 @@ class PagedKeyCache:
     @between_graphs
     def reserve(self, counts: Counts) -> Tensor:
         """`append` without the keys: return the new tokens' slots, for a captured `store`."""
-        counts = _check_counts(counts)
+        counts = check_counts(counts)
         with self._growing(counts):
             return self._upload(slots_of(*self._book.last_tokens(counts)))
 
     @between_graphs
     def windows(self, counts: Counts) -> Windows:
         """The causal windows of the last `count` tokens of each sequence."""
-        counts = _check_counts(counts)
+        counts = check_counts(counts)
         return self._windows(*self._book.last_tokens(counts))
 
     @between_graphs
@@ -174,18 +171,18 @@ class PagedKeyCache:
             CacheFullError: no page is free for the last, unfinished one. The cache is as it was.
         """
         self._refuse_capture()
-        self._copy(self._book.fork(_name(source), _name(sequence)))
+        self._copy(self._book.fork(check_name(source), check_name(sequence)))
 
     @between_graphs
     def truncate(self, sequence: Hashable, length: int) -> None:
         """Keep only the first `length` tokens, as after a rejected draft."""
-        length = check_integer("length", length, 0, self._book.length(_name(sequence)))
+        length = check_integer("length", length, 0, self._book.length(check_name(sequence)))
         self._book.resize(sequence, length)
 
     @between_graphs
     def free(self, sequence: Hashable) -> None:
         """Close a sequence and give its pages back."""
-        self._book.length(_name(sequence))
+        self._book.length(check_name(sequence))
         self._book.drop(sequence)
 
     def _configure(
@@ -254,7 +251,7 @@ class PagedKeyCache:
             )
 
 
-def _name(sequence: object) -> Hashable:
+def check_name(sequence: object) -> Hashable:
     if not isinstance(sequence, Hashable) or isinstance(sequence, Tensor):
         raise ArgumentError(
             f"a sequence is named by a hashable value, such as an int or a str, "
@@ -263,10 +260,19 @@ def _name(sequence: object) -> Hashable:
     return sequence
 
 
-def _check_counts(counts: object) -> Counts:
+def check_counts(counts: object) -> Counts:
     if not isinstance(counts, Mapping):
         raise ArgumentError(f"counts must map sequences to tokens, got {type(counts).__name__}")
     return {
-        name: check_integer(f"the count of sequence {_name(name)!r}", count, 0, MAX_COLUMNS)
+        name: check_integer(f"the count of sequence {check_name(name)!r}", count, 0, MAX_COLUMNS)
         for name, count in counts.items()
     }
+
+
+def divide_rows(sequence: Hashable | Counts, rows: int) -> Counts:
+    """`append`'s first argument, as counts that add up to the rows of its keys."""
+    several = isinstance(sequence, Mapping)
+    counts = check_counts(sequence if several else {check_name(sequence): rows})
+    if (total := sum(counts.values())) != rows:
+        raise ArgumentError(f"the counts add up to {total}, but keys has {rows} rows")
+    return counts

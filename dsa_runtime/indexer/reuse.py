@@ -9,6 +9,7 @@ import numpy as np
 from dsa_comm.numbers import as_int
 from dsa_runtime.arguments import check_integer
 from dsa_runtime.errors import ArgumentError, ConfigError
+from dsa_runtime.settings.config_json import read_count, read_size, text_settings
 
 MAX_LAYER = 2**16
 _LETTERS = {"full": "F", "shared": "S"}
@@ -28,10 +29,12 @@ class LayerReuse:
     """How many layers the schedule is for. Later ones, for multi-token prediction, select."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "frequency", _whole("frequency", self.frequency, 1))
-        object.__setattr__(self, "offset", _whole("offset", self.offset, 0))
-        if self.layers is not None:
-            object.__setattr__(self, "layers", _whole("layers", self.layers, 1))
+        for name, least in (("frequency", 1), ("offset", 0), ("layers", 1)):
+            if (value := getattr(self, name)) is None and name == "layers":
+                continue
+            if (number := as_int(value)) is None or number < least:
+                raise ConfigError(f"{name} must be an int of at least {least}, got {value!r}")
+            object.__setattr__(self, name, number)
         if self.pattern is not None:
             if not isinstance(self.pattern, str) or set(self.pattern) - {"F", "S"}:
                 raise ConfigError(f"pattern must be a string of F and S, got {self.pattern!r}")
@@ -46,13 +49,7 @@ class LayerReuse:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "LayerReuse":
         """From the contents of a Hugging Face `config.json`."""
-        if not isinstance(config, Mapping):
-            raise ConfigError(
-                f"config must be a dict, such as a transformers config's to_dict(), "
-                f"got {type(config).__name__}"
-            )
-        if isinstance(text := config.get("text_config"), Mapping):  # a multimodal model
-            config = {**config, **text}
+        config = text_settings(config)
         for key in _UNREAD_SCHEDULES:
             if config.get(key) is not None:
                 raise ConfigError(
@@ -63,14 +60,14 @@ class LayerReuse:
         # As in SGLang, the first of the four kinds of schedule that is there counts.
         if config.get("indexer_types") is not None:
             return cls._from_pattern("indexer_types", config, layers)
-        if (every := _setting(config, "cli_factor", 1) or 1) > 1:
+        if (every := read_size(config, "cli_factor", default=1)) > 1:
             return cls(every, 1, layers=layers)
         if config.get("index_topk_pattern") is not None:
             return cls._from_pattern("index_topk_pattern", config, layers)
-        frequency = _setting(config, "index_topk_freq", 1) or 1
-        offset = _setting(config, "index_skip_topk_offset", 0)
+        frequency = read_size(config, "index_topk_freq", default=1)
+        offset = read_count(config, "index_skip_topk_offset", default=2)
         try:
-            return cls(frequency, 2 if offset is None else offset, layers=layers)
+            return cls(frequency, offset, layers=layers)
         except ConfigError as error:
             raise ConfigError(f"index_topk_freq and index_skip_topk_offset: {error}") from None
 
@@ -119,16 +116,6 @@ class LayerReuse:
 def _count_layers(config: Mapping[str, Any]) -> int | None:
     # LongCat's `num_layers` have two attentions each, and a schedule counts attentions.
     is_longcat = "cli_factor" in config or str(config.get("model_type")).startswith("longcat")
-    if is_longcat and (pairs := _setting(config, "num_layers", 1)):
-        return 2 * pairs
-    return _setting(config, "num_hidden_layers", 1)
-
-
-def _setting(config: Mapping[str, Any], key: str, least: int) -> int | None:
-    return None if config.get(key) is None else _whole(key, config[key], least)
-
-
-def _whole(name: str, value: object, least: int) -> int:
-    if (number := as_int(value)) is None or number < least:
-        raise ConfigError(f"{name} must be an int of at least {least}, got {value!r}")
-    return number
+    if is_longcat and "num_layers" in config:
+        return 2 * read_size(config, "num_layers")
+    return read_size(config, "num_hidden_layers") if "num_hidden_layers" in config else None

@@ -13,6 +13,7 @@ from torch import Tensor
 from dsa_runtime.errors import ConfigError
 
 _INDEX, _UNSHARDED = "model.safetensors.index.json", "model.safetensors"
+_Prefixes = tuple[str, ...]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -25,13 +26,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return contents
 
 
-def read_tensors(folder: Path, prefix: str) -> dict[str, Tensor]:
-    """The tensors whose names start with `prefix`, as they are stored.
+def read_tensors(folder: Path, prefixes: _Prefixes) -> dict[str, Tensor]:
+    """The tensors whose names start with one of `prefixes`, as they are stored.
 
     With an index, each comes from the file that the index names, and no other file is opened.
     """
     indexed = os.path.lexists(folder / _INDEX)  # a broken link is an error, not an absent index
-    places = _indexed_places(folder, prefix) if indexed else _found_places(folder, prefix)
+    places = _indexed_places(folder, prefixes) if indexed else _found_places(folder, prefixes)
     tensors = {}
     for name, path in places.items():
         with _opened(path) as file:
@@ -44,20 +45,20 @@ def read_tensors(folder: Path, prefix: str) -> dict[str, Tensor]:
     return tensors
 
 
-def _indexed_places(folder: Path, prefix: str) -> dict[str, Path]:
+def _indexed_places(folder: Path, prefixes: _Prefixes) -> dict[str, Path]:
     places = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
         raise ConfigError(f"{folder / _INDEX} must have a weight_map from tensors to file names")
-    return {name: folder / file for name, file in places.items() if name.startswith(prefix)}
+    return {name: folder / file for name, file in places.items() if name.startswith(prefixes)}
 
 
-def _found_places(folder: Path, prefix: str) -> dict[str, Path]:
+def _found_places(folder: Path, prefixes: _Prefixes) -> dict[str, Path]:
     """An unsharded checkpoint is one file. Other files count only for a layer that it lacks."""
-    if (folder / _UNSHARDED).exists() and (names := _names(folder / _UNSHARDED, prefix)):
+    if (folder / _UNSHARDED).exists() and (names := _names(folder / _UNSHARDED, prefixes)):
         return dict.fromkeys(names, folder / _UNSHARDED)
     places: dict[str, Path] = {}
     for path in sorted(folder.glob("[!.]*.safetensors")):
-        for name in _names(path, prefix):
+        for name in _names(path, prefixes):
             if places.setdefault(name, path) != path:
                 raise ConfigError(
                     f"{name} is in both {places[name].name} and {path.name}, and {folder} has no "
@@ -66,9 +67,9 @@ def _found_places(folder: Path, prefix: str) -> dict[str, Path]:
     return places
 
 
-def _names(path: Path, prefix: str) -> list[str]:
+def _names(path: Path, prefixes: _Prefixes) -> list[str]:
     with _opened(path) as file:
-        return [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+        return [name for name in file.keys() if name.startswith(prefixes)]  # noqa: SIM118
 
 
 @contextlib.contextmanager

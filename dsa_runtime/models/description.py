@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from dsa_runtime.errors import ConfigError
 from dsa_runtime.indexer.reuse import LayerReuse
 
 _Count = TypeVar("_Count", int, Tensor)
@@ -55,3 +56,21 @@ class ModelDescription:
             return None
         indexed = (each for each in range(layer, -1, -1) if each not in self.unindexed)
         return next((each for each in indexed if not self.reuse.reuses(each)), None)
+
+    def schedule(self) -> LayerReuse:
+        """`reuse` for an `Indexer` that the unindexed layers never call.
+
+        Each of those counts as reusing if a selection has to pass through it.
+        """
+        if not (self.reuse.shares and self.unindexed):
+            return self.reuse
+        if (layers := self.reuse.layers) is None:
+            raise ConfigError("the model's config must have num_hidden_layers, for its schedule")
+        letters, passing = [], False
+        for layer in reversed(range(layers)):
+            if layer not in self.unindexed:
+                passing = self.reuse.reuses(layer)
+            letters.append("S" if passing else "F")
+        if passing:
+            raise ConfigError("the first layer with an indexer has no earlier selection to reuse")
+        return LayerReuse(pattern="".join(reversed(letters)), layers=layers)

@@ -1,7 +1,8 @@
 """`IndexerFrontEnd`: the part of a model's layer that makes the indexer's inputs."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,48 +11,46 @@ from dsa_runtime.arguments import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     PathLike,
+    as_tensor,
     check_device,
     check_integer,
     check_path,
     check_tensor,
 )
+from dsa_runtime.cache.paged import PagedKeyCache
+from dsa_runtime.cache.pooling import PoolingKeyCache
 from dsa_runtime.errors import ArgumentError, ConfigError
+from dsa_runtime.indexer.indexer import Indexer
 from dsa_runtime.indexer.reuse import MAX_LAYER
 from dsa_runtime.models.checkpoint import read_json, read_tensors
 from dsa_runtime.models.dequantise import dequantise
-from dsa_runtime.models.model_config import IndexerConfig
+from dsa_runtime.models.design import IndexerInputs
+from dsa_runtime.models.families.registry import read_design
 from dsa_runtime.models.precision import at_full_precision
-from dsa_runtime.models.rope import Rope
+from dsa_runtime.runtime import TopKRuntime
 
-
-class IndexerInputs(NamedTuple):
-    queries: Tensor
-    """`[tokens, heads, head size]`, for `Indexer.select`."""
-    keys: Tensor
-    """`[tokens, head size]`, for the cache."""
-    weights: Tensor
-    """float32 `[tokens, heads]`, for `Indexer.select`."""
+# What comes before a layer in a tensor's name: in text models, multimodal ones and DeepSeek's own.
+_ROOTS = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
+_PREDICTING = ("mtp.layers.", "mtp_layers.")  # where some models keep their MTP layers
 
 
 class IndexerFrontEnd(nn.Module):
-    """Projections, the keys' norm and RoPE. Its parameters are named as in the checkpoints.
+    """Projections, norms and RoPE. Its parameters are named as in the model's checkpoints.
 
-    The two projections are made in torch's default dtype, the norm and the head weights in float32.
-    Each computes in its own dtype, under autocast and TF32 too.
+    The large projections are made in torch's default dtype, and the rest in float32. Each computes
+    in its own dtype, under autocast and TF32 too.
 
     Args:
-        config: the contents of a DeepSeek V3.2 or GLM DSA `config.json`.
+        config: the contents of a `config.json`.
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
-        model = IndexerConfig.read(config)
-        self.reuse, self.heads, self.k = model.reuse, model.heads, model.k
-        self.wq_b = nn.Linear(model.query_rank, model.heads * model.head_size, bias=False)
-        self.wk = nn.Linear(model.hidden_size, model.head_size, bias=False)
-        self.k_norm = nn.LayerNorm(model.head_size, model.norm_epsilon, dtype=torch.float32)
-        self.weights_proj = nn.Linear(model.hidden_size, model.heads, False, dtype=torch.float32)
-        self.rope = Rope(config, model.rotated, model.interleaved)
+        self._design = read_design(config)
+        self.description = model = self._design.model
+        self.reuse, self.heads, self.k = model.schedule(), model.heads, model.k
+        for name, part in self._design.parts().items():
+            setattr(self, name, part)
 
     @classmethod
     def from_checkpoint(
@@ -63,49 +62,94 @@ class IndexerFrontEnd(nn.Module):
     ) -> "IndexerFrontEnd":
         """Load one layer from a folder with `config.json` and safetensors files, FP8 ones too.
 
-        The norm and the head weights stay float32, whatever `dtype` is.
+        `dtype` is the large projections'. The rest stays float32.
         """
         layer = check_integer("layer", layer, 0, MAX_LAYER)
         if dtype not in FLOAT_DTYPES:
             raise ArgumentError(f"dtype must be torch.bfloat16, float16 or float32, got {dtype!r}")
         folder, device = check_path("folder", folder), check_device(device)
         config = read_json(folder / "config.json")
-        prefix = f"model.layers.{layer}.self_attn.indexer."
         with torch.inference_mode(False), torch.device("cpu"):
             module = cls(config).float()
-            weights = dequantise(read_tensors(folder, prefix), config)
-            if not weights and module.reuse.reuses(layer):
-                raise ConfigError(
-                    f"layer {layer} has no indexer: it reuses the selection of "
-                    f"layer {module.reuse.source(layer)}"
-                )
-            if not weights:
-                raise ConfigError(f"no safetensors file in {folder} holds {prefix}*")
-            try:
-                module.load_state_dict({k.removeprefix(prefix): v for k, v in weights.items()})
-            except RuntimeError as error:
-                raise ConfigError(
-                    f"{prefix}* in {folder} does not fit its config: {error}"
-                ) from error
-            module.wq_b.to(dtype)
-            module.wk.to(dtype)
+            module._load(folder, layer)
+            for projection in map(module.get_parameter, module._design.projections):
+                projection.data = projection.data.to(dtype)
             return module.to(device).requires_grad_(False)
 
-    def forward(self, hidden: Tensor, q_lora: Tensor, positions: Tensor) -> IndexerInputs:
-        """From the attention block's input, its normed low-rank query, and token positions."""
-        device, width, rank = self.wk.weight.device, self.wk.in_features, self.wq_b.in_features
-        hidden = check_tensor("hidden", hidden, FLOAT_DTYPES, ["tokens", width], device)
-        q_lora = check_tensor("q_lora", q_lora, FLOAT_DTYPES, [len(hidden), rank], device)
-        positions = check_tensor("positions", positions, INDEX_DTYPES, [len(hidden)], device)
-        return at_full_precision(device, self._project, hidden, q_lora, positions)
+    def forward(self, hidden: Tensor, q_lora: Tensor | None, positions: Tensor) -> IndexerInputs:
+        """From the attention block's input, its normed low-rank query, and token positions.
 
-    def _project(self, hidden: Tensor, q_lora: Tensor, positions: Tensor) -> IndexerInputs:
-        dtype = self.wk.weight.dtype
-        queries = self.wq_b(q_lora.to(dtype)).view(-1, self.heads, self.wk.out_features)
-        keys = self.k_norm(self.wk(hidden.to(dtype)).to(self.k_norm.weight.dtype)).to(dtype)
-        weights = self.weights_proj(hidden.to(self.weights_proj.weight.dtype)).float()
-        return IndexerInputs(
-            self.rope(queries, positions),
-            self.rope(keys[:, None], positions)[:, 0],
-            weights * self.wq_b.out_features**-0.5,
+        A model that has no low-rank query takes None. One with images also takes `[3, tokens]`
+        positions.
+        """
+        design, device = self._design, self._device
+        hidden = check_tensor(
+            "hidden", hidden, FLOAT_DTYPES, ["tokens", design.hidden_size], device
         )
+        tokens, axes = len(hidden), design.position_axes
+        if design.takes_q_lora:
+            q_lora = check_tensor(
+                "q_lora", q_lora, FLOAT_DTYPES, [tokens, design.query_rank], device
+            )
+        elif q_lora is not None:
+            raise ArgumentError("q_lora must be None: this model projects its queries from hidden")
+        by_axis = axes > 1 and as_tensor("positions", positions).dim() == 2
+        shape = [axes, tokens] if by_axis else [tokens]
+        positions = check_tensor("positions", positions, INDEX_DTYPES, shape, device)
+        inputs = hidden, q_lora, positions.expand(axes, tokens)
+        return at_full_precision(device, design.project, self, *inputs)
+
+    def new_cache(self, pages: int, **options: Any) -> PagedKeyCache:
+        """A cache for this layer's keys, on its device. If the model pools, the cache does that.
+
+        Args:
+            options: `PagedKeyCache`'s, and for a model that pools, `max_rewind`.
+        """
+        size, key_format = self.description.head_size, self._design.key_format
+        options = {"device": self._device, "key_format": key_format, "head_size": size, **options}
+        if (pooling := self._design.pooling(self)) is None:
+            return PagedKeyCache(pages, **options)
+        return PoolingKeyCache(pooling, pages, **options)
+
+    def new_indexer(self, runtime: TopKRuntime, **options: Any) -> Indexer:
+        """An indexer for all the model's layers: with its k, forced keys and reuse."""
+        forced = {name: getattr(self.description, name) for name in ("keep_first", "keep_last")}
+        return Indexer(runtime, **{"k": self.k, "reuse": self.reuse, **forced, **options})
+
+    def pool(self, keys: Tensor) -> Tensor:
+        """The `[finished groups, head size]` keys of one whole sequence, from `forward`'s `keys`.
+
+        They are not quantised, and have gradients. A model that does not pool gets `keys` back.
+        """
+        if (pooling := self._design.pooling(self)) is None:
+            return keys
+        return pooling.of_sequence(pooling.check_tokens(keys, self._device))
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def _load(self, folder: Path, layer: int) -> None:
+        design, places = self._design, self._design.places(layer)
+        if (layers := self.reuse.layers) is not None and layer >= layers:
+            places += [f"{each}{layer - layers}.self_attn.indexer." for each in _PREDICTING]
+        prefixes = tuple(root + place for root in _ROOTS for place in places)
+        stored = dequantise(read_tensors(folder, prefixes), design.config)
+        if not stored:
+            if (source := self.description.source(layer)) == layer:
+                raise ConfigError(f"no safetensors file in {folder} holds {prefixes[0]}*")
+            cause = f"it reuses the selection of layer {source}"
+            if source is None:
+                cause = "its attention takes no selection"
+            raise ConfigError(f"layer {layer} has no indexer: {cause}")
+        names: dict[str, str] = {}
+        for name in stored:
+            own = name.removeprefix(prefix := next(filter(name.startswith, prefixes)))
+            if (old := next(filter(own.startswith, design.renamed), None)) is not None:
+                own = design.renamed[old] + own.removeprefix(old)
+            if names.setdefault(own, name) != name:
+                raise ConfigError(f"{folder} holds both {names[own]} and {name}; remove one")
+        try:
+            self.load_state_dict({own: stored[name] for own, name in names.items()})
+        except RuntimeError as error:
+            raise ConfigError(f"{prefix}* in {folder} does not fit its config: {error}") from error

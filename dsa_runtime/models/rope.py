@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsa_comm.numbers import as_float
+from dsa_comm.numbers import as_float, as_int
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.settings.config_json import Settings, read_positive
 
 _NUMBERS = (
     "factor",
@@ -21,44 +22,110 @@ _NUMBERS = (
 )
 _KNOWN = {
     *_NUMBERS,
-    *("type", "rope_type", "rope_theta", "partial_rotary_factor", "truncate"),
+    *("type", "rope_type", "rope_theta", "partial_rotary_factor", "truncate", "mrope_section"),
     "max_position_embeddings",  # a limit, which changes no angle
 }
 
 
 class Rope(nn.Module):
-    """Rotates the first `size` values of each vector. Every value stays in its place.
+    """Rotates the first `size` values of each vector, or the `last`. Each stays in its place.
 
     A pair is two neighbours if `interleaved`, and otherwise values `size / 2` apart.
+
+    Args:
+        rope: from `rope_parameters`. With an `mrope_section`, a position has three axes.
     """
 
-    def __init__(self, config: Mapping[str, Any], size: int, interleaved: bool) -> None:
+    def __init__(self, rope: Settings, size: int, interleaved: bool, last: bool = False) -> None:
         super().__init__()
-        self.size, self.interleaved = size, interleaved
+        self.size, self.interleaved, self.last = size, interleaved, last
+        frequencies, self._gain = _frequencies(rope, size)
         # Not a buffer, which a cast to bfloat16 would round and `to_empty` would leave unset.
-        self._frequencies, self._gain = _frequencies(config, size)
+        self._frequencies = _by_axis(frequencies, rope.get("mrope_section"))
 
     def forward(self, vectors: Tensor, positions: Tensor) -> Tensor:
-        """`vectors` is `[tokens, heads, values]` and `positions` is `[tokens]`."""
+        """`vectors` is `[tokens, heads, values]`; `positions` is `[tokens]` or `[axes, tokens]`."""
         frequencies = self._frequencies.to(positions.device)
         if not frequencies.is_meta:
             self._frequencies = frequencies
-        angles = positions[:, None, None] * frequencies
+        angles = (positions[..., None, None] * frequencies[:, None, None]).sum(0)
         cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
         shape, axis = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
-        x, y = torch.unflatten(vectors[..., : self.size].float(), -1, shape).unbind(axis)
+        start = vectors.shape[-1] - self.size if self.last else 0
+        end = start + self.size
+        x, y = torch.unflatten(vectors[..., start:end].float(), -1, shape).unbind(axis)
         turned = torch.stack([x * cos - y * sin, y * cos + x * sin], axis).flatten(-2)
-        return torch.cat([turned.to(vectors.dtype), vectors[..., self.size :]], -1)
+        return torch.cat([vectors[..., :start], turned.to(vectors.dtype), vectors[..., end:]], -1)
 
 
-def _frequencies(config: Mapping[str, Any], size: int) -> tuple[Tensor, float]:
+def rope_parameters(config: Settings, sections: list[int] | None = None) -> dict[str, Any]:
+    """A model's RoPE settings in one place, wherever its config has them.
+
+    Args:
+        sections: for a model whose positions have three axes, its default `mrope_section`.
+    """
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"the model's RoPE parameters must be an object, got {given!r}")
+    rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    rope |= {key: value for key, value in given.items() if value is not None}
+    if (trained := config.get("original_max_position_embeddings")) is not None:
+        rope["original_max_position_embeddings"] = trained  # it wins in transformers too
+    for key in (key for key in _NUMBERS if key in rope):
+        if (number := as_float(rope[key])) is None or not 0 <= number < math.inf:
+            raise ConfigError(
+                f"the model's RoPE needs a positive number as {key}, got {rope[key]!r}"
+            )
+        rope[key] = number
+    if sections is not None:
+        rope.setdefault("mrope_section", sections)
+        if rope.get("mrope_interleaved") is True:  # the one layout that we follow
+            del rope["mrope_interleaved"]
+    elif "mrope_section" in rope:
+        raise _not_followed(rope, "mrope_section")
+    return rope
+
+
+def take_rotated(rope: dict[str, Any], attention_head: int, head_size: int) -> int:
+    """For a model that rotates a share of its attention's head: remove that from `rope`, and
+    return the number of values."""
+    size = int(attention_head * read_positive(rope, "partial_rotary_factor", 1))
+    rope.pop("partial_rotary_factor", None)
+    return check_rotated("head_dim times partial_rotary_factor", size, head_size)
+
+
+def check_rotated(name: str, size: int, head_size: int) -> int:
+    if size % 2 or not 0 < size <= head_size:
+        raise ConfigError(f"{name} must be even and at most {head_size}, got {size}")
+    return size
+
+
+def _by_axis(frequencies: Tensor, sections: Any) -> Tensor:
+    """`[axes, pairs]`, zero but on a pair's own axis. Time, height and width take pairs in turn,
+    the last two until they have their sections."""
+    if sections is None:
+        return frequencies[None]
+    counts = list(map(as_int, sections)) if isinstance(sections, list | tuple) else []
+    if len(counts) != 3 or any(count is None or count < 0 for count in counts):
+        raise ConfigError(f"mrope_section must list three counts of pairs, got {sections!r}")
+    pairs = range(len(frequencies))
+    own = [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in pairs]
+    return frequencies * frequencies.new_tensor([[axis == a for a in own] for axis in range(3)])
+
+
+def _not_followed(rope: Settings, key: str) -> ConfigError:
+    return ConfigError(
+        f"the front end does not follow the RoPE parameter {key} ({rope[key]!r}); "
+        "remove it only if the model's indexer does not depend on it"
+    )
+
+
+def _frequencies(rope: Settings, size: int) -> tuple[Tensor, float]:
     """Each pair's radians a token, and the factor on the rotated values."""
-    rope = _parameters(config)
-    theta = rope.get("rope_theta", config.get("rope_theta"))
+    theta = rope.get("rope_theta")
     if (base := as_float(theta)) is None or not 1 < base < math.inf:
         raise ConfigError(f"the model's config must have a rope_theta above 1, got {theta!r}")
-    part = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
-    if part not in (None, 1):
+    if (part := rope.get("partial_rotary_factor", 1)) != 1:
         raise ConfigError(
             f"partial_rotary_factor must be 1, got {part!r}; qk_rope_head_dim says what is rotated"
         )
@@ -68,10 +135,7 @@ def _frequencies(config: Mapping[str, Any], size: int) -> tuple[Tensor, float]:
     if kind not in ("default", "yarn"):
         raise ConfigError(f"the model's rope_type must be 'default' or 'yarn', got {kind!r}")
     if unknown := [key for key in rope if key not in _KNOWN]:
-        raise ConfigError(
-            f"the front end does not follow the RoPE parameter {unknown[0]} "
-            f"({rope[unknown[0]]!r}); remove it only if the model's indexer does not depend on it"
-        )
+        raise _not_followed(rope, unknown[0])
     if kind == "default":
         return plain, 1.0
     for key in ("factor", "original_max_position_embeddings"):
@@ -91,22 +155,6 @@ def _frequencies(config: Mapping[str, Any], size: int) -> tuple[Tensor, float]:
     fast, slow = max(fast, 0), min(slow, size - 1)
     slowed = ((pairs - fast) / max(slow - fast, 1e-3)).clamp(0, 1)
     return torch.lerp(plain, plain / rope["factor"], slowed), _yarn_gain(rope)
-
-
-def _parameters(config: Mapping[str, Any]) -> dict[str, Any]:
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(given, Mapping):
-        raise ConfigError(f"the model's RoPE parameters must be an object, got {given!r}")
-    rope = {key: value for key, value in given.items() if value is not None}
-    if (trained := config.get("original_max_position_embeddings")) is not None:
-        rope["original_max_position_embeddings"] = trained  # it wins in transformers too
-    for key in (key for key in _NUMBERS if key in rope):
-        if (number := as_float(rope[key])) is None or not 0 <= number < math.inf:
-            raise ConfigError(
-                f"the model's RoPE needs a positive number as {key}, got {rope[key]!r}"
-            )
-        rope[key] = number
-    return rope
 
 
 def _yarn_gain(rope: Mapping[str, Any]) -> float:

@@ -1,1 +1,1 @@
-"""One file for each family of models: its names in `config.json`, read into a description."""
+"""One file for each family of models: its description, and the design of its front end."""

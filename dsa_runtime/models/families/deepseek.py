@@ -1,15 +1,19 @@
 """DeepSeek V3.2 and V4, and the models that took V3.2's indexer: AXK2 and Mistral Large 4."""
 
 import dataclasses
+from functools import partial
+from typing import Any, ClassVar
 
+import torch
+from torch import Tensor, nn
+
+from dsa_runtime.cache.pooling import Pooling
 from dsa_runtime.models.description import ModelDescription
-from dsa_runtime.models.families.reading import (
-    Settings,
-    layers_other_than,
-    read_section,
-    read_size,
-    read_token_model,
-)
+from dsa_runtime.models.design import USUAL_SIZES, Design, IndexerInputs, Parts, apply_linear
+from dsa_runtime.models.families.reading import layers_other_than, read_token_model
+from dsa_runtime.models.layers import RmsNorm, gated_mean
+from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters, take_rotated
+from dsa_runtime.settings.config_json import Settings, read_positive, read_section, read_size
 
 _SPARSE = "compressed_sparse_attention"
 _SPARSE_RATIO = 4  # how `compress_ratios` marks the layers with an indexer
@@ -27,6 +31,83 @@ def _read_v4(config: Settings) -> ModelDescription:
         tokens_per_key=read_size(config, "compress_rate_csa", default=rate),
         unindexed=unindexed,
     )
+
+
+class _Compressor(nn.Module):
+    """A token has two values and two gates: for the next group's key, and then for its own."""
+
+    def __init__(self, hidden_size: int, model: ModelDescription, epsilon: float) -> None:
+        super().__init__()
+        width = 2 * model.head_size
+        self.wkv = nn.Linear(hidden_size, width, bias=False, dtype=torch.float32)
+        self.wgate = nn.Linear(hidden_size, width, bias=False, dtype=torch.float32)
+        self.ape = nn.Parameter(torch.zeros(model.tokens_per_key, width, dtype=torch.float32))
+        self.norm = RmsNorm(model.head_size, epsilon)
+
+
+class V4Design(Design):
+    """A key pools its group and the one before, and is rotated at its group's first token."""
+
+    followed = (
+        *USUAL_SIZES,
+        *("compress_ratios", "compress_rates", "compress_rate_csa", "compress_rate_hca"),
+        "compress_rope_theta",
+    )
+    projections = ("wq_b.weight",)
+    renamed: ClassVar = {  # transformers' names
+        "q_b_proj.": "wq_b.",
+        "scorer.weights_proj.": "weights_proj.",
+        "kv_proj.": "compressor.wkv.",
+        "gate_proj.": "compressor.wgate.",
+        "kv_norm.": "compressor.norm.",
+        "position_bias": "compressor.ape",
+    }
+
+    def parts(self) -> Parts:
+        epsilon = read_positive(self.config, "rms_norm_eps", 1e-6)
+        compressor = _Compressor(self.hidden_size, self.model, epsilon)
+        return {**self._query_parts(), "compressor": compressor, "rope": self._rope()}
+
+    def project(self, front: Any, hidden: Tensor, q_lora: Any, positions: Tensor) -> IndexerInputs:
+        queries, weights = self._queries_and_weights(front, hidden, q_lora)
+        both = (
+            apply_linear(each, hidden) for each in (front.compressor.wkv, front.compressor.wgate)
+        )
+        tokens = torch.cat([each.float() for each in (*both, positions.T)], 1)
+        return IndexerInputs(front.rope(queries, positions), tokens, weights)
+
+    def pooling(self, front: Any) -> Pooling:
+        group, width = self.model.tokens_per_key, 4 * self.model.head_size + 1
+        return Pooling(group, width, partial(self._pool, front), earlier_tokens=group)
+
+    def places(self, layer: int) -> list[str]:
+        modules = "self_attn.indexer", "attn.indexer", "self_attn.compressor.indexer"
+        return [f"layers.{layer}.{module}." for module in modules]
+
+    def _pool(self, front: Any, groups: Tensor) -> Tensor:
+        size, (earlier, own) = self.model.head_size, groups.chunk(2, 1)
+        for_next, for_own = earlier.split(size, 2), own.split(size, 2)
+        bias = torch.cat(front.compressor.ape.chunk(2, 1))
+        values, gates = (torch.cat([for_next[i], for_own[i + 1]], 1) for i in (0, 2))
+        keys = front.compressor.norm(gated_mean(values, gates + bias))
+        rotated: Tensor = front.rope(keys[:, None], own[:, 0, -1])
+        return rotated[:, 0].to(front.wq_b.weight.dtype)
+
+    def _rope(self) -> Rope:
+        """The compressed attention's. A checkpoint gives its base apart, and its YaRN no gain."""
+        config, head_size = self.config, self.model.head_size
+        rope = rope_parameters(config)
+        if "compress" in rope:  # as transformers saves it
+            rope = rope_parameters({"rope_parameters": rope["compress"]})
+        else:
+            rope["rope_theta"] = read_positive(config, "compress_rope_theta")
+            rope.setdefault("attention_factor", 1)
+        if "partial_rotary_factor" in rope:
+            size = take_rotated(rope, read_size(config, "head_dim"), head_size)
+        else:
+            size = read_size(config, "qk_rope_head_dim")
+            check_rotated("qk_rope_head_dim", size, head_size)
+        return Rope(rope, size, interleaved=True, last=True)
 
 
 READERS = {

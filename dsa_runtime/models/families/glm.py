@@ -1,16 +1,25 @@
 """GLM-5, with a key for each token, and GLM-5.3-Flash, which pools them between linear layers."""
 
 import dataclasses
+from functools import partial
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from dsa_runtime.cache.pooling import Pooling
+from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.description import Expansion, ModelDescription
+from dsa_runtime.models.design import IndexerInputs, Parts
 from dsa_runtime.models.families.reading import (
     INDEXED,
-    Settings,
     layers_other_than,
-    read_flag,
     read_groups,
     read_token_model,
 )
+from dsa_runtime.models.layers import gated_mean
+from dsa_runtime.models.token_design import TokenDesign
+from dsa_runtime.settings.config_json import Settings, read_count, read_flag
 
 
 def _read_flash(config: Settings) -> ModelDescription:
@@ -23,6 +32,47 @@ def _read_flash(config: Settings) -> ModelDescription:
         expansion=Expansion.GROUPS_AND_TAIL if tail else Expansion.GROUPS,
         unindexed=layers_other_than(config, "layer_types", INDEXED),
     )
+
+
+class GlmDesign(TokenDesign):
+    interleaved = True
+
+
+class GlmFlashDesign(TokenDesign):
+    """A key is a gated mean of its tokens' keys. There is no RoPE."""
+
+    followed = (
+        *TokenDesign.followed,
+        *("index_kpool", "index_kpool_always_select_tail", "index_kpool_compress"),
+    )
+    projections = (*TokenDesign.projections, "index_kpool_compress_gate")
+
+    def project(self, front: Any, hidden: Tensor, q_lora: Any, positions: Tensor) -> IndexerInputs:
+        queries, weights = self._queries_and_weights(front, hidden, q_lora)
+        gate = front.index_kpool_compress_gate
+        gates = nn.functional.linear(hidden.to(gate.dtype), gate)
+        tokens = torch.cat([self._normed_keys(front, hidden), gates], 1).float()
+        return IndexerInputs(queries, tokens, weights)
+
+    def pooling(self, front: Any) -> Pooling:
+        width = 2 * self.model.head_size
+        return Pooling(self.model.tokens_per_key, width, partial(self._pool, front))
+
+    def _pool(self, front: Any, groups: Tensor) -> Tensor:
+        values, gates = groups.chunk(2, 2)
+        return gated_mean(values, gates + front.index_kpool_compress_ape).to(front.wk.weight.dtype)
+
+    def _position_parts(self) -> Parts:
+        """A gate for each token, and a bias for its place in the group."""
+        if rotated := read_count(self.config, "qk_rope_head_dim"):
+            raise ConfigError(f"qk_rope_head_dim must be 0 where keys are pooled, got {rotated}")
+        if not read_flag(self.config, "index_kpool_compress", True):
+            raise ConfigError("the front end does not follow index_kpool_compress (False)")
+        size, group = self.model.head_size, self.model.tokens_per_key
+        return {
+            "index_kpool_compress_gate": nn.Parameter(torch.zeros(size, self.hidden_size)),
+            "index_kpool_compress_ape": nn.Parameter(torch.zeros(group, size, dtype=torch.float32)),
+        }
 
 
 READERS = {"glm_moe_dsa": read_token_model, "glm5_next": _read_flash}

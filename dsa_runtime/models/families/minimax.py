@@ -2,13 +2,8 @@
 
 from dsa_runtime.indexer.reuse import LayerReuse
 from dsa_runtime.models.description import Expansion, ModelDescription
-from dsa_runtime.models.families.reading import (
-    Settings,
-    layers_other_than,
-    read_count,
-    read_section,
-    read_size,
-)
+from dsa_runtime.models.families.reading import layers_other_than
+from dsa_runtime.settings.config_json import Settings, read_count, read_section, read_size
 
 # The names in a checkpoint's `sparse_attention_config`, and transformers' for the same.
 _RENAMED = {

@@ -1,14 +1,20 @@
 """Qwen's QSA: a key is the mean of a group of tokens, and most layers are linear."""
 
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsa_runtime.cache.pooling import Pooling
+from dsa_runtime.errors import ConfigError
 from dsa_runtime.indexer.reuse import LayerReuse
 from dsa_runtime.models.description import Expansion, ModelDescription
-from dsa_runtime.models.families.reading import (
-    INDEXED,
-    Settings,
-    layers_other_than,
-    read_groups,
-    read_size,
-)
+from dsa_runtime.models.design import Design, IndexerInputs, Parts, apply_linear
+from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_groups
+from dsa_runtime.models.layers import RmsNorm, ordered_sum
+from dsa_runtime.models.rope import Rope, rope_parameters, take_rotated
+from dsa_runtime.settings.config_json import Settings, read_positive, read_size
 
 
 def _read(config: Settings) -> ModelDescription:
@@ -30,6 +36,50 @@ def _linear_layers(config: Settings) -> frozenset[int]:
     interval = read_size(config, "full_attention_interval", default=4)
     layers = range(read_size(config, "num_hidden_layers"))
     return frozenset(layer for layer in layers if (layer + 1) % interval)
+
+
+class QwenDesign(Design):
+    """One projection gives the queries and a raw key. Every head has the same weight."""
+
+    followed = (
+        *("indexer_n_heads", "indexer_kv_heads", "indexer_head_dim"),
+        *("indexer_budget", "indexer_compress_ratio"),
+    )
+    projections = ("index_qk_proj.weight",)
+    key_format, head_size_key = "bf16", "indexer_head_dim"
+    takes_q_lora, position_axes = False, 3
+
+    def parts(self) -> Parts:
+        config, heads, size = self.config, self.model.heads, self.model.head_size
+        if (key_heads := read_size(config, "indexer_kv_heads", default=1)) != 1:
+            raise ConfigError(f"indexer_kv_heads must be 1, got {key_heads}")
+        epsilon = read_positive(config, "rms_norm_eps", 1e-6)
+        rope = rope_parameters(config, sections=[11, 11, 10])
+        rotated = take_rotated(rope, read_size(config, "head_dim"), size)
+        return {
+            "index_qk_proj": nn.Linear(self.hidden_size, (heads + 1) * size, bias=False),
+            "q_layernorm": RmsNorm(size, epsilon, offset=1),
+            "k_layernorm": RmsNorm(size, epsilon, offset=1),
+            "rope": Rope(rope, rotated, interleaved=False),
+        }
+
+    def project(self, front: Any, hidden: Tensor, q_lora: Any, positions: Tensor) -> IndexerInputs:
+        heads, size = self.model.heads, self.model.head_size
+        vectors = apply_linear(front.index_qk_proj, hidden).view(-1, heads + 1, size)
+        tokens = torch.cat([vectors[:, heads].float(), positions.T.float()], 1)
+        queries = front.rope(front.q_layernorm(vectors[:, :heads]), positions)
+        return IndexerInputs(queries, tokens, tokens.new_full((len(tokens), heads), size**-0.5))
+
+    def pooling(self, front: Any) -> Pooling:
+        width = self.model.head_size + self.position_axes
+        return Pooling(self.model.tokens_per_key, width, partial(self._pool, front))
+
+    def _pool(self, front: Any, groups: Tensor) -> Tensor:
+        """The mean, normed and then rotated at the group's first token."""
+        values, positions = groups.split([self.model.head_size, self.position_axes], 2)
+        mean = (ordered_sum(values, 1) / values.shape[1]).to(front.index_qk_proj.weight.dtype)
+        keys: Tensor = front.rope(front.k_layernorm(mean)[:, None], positions[:, 0].T)
+        return keys[:, 0]
 
 
 READERS = {"qwen4": _read, "qwen4_moe": _read, "qwen4_exp": _read}

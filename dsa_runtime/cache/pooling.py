@@ -1,0 +1,185 @@
+"""`PoolingKeyCache`: a cache whose keys each stand for a group of tokens.
+
+A key exists only once its group is finished. Until then the cache keeps what the tokens add to it.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsa_runtime.arguments import check_integer, check_tensor
+from dsa_runtime.cache.key_format import pages_for
+from dsa_runtime.cache.page_book import slots_of
+from dsa_runtime.cache.paged import Counts, PagedKeyCache, check_counts, check_name, divide_rows
+from dsa_runtime.cache.windows import Windows
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.settings.limits import MAX_COLUMNS
+from dsa_runtime.tracing import between_graphs
+
+# In one launch. Views would let an idle sequence hold on to a whole batch's rows.
+_split_copies: Callable[[Tensor, list[int]], Any] = torch.split_with_sizes_copy
+
+
+class Pooling(NamedTuple):
+    """How a model makes keys from float32 `[tokens, width]` rows."""
+
+    tokens_per_key: int
+    width: int
+    pool: Callable[[Tensor], Tensor]
+    """From `[keys, earlier_tokens + tokens_per_key, width]` to `[keys, head size]`."""
+    earlier_tokens: int = 0
+    """How many tokens before its group a key also takes. Before a sequence, rows are all -inf."""
+
+    def check_tokens(self, keys: Tensor, device: torch.device) -> Tensor:
+        name = "keys (the front end's, before pooling)"
+        return check_tensor(name, keys, (torch.float32,), ["tokens", self.width], device)
+
+    def lead(self, device: torch.device) -> Tensor:
+        """The rows before a sequence's first."""
+        shape = self.earlier_tokens, self.width
+        return torch.full(shape, -torch.inf, dtype=torch.float32, device=device)
+
+    def first_needed(self, length: int) -> int:
+        """The first token of the next key, in a sequence of `length` tokens."""
+        return length - length % self.tokens_per_key - self.earlier_tokens
+
+    def keys_at(self, rows: Tensor, starts: Tensor) -> Tensor:
+        span = torch.arange(self.earlier_tokens + self.tokens_per_key, device=rows.device)
+        return self.pool(rows[starts[:, None] + span])
+
+    def of_sequence(self, tokens: Tensor) -> Tensor:
+        groups = torch.arange(len(tokens) // self.tokens_per_key, device=tokens.device)
+        rows = torch.cat([self.lead(tokens.device), tokens])
+        return self.keys_at(rows, groups * self.tokens_per_key)
+
+
+class _Tail(NamedTuple):
+    """A sequence's last rows. They are never written, so forks share them."""
+
+    length: int
+    """Of the sequence, in tokens."""
+    rows: Tensor
+
+    @property
+    def first(self) -> int:
+        return self.length - len(self.rows)
+
+
+class PoolingKeyCache(PagedKeyCache):
+    """`append`, `windows`, `truncate` and `sequences` count tokens. Pages, slots, `store`, `read`
+    and a window's length count keys. `IndexerFrontEnd.new_cache` makes one.
+
+    Args:
+        max_rewind: `truncate` can go back this many tokens from a sequence's greatest length.
+    """
+
+    def __init__(
+        self, pooling: Pooling, pages: int, *, max_rewind: int = 32, **options: Any
+    ) -> None:
+        self._max_rewind = check_integer("max_rewind", max_rewind, 0, MAX_COLUMNS)
+        super().__init__(pages, **options)
+        self._pooling, self._empty = pooling, _Tail(0, pooling.lead(self.device))
+        self._tails: dict[Hashable, _Tail] = {}
+
+    @property
+    def sequences(self) -> dict[Hashable, int]:
+        return {name: tail.length for name, tail in self._tails.items()}
+
+    @between_graphs
+    @torch.no_grad()
+    def append(self, sequence: Hashable | Counts, keys: Tensor) -> Windows:
+        """Add tokens, store the keys of the groups that they finish, and return a window for each
+        token: the groups that are finished at it."""
+        keys, group = self._pooling.check_tokens(keys, self.device), self._pooling.tokens_per_key
+        counts = divide_rows(sequence, len(keys))
+        before = [self._tails.get(name, self._empty) for name in counts]
+        sizes = list(zip(counts, before, counts.values(), strict=True))
+        finished = {name: (tail.length % group + count) // group for name, tail, count in sizes}
+        lengths = {name: tail.length + count for name, tail, count in sizes}
+        with self._growing(finished):
+            rows, starts, kept = self._line_up(before, keys, list(counts.values()))
+            if any(starts):
+                slots = self._upload(slots_of(*self._book.last_tokens(finished)))
+                self.store(self._pooling.keys_at(rows, self._indices(starts)), slots)
+            tails = _split_copies(rows[self._indices(kept)], list(map(len, kept)))
+            windows = self._token_windows(lengths, counts)
+        self._tails.update(zip(counts, map(_Tail, lengths.values(), tails), strict=True))
+        return windows
+
+    def reserve(self, counts: Counts) -> Tensor:
+        raise ArgumentError(
+            "a cache that pools learns on the host which groups a step finishes, so it cannot "
+            "reserve; call append() outside the graph, and capture select()"
+        )
+
+    @between_graphs
+    def windows(self, counts: Counts) -> Windows:
+        counts = check_counts(counts)
+        lengths = {name: self._tail(name).length for name in counts}
+        for name, count in counts.items():
+            check_integer(f"the count of sequence {name!r}", count, 0, lengths[name])
+        return self._token_windows(lengths, counts)
+
+    @between_graphs
+    def fork(self, source: Hashable, sequence: Hashable) -> None:
+        super().fork(source, sequence)
+        self._tails[sequence] = self._tails[source]
+
+    @between_graphs
+    def truncate(self, sequence: Hashable, length: int) -> None:
+        """Keep only the first `length` tokens. The next key's tokens must still be at hand."""
+        tail, pooling = self._tail(sequence), self._pooling
+        length = check_integer("length", length, 0, tail.length)
+        if length and pooling.first_needed(length) < min(tail.first, length):
+            group = pooling.tokens_per_key
+            least = -(-(tail.first + pooling.earlier_tokens) // group) * group
+            raise ArgumentError(
+                f"sequence {sequence!r} can go back to {least} tokens, but not to {length}: the "
+                f"earlier ones are already pooled; raise max_rewind ({self._max_rewind}), "
+                "or truncate to 0 and append them again"
+            )
+        super().truncate(sequence, length // pooling.tokens_per_key)
+        rows = tail.rows[: max(length - tail.first, 0)]
+        self._tails[sequence] = _Tail(length, rows) if length else self._empty
+
+    @between_graphs
+    def free(self, sequence: Hashable) -> None:
+        super().free(sequence)
+        del self._tails[sequence]
+
+    def _tail(self, sequence: Hashable) -> _Tail:
+        self._book.length(check_name(sequence))
+        return self._tails[sequence]
+
+    def _line_up(
+        self, tails: list[_Tail], keys: Tensor, counts: list[int]
+    ) -> tuple[Tensor, list[range], list[range]]:
+        """Each sequence's tail and new rows, end to end. For each sequence, also the rows there at
+        which its new keys start, and those that become its tail."""
+        first_needed, group = self._pooling.first_needed, self._pooling.tokens_per_key
+        pieces, starts, kept, taken, end = [keys[:0]], [], [], 0, 0
+        for tail, count in zip(tails, counts, strict=True):
+            pieces += tail.rows, keys[taken : taken + count]
+            origin, length = end - tail.first, tail.length + count  # token t is row `origin + t`
+            taken, end = taken + count, origin + length
+            stop = origin + first_needed(length)
+            starts.append(range(origin + first_needed(tail.length), stop, group))
+            oldest = max(first_needed(max(length - self._max_rewind, 0)), tail.first)
+            kept.append(range(origin + oldest, end))
+        return torch.cat(pieces), starts, kept
+
+    def _indices(self, ranges: Sequence[range]) -> Tensor:
+        parts = [np.arange(each.start, each.stop, each.step, dtype=np.int32) for each in ranges]
+        return self._upload(np.concatenate([np.empty(0, np.int32), *parts]))
+
+    def _token_windows(self, lengths: Counts, counts: Counts) -> Windows:
+        spans = {
+            name: range(lengths[name] - count, lengths[name]) for name, count in counts.items()
+        }
+        table, owners, positions = self._book.locate(spans)
+        seen = (positions + 1) // self._pooling.tokens_per_key
+        used = max(pages_for(int(seen.max(initial=0))), 1)
+        return self._windows(np.ascontiguousarray(table[:, :used]), owners, seen - 1)

@@ -1,0 +1,92 @@
+"""`Design`: the layers with which one kind of indexer makes its queries, keys and head weights.
+
+A design holds a model's settings and no weights. `IndexerFrontEnd` holds the `parts` that it names,
+and is passed back to it as `front`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dsa_runtime.cache.formats import head_sizes
+from dsa_runtime.cache.pooling import Pooling
+from dsa_runtime.errors import ConfigError
+from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.models.unfollowed import refuse_unfollowed
+from dsa_runtime.settings.config_json import Settings, read_size
+
+Parts = dict[str, nn.Module | nn.Parameter]
+USUAL_SIZES = ("index_n_heads", "index_head_dim", "index_topk")
+
+
+class IndexerInputs(NamedTuple):
+    queries: Tensor
+    """`[tokens, heads, head size]`, for `Indexer.select`."""
+    keys: Tensor
+    """`[tokens, head size]`, for the cache. A model that pools has wider, float32 rows here: what
+    each token adds to its group's key."""
+    weights: Tensor
+    """float32 `[tokens, heads]`, for `Indexer.select`."""
+
+
+class Design(ABC):
+    followed: ClassVar[tuple[str, ...]]
+    """The indexer's settings that it, or the model's description, follows. Others are refused."""
+    projections: ClassVar[tuple[str, ...]]
+    """The parameters in the model's dtype, the queries' first. The others are float32."""
+    key_format: ClassVar[str] = "fp8"
+    head_size_key: ClassVar[str] = "index_head_dim"
+    takes_q_lora: ClassVar[bool] = True
+    position_axes: ClassVar[int] = 1
+    renamed: ClassVar[Mapping[str, str]] = {}
+    """Other beginnings that its parameters' names have in some checkpoints."""
+
+    def __init__(self, config: Settings, model: ModelDescription) -> None:
+        refuse_unfollowed(config, self.followed)
+        if model.head_size not in (sizes := head_sizes(self.key_format)):
+            listed = " or ".join(map(str, sizes))
+            raise ConfigError(f"{self.head_size_key} must be {listed}, got {model.head_size}")
+        self.config, self.model = config, model
+        self.hidden_size = read_size(config, "hidden_size")
+        self.query_rank = read_size(config, "q_lora_rank") if self.takes_q_lora else 0
+
+    @abstractmethod
+    def parts(self) -> Parts:
+        """New layers and parameters, named as in the checkpoints."""
+
+    @abstractmethod
+    def project(self, front: Any, hidden: Tensor, q_lora: Any, positions: Tensor) -> IndexerInputs:
+        """`positions` is `[position_axes, tokens]`."""
+
+    def pooling(self, front: Any) -> Pooling | None:
+        """None if each token has a key of its own."""
+        return None
+
+    def places(self, layer: int) -> list[str]:
+        """How the names of a layer's tensors may begin, after the model's own prefix."""
+        return [f"layers.{layer}.self_attn.indexer."]
+
+    def _query_parts(self) -> Parts:
+        """For `_queries_and_weights`."""
+        heads, size = self.model.heads, self.model.head_size
+        return {
+            "wq_b": nn.Linear(self.query_rank, heads * size, bias=False),
+            "weights_proj": nn.Linear(self.hidden_size, heads, bias=False, dtype=torch.float32),
+        }
+
+    def _queries_and_weights(
+        self, front: Any, hidden: Tensor, q_lora: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As in DeepSeek V3.2, before RoPE."""
+        heads, size = self.model.heads, self.model.head_size
+        queries = apply_linear(front.wq_b, q_lora).view(-1, heads, size)
+        return queries, apply_linear(front.weights_proj, hidden).float() * (heads * size) ** -0.5
+
+
+def apply_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """In the layer's own dtype."""
+    result: Tensor = layer(inputs.to(layer.weight.dtype))
+    return result

@@ -1,0 +1,47 @@
+"""Refusing the settings that a front end does not follow.
+
+Such a setting would change which tokens are selected, so it is refused by name, whether we have
+heard of it or not.
+"""
+
+from collections.abc import Collection
+
+from dsa_runtime.errors import ConfigError
+from dsa_runtime.settings.config_json import Settings
+
+# How the names of indexer settings begin, in all the model families that have an indexer.
+_PREFIXES = (
+    *("index_", "indexer_", "compressed_indexer_", "dsa_", "candidate_"),
+    *("compress_", "kv_source_", "sparse_attention_"),
+)
+_ALWAYS_FOLLOWED = {
+    *("indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"),
+    # These say how an engine runs the layer, or in which draft steps, and not what it computes.
+    *("index_k_norm_fp32", "index_wk_unquantized", "index_fused_neox_rope"),
+    *("index_share_for_mtp_iteration", "dsa_mtp_cli"),
+}
+# The values at which other models' settings ask for nothing.
+_NO_EFFECT = {
+    "index_k_norm_type": ("layer", "layernorm"),
+    "index_init_tokens": (0,),
+    "index_local_tokens": (0,),
+    "index_kpool": (1,),
+    "index_bf16_head_gate": (False,),
+    "indexer_ssmax_scaling": (False,),
+}
+_SET_ELSEWHERE = {
+    "index_init_tokens": "Indexer(keep_first=...)",
+    "index_local_tokens": "Indexer(keep_last=...)",
+    "index_apply_hadamard": "PagedKeyCache(hadamard=...)",
+}
+
+
+def refuse_unfollowed(config: Settings, followed: Collection[str]) -> None:
+    for key, value in config.items():
+        if not str(key).startswith(_PREFIXES) or key in _ALWAYS_FOLLOWED or key in followed:
+            continue
+        if value not in _NO_EFFECT.get(key, ()):
+            remedy = "remove it only if the model's indexer does not depend on it"
+            if key in _SET_ELSEWHERE:
+                remedy = f"remove it from the config, and pass it as {_SET_ELSEWHERE[key]}"
+            raise ConfigError(f"the front end does not follow {key} ({value!r}); {remedy}")
