@@ -282,7 +282,7 @@ class IndexerSequence:
 
         Args:
             keys: `[T, 128]`, after the norm and RoPE.
-            queries: `[T, H, 128]`, after RoPE; H is 16, 32 or 64. FP8 e4m3 is used as it is.
+            queries: `[T, H, 128]`, after RoPE; H is 4, 8, 16, 32 or 64. FP8 e4m3 is used as it is.
             weights: `[T, H]`. With FP8 queries, they include the queries' scales.
             layer: each layer has keys of its own.
             phase, verify: as in `Client.topk`.

@@ -111,8 +111,8 @@ class Indexer:
         On a GPU it never waits for the device and can be captured, unless it replays.
 
         Args:
-            queries: `[rows, heads, 128]` after RoPE, with 16, 32 or 64 heads. Floats are quantised
-                as the cache's keys are. FP8 e4m3 is used as it is.
+            queries: `[rows, heads, head size]` after RoPE, with 4, 8, 16, 32 or 64 heads. Floats
+                are quantised as the cache's keys are. FP8 e4m3 is used as it is, beside FP8 keys.
             weights: `[rows, heads]`. With FP8 queries, they include the queries' scales.
                 None: every head counts once.
             cache: holds every key of the windows, the rows' own too.

@@ -44,6 +44,13 @@ class IndexerFrontEnd(nn.Module):
         config: the contents of a `config.json`.
     """
 
+    # The parts of a model with a key for each token. Other designs name their own.
+    wq_b: nn.Linear
+    wk: nn.Linear
+    k_norm: nn.Module
+    weights_proj: nn.Linear
+    rope: nn.Module
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
         self._design = read_design(config)

@@ -120,6 +120,17 @@ def test_a_nan_spoils_only_its_own_key_or_row(device, options, heads):
     assert same_bits(scores[~spoilt], clean[~spoilt])
 
 
+def test_mxfp4_values_are_quantised_to_themselves():
+    """So an engine's quantised queries can be passed as floats."""
+    cache, slots = PagedKeyCache(1, key_format="mxfp4"), torch.arange(64)
+    keys = hard_keys(0, 64)
+    keys[0, :32] = torch.linspace(-1, 3.1, 32)  # the largest rounds down, to half of the range
+    cache.store(keys, slots)
+    values = stored_values(cache, slots)
+    cache.store(values.bfloat16(), slots)
+    assert torch.equal(stored_values(cache, slots), values)
+
+
 def test_fp8_queries_are_refused_beside_other_keys():
     queries, weights, cache, windows = inputs([9], [1], 4, "cpu", FORMATS["mxfp4"])
     with pytest.raises(DSAError, match=r"queries must be .*, got torch\.float8_e4m3fn"):

@@ -43,7 +43,7 @@ def right(first, end):
 
 @pytest.mark.parametrize(
     ("group", "heads", "dtype"),
-    [(0, 16, torch.float32), (1, 32, torch.bfloat16), (1, 64, torch.half)],
+    [(0, 4, torch.float32), (1, 32, torch.bfloat16), (1, 64, torch.half)],
 )
 def test_prefill_then_decode_across_pages_in_two_layers(job, group, heads, dtype):
     layers = {layer: Tokens(140, heads, layer, dtype) for layer in (0, 5)}

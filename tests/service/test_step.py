@@ -5,6 +5,7 @@ import torch
 
 from dsa_runtime import ServiceError
 from dsa_runtime.protocol.tensors import to_array
+from dsa_runtime.service.indexer.executor import graph_name
 from dsa_runtime.service.indexer.step import Tokens, check_finite
 
 
@@ -17,3 +18,7 @@ def test_only_what_is_not_finite_is_refused(dtype, value):
     keys[0, 2] = value
     with pytest.raises(ServiceError, match=rf"keys\[0, 2\] is {value}"):
         check_finite(Tokens(to_array(keys), None, None))
+
+
+def test_only_the_head_counts_that_are_captured_name_a_graph():
+    assert [heads for heads in (4, 8, 16, 32, 64) if graph_name(heads, False)] == [16, 32, 64]

@@ -25,7 +25,7 @@ class QueuedRequest(ABC):
     options: Options
     batch_key: Hashable
     graph: str
-    """Which of its executor's CUDA graphs could run it."""
+    """Which of its executor's CUDA graphs could run it. Empty: none."""
     rows: int
     columns: int
     verify: bool

@@ -171,7 +171,7 @@ class Dispatcher:
         Any change in an eager launch's shape may call for another kernel. A graph has its own.
         """
         requests, rows, columns = launch
-        if self._abilities.fits_graph(requests[0].options, rows, columns):
+        if requests[0].graph and self._abilities.fits_graph(requests[0].options, rows, columns):
             return "graph", requests[0].batch_key, rows.bit_length(), columns.bit_length()
         return requests[0].batch_key, len(requests), rows, columns
 

@@ -20,8 +20,11 @@ _SCRATCH_BYTES = 128 * MIB
 
 
 def graph_name(heads: int, fp8: bool) -> str:
-    """FP8 queries have graphs of their own, since they are scored without being quantised."""
-    return f"{heads} heads of {'FP8' if fp8 else 'floats'}"
+    """Empty for a number of heads that has no graphs.
+
+    FP8 queries have graphs of their own, since they are scored without being quantised.
+    """
+    return f"{heads} heads of {'FP8' if fp8 else 'floats'}" if heads in FP8_KEYS.head_counts else ""
 
 
 class IndexerExecutor(Executor):
