@@ -28,7 +28,7 @@ LAYERS = {
     ],
     "dsa_runtime.kernels": [
         "common",
-        "topk scoring quantise mapping",
+        "topk scoring quantise mapping packing",
         "chunks merge division bf16_scoring",
     ],
     "dsa_runtime.adapters": [

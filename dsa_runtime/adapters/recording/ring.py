@@ -1,0 +1,135 @@
+"""`Ring`: memory that the engine's process fills with packed rows, and the keeper's empties.
+
+A row of the ring is one token. It has a record for each layer that selects: four int32, and then
+the low and the high bytes of its Rice code. The first three numbers are `PackedLayer`'s count,
+width and size, and the fourth is one past the last position. The count is 0 until a layer writes
+the record, and -1 for positions that do not ascend or do not fit.
+"""
+
+import mmap
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dsa_runtime.jit.gpu import call_driver, describe_gpu
+from dsa_runtime.kernels.packing.launcher import PACK_ROWS, PackingSettings, launch_packing
+from dsa_runtime.settings.config import KernelConfig
+from dsa_runtime.training.packed_layer import PackedLayer
+from dsa_runtime.training.rice import Integers, low_bytes
+
+HEADER_BYTES = 16
+_COUNTER_BYTES = 128  # before the rows, which stay aligned
+_MAPPED_FOR_ALL_DEVICES = 3  # CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
+
+
+class RingShape(NamedTuple):
+    rows: int
+    layers: int
+    record_bytes: int
+
+    @classmethod
+    def of(cls, rows: int, layers: int, k: int, context: int) -> "RingShape":
+        """A position takes its low bits, and fewer than three more on average."""
+        bits = max(context // k, 1).bit_length() + 2
+        return cls(rows, layers, HEADER_BYTES + -(-(k * bits + 16) // 128) * 16)
+
+    @property
+    def nbytes(self) -> int:
+        return _COUNTER_BYTES + self.rows * self.layers * self.record_bytes
+
+
+class Ring:
+    """Places count rows from the start, without wrapping. `descriptor` is the shared memory."""
+
+    def __init__(self, shape: RingShape, descriptor: int) -> None:
+        self.shape = shape
+        self.memory = np.frombuffer(mmap.mmap(descriptor, shape.nbytes), np.uint8)
+        self.records = self.memory[_COUNTER_BYTES:].reshape(shape)
+        self._headers = self.records[..., :HEADER_BYTES].view(np.int32)
+        self._emptied = self.memory[:8].view(np.int64)
+        self._reserved = 0
+
+    def reserve(self, rows: int) -> int | None:
+        """The engine's side: the place of `rows` unbroken rows. None: there is no room now."""
+        size, place = self.shape.rows, self._reserved
+        if place % size + rows > size:
+            place += -place % size
+        if place + rows - int(self._emptied[0]) > size:
+            return None
+        self._reserved = place + rows
+        return place
+
+    def take(self, place: int, rows: int) -> list[bytes]:
+        """The keeper's side: each token's records, cut to the longest, and room for new ones."""
+        own = slice(place % self.shape.rows, place % self.shape.rows + rows)
+        used = HEADER_BYTES + code_bytes(self._headers[own]).sum(0).max(1)
+        pairs = zip(self.records[own], used.tolist(), strict=True)
+        taken = [token[:, :size].tobytes() for token, size in pairs]
+        self._headers[own] = 0
+        self._emptied[0] = place + rows
+        return taken
+
+
+def code_bytes(headers: Integers) -> Integers:
+    """For `[..., 4]` headers, `[2, ...]` sizes: of the low bytes, and of the high ones."""
+    return np.stack([low_bytes(headers[..., 0], headers[..., 1]), headers[..., 2]])
+
+
+class CpuPacker:
+    """Writes a layer's rows into the ring, where `aim` last said."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring, self._rows = ring, ring.records[:0]
+
+    def aim(self, place: int, rows: int) -> None:
+        self._rows = self._ring.records[place % self._ring.shape.rows :][:rows]
+
+    def pack(self, column: int, positions: Tensor) -> None:
+        positions = positions[: len(self._rows)]
+        layer = PackedLayer.pack(positions)
+        headers = np.vstack([layer.table, positions.amax(1).numpy() + 1]).T.copy()
+        low, high = (
+            np.split(stream.numpy(), sizes.cumsum())
+            for stream, sizes in zip(layer.streams, code_bytes(headers), strict=False)
+        )
+        for row, header in enumerate(headers):
+            record: NDArray[np.uint8] = np.concatenate([header.view(np.uint8), low[row], high[row]])
+            if header[0] < 0 or len(record) > self._ring.shape.record_bytes:
+                record = np.array([-1, 0, 0, 0], np.int32).view(np.uint8)
+            self._rows[row, column, : len(record)] = record
+
+    def close(self) -> None:
+        self.aim(0, 0)
+
+
+class GpuPacker:
+    """The same on the current stream, without waiting for it. `pack` may be captured."""
+
+    def __init__(self, ring: Ring, device: torch.device, kernels: KernelConfig) -> None:
+        self._ring, self._gpu = ring, describe_gpu(device.index, kernels)
+        _, layers, record_bytes = ring.shape
+        self._settings = PackingSettings(self._gpu, record_bytes, layers * record_bytes)
+        PACK_ROWS.load(self._gpu, {})
+        with torch.inference_mode(False):
+            self._step = torch.zeros(1, dtype=torch.int64, device=device)
+        memory = ring.memory.ctypes.data
+        with self._gpu.made_current():
+            call_driver("cuMemHostRegister", memory, ring.shape.nbytes, _MAPPED_FOR_ALL_DEVICES)
+            mapped = call_driver("cuMemHostGetDevicePointer", memory, 0)
+        self._records = int(mapped) + _COUNTER_BYTES
+
+    def aim(self, place: int, rows: int) -> None:
+        self._step.fill_(place % self._ring.shape.rows << 32 | rows)
+
+    def pack(self, column: int, positions: Tensor) -> None:
+        records = self._records + column * self._ring.shape.record_bytes
+        launch_packing(positions, self._step, records, self._settings)
+
+    def close(self) -> None:
+        self.aim(0, 0)
+        torch.cuda.synchronize(self._step.device)
+        with self._gpu.made_current():
+            call_driver("cuMemHostUnregister", self._ring.memory.ctypes.data)

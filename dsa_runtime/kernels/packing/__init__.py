@@ -1,0 +1,1 @@
+"""Packing selections into host memory as they are made."""

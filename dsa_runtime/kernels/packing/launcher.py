@@ -1,0 +1,54 @@
+"""Launches packing.cu."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dsa_runtime.jit.gpu import Gpu
+from dsa_runtime.jit.launch import Launch, Launcher
+from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
+from dsa_runtime.kernels.common.sources import kernel_source
+
+_THREADS = 256
+_Arguments = c_struct(
+    "PackArguments",
+    positions=POINTER,
+    step=POINTER,
+    records=POINTER,
+    row_stride=INT64,
+    ring_row_bytes=INT64,
+    k=INT32,
+    record_bytes=INT32,
+)
+PACK_ROWS = kernel_source("packing/packing.cu", "pack_rows", _Arguments)
+
+
+class PackingSettings(NamedTuple):
+    gpu: Gpu
+    record_bytes: int
+    """A multiple of 16."""
+    ring_row_bytes: int
+
+
+def launch_packing(positions: Tensor, step: Tensor, records: int, ring: PackingSettings) -> None:
+    """Pack int32 `[rows, k]` with contiguous rows, on the current stream.
+
+    Args:
+        step: two int32 on the device: how many rows to pack, and the ring's row for the first.
+        records: the device's address of this layer's record in the ring's row 0.
+    """
+    _pack((positions, step), ring, (records,))
+
+
+@Launcher
+def _pack(tensors: tuple[Tensor, Tensor], ring: PackingSettings) -> Launch:
+    positions, _ = tensors
+    rows, k = positions.shape
+    sizes = {"ring_row_bytes": ring.ring_row_bytes, "record_bytes": ring.record_bytes}
+    return Launch(
+        PACK_ROWS.load(ring.gpu, {}),
+        Grid(rows, _THREADS, shared_bytes=ring.record_bytes),
+        _Arguments(row_stride=positions.stride(0), k=k, **sizes),
+        ("positions", "step", "records"),
+    )
