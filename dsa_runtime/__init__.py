@@ -2,11 +2,13 @@
 
 from dsa_runtime.adapters.sglang.metadata import DSAIndexerMetadata
 from dsa_runtime.adapters.sglang.topk import DSATopKBackend, TopkTransformMethod
+from dsa_runtime.cache.grouping import Grouping
 from dsa_runtime.cache.page_book import CacheFullError
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.client import Client
 from dsa_runtime.errors import DSAError
+from dsa_runtime.indexer.blocks.key_blocks import KeyBlocks
 from dsa_runtime.indexer.indexer import Indexer
 from dsa_runtime.indexer.reuse import LayerReuse
 from dsa_runtime.models.front_end import IndexerFrontEnd
@@ -29,8 +31,10 @@ __all__ = [
     "DSAIndexerMetadata",
     "DSATopKBackend",
     "DivergenceError",
+    "Grouping",
     "Indexer",
     "IndexerFrontEnd",
+    "KeyBlocks",
     "LayerReuse",
     "PagedKeyCache",
     "PeerError",

@@ -19,6 +19,7 @@ def snippets(page, language):
         ("README.md", "indices"),
         ("docs/selection.md", "slots"),
         ("docs/indexer.md", "indices"),
+        ("docs/pooled-keys.md", "indices"),
         ("docs/replay.md", "selected"),
     ],
 )

@@ -28,7 +28,7 @@ LAYERS = {
     ],
     "dsa_runtime.kernels": [
         "common",
-        "topk scoring quantise mapping packing",
+        "topk scoring quantise mapping packing expansion blocks",
         "chunks merge division bf16_scoring",
     ],
     "dsa_runtime.adapters": [

@@ -45,6 +45,9 @@ class PagedKeyCache:
         kernels: how the CUDA kernel is built. None: the defaults.
     """
 
+    tokens_per_key: int | None = None
+    """Set in a cache that pools, whose windows count tokens."""
+
     def __init__(
         self,
         pages: int,
@@ -89,6 +92,13 @@ class PagedKeyCache:
         cache._configure(hadamard, scale_format, page_size, kernels)
         cache.data, cache.key_format = as_pages(tensor, key_format, head_size, cache.quantisation)
         cache._own_book = None
+        return cache
+
+    def with_pages(self, pages: Tensor) -> "PagedKeyCache":
+        """`wrap` for uint8 `[pages, bytes in a page]` in this cache's format, without checks."""
+        cache = PagedKeyCache.__new__(PagedKeyCache)
+        cache.key_format, cache.quantisation = self.key_format, self.quantisation
+        cache.data, cache._kernels, cache._own_book = pages, self._kernels, None
         return cache
 
     @property

@@ -69,8 +69,8 @@ class _Tail(NamedTuple):
 
 
 class PoolingKeyCache(PagedKeyCache):
-    """`append`, `windows`, `truncate` and `sequences` count tokens. Pages, slots, `store`, `read`
-    and a window's length count keys. `IndexerFrontEnd.new_cache` makes one.
+    """`append`, `windows`, `truncate` and `sequences` count tokens. Pages, slots, `store` and
+    `read` count keys. `IndexerFrontEnd.new_cache` makes one, for an indexer with its `Grouping`.
 
     Args:
         max_rewind: `truncate` can go back this many tokens from a sequence's greatest length.
@@ -82,6 +82,7 @@ class PoolingKeyCache(PagedKeyCache):
         self._max_rewind = check_integer("max_rewind", max_rewind, 0, MAX_COLUMNS)
         super().__init__(pages, **options)
         self._pooling, self._empty = pooling, _Tail(0, pooling.lead(self.device))
+        self.tokens_per_key = pooling.tokens_per_key
         self._tails: dict[Hashable, _Tail] = {}
 
     @property
@@ -91,8 +92,7 @@ class PoolingKeyCache(PagedKeyCache):
     @between_graphs
     @torch.no_grad()
     def append(self, sequence: Hashable | Counts, keys: Tensor) -> Windows:
-        """Add tokens, store the keys of the groups that they finish, and return a window for each
-        token: the groups that are finished at it."""
+        """Add tokens, store the keys of the groups that they finish, and return their windows."""
         keys, group = self._pooling.check_tokens(keys, self.device), self._pooling.tokens_per_key
         counts = divide_rows(sequence, len(keys))
         before = [self._tails.get(name, self._empty) for name in counts]
@@ -180,6 +180,6 @@ class PoolingKeyCache(PagedKeyCache):
             name: range(lengths[name] - count, lengths[name]) for name, count in counts.items()
         }
         table, owners, positions = self._book.locate(spans)
-        seen = (positions + 1) // self._pooling.tokens_per_key
-        used = max(pages_for(int(seen.max(initial=0))), 1)
-        return self._windows(np.ascontiguousarray(table[:, :used]), owners, seen - 1)
+        seen = (int(positions.max(initial=-1)) + 1) // self._pooling.tokens_per_key
+        used = np.ascontiguousarray(table[:, : max(pages_for(seen), 1)])
+        return self._windows(used, owners, positions)

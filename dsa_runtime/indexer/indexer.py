@@ -1,19 +1,25 @@
 """`Indexer`: queries, weights and a key cache in; indices out, on every rank of a group."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import check_integer, check_tensor
+from dsa_runtime.cache.grouping import Grouping
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.batch import Rules, check_batch
+from dsa_runtime.indexer.blocks.key_blocks import KeyBlocks
+from dsa_runtime.indexer.blocks.publishing import PublishingStep
+from dsa_runtime.indexer.blocks.within import WithinStep
 from dsa_runtime.indexer.chunks import Chunks
 from dsa_runtime.indexer.division.choice import ShardedIndexer
+from dsa_runtime.indexer.finishing import Finishing
 from dsa_runtime.indexer.native_launches import NativeLaunches
 from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.indexer.scorers.native import NativeScorer
@@ -22,7 +28,6 @@ from dsa_runtime.indexer.step import IndexerStep
 from dsa_runtime.indexer.tape import SelectionSink, SelectionSource
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.sync.context_parallel import ContextParallel
-from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.topk.host_checks import check_inside
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
@@ -34,6 +39,8 @@ from dsa_runtime.tracing import between_graphs
 
 _Sink = TypeVar("_Sink", bound=SelectionSink)
 _Source = TypeVar("_Source", bound=SelectionSource)
+_Run = Callable[[Tensor | None], Tensor]
+"""Selects, into the given tensor or a new one."""
 
 
 class Indexer:
@@ -46,6 +53,8 @@ class Indexer:
         reuse: the layers that take an earlier layer's selection. None: all select.
         scorer: "native", or "deep_gemm" for that library's kernels.
         tie_break, keep_first, keep_last: as in `select_topk`.
+        grouping: for keys that stand for several tokens. Windows then count tokens, while `k` and
+            forced keys count keys. None: a key for each token.
     """
 
     def __init__(
@@ -59,6 +68,7 @@ class Indexer:
         tie_break: str | None = None,
         keep_first: int = 0,
         keep_last: int = 0,
+        grouping: Grouping | None = None,
     ) -> None:
         if not isinstance(runtime, TopKRuntime):
             raise ConfigError(
@@ -67,6 +77,9 @@ class Indexer:
             )
         if not isinstance(reuse, LayerReuse | None):
             raise ConfigError(f"reuse must be a LayerReuse or None, got {type(reuse).__name__}")
+        if not isinstance(grouping, Grouping | None):
+            raise ConfigError(f"grouping must be a Grouping or None, got {type(grouping).__name__}")
+        self.grouping = grouping or Grouping()
         k, keep_first, keep_last = check_rules(k, tie_break, keep_first, keep_last)
         budget = check_integer("memory_budget", memory_budget, 1, 2**62)
         self.runtime, self.k, self.reuse = runtime, k, reuse or LayerReuse()
@@ -105,6 +118,10 @@ class Indexer:
         keep_first: int | None = None,
         keep_last: int | None = None,
         reused: Tensor | None = None,
+        slot_table: Tensor | None = None,
+        slot_page_size: int = 64,
+        publish: KeyBlocks | None = None,
+        within: KeyBlocks | None = None,
     ) -> Tensor:
         """The best `k` tokens of each row's window. A collective, unless it reuses or replays.
 
@@ -124,19 +141,32 @@ class Indexer:
             out: int32 `[rows, k]` to write into.
             phase: as in `TopKRuntime.select`.
             reused: for a reusing layer whose source ran elsewhere, that indexer's `kept`.
+            slot_table, slot_page_size: with `slots`, the attention's page table, if it is not that
+                of `windows`. It has the same rows. Groups that expand to tokens need it.
+            publish: also write each row's best blocks of keys to this. Every rank passes it.
+            within: select only among the keys of these blocks. Every rank passes it.
 
         Returns:
-            int32 `[rows, k]`, as from `select_topk`.
+            int32 `[rows, k]`, as from `select_topk`; or `grouping.result_width(k)` columns.
         """
-        by_layer = self.reuse.shares or self._recorder or self._replay or reused is not None
-        # What is kept or recorded is positions, so then the mapping comes after the step.
-        given = queries, weights, cache, windows, self._rules(k, keep_first, keep_last)
-        step = IndexerStep(
-            self._chunks, self._launches, *given, rows, slots and not by_layer, phase
-        )
-        if not by_layer:
+        grouping, two_levels = self.grouping, publish is not None or within is not None
+        by_layer = self._goes_by_layer(reused)
+        finishes = grouping.expands or slot_table is not None or two_levels
+        keys = grouping.key_windows(windows)
+        given = queries, weights, cache, keys, self._rules(k, keep_first, keep_last)
+        # What is kept, recorded or expanded is positions, so then the mapping comes after the step.
+        maps = slots and not (by_layer or finishes)
+        step = IndexerStep(self._chunks, self._launches, *given, rows, maps, phase, None, grouping)
+        if not (by_layer or finishes):
             return self.runtime.run(step, out, self._mode)
-        return self._select_by_layer(step, self._mode, layer, slots, out, reused)
+        run: _Run = partial(self._run, step)
+        if two_levels:
+            run = self._in_two_levels(step, layer, publish, within)
+        if not finishes:
+            return self._select_by_layer(step, run, layer, slots, out, reused)
+        tokens = windows.lengths if isinstance(windows, Windows) else None
+        finishing = Finishing(grouping, tokens, out, keys, slots, slot_table, slot_page_size)
+        return self._select_and_finish(step, run, layer, reused, finishing)
 
     @between_graphs
     def select_context_parallel(
@@ -164,17 +194,23 @@ class Indexer:
         Args:
             my_cache: this rank's keys.
             my_windows: how many of them each row sees, which may be 0.
-            lengths: `[rows]`, of the whole rows.
+            lengths: `[rows]`, of the whole rows. With a `grouping`, only these count tokens:
+                `my_windows` and `interleave` count keys.
 
         Returns:
             int32 `[rows, k]` positions in the whole rows: the bytes of `select` over all the keys.
         """
         given = queries, weights, my_cache, my_windows, self._rules(k, keep_first, keep_last)
-        step = IndexerStep(self._chunks, self._launches, *given, None, False, phase, lengths)
+        grouping, seen = self.grouping, self.grouping.key_lengths(lengths)
+        step = IndexerStep(self._chunks, self._launches, *given, None, False, phase, seen, grouping)
         mode = ContextParallel(self.runtime.group, None, interleave)
-        if self.reuse.shares or self._recorder or self._replay or reused is not None:
-            return self._select_by_layer(step, mode, layer, False, out, reused)
-        return self.runtime.run(step, out, mode)
+        run = partial(self.runtime.run, step, mode=mode)
+        if grouping.expands:
+            finishing = Finishing(grouping, lengths, out)
+            return self._select_and_finish(step, run, layer, reused, finishing)
+        if self._goes_by_layer(reused):
+            return self._select_by_layer(step, run, layer, False, out, reused)
+        return run(out)
 
     @between_graphs
     def scores(
@@ -183,9 +219,11 @@ class Indexer:
         """The float32 `[rows, windows.width]` scores that `select` uses, -inf past each window.
 
         For inspection: the result is outside the memory budget, and no other rank takes part.
+        With a `grouping`, there is a column for each key.
         """
         device = self.runtime.device
-        batch = check_batch(queries, weights, cache, windows, device)
+        batch = check_batch(queries, weights, cache, self.grouping.key_windows(windows), device)
+        self.grouping.check_cache(cache)
         windows = batch.windows
         result = torch.empty(len(batch.queries), windows.width, dtype=torch.float32, device=device)
         if result.numel():
@@ -197,7 +235,7 @@ class Indexer:
 
     @contextmanager
     def recording(self, recorder: _Sink) -> Iterator[_Sink]:
-        """Inside, `select` also appends its token positions to `recorder`."""
+        """Inside, `select` also appends its positions to `recorder`."""
         self._check_tape("recorder", recorder, SelectionSink)
         before, self._recorder = self._recorder, recorder
         try:
@@ -223,10 +261,57 @@ class Indexer:
             self._keep_last if keep_last is None else keep_last,
         )
 
+    def _goes_by_layer(self, reused: Tensor | None) -> bool:
+        return bool(self.reuse.shares or self._recorder or self._replay or reused is not None)
+
+    def _run(self, step: IndexerStep, out: Tensor | None) -> Tensor:
+        return self.runtime.run(step, out, self._mode)
+
+    def _in_two_levels(
+        self,
+        step: IndexerStep,
+        layer: int | None,
+        publish: KeyBlocks | None,
+        within: KeyBlocks | None,
+    ) -> _Run:
+        """Under `sharded`, the ranks take rows in turn."""
+        if publish is None:
+            return partial(self.runtime.run, WithinStep(step, within))
+        if within is not None:
+            raise ArgumentError("pass publish or within, not both: blocks come from whole rows")
+        if layer is not None and self.reuse.reuses(layer):
+            raise ArgumentError(f"layer {layer} reuses a selection, so it has no blocks to publish")
+        return partial(PublishingStep(step, publish, self.runtime.device).run, self.runtime)
+
+    def _select_and_finish(
+        self,
+        step: IndexerStep,
+        run: _Run,
+        layer: int | None,
+        reused: Tensor | None,
+        finishing: Finishing,
+    ) -> Tensor:
+        """Keys travel, and are kept and recorded. Each rank then expands and maps for itself."""
+        by_layer, checked = self._goes_by_layer(reused), None
+        try:
+            rows, k = step.result_shape(finishing.out)
+            if not finishing.changes_nothing:
+                checked = finishing.check(rows, k, self.runtime.device)
+        except ArgumentError:
+            recalls = self._replay is not None or (layer is not None and self.reuse.reuses(layer))
+            if not recalls:
+                run(None)  # the other ranks are waiting
+            raise
+        step.rows = rows
+        keys = (
+            self._select_by_layer(step, run, layer, False, None, reused) if by_layer else run(None)
+        )
+        return keys if checked is None else checked.write(keys, self.runtime.config.kernels)
+
     def _select_by_layer(
         self,
         step: IndexerStep,
-        mode: SyncMode[Any] | None,
+        run: _Run,
         layer: int | None,
         slots: bool,
         out: Tensor | None,
@@ -247,7 +332,7 @@ class Indexer:
             positions = self._recall(layer, rows, k, step)
         else:
             self._kept = None
-            positions = self.runtime.run(step, None if slots else out, mode)
+            positions = run(None if slots else out)
             rows, k = positions.shape
             out = prepare_output(out, rows, k, device) if slots and out is not None else positions
             if self.reuse.is_reused(layer):

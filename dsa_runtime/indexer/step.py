@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import check_integer, count_rows
+from dsa_runtime.cache.grouping import Grouping
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError
@@ -40,6 +41,8 @@ class IndexerStep(DivisibleStep):
     phase: str | None = None
     whole_lengths: Tensor | None = None
     """If the cache and the windows are this rank's slice of the keys."""
+    grouping: Grouping | None = None
+    """The indexer's, by which the windows have been brought to keys."""
     _held: Batch = field(init=False, repr=False)
 
     def result_shape(self, out: Tensor | None) -> tuple[int, int]:
@@ -85,6 +88,8 @@ class IndexerStep(DivisibleStep):
 
     def check_batch(self, rows: int, device: torch.device) -> Batch:
         batch = check_batch(self.queries, self.weights, self.cache, self.windows, device)
+        if self.grouping is not None:
+            self.grouping.check_cache(batch.cache)
         if (given := batch.queries.shape[0]) != rows:
             origin = "rows is" if self.whole_lengths is None else "lengths has"
             raise ArgumentError(f"{origin} {rows}, but queries has {given}")

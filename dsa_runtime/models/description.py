@@ -3,27 +3,25 @@
 `families/` reads one from a model's `config.json`. Code that takes it needs no model's name.
 """
 
-import enum
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from dsa_runtime.errors import ConfigError
+from dsa_runtime.cache.grouping import Expansion, Grouping
+from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.reuse import LayerReuse
 
 _Count = TypeVar("_Count", int, Tensor)
 
 
-class Expansion(enum.Enum):
-    """What attention makes of the selected keys."""
+class BlockRule(NamedTuple):
+    """`layer` publishes `KeyBlocks`, and the later layers that select stay within them."""
 
-    NONE = "none"
-    """It takes them as they are: tokens, or entries of a compressed cache."""
-    GROUPS = "groups"
-    """Each becomes the tokens that it stands for."""
-    GROUPS_AND_TAIL = "groups and tail"
-    """The same, and the tokens of the unfinished group follow."""
+    layer: int
+    blocks: int
+    """How many a row keeps."""
+    size: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,11 @@ class ModelDescription:
     """How many keys a row selects, before any expansion."""
     reuse: LayerReuse
     tokens_per_key: int = 1
+    """If layers differ, the most."""
+    tokens_per_key_by_layer: tuple[int, ...] = ()
+    """Empty if they do not differ."""
+    sees_own_group: bool = True
+    """Whether a row that finishes a group can select it."""
     sees_unfinished: bool = False
     """Whether a group of tokens can be selected before it is complete."""
     keep_first: int = 0
@@ -44,11 +47,35 @@ class ModelDescription:
     """Whether each head selects its own keys."""
     unindexed: frozenset[int] = frozenset()
     """The layers whose attention takes no selection: dense, sliding or linear ones."""
+    key_layers: frozenset[int] | None = None
+    """The layers that have keys, which later ones score too. None: each that selects."""
+    block_rule: BlockRule | None = None
 
     def keys_seen(self, tokens: _Count) -> _Count:
         """The length of a row's window, if its sequence has `tokens` tokens up to its own."""
-        rounding = self.tokens_per_key - 1 if self.sees_unfinished else 0
-        return (tokens + rounding) // self.tokens_per_key
+        if self.sees_unfinished:
+            return (tokens + self.tokens_per_key - 1) // self.tokens_per_key
+        return self.grouping().keys_seen(tokens)
+
+    def grouping(self, layer: int | None = None) -> Grouping:
+        """For an `Indexer`. `layer` is needed only if layers differ."""
+        if self.by_head or self.sees_unfinished:
+            raise ConfigError("an Indexer selects neither for each head nor unfinished groups")
+        size, sizes = self.tokens_per_key, self.tokens_per_key_by_layer
+        if sizes:
+            if layer not in range(len(sizes)) or layer is None or layer in self.unindexed:
+                raise ArgumentError(
+                    f"this model's layers have {list(sizes)} tokens for each key; "
+                    f"pass a layer that has keys, not {layer!r}"
+                )
+            size = sizes[layer]
+        return Grouping(size, self.expansion, self.sees_own_group)
+
+    def key_source(self, layer: int) -> int | None:
+        """The layer whose keys the selection for `layer` is made from."""
+        if (source := self.source(layer)) is None or self.key_layers is None:
+            return source
+        return max((each for each in self.key_layers if each <= source), default=None)
 
     def source(self, layer: int) -> int | None:
         """The layer that selects for `layer`: itself, an earlier one, or none."""

@@ -119,9 +119,11 @@ class IndexerFrontEnd(nn.Module):
         return PoolingKeyCache(pooling, pages, **options)
 
     def new_indexer(self, runtime: TopKRuntime, **options: Any) -> Indexer:
-        """An indexer for all the model's layers: with its k, forced keys and reuse."""
-        forced = {name: getattr(self.description, name) for name in ("keep_first", "keep_last")}
-        return Indexer(runtime, **{"k": self.k, "reuse": self.reuse, **forced, **options})
+        """An indexer for all the model's layers: with its k, forced keys, grouping and reuse."""
+        model = self.description
+        own: dict[str, Any] = {"k": self.k, "reuse": self.reuse, "grouping": model.grouping()}
+        own |= {"keep_first": model.keep_first, "keep_last": model.keep_last}
+        return Indexer(runtime, **own | options)
 
     def pool(self, keys: Tensor) -> Tensor:
         """The `[finished groups, head size]` keys of one whole sequence, from `forward`'s `keys`.

@@ -8,7 +8,7 @@ import torch
 
 from dsa_runtime import DSAError, Recording, RecordingError
 from dsa_runtime.adapters.transformers import attach
-from dsa_runtime.models.description import Expansion
+from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.models.families.registry import describe
 from tests.adapters.small_models import GROUP, LAYERS, SOURCES, K, small_model, with_image
 from tests.adapters.test_transformers import build, cache_of, indexers, padded

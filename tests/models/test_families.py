@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from dsa_runtime.errors import ConfigError
-from dsa_runtime.models.description import Expansion
+from dsa_runtime.cache.grouping import Expansion
+from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.models.families.registry import describe
 
 USUAL = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "num_hidden_layers": 6}
@@ -30,6 +30,16 @@ DOTS = USUAL | {
     "model_type": "dots3_note",
     "layer_types": ["full_attention", "sliding_attention"] * 3,
 }
+V41 = USUAL | {
+    **{"model_type": "deepseek_v41", "compress_ratios": [0, 2, 2, 1, 1, 1, 0]},
+    **{"kv_source_layer_ids": [1, 3], "index_source_layer_ids": [1, 3, 5]},
+    **{"candidate_source_layer_id": 3, "candidate_topk_blocks": 2048, "candidate_block_size": 8},
+}
+HY_FLASH = {
+    **{"model_type": "hy_v4_flash", "num_hidden_layers": 4, "compressed_indexer_group_topk": 512},
+    **{"compressed_indexer_num_attention_heads": 16, "compressed_indexer_compress_ratio": 4},
+    "layer_types": ["sliding_attention", "sparse_attention"] * 2,
+}
 
 
 @pytest.mark.parametrize(
@@ -40,6 +50,8 @@ DOTS = USUAL | {
         (FLASH | {"index_kpool_always_select_tail": False}, 128, 4, "GROUPS", [None, 1, 1]),
         (QWEN, 512, 4, "GROUPS_AND_TAIL", [None, None, 2, None, None, 5]),
         (MINIMAX, 16, 128, "GROUPS", [None, None, 2, 3, 4, 5]),
+        (V41, 512, 2, "NONE", [None, 1, 1, 3, 3, 5, None]),
+        (HY_FLASH, 511, 4, "GROUPS_AND_TAIL", [None, 1, None, 3]),
         (DOTS, 512, 1, "NONE", [0, None, 2]),
         (DOTS | {"use_dsa": False}, 512, 1, "NONE", [None, None, None]),
         (USUAL | {"model_type": "hy_v4"}, 512, 1, "NONE", [0, 1, 1, 1, 1, 5, 6]),
@@ -58,6 +70,23 @@ def test_what_a_row_sees_and_what_is_forced():
     assert (blocks.keep_first, blocks.keep_last, blocks.by_head) == (1, 2, True)
     forced = describe(USUAL | {"model_type": "axk2", "index_init_tokens": 16})
     assert (forced.keep_first, forced.keep_last, forced.by_head) == (16, 0, False)
+
+
+def test_hy4_flash_fills_its_width_with_the_rows_own_group():
+    model = describe(HY_FLASH)
+    assert [model.keys_seen(tokens) for tokens in (1, 4, 5, 8, 9)] == [0, 0, 1, 1, 2]
+    assert model.grouping().result_width(model.k) == 2048
+
+
+def test_v41_has_a_grouping_and_a_source_of_keys_for_each_layer():
+    model = describe({"text_config": V41 | {"model_type": "deepseek_v41_text"}})
+    assert [model.grouping(layer).tokens_per_key for layer in (1, 2, 5)] == [2, 2, 1]
+    assert list(map(model.key_source, range(6))) == [None, 1, 1, 3, 3, 3]
+    assert model.block_rule == (3, 2048, 8)
+    assert describe(V41 | {"candidate_source_layer_id": -1}).block_rule is None
+    for layer in (None, 0, 7):
+        with pytest.raises(ArgumentError, match=f"pass a layer that has keys, not {layer}"):
+            model.grouping(layer)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +114,12 @@ def test_the_defaults_of_transformers(kind, sizes):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (V4 | {"model_type": "deepseek_v41"}, "model_type 'deepseek_v41'"),
+        (V4 | {"model_type": "kolibri1_1"}, "model_type 'kolibri1_1'"),
+        (V41 | {"kv_source_layer_ids": [2]}, "kv_source_layer_ids must list the first"),
+        (V41 | {"index_source_layer_ids": [1, 9]}, r"no layer outside them; got \[1, 9\]"),
+        (V41 | {"index_source_layer_ids": [1, None]}, "index_source_layer_ids must be an integer"),
+        (V41 | {"candidate_source_layer_id": 2}, r"candidate_source_layer_id \(2\) must be in"),
+        (HY_FLASH | {"compressed_indexer_skip_fine_select": False}, "skip_fine_select=False"),
         (V4 | {"compress_ratios": None}, "list its layers in compress_ratios"),
         (V4 | {"compress_rates": 4}, "compress_rates must be a dict"),
         (V4 | {"index_local_tokens": -1}, "index_local_tokens must be an integer of at least 0"),

@@ -12,7 +12,7 @@ from tests.models.configs import POOLING, plain_scores, random_front_end, tokens
 
 def stored_bytes(cache, name):
     table, (length,), _, _ = cache.windows({name: 1})
-    positions = torch.arange(int(length), device=cache.device)
+    positions = torch.arange(int(length) // (cache.tokens_per_key or 1), device=cache.device)
     keys, scales = cache.read(table[0, positions // 64] * 64 + positions % 64)
     return keys.view(torch.uint8).cpu().numpy().tobytes(), scales.tolist()
 
@@ -45,7 +45,8 @@ def test_token_by_token_equals_one_prefill(device, kind, dtype, options):
         seen = front.description.keys_seen(token + 1)
         assert same_bits(own_scores[0], scores[token, :seen])
         assert torch.equal(own_indices[0], indices[token])
-        assert (own_indices >= 0).sum() == min(seen, front.k)
+        size = indexer.grouping.tokens_per_key if indexer.grouping.expands else 1
+        assert (own_indices >= 0).sum() == min(seen, front.k) * size + (token + 1) % size
     assert stored_bytes(cache, "decode") == stored_bytes(cache, "prefill")
     plain = plain_scores(front.cpu(), tokens(kind, 43))
     error = (scores.cpu() - plain)[plain.isfinite()].norm() / plain[plain.isfinite()].norm()
@@ -69,7 +70,7 @@ def test_batches_drafts_and_forks_keep_every_unfinished_group(device, kind):
             held |= {n: torch.cat([held.get(n, rows[:0]), rows]) for n, rows in new.items()}
             greatest |= {n: max(greatest.get(n, 0), len(held[n])) for n in new}
             ends = [len(held[n]) - back for n in new for back in reversed(range(counts[n]))]
-            assert windows.lengths.tolist() == list(map(front.description.keys_seen, ends))
+            assert windows.lengths.tolist() == ends
         elif action < 0.8:
             held[name] = held[name][: chance.randint(max(greatest[name] - 6, 0), len(held[name]))]
             cache.truncate(name, len(held[name]))

@@ -1,4 +1,4 @@
-"""DeepSeek V3.2 and V4, and the models that took V3.2's indexer: AXK2 and Mistral Large 4."""
+"""DeepSeek V3.2, V4 and V4.1, and the models that took V3.2's indexer: AXK2, Mistral Large 4."""
 
 import dataclasses
 from functools import partial
@@ -8,12 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.cache.pooling import Pooling
-from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.errors import ConfigError
+from dsa_runtime.models.description import BlockRule, ModelDescription
 from dsa_runtime.models.design import USUAL_SIZES, Design, IndexerInputs, Parts, apply_linear
-from dsa_runtime.models.families.reading import layers_other_than, read_token_model
+from dsa_runtime.models.families.reading import layers_other_than, read_counts, read_token_model
 from dsa_runtime.models.layers import RmsNorm, gated_mean
 from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters, take_rotated
-from dsa_runtime.settings.config_json import Settings, read_positive, read_section, read_size
+from dsa_runtime.settings.config_json import (
+    Settings,
+    read_count,
+    read_positive,
+    read_section,
+    read_size,
+)
 
 _SPARSE = "compressed_sparse_attention"
 _SPARSE_RATIO = 4  # how `compress_ratios` marks the layers with an indexer
@@ -31,6 +38,39 @@ def _read_v4(config: Settings) -> ModelDescription:
         tokens_per_key=read_size(config, "compress_rate_csa", default=rate),
         unindexed=unindexed,
     )
+
+
+def _read_v41(config: Settings) -> ModelDescription:
+    """Some layers have keys, some select on the latest of those, and the rest reuse."""
+    ratios = read_counts(config, "compress_ratios")
+    selecting = read_counts(config, "index_source_layer_ids")
+    with_keys = read_counts(config, "kv_source_layer_ids")
+    indexed = [layer for layer, ratio in enumerate(ratios) if ratio]
+    for key, layers in ("index_source_layer_ids", selecting), ("kv_source_layer_ids", with_keys):
+        if not layers or min(layers) not in indexed[:1] or not set(layers) <= set(indexed):
+            raise ConfigError(
+                f"{key} must list the first of the layers that compress_ratios gives keys, "
+                f"{indexed}, and no layer outside them; got {list(layers)}"
+            )
+    pattern = ["S" if r and layer not in selecting else "F" for layer, r in enumerate(ratios)]
+    schedule = {"text_config": None, "index_source_layer_ids": None, "indexer_types": pattern}
+    return dataclasses.replace(
+        read_token_model({**config, **schedule}),
+        tokens_per_key=max(ratios),
+        tokens_per_key_by_layer=ratios,
+        unindexed=frozenset(range(len(ratios))).difference(indexed),
+        key_layers=frozenset(with_keys),
+        block_rule=_read_block_rule(config, selecting),
+    )
+
+
+def _read_block_rule(config: Settings, selecting: tuple[int, ...]) -> BlockRule | None:
+    key, blocks = "candidate_source_layer_id", read_count(config, "candidate_topk_blocks")
+    if not blocks or config.get(key, -1) == -1:
+        return None
+    if (layer := read_count(config, key)) not in selecting:
+        raise ConfigError(f"{key} ({layer}) must be in index_source_layer_ids {list(selecting)}")
+    return BlockRule(layer, blocks, read_size(config, "candidate_block_size"))
 
 
 class _Compressor(nn.Module):
@@ -115,4 +155,5 @@ READERS = {
     "axk2": read_token_model,
     "mistral_large4": read_token_model,
     "deepseek_v4": _read_v4,
+    "deepseek_v41": _read_v41,
 }

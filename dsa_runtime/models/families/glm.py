@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.cache.pooling import Pooling
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.models.description import Expansion, ModelDescription
+from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.design import IndexerInputs, Parts
 from dsa_runtime.models.families.reading import (
     INDEXED,

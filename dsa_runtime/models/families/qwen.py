@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.cache.pooling import Pooling
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.indexer.reuse import LayerReuse
-from dsa_runtime.models.description import Expansion, ModelDescription
+from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.design import Design, IndexerInputs, Parts, apply_linear
 from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_groups
 from dsa_runtime.models.layers import RmsNorm, ordered_sum

@@ -33,7 +33,17 @@ def read_groups(config: Settings, budget_key: str, group_key: str) -> tuple[int,
 
 def layers_other_than(config: Settings, key: str, kinds: Collection[object]) -> frozenset[int]:
     """The layers whose entry in the list `key` is none of `kinds`."""
+    entries = _read_list(config, key)
+    return frozenset(layer for layer, kind in enumerate(entries) if kind not in kinds)
+
+
+def read_counts(config: Settings, key: str) -> tuple[int, ...]:
+    """A list of layers, or of a number for each."""
+    return tuple(read_count({key: entry}, key, default=-1) for entry in _read_list(config, key))
+
+
+def _read_list(config: Settings, key: str) -> Sequence[object]:
     entries = config.get(key)
     if not isinstance(entries, Sequence) or isinstance(entries, str):
         raise ConfigError(f"the model's config must list its layers in {key}, got {entries!r}")
-    return frozenset(layer for layer, kind in enumerate(entries) if kind not in kinds)
+    return entries

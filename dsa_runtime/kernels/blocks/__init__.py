@@ -1,0 +1,1 @@
+"""Selection in two levels: scoring blocks of keys, and collecting the keys of the best."""

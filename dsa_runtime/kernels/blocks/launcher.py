@@ -1,0 +1,129 @@
+"""Launches maxima.cu and collect.cu."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.launch import Launch, Launcher
+from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
+from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.kernels.common.pages import PageLayout
+from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.settings.config import KernelConfig
+
+_MAXIMA_THREADS, _COLLECT_THREADS = 256, 128
+_MAXIMA_BLOCKS_PER_SM = 16  # twice what fits, so that long rows among short ones even out
+
+_Windows = c_struct("BlockWindows", lengths=Indices, table_rows=Indices, tables=INT32, width=INT32)
+_WINDOW_ADDRESSES = "windows.lengths.data", "windows.table_rows.data"
+_MaximaArguments = c_struct(
+    "MaximaArguments",
+    windows=_Windows,
+    scores=POINTER,
+    maxima=POINTER,
+    counts=POINTER,
+    scores_stride=INT64,
+    maxima_stride=INT64,
+    parts=INT32,
+)
+_COLLECTED = "blocks", "cache", "pages", "own_table", "own_lengths"
+_CollectArguments = c_struct(
+    "CollectArguments",
+    windows=_Windows,
+    table=Indices,
+    blocks=POINTER,
+    cache=POINTER,
+    pages=POINTER,
+    own_table=POINTER,
+    own_lengths=POINTER,
+    entry_stride=INT64,
+    page_stride=INT64,
+    blocks_stride=INT64,
+    cache_pages=INT32,
+    count=INT32,
+    pages_each=INT32,
+)
+BLOCK_MAXIMA = kernel_source("blocks/maxima.cu", "block_maxima", _MaximaArguments)
+COLLECT_KEYS = kernel_source("blocks/collect.cu", "collect_keys", _CollectArguments)
+
+
+class BlockSettings(NamedTuple):
+    layout: PageLayout
+    block_keys: int
+    tables: int
+    width: int
+    """The rows of the windows' page table, and their greatest length."""
+    config: KernelConfig
+
+    def defines(self) -> dict[str, int]:
+        return {**self.layout.defines(), "DSA_BLOCK_KEYS": self.block_keys}
+
+
+class MaximaTensors(NamedTuple):
+    lengths: Tensor
+    table_rows: Tensor | None
+    scores: Tensor
+    """float32, whose rows have room for whole pages."""
+    maxima: Tensor
+    counts: Tensor
+
+
+class CollectTensors(NamedTuple):
+    lengths: Tensor
+    table_rows: Tensor | None
+    table: Tensor
+    blocks: Tensor
+    """int32 `[rows, count]`, contiguous in its last dimension."""
+    cache: Tensor
+    pages: Tensor
+    own_table: Tensor
+    own_lengths: Tensor
+
+
+@Launcher
+def launch_maxima(tensors: MaximaTensors, settings: BlockSettings) -> Launch:
+    gpu = describe_gpu(tensors.scores.get_device(), settings.config)
+    rows, count = tensors.maxima.shape
+    enough = -(-_MAXIMA_BLOCKS_PER_SM * gpu.multiprocessors // rows)
+    parts = min(-(-count // _MAXIMA_THREADS), enough)
+    arguments = _MaximaArguments(
+        windows=_describe_windows(tensors.lengths, tensors.table_rows, settings),
+        scores_stride=tensors.scores.stride(0),
+        maxima_stride=tensors.maxima.stride(0),
+        parts=parts,
+    )
+    kernel = BLOCK_MAXIMA.load(gpu, {"DSA_BLOCK_KEYS": settings.block_keys})
+    addresses = *_WINDOW_ADDRESSES, "scores", "maxima", "counts"
+    return Launch(kernel, Grid(rows * parts, _MAXIMA_THREADS), arguments, addresses)
+
+
+@Launcher
+def launch_collecting(tensors: CollectTensors, settings: BlockSettings) -> Launch:
+    lengths, table_rows, table, blocks, cache, _, own_table, _ = tensors
+    arguments = _CollectArguments(
+        windows=_describe_windows(lengths, table_rows, settings),
+        table=describe_indices(table),
+        entry_stride=table.stride(1) * table.element_size(),
+        page_stride=cache.stride(0),
+        blocks_stride=blocks.stride(0),
+        cache_pages=len(cache),
+        count=blocks.shape[1],
+        pages_each=own_table.shape[1],
+    )
+    gpu = describe_gpu(cache.get_device(), settings.config)
+    kernel = COLLECT_KEYS.load(gpu, settings.defines())
+    addresses = *_WINDOW_ADDRESSES, "table.data", *_COLLECTED
+    return Launch(kernel, Grid(own_table.numel(), _COLLECT_THREADS), arguments, addresses)
+
+
+def _describe_windows(
+    lengths: Tensor, table_rows: Tensor | None, settings: BlockSettings
+) -> Struct:
+    return _Windows(
+        lengths=describe_indices(lengths),
+        table_rows=describe_indices(table_rows),
+        tables=settings.tables,
+        width=settings.width,
+    )

@@ -1,0 +1,20 @@
+// A batch's windows, cut as the scorers cut them. launcher.py fills this.
+#pragma once
+#define DSA_ANY_ARGUMENTS 1
+#include "common/mapping.cuh"
+
+constexpr int kBlockKeys = DSA_BLOCK_KEYS;
+
+struct BlockWindows {
+  Indices lengths, table_rows;
+  int tables;
+  int width;
+
+  DEVICE int owner(int row) const { return table_rows ? table_rows[row] : row; }
+  DEVICE int length(int row) const {
+    const int given = lengths[row];
+    return unsigned(owner(row)) < tables ? min(max(given, 0), width) : 0;
+  }
+};
+
+DEVICE int blocks_for(int keys) { return (keys + kBlockKeys - 1) / kBlockKeys; }

@@ -1,0 +1,1 @@
+"""The kernel that turns selected groups into their tokens, and maps those."""
