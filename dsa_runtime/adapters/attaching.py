@@ -1,9 +1,11 @@
 """Checking that an engine has the functions that a plug-in replaces, and saying so if not."""
 
+import functools
 import hashlib
 import inspect
 import logging
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import metadata
@@ -47,6 +49,37 @@ def check_replaceable(target: str, ours: Callable[..., Any], *, wraps: bool = Fa
         raise UnavailableError(
             f"{target} takes ({', '.join(theirs)}), but we know it as ({', '.join(names)})"
         )
+
+
+def replace(replacements: Mapping[str, Callable[..., Any]]) -> None:
+    """Put each function in its target's place, once all have passed `check_replaceable`."""
+    for target, ours in replacements.items():
+        check_replaceable(target, ours)
+    for target, ours in replacements.items():
+        put_in_place(target, ours)
+
+
+def wrap_methods(hooks: Mapping[str, Callable[..., Any]]) -> None:
+    """As `replace`, for hooks that take the method which they wrap before its arguments."""
+
+    def wrapped(theirs: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(theirs)(lambda *args, **kwargs: hook(theirs, *args, **kwargs))
+
+    for target, hook in hooks.items():
+        check_replaceable(target, hook, wraps=True)
+    for target, hook in hooks.items():
+        put_in_place(target, wrapped(find(target), hook))
+
+
+def put_in_place(target: str, ours: object) -> None:
+    """Also in the engine's modules that have imported `target` by name."""
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    theirs, engine = find(target), module.partition(".")[0]
+    setattr(find(f"{module}:{owner}"), name, ours)
+    for each in [each for key, each in list(sys.modules.items()) if key.startswith(f"{engine}.")]:
+        names = getattr(each, "__dict__", {})
+        names.update({key: ours for key, value in names.items() if value is theirs})
 
 
 def source_digest(target: str) -> str:

@@ -1,5 +1,6 @@
 """What a plug-in does for each indexer of a loaded model, and how start-up says so."""
 
+import functools
 import logging
 import re
 from collections import Counter
@@ -33,13 +34,28 @@ class Verdict(NamedTuple):
     broadcasts: bool = False
     """Rank 0's selection can be sent to the others, though the engine scores."""
     heads: int = 0
-    """Of a layer that we score."""
+    """Of a layer that we score, like the next two."""
+    k: int = 0
     forces_tokens: bool = False
 
 
 Judge = Callable[[Any], Verdict]
 Verdicts = Sequence[tuple[str, Verdict]]
 """Each with the name of the layer's class."""
+
+
+def selecting(why: str, attach: Callable[[], None], *notes: str) -> Judge:
+    """For an indexer with top-k kernels of its own, which `attach` replaces if a model has it."""
+
+    @functools.cache
+    def verdict() -> Verdict:
+        try:
+            attach()
+        except UnavailableError as error:
+            return Verdict(Reach.NOTHING, str(error))
+        return Verdict(Reach.SELECTS, why, notes)
+
+    return lambda _: verdict()
 
 
 def judge_model(model: nn.Module, judges: Mapping[str, Judge]) -> Verdicts:

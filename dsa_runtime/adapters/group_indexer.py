@@ -3,7 +3,7 @@
 import atexit
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from dsa_comm import Broadcaster
 from dsa_comm.bootstrap.members import Members
 from dsa_comm.torch_private import timeout_of
-from dsa_runtime.adapters.attaching import doing_without
+from dsa_runtime.adapters.attaching import check_unchanged, doing_without
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.indexer.indexer import Indexer
 from dsa_runtime.runtime import TopKRuntime
@@ -21,6 +21,8 @@ from dsa_runtime.settings.config import PluginConfig, RuntimeConfig
 
 SCRATCH_BYTES = 512_000_000
 """The indexer's memory budget."""
+
+UNKNOWN_CODE = "its indexer is not the code that we know"
 
 Observer = Callable[[int, Tensor, Any], None]
 """Takes a layer's number, its int32 `[rows, k]` token positions, and the engine's description of
@@ -60,12 +62,23 @@ class GroupIndexer:
             yield
             self._fell_back = False
 
+    def try_wrapping(
+        self, distribution: str, digests: Mapping[str, str], wrap: Callable[[], None]
+    ) -> str | None:
+        """As `falling_back`, for one model's indexer. Returns the obstacle if a check fails."""
+        with doing_without(self.config, distribution, "we replace only the top-k"):
+            if self.config.scorer is None:
+                check_unchanged(digests)
+            wrap()
+            return None
+        return UNKNOWN_CODE
+
     def obstacle(self, device: torch.device, heads: int, head_size: int) -> str | None:
         """Why the engine scores a layer of this shape with FP8 keys. None: we do."""
         if self.config.scorer == "engine":
             return "DSA_RUNTIME_SCORER is 'engine'"
         if self._fell_back:
-            return "its indexer is not the code that we know"
+            return UNKNOWN_CODE
         if heads not in FP8_KEYS.head_counts or head_size != FP8_KEYS.head_size:
             return f"our scorer does not take {heads} heads of size {head_size}"
         if self.config.scorer is None and not _is_hopper(device):
@@ -97,9 +110,11 @@ class GroupIndexer:
                 self._owners[key] = owners
         return owners
 
-    def reserve(self, rows: int, k: int, device: torch.device) -> Tensor:
+    def reserve(self, rows: int, k: int, heads: int, device: torch.device) -> Tensor:
         """As much memory as a step of `rows` rows can take, for an engine to take into account."""
-        travelling = 2 * rows * k * torch.int32.itemsize if self.sync == "sharded" else 0
+        # A rank of two or more copies its share of the queries, and holds its part and all parts.
+        row_bytes = heads * FP8_KEYS.token_bytes // 2 + 2 * k * torch.int32.itemsize
+        travelling = rows * row_bytes if self.sync == "sharded" else 0
         return torch.empty(SCRATCH_BYTES + travelling, dtype=torch.uint8, device=device)
 
 

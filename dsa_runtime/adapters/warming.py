@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsa_runtime.adapters.coverage import Reach, Verdicts
+from dsa_runtime.adapters.coverage import Reach, Verdict, Verdicts
 from dsa_runtime.adapters.group_indexer import GroupIndexer
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.loader import KernelSource
 from dsa_runtime.kernels.chunks.launcher import LATER_CHUNKS, PLAN_CHUNKS, later_defines
+from dsa_runtime.kernels.division import launcher as division
 from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS
+from dsa_runtime.kernels.merge.launcher import MERGE_CANDIDATES, merge_defines
 from dsa_runtime.kernels.scoring import launcher as scoring
 from dsa_runtime.kernels.scoring.plan import MOST_SHARING_ROWS, choose_variant
 from dsa_runtime.kernels.topk.plan import SELECT_TOPK, VARIANTS, Form
-from dsa_runtime.settings.config import KernelConfig
 
 _MOST_THREADS = 16
 _log = logging.getLogger(__name__)
@@ -35,21 +36,22 @@ class Build(NamedTuple):
 def warm_up(verdicts: Verdicts, ranks: GroupIndexer, group: Any, device: torch.device) -> None:
     """Load our kernels, and open `group` if a layer will use it. Then it is a collective."""
     if device.type == "cuda":
-        _load_kernels(verdicts, device, ranks.config.kernels)
+        gpu = describe_gpu(device.index, ranks.config.kernels)
+        _load(builds_for(verdicts, gpu, ranks.sync == "sharded" and group.world_size > 1))
     scores = any(verdict.reach is Reach.SCORES for _, verdict in verdicts)
     if scores or (ranks.sync == "broadcast" and any(each.broadcasts for _, each in verdicts)):
         ranks.on(group, device)
 
 
-def _load_kernels(verdicts: Verdicts, device: torch.device, config: KernelConfig) -> None:
-    """A launch depends on the batch's shape, so this loads the kernels for every shape."""
-    began, builds = time.monotonic(), builds_for(verdicts, describe_gpu(device.index, config))
+def _load(builds: list[Build]) -> None:
+    began = time.monotonic()
     with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
         list(pool.map(lambda each: each.source.load(each.gpu, dict(each.defines)), builds))
     _log.info("dsa-runtime loaded %d kernels in %.1f s", len(builds), time.monotonic() - began)
 
 
-def builds_for(verdicts: Verdicts, gpu: Gpu) -> list[Build]:
+def builds_for(verdicts: Verdicts, gpu: Gpu, sharded: bool) -> list[Build]:
+    """A launch depends on the batch's shape, so these are the kernels for every shape."""
     builds: list[Build] = []
     for verdict in dict.fromkeys(verdict for _, verdict in verdicts):
         if verdict.reach is Reach.NOTHING:
@@ -59,6 +61,7 @@ def builds_for(verdicts: Verdicts, gpu: Gpu) -> list[Build]:
             packings = (False, True) if scoring.has_wgmma(gpu) else (False,)
             forms += (Form(torch.float32, verdict.forces_tokens, each) for each in packings)
             builds += _scorers(gpu, verdict.heads)
+            builds += _for_dividing(gpu, verdict) if sharded else ()
         else:
             forms.append(Form(torch.bfloat16, False))
         builds.append(Build(MAP_POSITIONS, gpu, ()))
@@ -84,6 +87,14 @@ def _scorers(gpu: Gpu, heads: int) -> Iterator[Build]:
             yield _build(scoring.HOPPER_SCORER, hopper, variant.defines(packed))
         variant = choose_variant(FP8_KEYS, heads, rows_each)._replace(warpgroups=4)
         yield _build(LATER_CHUNKS, hopper, later_defines(variant))
+
+
+def _for_dividing(gpu: Gpu, verdict: Verdict) -> Iterator[Build]:
+    for planner in (division.DIVIDE_KEYS, division.DEAL_ROWS):
+        yield _build(planner, gpu, division.planner_defines(FP8_KEYS.page_tokens))
+    defines = division.selector_defines(division.selector_for(verdict.k), gpu.hopper)
+    yield _build(division.SELECT_PIECES, gpu, defines)
+    yield _build(MERGE_CANDIDATES, gpu, merge_defines(verdict.k))
 
 
 def _build(source: KernelSource, gpu: Gpu, defines: dict[str, int]) -> Build:

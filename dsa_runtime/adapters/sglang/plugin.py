@@ -17,7 +17,7 @@ from dsa_runtime.adapters.attaching import (
 from dsa_runtime.adapters.coverage import Reach, report
 from dsa_runtime.adapters.group_indexer import EngineGroups, GroupIndexer
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer, check_sglang_unchanged
-from dsa_runtime.adapters.sglang.models import USES_MEGAKERNEL, judge_sglang_model
+from dsa_runtime.adapters.sglang.models import USES_MEGAKERNEL, SGLangModels
 from dsa_runtime.adapters.sglang.topk import DSATopKBackend
 from dsa_runtime.adapters.warming import warm_up
 from dsa_runtime.errors import ConfigError, UnavailableError
@@ -86,6 +86,9 @@ class _Hooks:
     def config_for(self, theirs: Any) -> RuntimeConfig:
         return self._as_flashinfer if theirs.is_flashinfer() else self._plain
 
+    def tie_break(self, theirs: Any) -> str | None:
+        return self.config_for(theirs).tie_break
+
 
 def _attach(config: PluginConfig) -> None:
     """SGLang applies hooks later and only logs a failure, so every target is checked here."""
@@ -105,7 +108,7 @@ def _attach(config: PluginConfig) -> None:
         check_replaceable(_BROADCAST, hooks.broadcast)
         wanted.append((_BROADCAST, hooks.broadcast, kinds.REPLACE))
     with ranks.falling_back("sglang"):
-        indexer = SGLangIndexer(ranks, lambda theirs: hooks.config_for(theirs).tie_break)
+        indexer = SGLangIndexer(ranks, hooks.tie_break)
         wanted += ((target, hook, kinds.AROUND) for target, hook in indexer.hooks.items())
         if config.scorer is None:
             check_sglang_unchanged()
@@ -137,7 +140,9 @@ class _Preparation:
     """Wraps the sizing of SGLang's cache, which comes after loading and before any capture."""
 
     def __init__(self, hooks: _Hooks, ranks: GroupIndexer, indexer: SGLangIndexer | None) -> None:
-        self._hooks, self._ranks, self._indexer = hooks, ranks, indexer
+        self._hooks, self._ranks = hooks, ranks
+        self._models = SGLangModels(ranks, indexer, hooks.tie_break)
+        self._schedule = find("sglang.srt.runtime_context:get_schedule")
 
     def __call__(self, allocate: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
         ranks, group = self._ranks, self._hooks.parallel().attn_tp_group
@@ -146,14 +151,17 @@ class _Preparation:
         sync = ranks.sync if group.world_size > 1 else "replicated"
 
         # SGLang gives its cache what is free now, so all that we need must be taken by then.
-        hoped = judge_sglang_model(runner.model, self._indexer, None, device)
-        scores = any(verdict.reach is Reach.SCORES for _, verdict in hoped)
+        hoped = self._models.judge(runner.model, None, device)
         warm_up(hoped, ranks, group, device)
-        held = ranks.reserve(0, 0, device) if scores and not runner.is_draft_worker else None
+        sizes = [(each.k, each.heads) for _, each in hoped if each.reach is Reach.SCORES]
+        schedule, held = self._schedule(), None
+        if sizes and not runner.is_draft_worker:
+            rows = max(schedule.chunked_prefill_size or 0, 0) or schedule.max_prefill_tokens
+            held = ranks.reserve(rows, *max(sizes), device)
         result = allocate(runner, *args, **kwargs)
         del held
 
-        verdicts = judge_sglang_model(runner.model, self._indexer, runner.token_to_kv_pool, device)
+        verdicts = self._models.judge(runner.model, runner.token_to_kv_pool, device)
         if verdicts or not runner.is_draft_worker:
             needed = ranks.config.strict and not runner.is_draft_worker
             report("sglang", runner.model, verdicts, sync, needed=needed)

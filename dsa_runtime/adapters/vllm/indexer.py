@@ -1,6 +1,8 @@
 """Our indexer in place of vLLM's `sparse_attn_indexer`, reading vLLM's key cache where it lies."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -89,7 +91,7 @@ class VllmIndexer:
             return "on this GPU the keys' scales are bytes"
         if layer.dcp_world_size > 1:
             return "decode context parallelism divides the keys"
-        if layer.use_pcp:
+        if getattr(layer, "use_pcp", False):
             return "prefill context parallelism divides the rows"
         return None
 
@@ -100,52 +102,47 @@ class VllmIndexer:
         if call.candidate_blocks is not None or name in self.left_to_vllm:
             self.theirs(*call)
             return buffer
-        ours = self.obstacle(call, call.q_quant.shape[1], call.head_dim, buffer.device) is None
+        rows, heads = call.q_quant.shape[:2]
+        ours = self.obstacle(call, heads, call.head_dim, buffer.device) is None
         if not isinstance(steps, dict):  # vLLM measures the peak of memory with this step
             self.theirs(*call)
             if ours:
-                self._ranks.reserve(call.q_quant.shape[0], k, buffer.device)
+                self._ranks.reserve(rows, k, heads, buffer.device)
             return buffer
 
         step = steps[name]
         if not ours:
             self.theirs(*call)
         elif not (call.skip_k_cache_insert and call.skip_topk_buffer_clear):
-            self._store_keys(call, steps, name)
+            # Given no rows to score, vLLM only stores the step's keys and clears the buffer.
+            empty = copy.copy(step)
+            empty.num_decodes, empty.prefill = 0, None
+            with standing_in(steps, name, empty):
+                self.theirs(*call)
         attention = self._name_of(call.dense_mha_metadata_layer_name)
         if attention and self._attends_densely(
             steps.get(attention), context.cudagraph_runtime_mode
         ):
             return buffer
         if ours:
-            self._select(call, step)
+            self.select(call.q_quant, call.weights, call.kv_cache, step, buffer[:, :k])
         elif self._ranks.sync == "broadcast" and call.dcp_world_size == 1:
-            shared = step.num_decode_tokens if _is_divided(step) else _count_rows(step)
+            shared = step.num_decode_tokens if _is_divided(step) else count_rows(step)
             self._ranks.on(self._group(), buffer.device).runtime.broadcast(buffer[:shared, :k])
         if self.observer is not None:
-            self.observer(self._number_of(name), buffer[: _count_rows(step), :k], step)
+            self.observer(self._number_of(name), buffer[: count_rows(step), :k], step)
         return buffer
 
-    def _store_keys(self, call: IndexerArguments, steps: dict[str, Any], name: str) -> None:
-        """Given a step with no rows to score, vLLM only stores its keys and clears the buffer."""
-        step = steps[name]
-        steps[name] = empty = copy.copy(step)
-        empty.num_decodes, empty.prefill = 0, None
-        try:
-            self.theirs(*call)
-        finally:
-            steps[name] = step
-
-    def _select(self, call: IndexerArguments, step: Any) -> None:
-        queries, weights, k = call.q_quant, call.weights, call.topk_tokens
-        cache, out = PagedKeyCache.wrap(call.kv_cache), call.topk_indices_buffer
+    def select(
+        self, queries: Tensor, weights: Tensor, keys: Tensor, step: Any, out: Tensor
+    ) -> None:
+        """Score the step's rows against vLLM's cache of `keys`, and write positions to `out`."""
+        cache, k = PagedKeyCache.wrap(keys), out.shape[1]
         group = None if self._ranks.sync == "replicated" else self._group()
         indexer = self._ranks.on(group, out.device)
         if count := step.num_decode_tokens:
             windows = decode_windows(step.decode, count, self._ranks)
-            indexer.select(
-                queries[:count], weights[:count], cache, windows, k=k, out=out[:count, :k]
-            )
+            indexer.select(queries[:count], weights[:count], cache, windows, k=k, out=out[:count])
         if (prefill := step.prefill) is None:
             return
         if _is_divided(step):
@@ -157,7 +154,17 @@ class VllmIndexer:
             runs = prefill_windows(prefill)
             self._last_prefill = prefill, runs
         for rows, windows in runs:
-            indexer.select(queries[rows], weights[rows], cache, windows, k=k, out=out[rows, :k])
+            indexer.select(queries[rows], weights[rows], cache, windows, k=k, out=out[rows])
+
+
+@contextmanager
+def standing_in(steps: dict[str, Any], name: str, other: Any) -> Iterator[None]:
+    """Inside, the layer `name` sees `other` in place of its step's metadata."""
+    step, steps[name] = steps[name], other
+    try:
+        yield
+    finally:
+        steps[name] = step
 
 
 def _is_divided(step: Any) -> bool:
@@ -165,7 +172,7 @@ def _is_divided(step: Any) -> bool:
     return step.prefill is not None and step.prefill.shardq_split is not None
 
 
-def _count_rows(step: Any) -> int:
+def count_rows(step: Any) -> int:
     """Those at the top of the buffer that hold this step's selection."""
     if _is_divided(step):
         return int(step.prefill.shardq_query_start_loc_cpu[-1])

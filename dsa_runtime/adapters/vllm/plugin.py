@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import sys
 from typing import Any
 
 import torch
@@ -14,11 +13,12 @@ from dsa_runtime.adapters.attaching import (
     doing_without,
     engine_version,
     find,
+    put_in_place,
 )
 from dsa_runtime.adapters.coverage import report
 from dsa_runtime.adapters.group_indexer import EngineGroups, GroupIndexer
-from dsa_runtime.adapters.vllm.indexer import MODULE, VllmIndexer, check_vllm_unchanged
-from dsa_runtime.adapters.vllm.models import judge_vllm_model
+from dsa_runtime.adapters.vllm.indexer import MODULE, SEAM, VllmIndexer, check_vllm_unchanged
+from dsa_runtime.adapters.vllm.models import VllmModels
 from dsa_runtime.adapters.warming import warm_up
 from dsa_runtime.errors import UnavailableError
 from dsa_runtime.settings.config import PluginConfig
@@ -111,7 +111,7 @@ def _attach(config: PluginConfig) -> None:
     if indexer is not None:
         _replace_indexer(indexer)
     if worker is not None:
-        _follow_loading(worker, ranks, indexer)
+        _follow_loading(worker, ranks, VllmModels(ranks, indexer))
     # vLLM sets up only its own loggers, so only a warning is shown.
     _log.warning(
         "dsa-runtime is active in %s, and %s is off; what it covers follows once a model is loaded",
@@ -135,29 +135,26 @@ def _replace_indexer(indexer: VllmIndexer) -> None:
         return indexer(*args, **kwargs)
 
     ours = find(f"{MODULE}:eager_break_during_capture")(call)
-    for name, module in list(sys.modules.items()):
-        imported = vars(module) if module and name.startswith("vllm.") else {}
-        if imported.get("sparse_attn_indexer") is indexer.theirs:
-            imported["sparse_attn_indexer"] = ours
+    put_in_place(SEAM, ours)
     library = torch.library.Library("vllm", "IMPL")
     key = find("vllm.platforms:current_platform").dispatch_key
     library.impl("sparse_attn_indexer", ours, key, allow_override=True)
     _operators.append(library)
 
 
-def _follow_loading(worker: Any, ranks: GroupIndexer, indexer: VllmIndexer | None) -> None:
+def _follow_loading(worker: Any, ranks: GroupIndexer, models: VllmModels) -> None:
     """vLLM profiles its memory next, and may capture graphs for that."""
     load_model = worker.load_model
 
     @functools.wraps(load_model)
     def load_and_prepare(self: Any, *args: Any, **kwargs: Any) -> None:
         load_model(self, *args, **kwargs)
-        _prepare(self, ranks, indexer)
+        _prepare(self, ranks, models)
 
     worker.load_model = load_and_prepare
 
 
-def _prepare(worker: Any, ranks: GroupIndexer, indexer: VllmIndexer | None) -> None:
+def _prepare(worker: Any, ranks: GroupIndexer, models: VllmModels) -> None:
     group, device = find("vllm.distributed:get_tp_group")(), worker.device
     if ranks.sync != "replicated" and worker.parallel_config.use_ubatching:
         _log.warning(
@@ -171,7 +168,7 @@ def _prepare(worker: Any, ranks: GroupIndexer, indexer: VllmIndexer | None) -> N
     for model in (target, worker.get_draft_model()):
         if model is None:
             continue
-        verdicts = judge_vllm_model(model, indexer, device)
+        verdicts = models.judge(model, device)
         if verdicts or model is target:
             report("vllm", model, verdicts, sync, needed=ranks.config.strict and model is target)
         warm_up(verdicts, ranks, group, device)

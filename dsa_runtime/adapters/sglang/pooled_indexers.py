@@ -1,0 +1,251 @@
+"""Our indexer in SGLang's layers whose FP8 keys each stand for several tokens.
+
+SGLang projects, pools and stores the keys as before. It has no broadcast for these layers, so a
+sync mode is all ours.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.adapters.attaching import find, wrap_methods
+from dsa_runtime.adapters.group_indexer import GroupIndexer
+from dsa_runtime.adapters.sglang.pooled import expand_groups
+from dsa_runtime.cache.key_format import PAGE_TOKENS
+from dsa_runtime.cache.paged import PagedKeyCache
+from dsa_runtime.cache.windows import Windows
+from dsa_runtime.indexer.indexer import Indexer
+from dsa_runtime.topk.mapping import map_positions
+from dsa_runtime.topk.request import IndexMap
+from dsa_runtime.tracing import between_graphs
+
+_ATTENTION = "sglang.srt.layers.attention"
+_V4 = f"{_ATTENTION}.dsv4.indexer:C4IndexerBackendMixin.forward_c4_indexer"
+_GLM = f"{_ATTENTION}.dsa.dsa_indexer_kpool:IndexerKPool"
+_Theirs = Callable[..., Any]
+
+
+class PooledIndexer(ABC):
+    """For one kind of layer. Its methods are wrapped only once a model has such a layer."""
+
+    digests: ClassVar[dict[str, str]]
+    """Of the functions whose work we do."""
+
+    def __init__(self, ranks: GroupIndexer, tie_break: Callable[[Any], str | None]) -> None:
+        self._ranks, self._tie_break = ranks, tie_break
+        self._context = find("sglang.srt.runtime_context")
+
+    @functools.cached_property
+    def _failure(self) -> str | None:
+        return self._ranks.try_wrapping("sglang", self.digests, lambda: wrap_methods(self._hooks()))
+
+    def obstacle(self, layer: Any, device: torch.device) -> str | None:
+        """Why SGLang scores in `layer`. None: we do. All ranks of a group get the same answer."""
+        if why := self._ranks.obstacle(device, layer.n_heads, layer.head_dim):
+            return why
+        parallel = self._context.get_parallel()
+        if parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1:
+            return "context parallelism divides the work"
+        if self._context.get_memory().enable_hisparse:
+            return "HiSparse moves the selected keys"
+        if getattr(layer, "use_fp4_indexer", False):
+            return "the keys are mxfp4"
+        return self._failure
+
+    @abstractmethod
+    def keys_selected(self, layer: Any) -> int: ...
+
+    @abstractmethod
+    def _hooks(self) -> dict[str, Callable[..., Any]]:
+        """Each takes the method that it wraps, and that method's arguments."""
+
+    def _indexer(self, device: torch.device, backend: Any) -> Indexer:
+        group = self._context.get_parallel().attn_tp_group
+        return self._ranks.on(group, device, self._tie_break(backend))
+
+
+class DeepseekV4Indexer(PooledIndexer):
+    """Writes the slots of compressed entries into the step's metadata."""
+
+    digests: ClassVar = {_V4: "2338d40ff69c"}
+
+    def keys_selected(self, layer: Any) -> int:
+        return int(layer.index_topk)
+
+    def _hooks(self) -> dict[str, Callable[..., Any]]:
+        self._capturer = find("sglang.srt.state_capturer.indexer_topk:get_global_indexer_capturer")
+        return {_V4: self.forward}
+
+    def forward(
+        self,
+        theirs: _Theirs,
+        backend: Any,
+        x: Tensor,
+        q_lora: Tensor,
+        c4_indexer: Any,
+        forward_batch: Any,
+        alt_streams: Any = None,
+        enable_multi_stream: bool = False,
+        q_lora_ready: Any = None,
+        skip_compressor: bool = False,
+        q_lora_quant: Any = None,
+    ) -> None:
+        layer, batch = c4_indexer, forward_batch
+        if batch.forward_mode.is_idle() or self.obstacle(layer, x.device) is not None:
+            options = alt_streams, enable_multi_stream, q_lora_ready, skip_compressor, q_lora_quant
+            theirs(backend, x, q_lora, layer, batch, *options)
+            return
+        positions = backend.forward_metadata.core_metadata.positions
+        rows = min(x.shape[0], q_lora.shape[0], positions.shape[0])
+        inputs = x[:rows], q_lora[:rows], layer, positions[:rows], batch
+        if enable_multi_stream:
+            made = backend._forward_prepare_multi_stream(*inputs, alt_streams, q_lora_ready)
+        else:
+            quantised = q_lora_quant if rows == q_lora.shape[0] else None
+            made = backend._forward_prepare_normal(*inputs, skip_compressor, quantised)
+        self._select(backend, layer, batch, *made)
+
+    @between_graphs
+    def _select(
+        self, backend: Any, layer: Any, batch: Any, queries: Tensor, weights: Tensor
+    ) -> None:
+        pool, core = backend.token_to_kv_pool, backend.forward_metadata.core_metadata
+        step, slots = backend.forward_metadata.indexer_metadata, core.c4_sparse_page_indices
+        rows = min(queries.shape[0], slots.shape[0], step.compressed_seq_lens.shape[0])
+        windows, capturer = _v4_windows(backend.forward_metadata, batch, rows), self._capturer()
+        entries = core.c4_sparse_raw_indices
+        if entries is None and capturer is not None:
+            entries = slots.new_full((queries.shape[0], slots.shape[1]), -1)
+        self._indexer(slots.device, backend.dsa_topk_backend).select(
+            queries[:rows],
+            weights[:rows, :, 0],
+            PagedKeyCache.wrap(pool.get_index_k_with_scale_buffer(layer_id=layer.layer_id)),
+            windows,
+            k=slots.shape[1],
+            slots=entries is None,
+            out=(slots if entries is None else entries)[:rows],
+        )
+        if entries is not None:
+            mapped = slots[:rows].copy_(entries[:rows])
+            map_positions(mapped, windows.mapping, self._ranks.config.kernels)
+        if capturer is not None:
+            capturer.capture(pool.layer_mapping[layer.layer_id].compress_layer_id, entries)
+
+
+def _v4_windows(metadata: Any, batch: Any, rows: int) -> Windows:
+    """SGLang repeats a request's page table for each of its rows.
+
+    In an eager prefill we keep one for each request, so that its rows share the reading of its
+    keys. A graph's requests change between replays, and a split or rewritten batch has other rows.
+    """
+    step = metadata.indexer_metadata
+    windows = Windows(step.page_table[:rows], step.compressed_seq_lens.reshape(-1)[:rows])
+    if (
+        batch.forward_mode.name not in ("EXTEND", "MIXED")
+        or step.use_prefill_cuda_graph
+        or metadata.late_layer_tail is not None
+        or batch._original_forward_mode is not None
+        or batch.tbo_parent_token_range is not None
+        or not 0 < sum(batch.extend_seq_lens_cpu) <= rows
+    ):
+        return windows
+    known: dict[int, Windows] = vars(step).setdefault("dsa_runtime_windows", {})  # for all layers
+    if rows not in known:
+        ends = batch.extend_seq_lens.cumsum(0, dtype=torch.int32)
+        every_row = torch.arange(rows, dtype=torch.int32, device=ends.device)
+        owners = torch.searchsorted(ends[:-1], every_row, right=True, out_int32=True)
+        known[rows] = Windows(windows.page_table[ends - 1], windows.lengths, owners)
+    return known[rows]
+
+
+class GlmFlashIndexer(PooledIndexer):
+    """Returns the tokens of the best groups, and then those of the unfinished one."""
+
+    digests: ClassVar = {
+        f"{_GLM}._get_topk_paged": "b6a8b2a92692",
+        f"{_GLM}._get_topk_ragged_kpool_plan": "4e88f3aefe76",
+    }
+
+    def keys_selected(self, layer: Any) -> int:
+        return int(layer.index_topk // layer.index_kpool)
+
+    def _hooks(self) -> dict[str, Callable[..., Any]]:
+        self._pool = find("sglang.srt.model_executor.forward_context:get_token_to_kv_pool")
+        self._pooled_table = find(f"{_ATTENTION}.dsa.kpool_fp8_index:build_pooled_page_table_64")
+        return dict(zip(self.digests, (self.decode, self.prefill), strict=True))
+
+    @between_graphs
+    def decode(
+        self,
+        theirs: _Theirs,
+        layer: Any,
+        forward_batch: Any,
+        layer_id: int,
+        q_fp8: Tensor,
+        weights: Tensor,
+        metadata: Any,
+    ) -> Tensor:
+        """Decode, verify and draft steps. Each row has its own row of the page table."""
+        if self.obstacle(layer, q_fp8.device) is not None:
+            out: Tensor = theirs(layer, forward_batch, layer_id, q_fp8, weights, metadata)
+            return out
+        mode = forward_batch.forward_mode
+        drafts = mode.is_target_verify() or mode.is_draft_extend_v2()
+        tokens = metadata.get_seqlens_expanded() if drafts else metadata.get_seqlens_int32()
+        groups, _, table, *_ = layer._get_kpool_decode_metadata(
+            metadata, metadata.get_page_table_64(), tokens, PAGE_TOKENS, False
+        )
+        windows = Windows(table[: tokens.shape[0]], groups)
+        slots, offsets, _ = layer._kpool_fused_topk_mapping(metadata)
+        mapping = IndexMap(slots, 1, None, offsets)
+        return self._select(layer, layer_id, q_fp8, weights, metadata, windows, tokens, mapping)
+
+    @between_graphs
+    def prefill(
+        self,
+        theirs: _Theirs,
+        layer: Any,
+        forward_batch: Any,
+        layer_id: int,
+        q_fp8: Tensor,
+        weights: Tensor,
+        metadata: Any,
+    ) -> Tensor:
+        if self.obstacle(layer, q_fp8.device) is not None:
+            out: Tensor = theirs(layer, forward_batch, layer_id, q_fp8, weights, metadata)
+            return out
+        plan = metadata.attn_metadata.kpool_extend_plan
+        table = self._pooled_table(metadata.attn_metadata.real_page_table, layer.index_kpool)
+        windows = Windows(table, plan.pooled_seq_lens_expanded, metadata.get_token_to_batch_idx())
+        slots, offsets, owners = layer._kpool_fused_topk_mapping(
+            metadata, plan.ragged_paged_page_table, plan.ragged_paged_page_table_row_index
+        )
+        tokens, mapping = plan.seq_lens_expanded, IndexMap(slots, 1, owners, offsets)
+        return self._select(layer, layer_id, q_fp8, weights, metadata, windows, tokens, mapping)
+
+    def _select(
+        self,
+        layer: Any,
+        layer_id: int,
+        queries: Tensor,
+        weights: Tensor,
+        metadata: Any,
+        windows: Windows,
+        tokens: Tensor,
+        mapping: IndexMap,
+    ) -> Tensor:
+        """`windows` count groups, and `tokens` is each row's length. `queries` may be padded."""
+        rows = tokens.shape[0]
+        groups = self._indexer(queries.device, metadata.topk_backend).select(
+            queries[:rows],
+            weights[:rows, :, 0],
+            PagedKeyCache.wrap(layer._get_index_k_read_buffer(self._pool(), layer_id)),
+            windows,
+            k=self.keys_selected(layer),
+        )
+        lengths = windows.lengths, tokens
+        return expand_groups(groups, layer.index_kpool, *lengths, mapping, queries.shape[0])
