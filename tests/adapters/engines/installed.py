@@ -1,19 +1,30 @@
 """Making a checkout, and engines without their dependencies, behave as if installed."""
 
 import configparser
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import os
+import sys
+from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+
+from dsa_runtime.adapters import attaching
+from dsa_runtime.adapters.sglang import pooled as sglang_pooled
+from dsa_runtime.adapters.vllm import plugin as vllm_plugin
+from dsa_runtime.adapters.vllm import pooled_indexer
 
 
 def skip_without(engine):
     """An engine that is there but fails to import is a failure, where `importorskip` may skip."""
     if importlib.util.find_spec(engine) is None:
         pytest.skip(f"needs {engine}: make test-engines")
+    interpret_triton()
 
 
 def advertise_entry_points(folder):
@@ -26,6 +37,35 @@ def advertise_entry_points(folder):
     groups = setup["options.entry_points"].items()
     (info / "entry_points.txt").write_text("".join(f"[{name}]{text}\n" for name, text in groups))
     return str(folder)
+
+
+@functools.cache
+def interpret_triton():
+    """Without a GPU, the engines' Triton kernels run in Python. Call it before they load."""
+    if not torch.cuda.is_available():
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+        from triton.runtime import interpreter
+
+        # It makes integers of a mask that is combined with a scalar, and then refuses them.
+        memory = interpreter._interpreter
+        load, store = memory.load, memory.store
+        memory.load = lambda places, mask, *more: load(places, mask.astype(bool), *more)
+        memory.store = lambda places, values, mask: store(places, values, mask.astype(bool))
+
+
+@contextlib.contextmanager
+def as_if_on_a_gpu():
+    """For the engines' launchers of Triton kernels, which refuse CPU tensors and pin memory."""
+    pinning = torch.tensor
+
+    def is_cuda(_):
+        return not sys._getframe(1).f_globals["__name__"].startswith("dsa_runtime")
+
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", property(is_cuda)),
+        mock.patch("torch.tensor", lambda *args, pin_memory=0, **more: pinning(*args, **more)),
+    ):
+        yield
 
 
 @functools.cache
@@ -42,3 +82,69 @@ def load_vllm_plugins_again():
 
     plugins.plugins_loaded = False
     plugins.load_general_plugins()
+
+
+@contextlib.contextmanager
+def restoring_replacements():
+    """Undo each `put_in_place` of the block."""
+    replaced, put_in_place = [], attaching.put_in_place
+
+    def remember(target, ours):
+        replaced.append((target, attaching.find(target)))
+        put_in_place(target, lambda *args, **kwargs: ours(*args, **kwargs))  # each its own object
+        functools.update_wrapper(attaching.find(target), ours)
+
+    users = attaching, sglang_pooled, vllm_plugin, pooled_indexer
+    with contextlib.ExitStack() as patches:
+        for module in users:
+            patches.enter_context(mock.patch.object(module, "put_in_place", remember))
+        yield replaced
+    for target, stock in reversed(replaced):
+        put_in_place(target, stock)
+
+
+@contextlib.contextmanager
+def restoring_sglang():
+    """Inside, SGLang loads its plug-ins again. Afterwards, all that they replaced is put back."""
+    from sglang.srt import plugins
+
+    registry, apply = plugins.HookRegistry, plugins.HookRegistry._apply_target
+
+    def remember(target, hooks):
+        path, _, name = target.rpartition(".")
+        owner = attaching.find(path)
+        module, _, kind = path.rpartition(".")
+        replaced.append(
+            (
+                f"{module}:{kind}.{name}" if isinstance(owner, type) else f"{path}:{name}",
+                vars(owner)[name],
+            )
+        )
+        apply(target, hooks)
+
+    with (
+        restoring_replacements() as replaced,
+        mock.patch.object(plugins, "_plugins_loaded", False),
+        mock.patch.multiple(
+            registry, _hooks=defaultdict(list), _patched=set(), _apply_target=remember
+        ),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def restoring_vllm():
+    from vllm import envs
+    from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
+    from vllm.v1.worker.gpu_worker import Worker
+
+    methods = {name: getattr(SparseIndexerTopk, name) for name in vllm_plugin._REPLACED}
+    with (
+        restoring_replacements(),
+        mock.patch.multiple(SparseIndexerTopk, **methods),
+        mock.patch.object(Worker, "load_model", Worker.load_model),
+        mock.patch.dict(envs.environment_variables),
+    ):
+        yield
+    while vllm_plugin._operators:
+        vllm_plugin._operators.pop()._destroy()
