@@ -49,7 +49,8 @@ class KernelSource:
     """An `extern "C"` kernel called `name`, which takes one struct of `arguments`.
 
     `DSA_HOPPER` is defined for it. Where that is 1, it may start while the kernel before it still
-    runs, so it must wait for that one (`griddepcontrol.wait`) before it touches global memory.
+    runs, so it must wait for that one (`griddepcontrol.wait`) before it writes global memory,
+    or trusts what it reads there.
     """
 
     path: Path

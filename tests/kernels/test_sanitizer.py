@@ -1,51 +1,39 @@
 """compute-sanitizer finds no bad access and no race in any kernel."""
 
-import os
-import shutil
-import subprocess
-import sys
+import re
 
 import pytest
 import torch
 
 from dsa_runtime import Indexer, RuntimeConfig, TopKRuntime, Windows
 from dsa_runtime.config import KernelConfig
+from dsa_runtime.kernels.common.sources import SOURCES
 from dsa_runtime.reference import reference_topk
 from dsa_runtime.topk.backends.native import NativeBackend
+from tests.adapters.recording import test_ring
+from tests.cache.formats import FORMATS
+from tests.indexer import test_formats
 from tests.indexer.cases import filled_cache, make_indexer, queries_and_weights
+from tests.kernels.sanitizing import assert_clean, each_tool, kernel_names
 from tests.kernels.test_engine_tables import random_cache
 from tests.kernels.test_topk import rows_for_every_path
 from tests.selection_checks import assert_matches, ints, noise
 
-KERNELS = (
-    *("select_topk", "map_positions", "score_pages"),
-    *("plan_chunks", "later_chunks", "store_keys", "quantise_queries"),
-)
+WORKS = "topk", "indexer", "formats", "skewed", "shared", "packed", "packed_decode", "recording"
+
+
+def test_every_kernel_is_watched():
+    sources = "".join(path.read_text(encoding="utf-8") for path in SOURCES.rglob("*.cu"))
+    entries = re.findall(r"__global__[^{;]*?(\w+)\(\s*const __grid_constant__", sources)
+    assert len(entries) == sources.count("__global__")
+    assert sorted(set(entries)) == kernel_names()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("work", ["topk", "indexer", "skewed", "shared", "packed", "packed_decode"])
-def test_clean(tool, work, pytestconfig, request):
-    if shutil.which("compute-sanitizer") is None:
-        pytest.skip("needs compute-sanitizer")
-    if tool == "racecheck" and work.startswith("packed"):
-        reason = "in later_chunks it reports writes and reads that have a barrier between them"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    # cuda-bindings asks the driver for every function that it knows, and some are newer.
-    command += ["--report-api-errors", "no"]
-    for name in KERNELS:
-        command += ["--kernel-name", f"kns={name}"]
-    command += [sys.executable, "-m", __name__, work]
-    # Without torch's allocator each tensor is its own allocation, so any overrun shows.
-    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    run = subprocess.run(
-        command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stdout[:6000] + run.stderr[-2000:]
-    assert "all paths ran" in run.stdout
+@each_tool
+@pytest.mark.parametrize("work", WORKS)
+def test_clean(tool, work):
+    assert_clean(tool, __name__, f"run_{work}")
 
 
 def run_topk():
@@ -56,6 +44,9 @@ def run_topk():
     table = torch.arange(2 * 313, dtype=torch.int32).view(2, 313)
     assert_matches("cuda", noise(2, 20001), None, 2048, row_starts=ints(1, 2), page_table=table)
     assert_matches("cuda", noise(2, 5001), None, 2048)
+    for width in (3001, 9001):
+        assert_matches("cuda", noise(1, width).expand(270, -1), ints(width, *[9] * 269), 64)
+    assert_matches("cuda", noise(1, 420_001).expand(2, -1), ints(420_001, 300_000), 2048)
 
 
 def run_indexer():
@@ -71,6 +62,19 @@ def run_indexer():
             mapping = windows.mapping._asdict()
             expected = reference_topk(indexer.scores(*batch), windows.lengths, 64, **mapping)
             assert torch.equal(indexer.select(*batch, slots=True).cpu(), expected)
+
+
+def run_formats():
+    for options, heads in zip(FORMATS.values(), (4, 32, 64, 8, 16), strict=True):
+        batch = test_formats.inputs([700, 1, 97], [1, 1, 6], heads, "cuda", options)
+        indexer = make_indexer("cuda")
+        expected = reference_topk(indexer.scores(*batch), batch[-1].lengths, 64)
+        assert torch.equal(indexer.select(*batch).cpu(), expected)
+
+
+def run_recording():
+    for k in (3, 2051):
+        test_ring.test_the_kernel_writes_the_same_bytes(k, 2**15)
 
 
 def run_skewed():
@@ -97,8 +101,3 @@ def run_packed(rows_each=12):
 
 def run_packed_decode():
     run_packed(rows_each=1)
-
-
-if __name__ == "__main__":
-    globals()[f"run_{sys.argv[1]}"]()
-    print("all paths ran")

@@ -78,6 +78,8 @@ extern "C" __global__ __launch_bounds__(kAllThreads, 1) void later_chunks(
   Ring ring = {queries + kWarpgroups * OwnPages::kQueryBytes,
                unsigned(held_by_warp(shared_address(barriers)))};
   ring.open(OwnPages::kCrews);
+  if (threadIdx.x < kWarpgroups)
+    barrier_init(shared_address(warpgroup_barriers + threadIdx.x), 128);
   if (threadIdx.x == 0) ended = false;
   const int warp = held_by_warp(warp_id()), warpgroup = warp / 4;
   if (warpgroup == kWarpgroups) {

@@ -110,6 +110,18 @@ DEVICE void feed_pages(const ScoringCall& call, const TensorMap& cache, bool rea
   }
 }
 
+// A warpgroup meets twice for each load of queries. compute-sanitizer loses track of the block's
+// barriers that follow a named one, so a kernel that goes on to select meets in shared memory.
+#ifdef DSA_LATER_CHUNKS
+__shared__ unsigned long long warpgroup_barriers[kWarpgroups];
+DEVICE void sync_warpgroup(int warpgroup, int meeting) {
+  barrier_arrive(shared_address(warpgroup_barriers + warpgroup));
+  barrier_wait(shared_address(warpgroup_barriers + warpgroup), meeting);
+}
+#else
+DEVICE void sync_warpgroup(int warpgroup, int) { sync_threads(1 + warpgroup, 128); }
+#endif
+
 // Loads `rows` query rows; `row_of(i)` is the i-th in the batch. The vectors are placed so that
 // lane l gets the products of vectors kOwn * (l % 4) and up: with four rows or more, a lane then
 // has whole rows to itself.
@@ -120,7 +132,7 @@ DEVICE void load_queries(const ScoringCall& call, RowOf row_of, int rows, int wa
   const auto index_of = [&](int vector) {
     return 1ll * row_of(min(vector / kHeads, rows - 1)) * kHeads + vector % kHeads;
   };
-  sync_threads(1 + warpgroup, 128);  // every warp has finished with the last ones
+  sync_warpgroup(warpgroup, 0);  // every warp has finished with the last ones
 #pragma unroll
   for (int i = 0; i < S::kVectors / 16; ++i) {
     const int column = 16 * i + thread / 8;
@@ -136,7 +148,7 @@ DEVICE void load_queries(const ScoringCall& call, RowOf row_of, int rows, int wa
   }
   wait_for_copies();
   publish_shared();
-  sync_threads(1 + warpgroup, 128);
+  sync_warpgroup(warpgroup, 1);
 }
 
 // Adds up each row's heads, and calls write(row, key, score) for this lane's rows and keys.
