@@ -100,6 +100,48 @@ def test_launches_wait_for_the_kernel_before():
     assert chain.flatten().tolist() == list(range(LONG, LONG - 41, -1))
 
 
+@pytest.mark.parametrize("width", [8000, LONG, 500_000])
+@pytest.mark.parametrize("written", ["lengths", "row_starts", "offsets"])
+def test_what_was_read_before_the_wait_is_not_trusted(width, written):
+    """Scores rise, so a call returns its window's last position, which the next one is given."""
+    scores, step = torch.arange(width, device="cuda").float()[None], width // 41
+    given = {"lengths": ints(width), "row_starts": ints(0), "offsets": ints(1 - step)}
+    if written == "row_starts":  # then the window ends with the row
+        given["offsets"] = ints(step)
+    chain = [step if written == "row_starts" else width]
+    for _ in range(40):
+        values = {name: int(value) for name, value in given.items()} | {written: chain[-1]}
+        length = min(values["lengths"], width - values["row_starts"])
+        chain.append(length - 1 + values["offsets"] if length > 0 else -1)
+    given = {name: value.cuda() for name, value in given.items()}
+    links, graph = torch.empty(41, 1, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for i in range(40):
+            select_topk(scores, k=1, out=links[i + 1 : i + 2], **given | {written: links[i]})
+    for stale in (0, width // 2, -(2**31), 2**31 - 1):
+        links.fill_(stale)[0] = chain[0]
+        graph.replay()
+        assert links.flatten().tolist() == chain
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("rows", "width"),
+    [(12, 8000), (200, 8000), (600, 8000), (600, 16001), (4, 70001), (4, 370001), (40, 40001)],
+)
+def test_each_launch_is_exact_on_every_distribution(rows, width, dtype):
+    """Also with the k-th best just beside zero, where its rounded value loses the sign."""
+    plain = noise(1, width)
+    around_zero = plain - plain.topk(K).values[0, -1]
+    kinds = [make(plain) for make in DISTRIBUTIONS.values()]
+    kinds += [around_zero, *((around_zero + shift) * 2e-5 for shift in (-0.01, 0, 0.01))]
+    for scores in torch.cat(kinds).to(dtype).split(4):
+        lengths = ints(width, width - 1, width, width - 777)[: len(scores)]
+        copies = rows // len(scores)
+        result = select_topk(scores.cuda().repeat(copies, 1), lengths.cuda().repeat(copies), K)
+        assert torch.equal(result.cpu(), reference_topk(scores, lengths, K).repeat(copies, 1))
+
+
 def test_two_streams_and_threads_at_once():
     inputs = [noise(4, LONG, seed).cuda() for seed in range(2)]
     torch.cuda.synchronize()

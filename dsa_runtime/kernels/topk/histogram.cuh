@@ -12,11 +12,7 @@ DEVICE void clear_bins() {
     reinterpret_cast<int4*>(work.bins)[i * kThreads + threadIdx.x] = {0, 0, 0, 0};
 }
 
-// Adding zero turns -0.0 into +0.0 and every NaN into one. Rounding toward zero keeps the order,
-// and leaves the infinities and NaN alone in their bins.
-DEVICE void count_by_value(float a, float b) {
-  unsigned pair;
-  asm("cvt.rz.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(a + 0.0f), "f"(b + 0.0f));
+DEVICE void count_pair(unsigned pair) {
   // Opaque, or the compiler spends a third more instructions on the two byte offsets.
   asm("and.b32 %0, %0, 0xfff0fff0;" : "+r"(pair));
   char* bins = reinterpret_cast<char*>(work.bins);
@@ -24,7 +20,15 @@ DEVICE void count_by_value(float a, float b) {
   atomicAdd(reinterpret_cast<int*>(bins + __umulhi(pair << 16, 1 << 14)), 1);
 }
 
-// The keys that count_by_value puts in a bin.
+DEVICE void count_by_value(float a, float b) { count_pair(round_pair(a + 0.0f, b + 0.0f)); }
+
+DEVICE void count_tile(const RoundedTile& tile) {
+  for_each_bit([&](int group, int i, unsigned) {
+    if (group < 2) count_pair(tile.pair[group][i]);
+  });
+}
+
+// The keys of the scores that round into a bin.
 struct ValueBins {
   DEVICE int2 operator()(int place) const {
     constexpr int kInfinityBin = 0x7c0;
@@ -86,12 +90,16 @@ DEVICE void search_alone(int need, Bins keys_of) {
   constexpr int kRun = kBins / kThreads;
   static_assert(kRun == 4 || kRun == 8);
   const int place = threadIdx.x * kRun;
-  const int4 first = read_bins(place), second = kRun == 8 ? read_bins(place + 4) : int4{};
-  const int sum = sum_of(first) + sum_of(second), through = warp_inclusive_sum(sum);
+  // A sum takes any order. Half of the lanes start with their second four, so no two share a bank.
+  const int4* quads = reinterpret_cast<const int4*>(work.bins);
+  const unsigned quad = bin_at(place + (kRun == 8 ? lane_id() & 4 : 0)) / 4;
+  const int sum = sum_of(quads[quad]) + (kRun == 8 ? sum_of(quads[quad ^ 1]) : 0);
+  const int through = warp_inclusive_sum(sum);
   if (lane_id() == 31) work.warp_counts[warp_id()] = through;
   sync_block();
   need -= through - sum + warp_sum(lane_id() < warp_id() ? work.warp_counts[lane_id()] : 0);
   if (need > 0 && (need <= sum || threadIdx.x == kThreads - 1)) {
+    const int4 first = read_bins(place), second = kRun == 8 ? read_bins(place + 4) : int4{};
     const bool late = kRun == 8 && need > sum_of(first);
     publish(place + 4 * late, late ? need - sum_of(first) : need, late ? second : first, {}, 0,
             keys_of);

@@ -41,6 +41,7 @@ _MOST_COUNTED_ROWS = 1024  # by census.cuh
 # A launch for long rows adds over 1 us to every batch. It pays if rows can otherwise have no more
 # blocks than this, and if each of those could have more tiles than this.
 _LARGEST_SMALL_CLUSTER, _MOST_TILES_ALONE = 4, 8
+_LEAST_LARGE_CLUSTER = 8
 # A sampled bound passes up to about 2.5 k candidates, and a block keeps one tile of them.
 _LARGEST_K_FOR_ONE_TILE = 2560
 
@@ -72,7 +73,9 @@ class TopkVariant(NamedTuple):
     """Can take rows that are longer than its cluster holds."""
     clusters: bool
     held_tiles: int = 1
-    """The most tiles that a block selects from without filtering, on Hopper."""
+    """The most tiles that a block selects from without filtering."""
+    finds_early: bool = False
+    """It finds its row while the kernel before it runs, which pays if it can start beside that."""
     role: Role = Role.ALL_ROWS
 
     @property
@@ -80,12 +83,14 @@ class TopkVariant(NamedTuple):
         return self.threads * _SCORES_PER_THREAD
 
     def defines(self, form: Form, hopper: bool) -> dict[str, int]:
+        plain = self.role is Role.ALL_ROWS and not (form.any_arguments or form.packed)
         return {
             "DSA_THREADS": self.threads,
             "DSA_BLOCKS_PER_SM": self.blocks_per_sm,
             "DSA_FILTERS": self.filters,
             "DSA_CLUSTERS": self.clusters and hopper,
-            "DSA_HELD_TILES": self.held_tiles if hopper else 1,
+            "DSA_HELD_TILES": self.held_tiles if hopper or not self.filters else 1,
+            "DSA_FINDS_EARLY": self.finds_early and hopper and plain,
             "DSA_ROLE": self.role,
             "DSA_PACKED": form.packed,
             "DSA_ANY_ARGUMENTS": form.any_arguments,
@@ -96,18 +101,24 @@ class TopkVariant(NamedTuple):
 
 # Rows of one tile. More blocks at once hide each other's waits, but have fewer registers.
 SHORT = TopkVariant(threads=512, blocks_per_sm=2, filters=False, clusters=False)
-SHORT_MANY = TopkVariant(threads=512, blocks_per_sm=4, filters=False, clusters=False)
+SHORT_FEW = SHORT._replace(finds_early=True)
+SHORT_MANY = SHORT._replace(blocks_per_sm=4)
 # Many rows of up to two tiles, which are then not filtered.
-MEDIUM_MANY = TopkVariant(threads=1024, blocks_per_sm=2, filters=False, clusters=False)
-# Longer rows: two on a multiprocessor, or one or more multiprocessors for each.
+MEDIUM_MANY = SHORT._replace(blocks_per_sm=3, held_tiles=2)
+# Rows so few that each tile gets a multiprocessor.
+SPREAD = SHORT_FEW._replace(blocks_per_sm=1, clusters=True)
+# Longer rows: two on a multiprocessor, or one or more multiprocessors for each, or eight or more.
 LONG = TopkVariant(threads=512, blocks_per_sm=2, filters=True, clusters=False, held_tiles=2)
-LONG_FEW = TopkVariant(threads=512, blocks_per_sm=1, filters=True, clusters=True, held_tiles=2)
+LONG_FEW = LONG._replace(blocks_per_sm=1, clusters=True)
+LONG_FEWEST = LONG_FEW._replace(held_tiles=3)
 # Twice the tile, and twice the candidates; every step takes longer.
 LARGE_TILE = TopkVariant(threads=1024, blocks_per_sm=1, filters=True, clusters=True)
 # The two launches of a batch that may be skewed.
-LONG_ONLY = LONG_FEW._replace(role=Role.LONG_ROWS)
-_FOR_OTHERS = [variant._replace(role=Role.OTHER_ROWS) for variant in (LONG, LONG_FEW)]
-VARIANTS = (SHORT, SHORT_MANY, MEDIUM_MANY, LONG, LONG_FEW, LARGE_TILE, LONG_ONLY, *_FOR_OTHERS)
+LONG_ONLY = LONG_FEWEST._replace(role=Role.LONG_ROWS)
+VARIANTS = (
+    *(SHORT, SHORT_FEW, SHORT_MANY, MEDIUM_MANY, SPREAD, LONG, LONG_FEW, LONG_FEWEST, LARGE_TILE),
+    *(LONG_ONLY, LONG._replace(role=Role.OTHER_ROWS), LONG_FEW._replace(role=Role.OTHER_ROWS)),
+)
 
 
 class Geometry(NamedTuple):
@@ -123,17 +134,19 @@ def choose_geometries(
     """For `rows` rows that span at most `slots` scores from a four-score boundary: one launch, or
     one for the long rows and then one for the others, with a spare cluster."""
     few = rows <= gpu.multiprocessors
-    if slots <= SHORT.tile:
-        one_wave = rows <= SHORT.blocks_per_sm * gpu.multiprocessors
-        return [_geometry(gpu, form, SHORT if one_wave else SHORT_MANY, rows, 1)]
-    if slots <= MEDIUM_MANY.tile and not few:
-        return [_geometry(gpu, form, MEDIUM_MANY, rows, 1)]
+    one_wave = rows <= LONG.blocks_per_sm * gpu.multiprocessors
     tiles = -(-slots // LONG.tile)
+    if tiles <= 1:
+        variant = SHORT_FEW if few else SHORT if one_wave else SHORT_MANY
+        return [_geometry(gpu, form, variant, rows, 1)]
+    if tiles <= MEDIUM_MANY.held_tiles and not one_wave:
+        return [_geometry(gpu, form, MEDIUM_MANY, rows, 1)]
     cluster = _largest_cluster(gpu, form, rows, tiles)
-    saves_filtering = few and cluster < tiles <= 2 * cluster
-    if saves_filtering or k > _LARGEST_K_FOR_ONE_TILE:
+    if cluster == tiles:
+        return [_geometry(gpu, form, SPREAD, rows, cluster)]
+    if k > _LARGEST_K_FOR_ONE_TILE:
         return [_geometry(gpu, form, LARGE_TILE, rows, min(cluster, -(-slots // LARGE_TILE.tile)))]
-    variant = LONG_FEW if few else LONG
+    variant = LONG_FEWEST if cluster >= _LEAST_LARGE_CLUSTER else LONG_FEW if few else LONG
     may_be_skewed = (
         has_lengths and rows <= _MOST_COUNTED_ROWS and tiles > _MOST_TILES_ALONE * cluster
     )

@@ -36,9 +36,9 @@ using Score = unsigned;
 using Quad = uint4;
 constexpr Score kPadding = 0xff800000u;
 DEVICE Quad make_quad(Score a, Score b, Score c, Score d) { return {a, b, c, d}; }
+DEVICE float widen(Score bits) { return __uint_as_float(bits); }
 DEVICE float4 widen(Quad quad) {
-  return {__uint_as_float(quad.x), __uint_as_float(quad.y), __uint_as_float(quad.z),
-          __uint_as_float(quad.w)};
+  return {widen(quad.x), widen(quad.y), widen(quad.z), widen(quad.w)};
 }
 DEVICE Quad load_with_line(const Score* address) {
   Quad quad;
@@ -96,6 +96,8 @@ struct Tile {
   float score[kGroups][4];
   unsigned valid;  // the rest is padding, if the warp holds any scores
 
+  DEVICE Tile widened() const { return *this; }  // as for a PendingTile
+
   DEVICE void set(int group, float4 quad) {
     score[group][0] = quad.x, score[group][1] = quad.y;
     score[group][2] = quad.z, score[group][3] = quad.w;
@@ -126,6 +128,42 @@ struct Tile {
   }
 };
 
+// Two scores as fp16. Rounding toward zero keeps their order, and keeps finite ones finite.
+DEVICE unsigned round_pair(float low, float high) {
+  unsigned pair;
+  asm("cvt.rz.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// A tile as it is counted, in half the registers. A pair's halves are two groups apart, like those
+// of a mask. Adding an offset may tie two scores, but never swaps them; even zero turns -0.0 into
+// +0.0 and every NaN into one.
+struct RoundedTile {
+  unsigned pair[2][4];
+
+  RoundedTile() = default;
+  DEVICE RoundedTile(const Tile& tile, float offset) {
+    for_each_bit([&](int group, int i, unsigned) {
+      if (group < 2)
+        pair[group][i] =
+            round_pair(tile.score[group][i] + offset, tile.score[group + 2][i] + offset);
+    });
+  }
+
+  // The scores at or above `bound`, the start of a bin. Zero would also take what rounded to -0.0.
+  DEVICE unsigned at_least(float bound) const {
+    const unsigned bounds = round_pair(bound, bound);
+    unsigned mask = 0;
+    for_each_bit([&](int group, int i, unsigned bit) {
+      if (group >= 2) return;
+      unsigned halves;
+      asm("set.geu.u32.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(pair[group][i]), "r"(bounds));
+      mask |= halves & bit * 0x10001u;
+    });
+    return mask;
+  }
+};
+
 // A tile whose loads may still be in flight.
 struct PendingTile {
   Quad quad[kGroups];
@@ -142,6 +180,7 @@ struct PendingTile {
 
 // A block's share of a row. Slot 0 is aligned for quads; slots from `skip` up to `end` are real.
 struct Slice {
+  static constexpr bool kInSharedMemory = false;
   const Score* scores;
   int skip, end;
   int origin;  // the position of slot 0
@@ -161,14 +200,15 @@ struct Slice {
     for (int group = 0; group < kGroups; ++group)
       tile.quad[group] = make_quad(kPadding, kPadding, kPadding, kPadding);
     if (strip >= end) return tile;
+    int room = end - first;
+    asm("" : "+r"(room));  // or the compiler keeps each slot's number in a register
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       Score edge[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int slot = first + 128 * group + i;
-        const bool real = slot < end && (group > 0 || slot >= skip);
-        edge[i] = real ? scores[slot] : kPadding;
+        const bool real = 128 * group + i < room && (group > 0 || first + i >= skip);
+        edge[i] = real ? (scores + first)[128 * group + i] : kPadding;
         tile.valid |= unsigned{real} << (8 * group + i);
       }
       tile.quad[group] = make_quad(edge[0], edge[1], edge[2], edge[3]);
@@ -177,6 +217,7 @@ struct Slice {
   }
 
   DEVICE Tile load(int start) const { return fetch(start).widened(); }
+  DEVICE float score(int slot) const { return widen(scores[slot]); }
   DEVICE int position(int slot) const { return origin + slot; }
 };
 
@@ -192,8 +233,19 @@ struct alignas(8) Candidate {
   int position;
 };
 
+// Volatile, or the load is split into its two scores, whose banks then clash.
+DEVICE float2 scores_of_pair(const Candidate* pair) {
+  float4 both;
+  asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(both.x), "=f"(both.y), "=f"(both.z), "=f"(both.w)
+               : "r"(shared_address(pair))
+               : "memory");
+  return {both.x, both.z};
+}
+
 // The scores of a slice that passed a bound, in position order, in shared memory. At most a tile.
 struct Candidates {
+  static constexpr bool kInSharedMemory = true;
   Candidate* list;
   int end;
 
@@ -208,12 +260,26 @@ struct Candidates {
     for_each_bit([&](int group, int i, unsigned bit) {
       const int slot = first_slot() + 128 * group + i;
       if (slot < end) tile.valid |= bit;
-      if (i % 2) return;
-      const float4 pair = *reinterpret_cast<const float4*>(list + slot);
-      tile.score[group][i] = pair.x, tile.score[group][i + 1] = pair.z;
+      tile.score[group][i] = list[slot].score;
     });
     return tile;
   }
 
+  // The scores alone, in a quarter of the cycles but twice the registers. Eight lanes read at once;
+  // four take their second pair first, so that no two share a bank.
+  DEVICE Tile fetch(int) const {
+    Tile tile{};
+    if (strip_start() >= end) return tile;
+    const int turned = lane_id() >> 1 & 2;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const Candidate* quad = list + first_slot() + 128 * group;
+      const float2 a = scores_of_pair(quad + turned), b = scores_of_pair(quad + (turned ^ 2));
+      tile.set(group, turned ? float4{b.x, b.y, a.x, a.y} : float4{a.x, a.y, b.x, b.y});
+    }
+    return tile;
+  }
+
+  DEVICE float score(int slot) const { return list[slot].score; }
   DEVICE int position(int slot) const { return list[slot].position; }
 };

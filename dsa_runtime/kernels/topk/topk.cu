@@ -3,7 +3,7 @@
 // A cluster takes a row. But a batch of many rows has small clusters, which would be slow on a few
 // long rows among them. If the buffer is wide enough to hold such rows, two launches share the
 // batch and run side by side: first one of large clusters for those rows, then one for the rest.
-#include "row.cuh"
+#include "early.cuh"
 
 DEVICE void select_own_row(const TopkArguments& arguments) {
   const RowSpan span = RowSpan::leading(arguments.packing, arguments.rows);
@@ -40,6 +40,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM)
   open_mailboxes();
   sync_block();
   wait_for_mailboxes();
+  if constexpr (DSA_FINDS_EARLY) {
+    EarlyRow row(arguments, arguments.scores + cluster_id() * arguments.row_stride, cluster_id());
+    while (!LIKELY(try_to_select(arguments, row, {cluster_size(), cluster_rank()}))) {
+    }
+    return;
+  }
   // The launch for the other rows starts only when that for the long ones has waited.
   if (kRole != kOtherRows) wait_for_previous_kernel();
   if (kRole == kLongRows) let_next_kernel_start();

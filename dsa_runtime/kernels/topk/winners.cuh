@@ -30,10 +30,10 @@ DEVICE const unsigned short* winning_slots() {
 // Lists the winners of the tile from slot `start` on, after `earlier` others.
 DEVICE void list_winners(const Numbering& winners, int start, int earlier) {
   const unsigned first = shared_address(winning_slots() + earlier);
+  // The shift is zero. Without it, the assembler works the thread's slot out again for each store.
+  const int slot = start + first_slot() + (winners.total >> 31);
   winners.for_each_mark<2>(first, [&](int group, int i, unsigned, unsigned address) {
-    asm volatile("st.shared.u16 [%0], %1;" ::"r"(address),
-                 "r"(start + first_slot() + 128 * group + i)
-                 : "memory");
+    asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(slot + 128 * group + i) : "memory");
   });
 }
 
@@ -59,21 +59,28 @@ DEVICE void write_winners(int total, const RowWriter& writer, int column, Positi
   }
 }
 
-// The usual end: the bin holds few scores, of finite value, and each block holds all of its own, in
-// slots up to `end`. `tiles` holds the values that were counted, and `score_of_bit(tile, bit)`
-// gives the score behind one.
-template <int kTiles, typename ScoreOf, typename PositionOf>
-DEVICE void finish_by_ranking(Team team, const Tile (&tiles)[kTiles], int end, Threshold at,
-                              bool prefer_large, const RowWriter& writer, int column,
-                              ScoreOf score_of_bit, PositionOf position_of) {
+// What is to be chosen from the positions between a row's forced tokens, and where it goes.
+struct Choice {
+  int need, column;
+  bool prefer_large;
+  RowWriter writer;
+};
+
+// The usual end: the bin holds few scores, of finite value, and each block's `tiles` hold all of
+// its `source`, as it was counted.
+template <typename Source, typename Counted, int kTiles>
+DEVICE void finish_by_ranking(Team team, const Source& source, const Counted (&tiles)[kTiles],
+                              Threshold at, const Choice& choice) {
+  const int end = source.end();
   constexpr int kSlots = kTiles * kTile;
   const int lane = lane_id(), warp = warp_id();
-  const unsigned flip = prefer_large ? 0 : ~0u;
+  const unsigned flip = choice.prefer_large ? 0 : ~0u;
 
   // List the bin.
   unsigned above[kTiles] = {};
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
+    if (t > 0 && t * kTile >= end) break;
     if (t * kTile + strip_start() < end) {
       above[t] = tiles[t].at_least(score_of(at.high + 1));
       for (unsigned rest = tiles[t].at_least(score_of(at.low)) ^ above[t]; rest;) {
@@ -81,7 +88,7 @@ DEVICE void finish_by_ranking(Team team, const Tile (&tiles)[kTiles], int end, T
         rest ^= 1u << bit;
         const unsigned place = team.rank * kSlots + t * kTile + slot_of_bit(bit);
         work.rivals[at.inside_before + atomicInc(&work.own_rival_count, kMostRivals)] =
-            Rival{key_of(score_of_bit(tiles[t], bit))} << 32 | place ^ flip;
+            Rival{key_of(source.score(t, bit))} << 32 | place ^ flip;
       }
     }
     const int warp_above = warp_sum(__popc(above[t]));
@@ -144,14 +151,14 @@ DEVICE void finish_by_ranking(Team team, const Tile (&tiles)[kTiles], int end, T
     list_winners(winners, t * kTile, total);
     total += winners.total;
   }
-  write_winners(total, writer, column + at.above_before + work.rivals_won_before, position_of);
+  write_winners(total, choice.writer, choice.column + at.above_before + work.rivals_won_before,
+                [&](int slot) { return source.position(slot); });
 }
 
 // The end that always works: radix passes over integer keys until the range is one key or wins
 // whole, then one pass that takes ties by their number in position order. Any length of source.
 template <typename Source>
-DEVICE void finish_by_radix(Team team, Source source, Threshold at, bool prefer_large,
-                            const RowWriter& writer, int column) {
+DEVICE void finish_by_radix(Team team, Source source, Threshold at, const Choice& choice) {
   do {
     at = narrow(team, at, [&](KeyBins bins) {
       for (int start = 0; start + strip_start() < source.end; start += kTile) {
@@ -163,9 +170,9 @@ DEVICE void finish_by_radix(Team team, Source source, Threshold at, bool prefer_
     });
   } while (at.low < at.high && at.inside > at.need);
 
-  const int first_tie = prefer_large ? at.inside - at.need : 0;
+  const int first_tie = choice.prefer_large ? at.inside - at.need : 0;
   int ties_seen = at.inside_before - first_tie, turn = 0;  // winning ties are 0 to need - 1
-  column += at.above_before + min(max(ties_seen, 0), at.need);
+  int column = choice.column + at.above_before + min(max(ties_seen, 0), at.need);
   for (int start = 0; start < source.end; start += kTile) {
     const Tile tile = source.load(start);
     unsigned won = 0, tied = 0;
@@ -185,7 +192,7 @@ DEVICE void finish_by_radix(Team team, Source source, Threshold at, bool prefer_
     Numbering winners(won & tile.valid);
     winners.across_warps(turn);
     list_winners(winners, 0, 0);
-    write_winners(winners.total, writer, column,
+    write_winners(winners.total, choice.writer, column,
                   [&](int slot) { return source.position(start + slot); });
     column += winners.total;
   }
