@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import uuid
+from dataclasses import asdict
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from dsa_comm import SetupError
 from dsa_comm.numbers import as_int, positive_seconds
 from dsa_runtime.arguments import as_tensor, check_integer
+from dsa_runtime.cache.grouping import Expansion, Grouping
 from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
 from dsa_runtime.protocol.messages import JSON_LENGTH_HEADER, OUTPUT
 from dsa_runtime.protocol.refusal import ServiceError
@@ -132,6 +134,7 @@ class Client:
         group: int | None = None,
         keep_first: int = 0,
         keep_last: int = 0,
+        grouping: Grouping | None = None,
     ) -> "IndexerSequence":
         """A sequence of the `indexer` model. Use it in `with`, which frees its keys at the end.
 
@@ -140,9 +143,11 @@ class Client:
             sequence_id: its name on the server. None: a random one.
             group: the data-parallel group to keep it on. None: the least loaded.
             keep_first, keep_last: as in `select_topk`.
+            grouping: as for `Indexer`. You pool the keys: a step brings one for each group that
+                it finishes. Lengths then count tokens, while `k` and forced keys count keys.
         """
         name = uuid.uuid4().hex if sequence_id is None else sequence_id
-        return IndexerSequence(self, name, k, group, keep_first, keep_last)
+        return IndexerSequence(self, name, k, group, keep_first, keep_last, grouping)
 
     def _infer(
         self,
@@ -239,11 +244,21 @@ class IndexerSequence:
         group: int | None,
         keep_first: int = 0,
         keep_last: int = 0,
+        grouping: Grouping | None = None,
     ) -> None:
+        if not isinstance(grouping, Grouping | None):
+            raise ConfigError(f"grouping must be a Grouping or None, got {type(grouping).__name__}")
         self.sequence_id = sequence_id
         self._client = client
         self._parameters = {"sequence_id": sequence_id, "k": k, "group": group}
         self._parameters |= {"keep_first": keep_first, "keep_last": keep_last}
+        self._tokens_per_key = 1
+        if grouping is not None:
+            self._parameters |= {
+                **asdict(grouping),
+                "expansion": Expansion(grouping.expansion).value,
+            }
+            self._tokens_per_key = grouping.tokens_per_key
         self._lengths: dict[int, int] = {}
         self._owner: str | None = None
         """Set while the server may hold keys of ours. It tells them from others of the same id."""
@@ -263,7 +278,7 @@ class IndexerSequence:
                 raise
 
     def length(self, layer: int = 0) -> int:
-        """How many keys a layer holds."""
+        """How many tokens a layer holds."""
         return self._lengths.get(_layer(layer), 0)
 
     def step(
@@ -281,7 +296,8 @@ class IndexerSequence:
         """Append T tokens, and select for each among the keys up to and including its own.
 
         Args:
-            keys: `[T, 128]`, after the norm and RoPE.
+            keys: `[T, 128]`, after the norm and RoPE. With a grouping, a row for each group that
+                the tokens finish, which may be none.
             queries: `[T, H, 128]`, after RoPE; H is 4, 8, 16, 32 or 64. FP8 e4m3 is used as it is.
             weights: `[T, H]`. With FP8 queries, they include the queries' scales.
             layer: each layer has keys of its own.
@@ -289,7 +305,8 @@ class IndexerSequence:
             keep_first, keep_last: for this step only.
 
         Returns:
-            int32 `[T, k]` on the CPU: token positions, ascending, then -1.
+            int32 `[T, k]` on the CPU: token positions, ascending, then -1. With a grouping, what
+            `Indexer.select` returns.
         """
         options = {
             "phase": phase,
@@ -297,14 +314,21 @@ class IndexerSequence:
             "keep_first": keep_first,
             "keep_last": keep_last,
         }
-        return self._extend(keys, {"queries": queries, "weights": weights}, layer, _given(options))
+        inputs = {"keys": keys, "queries": queries, "weights": weights}
+        return self._extend(inputs, layer, _given(options))
 
-    def append(self, keys: Tensor, layer: int = 0) -> None:
-        """Append `[T, 128]` keys whose own selections are not needed, such as a prompt's."""
-        self._extend(keys, {}, layer, {})
+    def append(self, keys: Tensor, layer: int = 0, *, tokens: int | None = None) -> None:
+        """Append `[T, 128]` keys whose own selections are not needed, such as a prompt's.
+
+        Args:
+            tokens: with a grouping, how many to advance by. None: a whole group for each key.
+        """
+        if tokens is not None:
+            tokens = check_integer("tokens", tokens, 0, MAX_COLUMNS)
+        self._extend({"keys": keys}, layer, {}, tokens)
 
     def truncate(self, length: int, layer: int | None = None) -> None:
-        """Keep only the first `length` keys, as after rejected draft tokens.
+        """Keep only the first `length` tokens, as after rejected draft tokens.
 
         Args:
             length: at most what the layer, or the longest layer, holds.
@@ -329,13 +353,20 @@ class IndexerSequence:
             self._lengths, self._owner = {}, None
 
     def _extend(
-        self, keys: Tensor, others: dict[str, Tensor], layer: int, options: dict[str, Any]
+        self,
+        inputs: dict[str, Tensor],
+        layer: int,
+        options: dict[str, Any],
+        tokens: int | None = None,
     ) -> Tensor:
-        keys, layer = _on_host("keys", keys), _layer(layer)
+        keys, layer = _on_host("keys", inputs["keys"]), _layer(layer)
         position = self.length(layer)
         place = {"layer": layer, "position": position, "sequence_start": not self._lengths}
-        indices = self._send({"keys": keys, **others}, {**place, **options})
-        self._lengths[layer] = position + (len(keys) if keys.dim() > 1 else 1)
+        indices = self._send({**inputs, "keys": keys}, {**place, **options, "tokens": tokens})
+        if tokens is None:
+            groups = len(keys) if keys.dim() > 1 else min(keys.numel(), 1)
+            tokens = len(indices) or groups * self._tokens_per_key
+        self._lengths[layer] = position + tokens
         return indices
 
     def _send(self, inputs: dict[str, Tensor], parameters: dict[str, Any]) -> Tensor:

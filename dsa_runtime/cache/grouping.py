@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsa_comm.numbers import as_int
 from dsa_runtime.arguments import INDEX_DTYPES, as_tensor, check_flag, check_integer
+from dsa_runtime.cache.page_book import Int32Array
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.errors import ArgumentError
@@ -17,7 +18,7 @@ from dsa_runtime.settings.limits import MAX_COLUMNS
 MAX_TOKENS_PER_KEY = 64
 """So that a token's position is an int32."""
 
-_Count = TypeVar("_Count", int, Tensor)
+_Count = TypeVar("_Count", int, Tensor, Int32Array)
 
 
 class Expansion(enum.Enum):

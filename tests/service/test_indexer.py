@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from dsa_runtime import ServiceError
+from dsa_runtime import Grouping, ServiceError
 from tests.service.job import INDEXER, Job, wait_until
-from tests.service.tokens import Tokens
+from tests.service.tokens import PooledTokens, Tokens
 
 pytestmark = pytest.mark.xdist_group("service-indexer")
 
@@ -201,6 +201,27 @@ def test_waiting_steps_share_a_launch_and_get_their_own_answers(job):
             job.ranks[3].resume()
         for future, (_, tokens, first, end) in zip(futures, steps, strict=True):
             assert torch.equal(future.result(), tokens.expected(first, end, K))
+        assert job.metric("dsa_batch_size_count") - launches <= 2
+
+
+def test_pooled_steps_share_a_launch_whether_or_not_they_bring_a_key(job):
+    grouping = Grouping(4, "groups and tail")
+    with ExitStack() as stack, ThreadPoolExecutor(6) as pool:
+        steps = []
+        for seed, first in enumerate([0, 2, 3, 255, 256, 290]):
+            tokens = PooledTokens(first + 4, grouping, seed=seed)
+            sequence = stack.enter_context(job.client.sequence(K, group=1, grouping=grouping))
+            sequence.append(tokens.step(0, first)[0], tokens=first)
+            steps.append((sequence, tokens, first, first + 1 + seed % 2))
+        launches = job.metric("dsa_batch_size_count")
+        job.ranks[3].suspend()
+        try:
+            futures = [pool.submit(s.step, *t.step(a, b), verify=True) for s, t, a, b in steps]
+            job.wait_queued(6)
+        finally:
+            job.ranks[3].resume()
+        for future, (_, tokens, first, end) in zip(futures, steps, strict=True):
+            assert torch.equal(future.result(), tokens.expected(K)[first:end])
         assert job.metric("dsa_batch_size_count") - launches <= 2
 
 

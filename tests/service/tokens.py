@@ -2,7 +2,9 @@
 
 import torch
 
+from dsa_runtime import PagedKeyCache, Windows
 from dsa_runtime.reference import reference_topk
+from tests.indexer.cases import make_indexer
 
 
 class Tokens:
@@ -29,3 +31,27 @@ class Tokens:
         )
         scores = (products.relu() * self.weights[first:end, :, None]).sum(1)
         return reference_topk(scores, torch.arange(first, end) + 1, k)
+
+
+class PooledTokens:
+    """The same, with a key for each whole group."""
+
+    def __init__(self, count, grouping, heads=16, seed=0):
+        self.grouping, tokens = grouping, Tokens(count, heads, seed, torch.bfloat16)
+        self.keys = tokens.keys[: count // grouping.tokens_per_key]
+        self.queries, self.weights = tokens.queries, tokens.weights
+
+    def step(self, first, end):
+        size = self.grouping.tokens_per_key
+        keys = self.keys[first // size : end // size]
+        return keys, self.queries[first:end], self.weights[first:end]
+
+    def expected(self, k):
+        """The library's rows for one prefill."""
+        cache, lengths = (
+            PagedKeyCache(len(self.keys) // 64 + 1),
+            torch.arange(len(self.queries)) + 1,
+        )
+        windows = Windows(cache.append(0, self.keys).page_table, lengths, 0 * lengths)
+        indexer = make_indexer("cpu", k, grouping=self.grouping)
+        return indexer.select(self.queries, self.weights, cache, windows)

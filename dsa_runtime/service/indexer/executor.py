@@ -30,8 +30,8 @@ def graph_name(heads: int, fp8: bool) -> str:
 class IndexerExecutor(Executor):
     """Only ranks that score have a cache.
 
-    A command's `per_row` holds, for each token, its slot, its window's length and its row of
-    `page_table`.
+    A command's `per_row` holds, for each token, its key's slot or -1, its window's length in keys,
+    and its row of `page_table`.
     """
 
     def warm_up(self, abilities: Abilities) -> None:

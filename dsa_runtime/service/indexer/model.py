@@ -1,23 +1,31 @@
-"""The `indexer` model on rank 0: orders a sequence's steps, gives them pages, and batches them."""
+"""The `indexer` model on rank 0: orders a sequence's steps, gives them pages, and batches them.
+
+The ranks know only keys. Tokens are counted here and groups expanded here, so steps with pooled
+keys run in the same CUDA graphs as any other.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
+import torch
 
+from dsa_runtime.cache.grouping import Grouping
+from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.cache.page_book import slots_of
 from dsa_runtime.protocol.messages import InferRequest
 from dsa_runtime.protocol.refusal import ServiceError, quoted
-from dsa_runtime.protocol.tensors import FP8, Array
+from dsa_runtime.protocol.tensors import FP8, Array, to_tensor
 from dsa_runtime.service.abilities import Abilities
 from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.indexer.executor import graph_name
 from dsa_runtime.service.indexer.retries import EarlierRun, Retries
-from dsa_runtime.service.indexer.sequences import ENDED, OpenSequence, Sequences
+from dsa_runtime.service.indexer.sequences import ENDED, Held, OpenSequence, Sequences
 from dsa_runtime.service.indexer.step import (
     SIGNATURE,
+    UNPOOLED,
     SequenceStep,
     Tokens,
     check_finite,
@@ -36,7 +44,10 @@ _LAUNCH_KEYS, _LAUNCH_ROWS = 1 << 16, 1 << 12
 
 
 class QueuedTokens(QueuedRequest):
-    """Stores tokens of a step from `position` on, and selects for their queries."""
+    """Stores tokens of a step from `position` on, and selects for their queries.
+
+    Without queries, the tokens are the keys themselves, and `position` counts those.
+    """
 
     model = "indexer"
     heads: int
@@ -48,9 +59,10 @@ class QueuedTokens(QueuedRequest):
         self.book, self.owner = sequence.book, (sequence.name, step.layer)
         self.positions = range(position, position + len(tokens.keys))
         self.rows, self.heads = (0, 0) if tokens.weights is None else tokens.weights.shape
-        self.columns = self.positions.stop
+        self.grouping = step.grouping if self.rows else UNPOOLED
+        self.columns = self.positions.stop // self.grouping.tokens_per_key or 1
         dtypes = tuple(values.dtype for values in tokens if values is not None)
-        self.batch_key = (step.options, self.heads, dtypes) if self.rows else None
+        self.batch_key = (step.options, self.grouping, self.heads, dtypes) if self.rows else None
         self.graph = graph_name(self.heads, FP8 in dtypes)
         self._work = work
 
@@ -67,7 +79,12 @@ class QueuedTokens(QueuedRequest):
             check_finite(tokens)
         spans = {request.owner: request.positions for request in requests}
         table, owners, positions = first.book.locate(spans)
-        places = np.array([slots_of(table, owners, positions), positions + 1, owners], np.int32)
+        size, lengths = first.grouping.tokens_per_key, positions + 1
+        slots = slots_of(table, owners, positions // size)
+        if size > 1:
+            slots[lengths % size > 0] = -1  # only a group's last token brings a key
+            table = np.ascontiguousarray(table[:, : pages_for(columns)])
+        places = np.array([slots, first.grouping.keys_seen(lengths), owners], np.int32)
         arrays = {name: values for name, values in tokens._asdict().items() if values is not None}
         return {**arrays, "per_row": places, "page_table": table}
 
@@ -89,8 +106,8 @@ class IndexerModel(Model):
             request = await call.request()
             selects = "queries" in request.inputs
             options, group = self.options_of(request, selects), self.group_of(request)
-            call.reserve(request.rows_of("queries", 3), options.k)
             step = read_step(request, options)
+            call.reserve(request.rows_of("queries", 3), step.grouping.result_width(options.k))
             if selects:
                 self.abilities.check(np.dtype(np.float32), options)
             with self._sequences.hold(step, partial(self._place, group)) as sequence:
@@ -115,12 +132,12 @@ class IndexerModel(Model):
             raise ServiceError(
                 f"sequence {quoted(step.sequence)} lives on group {sequence.group}, not {group}"
             )
-        answer = Answer(np.empty((0, step.options.k), np.int32), {"group": sequence.group})
+        answer = _no_rows(sequence, step)
         if step.truncate is not None:
             _truncate(sequence, step, step.truncate, earlier)
         else:
             position = _position(sequence, step, mark, earlier)
-            if len(tokens.keys):
+            if tokens.length(step) or len(tokens.keys):
                 answer = await self._append(sequence, step, tokens, position)
                 sequence.last_steps[step.layer] = position, mark
         sequence.owners.add(step.owner)
@@ -140,12 +157,12 @@ class IndexerModel(Model):
     async def _append(
         self, sequence: OpenSequence, step: SequenceStep, tokens: Tokens, position: int
     ) -> Answer:
-        length = sequence.length(step.layer)
-        sequence.resize(step.layer, position + len(tokens.keys))
+        before = sequence.holds(step.layer)
+        sequence.resize(step.layer, _held_after(sequence, step, tokens, position))
         try:
             answer = await self._run(sequence, step, tokens, position)
         except BaseException:
-            sequence.resize(step.layer, length)
+            sequence.resize(step.layer, before)
             raise
         answer.parameters["position"] = position
         return answer
@@ -153,20 +170,56 @@ class IndexerModel(Model):
     async def _run(
         self, sequence: OpenSequence, step: SequenceStep, tokens: Tokens, position: int
     ) -> Answer:
-        count, at_once = len(tokens.keys), _LAUNCH_KEYS
-        if tokens.queries is not None:
-            row_work = (position + count) * tokens.queries.shape[1]
+        grouping, size = step.grouping, step.grouping.tokens_per_key
+        if tokens.queries is None:
+            position, at_once = position // size, _LAUNCH_KEYS
+        else:
+            row_work = (sequence.holds(step.layer).keys or 1) * tokens.queries.shape[1]
             at_once = min(self._work // row_work or 1, _LAUNCH_ROWS)
+            tokens = await off_loop(tokens.keys.size, tokens.with_a_key_each, position, size)
         answers = []
-        for first in range(0, count, at_once):
+        for first in range(0, len(tokens.keys), at_once):
             part = tokens.part(first, at_once)
             queued = QueuedTokens(sequence, step, part, position + first, self._work)
-            answers.append(await self.dispatchers[sequence.group].submit(queued))
-        if len(answers) == 1:
-            return answers[0]
+            answer = await self.dispatchers[sequence.group].submit(queued)
+            if grouping.expands and queued.rows:
+                given = grouping, answer.indices, queued.positions
+                answer = answer._replace(
+                    indices=await off_loop(answer.indices.size * size, _expand, *given)
+                )
+            answers.append(answer)
+        if len(answers) < 2:
+            return answers[0] if answers else _no_rows(sequence, step)
         parameters = min((a.parameters for a in answers), key=lambda p: p.get("ranks_agree", True))
         indices = await asyncio.to_thread(np.concatenate, [a.indices for a in answers])
         return Answer(indices, parameters)
+
+
+def _no_rows(sequence: OpenSequence, step: SequenceStep) -> Answer:
+    return Answer(np.empty((0, step.options.k), np.int32), {"group": sequence.group})
+
+
+def _held_after(sequence: OpenSequence, step: SequenceStep, tokens: Tokens, position: int) -> Held:
+    """What the step leaves its layer with, if it brings a key for each group that it finishes."""
+    size, length = step.grouping.tokens_per_key, tokens.length(step)
+    before, after = sequence.holds(step.layer), Held(position + length, size)
+    if before.tokens and before.tokens_per_key != size:
+        raise ServiceError(
+            f"tokens_per_key is {size}, but layer {step.layer} of sequence "
+            f"{quoted(step.sequence)} has a key for every {before.tokens_per_key}; "
+            "send the same with each step"
+        )
+    if (finished := after.keys - position // size) != len(tokens.keys):
+        raise ServiceError(
+            f"keys has {len(tokens.keys)} rows, but {length} tokens from position {position} "
+            f"finish {finished} groups of {size}; send a key for each group that the step finishes"
+        )
+    return after
+
+
+def _expand(grouping: Grouping, entries: Array, positions: range) -> Array:
+    lengths = torch.arange(positions.start + 1, positions.stop + 1)
+    return grouping.expand(to_tensor(entries), lengths).contiguous().numpy()
 
 
 def _truncate(
@@ -175,7 +228,7 @@ def _truncate(
     for layer in sequence.layers_past(length, step.named_layer):
         if earlier:  # these keys came after it
             raise _too_late(step)
-        sequence.resize(layer, length)
+        sequence.cut(layer, length)
         sequence.last_steps[layer] = None
 
 
@@ -190,7 +243,7 @@ def _position(
         return earlier.position
     position = length if step.position is None else step.position
     if position != length and (position, mark) != last_step:
-        raise _out_of_place(step, length)
+        raise _out_of_place(step, sequence.holds(step.layer))
     return position
 
 
@@ -202,13 +255,13 @@ def _too_late(step: SequenceStep) -> ServiceError:
     )
 
 
-def _out_of_place(step: SequenceStep, length: int) -> ServiceError:
-    holds = f"layer {step.layer} of sequence {quoted(step.sequence)} holds {length} keys"
+def _out_of_place(step: SequenceStep, held: Held) -> ServiceError:
+    holds = f"layer {step.layer} of sequence {quoted(step.sequence)} holds {held}"
     if step.start:
         return ServiceError(
             f"sequence_start is set, but {holds}; end it first, or use another sequence_id"
         )
     return ServiceError(
-        f"position is {step.position}, but {holds}, so its next step is at {length}; "
+        f"position is {step.position}, but {holds}, so its next step is at {held.tokens}; "
         "only the last step can be repeated, with the same keys"
     )

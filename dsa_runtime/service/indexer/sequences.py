@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.page_book import PageBook
@@ -32,13 +33,32 @@ class Opening:
     request_id: str | int | None
 
 
+class Held(NamedTuple):
+    """How much a layer holds."""
+
+    tokens: int = 0
+    tokens_per_key: int = 1
+
+    @property
+    def keys(self) -> int:
+        return self.tokens // self.tokens_per_key
+
+    def __str__(self) -> str:
+        return f"{self.tokens} {'keys' if self.tokens_per_key == 1 else 'tokens'}"
+
+
+_NOTHING = Held()
+
+
 @dataclass
 class OpenSequence:
     name: str
     opening: Opening
     group: int
     book: PageBook
-    """The group's. Each layer that has keys stands in it as `(name, layer)`."""
+    """The group's. Each layer that has tokens stands in it as `(name, layer)`, with its keys."""
+    held: dict[int, Held] = field(default_factory=dict)
+    """For each layer that has tokens."""
     last_steps: dict[int, Hashable] = field(default_factory=dict)
     """For each layer that has had keys, what identifies the step that may be repeated."""
     owners: set[str | None] = field(default_factory=set)
@@ -46,17 +66,25 @@ class OpenSequence:
     busy: bool = False
     last_used: float = field(default_factory=time.monotonic)
 
-    def length(self, layer: int) -> int:
-        return self.book.lengths.get((self.name, layer), 0)
+    def holds(self, layer: int) -> Held:
+        return self.held.get(layer, _NOTHING)
 
-    def resize(self, layer: int, length: int) -> None:
-        """Give a layer exactly the pages for `length` keys, or refuse and change nothing."""
-        book, more = self.book, pages_for(length) - pages_for(self.length(layer))
-        if length > MAX_COLUMNS:
-            raise too_large(f"the sequence would hold {length} keys; the limit is {MAX_COLUMNS}")
-        if pages_for(length) > book.total:
+    def length(self, layer: int) -> int:
+        """In tokens."""
+        return self.holds(layer).tokens
+
+    def cut(self, layer: int, length: int) -> None:
+        self.resize(layer, self.holds(layer)._replace(tokens=length))
+
+    def resize(self, layer: int, held: Held) -> None:
+        """Give a layer exactly the pages for so much, or refuse and change nothing."""
+        book, pages = self.book, pages_for(held.keys)
+        more = pages - pages_for(self.holds(layer).keys)
+        if held.tokens > MAX_COLUMNS:
+            raise too_large(f"the sequence would hold {held}; the limit is {MAX_COLUMNS}")
+        if pages > book.total:
             raise too_large(
-                f"the sequence would hold {length} keys, and the cache holds "
+                f"the sequence would hold {held.keys} keys, and the cache holds "
                 f"{book.total * PAGE_TOKENS} (--cache-tokens)"
             )
         if more > book.free_pages:
@@ -64,19 +92,19 @@ class OpenSequence:
                 f"the key cache is full: the step needs {more} pages and {book.free_pages} of "
                 f"{book.total} are free (--cache-tokens); end a sequence, or try again"
             )
-        if length:
-            book.resize((self.name, layer), length)
-        else:
+        if held.tokens:
+            book.resize((self.name, layer), held.keys)
+            self.held[layer] = held
+        elif self.held.pop(layer, None):
             book.drop((self.name, layer))
 
     def layers_past(self, length: int, only: int | None) -> list[int]:
         """The layers, of all or of `only` one, that truncating to `length` would cut."""
         layers = list(self.last_steps) if only is None else [only]
-        if length > (longest := max(map(self.length, layers), default=0)):
+        if length > (longest := max(map(self.holds, layers), default=_NOTHING)).tokens:
             which = "the longest layer" if only is None else f"layer {only}"
             raise ServiceError(
-                f"truncate is {length}, but {which} of sequence {quoted(self.name)} "
-                f"holds {longest} keys"
+                f"truncate is {length}, but {which} of sequence {quoted(self.name)} holds {longest}"
             )
         return [layer for layer in layers if self.length(layer) > length]
 
@@ -126,7 +154,7 @@ class Sequences:
     def close(self, sequence: OpenSequence, fate: str | None) -> None:
         """Free a sequence. `fate` completes "sequence X ..." for a step that comes too late."""
         for layer in sequence.last_steps:
-            sequence.resize(layer, 0)
+            sequence.cut(layer, 0)
         self._counts[sequence.group] -= 1
         del self._open[sequence.name]
         if fate is not None:

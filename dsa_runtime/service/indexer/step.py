@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.cache.grouping import MAX_TOKENS_PER_KEY, Expansion, Grouping
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError, quoted
 from dsa_runtime.protocol.tensors import BF16, FLOATS, FP8, Array, to_array, to_floats
@@ -25,8 +26,11 @@ SIGNATURE = Signature(
     parameters=(
         *("sequence_id", "sequence_start", "sequence_end", "sequence_owner", "truncate"),
         *("k", "keep_first", "keep_last", "layer", "position", "phase", "group", "verify"),
+        *("tokens_per_key", "expansion", "sees_own_group", "tokens"),
     ),
 )
+UNPOOLED = Grouping()
+_EXPANSIONS = tuple(each.value for each in Expansion)
 _MAX_LAYER = 1023
 _MAX_NAME_LENGTH = 256
 # Each float type's first value that is not finite: the positive one as a signed integer, and the
@@ -53,6 +57,9 @@ class SequenceStep(NamedTuple):
     position: int | None
     options: Options
     verify: bool
+    grouping: Grouping
+    tokens: int | None
+    """None if the client leaves it to the inputs' shapes."""
 
     @property
     def layer(self) -> int:
@@ -60,11 +67,27 @@ class SequenceStep(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """A step's tensors: `[T, D]`, and `[T, H, D]` and `[T, H]` unless it only appends."""
+    """A step's tensors: `[T, D]`, and `[T, H, D]` and `[T, H]` unless it only appends.
+
+    Pooled keys come with a row for each group that the step finishes, and so may be fewer.
+    """
 
     keys: Array
     queries: Array | None
     weights: Array | None
+
+    def length(self, step: SequenceStep) -> int:
+        if self.queries is not None:
+            return len(self.queries)
+        return len(self.keys) * step.grouping.tokens_per_key if step.tokens is None else step.tokens
+
+    def with_a_key_each(self, position: int, size: int) -> "Tokens":
+        """Each pooled key beside the query of its group's last token, and zeros beside the rest."""
+        if self.queries is None or size == 1:
+            return self
+        keys = np.zeros((len(self.queries), self.keys.shape[1]), np.float32)
+        keys[size - 1 - position % size :: size] = to_floats(self.keys).float().numpy()
+        return self._replace(keys=keys)
 
     def part(self, first: int, count: int) -> "Tokens":
         own = slice(first, first + count)
@@ -90,13 +113,17 @@ def read_step(request: InferRequest, options: Options) -> SequenceStep:
     position = request.integer("position", 0, MAX_COLUMNS)
     if start and position:
         raise ServiceError(f"sequence_start begins at position 0, but position is {position}")
+    grouping, tokens = _read_grouping(request), request.integer("tokens", 0, MAX_COLUMNS)
+    has_tokens = bool(request.inputs) or tokens is not None
     if (truncate := request.integer("truncate", 0, MAX_COLUMNS)) is not None:
-        if request.inputs or start or end or position is not None:
+        if has_tokens or start or end or position is not None:
             raise ServiceError(
-                "truncate is a step of its own: it takes no inputs, position, sequence_start "
-                "or sequence_end"
+                "truncate is a step of its own: it takes no inputs, tokens, position, "
+                "sequence_start or sequence_end"
             )
-    elif "keys" not in request.inputs and (request.inputs or not (start or end)):
+    elif "keys" not in request.inputs and not (
+        grouping.tokens_per_key > 1 if has_tokens else start or end
+    ):
         raise ServiceError("model 'indexer' needs the input 'keys'")
     owned = "sequence_owner" in request.parameters
     return SequenceStep(
@@ -110,18 +137,32 @@ def read_step(request: InferRequest, options: Options) -> SequenceStep:
         position=0 if start else position,
         options=options,
         verify=request.flag("verify"),
+        grouping=grouping,
+        tokens=tokens,
     )
 
 
+def _read_grouping(request: InferRequest) -> Grouping:
+    size = request.integer("tokens_per_key", 1, MAX_TOKENS_PER_KEY)
+    expansion = request.choice("expansion", _EXPANSIONS)
+    sees_own_group = "sees_own_group" not in request.parameters or request.flag("sees_own_group")
+    if size is None and expansion is None and sees_own_group:
+        return UNPOOLED
+    return Grouping(size or 1, expansion or Expansion.NONE, sees_own_group)
+
+
 def read_tokens(step: SequenceStep, inputs: dict[str, Array]) -> tuple[Tokens, bytes, bytes]:
-    """The tokens, a digest of their keys, and the step's fingerprint, by which a retry is known.
+    """The tokens, a digest of them, and the step's fingerprint, by which a retry is known.
 
     A single token still needs `check_finite`, which costs much less for a whole batch.
     """
-    keys, queries, weights = tokens = _read_shapes(inputs)
-    if len(keys) != 1:
+    keys, queries, weights = tokens = _read_shapes(inputs, step.grouping.tokens_per_key > 1)
+    length = tokens.length(step)
+    if step.tokens not in (None, length):
+        raise ServiceError(f"tokens is {step.tokens}, but queries has {length} rows")
+    if length != 1:
         check_finite(tokens)
-    mark = _digest(b"", keys)
+    mark = _digest(b"%d " % length, keys)
     if step.request_id is None and not step.end:  # nothing of it is remembered
         return tokens, mark, b""
     # The queries are by far the largest, and matter only where an answer is kept.
@@ -154,17 +195,20 @@ def _not_finite(name: str, values: torch.Tensor) -> ServiceError:
     return ServiceError(f"{name}{place} is {float(values[tuple(place)])}; it must be finite")
 
 
-def _read_shapes(inputs: dict[str, Array]) -> Tokens:
+def _read_shapes(inputs: dict[str, Array], pooled: bool) -> Tokens:
     size = FP8_KEYS.head_size
-    keys = _floats("keys", inputs.get("keys", _NO_KEYS), ["tokens", size], "")
+    keys = inputs.get("keys", _NO_KEYS)
+    if pooled and keys.shape == (0,):  # as JSON writes an empty array of any shape
+        keys = _NO_KEYS
+    keys = _floats("keys", keys, ["groups" if pooled else "tokens", size], "")
     if keys.dtype == FP8:  # they come without scales, so they are quantised like any others
         keys = to_array(to_floats(keys).bfloat16())
     if ("queries" in inputs) != ("weights" in inputs):
         raise ServiceError("send both 'queries' and 'weights' to select, or neither to only append")
     if "queries" not in inputs:
         return Tokens(keys, None, None)
-    shape = len(keys), "heads", size
-    queries = _floats("queries", inputs["queries"], shape, ", one row for each key")
+    rows, why = ("tokens", "") if pooled else (len(keys), ", one row for each key")
+    queries = _floats("queries", inputs["queries"], (rows, "heads", size), why)
     FP8_KEYS.check_heads(queries.shape[1])
     if inputs["weights"].dtype == FP8:
         raise ServiceError("weights cannot be UINT8, which stands for FP8; send FP32")
@@ -172,7 +216,7 @@ def _read_shapes(inputs: dict[str, Array]) -> Tokens:
     return Tokens(keys, queries, weights)
 
 
-def _floats(name: str, values: Array, shape: Sequence[int | str], why: str) -> Array:
+def _floats(name: str, values: Array, shape: Sequence[object], why: str) -> Array:
     """An input in a dtype that the library takes. A name in `shape` stands for any size."""
     if values.ndim == len(shape) - 1:  # a single token
         values = values[None]

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from bench.distributions import DISTRIBUTIONS
-from dsa_runtime import Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime
+from dsa_runtime import Grouping, Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime
 from dsa_runtime.reference import reference_topk
 from tests.selection_checks import noise
 from tests.service.cases import selections
 from tests.service.job import Job
-from tests.service.tokens import Tokens
+from tests.service.tokens import PooledTokens, Tokens
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("service-gpu-one-rank")]
 
@@ -67,6 +67,15 @@ def test_a_step_gives_the_librarys_bytes_for_every_dtype(job, dtype, forced, rep
         sequence.truncate(len(keys) - 3)
         assert torch.equal(sequence.step(keys[-3:], queries, weights), local)
     assert job.metric("dsa_graph_replays_total") - before == replays
+
+
+def test_pooled_steps_replay_the_same_graphs(job):
+    tokens = PooledTokens(4200, grouping := Grouping(2, "groups and tail"))
+    expected, before = tokens.expected(2048), job.metric("dsa_graph_replays_total")
+    with job.client.sequence(grouping=grouping) as sequence:
+        for first, end in [(0, 1), (1, 4), (4, 4191), (4191, 4192), (4192, 4193), (4193, 4200)]:
+            assert torch.equal(sequence.step(*tokens.step(first, end)), expected[first:end])
+    assert job.metric("dsa_graph_replays_total") - before == 5
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
