@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bench.batches import K, M, Sequences, size_name
-from dsa_runtime import PagedKeyCache, Windows
+from dsa_runtime import Grouping, PagedKeyCache, Windows
 from dsa_runtime.cache.fp8 import FP8_KEYS, quantise
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 
@@ -23,10 +23,17 @@ class Case:
     """The tokens that a row of the page table covers. None: the longest sequence's."""
     shared: int = 0
     """The first tokens, whose pages all the sequences share."""
+    k: int = TOP_K
+    tokens_per_key: int = 1
+
+    @property
+    def keys(self) -> int:
+        """In the longest sequence."""
+        return self.batch.length // self.tokens_per_key
 
     @property
     def width(self) -> int:
-        return self.table or self.batch.length
+        return (self.table or self.batch.length) // self.tokens_per_key
 
     @property
     def name(self) -> str:
@@ -45,6 +52,7 @@ class Inputs:
     """`weights` times the scales of `fp8_queries`."""
     cache: PagedKeyCache
     windows: Windows
+    """In keys."""
     out: Tensor
 
 
@@ -70,7 +78,7 @@ def make_inputs(case: Case) -> list[Inputs]:
     """The inputs that one graph rotates over, each with its own cache, as layers have."""
     torch.manual_seed(0)
     ends = case.batch.ends().cuda()
-    small = not case.batch.is_prefill and int(ends.sum()) <= 2048 * K
+    small = not case.batch.is_prefill and int(ends.sum()) <= 2048 * K * case.tokens_per_key
     return [_inputs(case, ends) for _ in range(8 if small else 2)]
 
 
@@ -86,7 +94,7 @@ def _page_table(case: Case, ends: Tensor) -> tuple[Tensor, int]:
 
 
 def _inputs(case: Case, ends: Tensor) -> Inputs:
-    table, pages = _page_table(case, ends)
+    table, pages = _page_table(case, ends // case.tokens_per_key)
     cache = PagedKeyCache.wrap(
         torch.empty(pages, FP8_KEYS.page_bytes, dtype=torch.uint8, device="cuda")
     )
@@ -96,6 +104,7 @@ def _inputs(case: Case, ends: Tensor) -> Inputs:
     windows = Windows(table, ends)
     if case.batch.rows_each > 1:
         windows = Windows.speculative(table, ends, case.batch.rows_each)
+    windows = Grouping(case.tokens_per_key).key_windows(windows)
     queries = torch.randn(
         case.batch.rows, case.heads, FP8_KEYS.head_size, dtype=torch.bfloat16, device="cuda"
     )
@@ -104,5 +113,5 @@ def _inputs(case: Case, ends: Tensor) -> Inputs:
         * (case.heads * FP8_KEYS.head_size) ** -0.5
     )
     values, scales = quantise(queries, cache.quantisation)
-    out = torch.empty(case.batch.rows, TOP_K, dtype=torch.int32, device="cuda")
+    out = torch.empty(case.batch.rows, case.k, dtype=torch.int32, device="cuda")
     return Inputs(queries, weights, values, weights * scales, cache, windows, out)

@@ -1,14 +1,15 @@
 """Times one case, checks its answer, and measures scratch memory."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from bench.graph_timing import replay_microseconds
-from bench.indexer.cases import TOP_K, Case, Inputs, make_inputs
+from bench.indexer.cases import Case, Inputs, make_inputs
 from bench.indexer.peers import deep_gemm_scores, score_and_select
 from dsa_runtime import Indexer, Windows
 from dsa_runtime.cache.key_format import PAGE_TOKENS
@@ -17,6 +18,7 @@ from dsa_runtime.indexer.scorers.native import NativeScorer
 from dsa_runtime.reference import reference_topk
 
 _CHECKED_ROWS = 4
+_Contender = Callable[[Inputs], Callable[[], object]]
 
 
 def our_selection(indexer: Indexer, inputs: Inputs, fp8: bool = True) -> Callable[[], object]:
@@ -28,31 +30,40 @@ def our_scores(indexer: Indexer, case: Case, inputs: Inputs) -> Callable[[], obj
     """The scoring kernel alone, in one launch."""
     given = inputs.fp8_queries, inputs.fp8_weights, inputs.cache
     table, *others = inputs.windows
-    windows = Windows(table[:, : case.batch.length // PAGE_TOKENS], *others)
+    windows = Windows(table[:, : case.keys // PAGE_TOKENS], *others)
     scorer = NativeScorer(inputs.cache.device, indexer.runtime.config.kernels)
     request = Scoring(*given, windows, 0, case.batch.rows_each)
-    return lambda: scorer(request, torch.empty(case.batch.rows, case.batch.length, device="cuda"))
+    return lambda: scorer(request, torch.empty(case.batch.rows, case.keys, device="cuda"))
 
 
 def measure_case(indexer: Indexer, case: Case, selectors: Sequence[str]) -> dict[str, Any]:
     """Microseconds for each contender, and how far our answer is from the references."""
     rotation = make_inputs(case)
-    contenders: dict[str, Callable[[Inputs], Callable[[], object]]] = {
+    contenders: dict[str, _Contender] = {
         "ours": partial(our_selection, indexer),
         **{name: partial(score_and_select, name, case) for name in selectors},
         "ours from bf16": partial(our_selection, indexer, fp8=False),
         "our scores": partial(our_scores, indexer, case),
         "DeepGEMM scores": partial(deep_gemm_scores, case),
     }
+    means = there_and_back(case, contenders, rotation)
+    peers = {name: means.pop(name) for name in selectors}
+    checked = {
+        "exact": is_exact(indexer, case, rotation[0]),
+        "difference": _difference(indexer, case, rotation[0]),
+    }
+    return {"case": case.name, "group": case.group, "peers": peers, **means, **checked}
+
+
+def there_and_back(
+    case: Case, contenders: Mapping[str, _Contender], rotation: list[Inputs]
+) -> dict[str, float]:
+    """Microseconds. Prefill meets the power limit, so whatever runs first is favoured."""
     calls = {name: list(map(make, rotation)) for name, make in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
-    # There and back, because prefill meets the power limit and whatever runs first is favoured.
     for name in [*calls, *reversed(calls)]:
         times[name].append(replay_microseconds(calls[name], 3 if case.batch.is_prefill else 15))
-    means = {name: round(statistics.mean(both), 1) for name, both in times.items()}
-    peers = {name: means.pop(name) for name in selectors}
-    checked = _check(indexer, case, rotation[0])
-    return {"case": case.name, "group": case.group, "peers": peers, **means, **checked}
+    return {name: round(statistics.mean(both), 1) for name, both in times.items()}
 
 
 def our_microseconds(indexer: Indexer, case: Case, only_scores: bool = False) -> float:
@@ -73,14 +84,22 @@ def scratch_bytes(indexer: Indexer, case: Case) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def _check(indexer: Indexer, case: Case, inputs: Inputs) -> dict[str, Any]:
-    rows = slice(0, None, max(1, case.batch.rows // _CHECKED_ROWS))
-    windows = inputs.windows.take(rows)._replace(max_length=case.batch.length)
-    ours = indexer.scores(inputs.fp8_queries[rows], inputs.fp8_weights[rows], inputs.cache, windows)
-    theirs = deep_gemm_scores(case, inputs)()[rows, : case.batch.length]
-    inside = ours.isfinite()
+def is_exact(indexer: Indexer, case: Case, inputs: Inputs) -> bool:
+    rows, scores = _some_scores(indexer, case, inputs)
     our_selection(indexer, inputs)()
-    return {
-        "exact": torch.equal(inputs.out[rows].cpu(), reference_topk(ours, windows.lengths, TOP_K)),
-        "difference": float((ours - theirs)[inside].abs().max() / ours[inside].abs().max()),
-    }
+    expected = reference_topk(scores, inputs.windows.lengths[rows], case.k)
+    return torch.equal(inputs.out[rows].cpu(), expected)
+
+
+def _difference(indexer: Indexer, case: Case, inputs: Inputs) -> float:
+    """From DeepGEMM's scores, as a share of the largest."""
+    rows, ours = _some_scores(indexer, case, inputs)
+    theirs, inside = deep_gemm_scores(case, inputs)()[rows, : case.keys], ours.isfinite()
+    return float((ours - theirs)[inside].abs().max() / ours[inside].abs().max())
+
+
+def _some_scores(indexer: Indexer, case: Case, inputs: Inputs) -> tuple[slice, Tensor]:
+    rows = slice(0, None, max(1, case.batch.rows // _CHECKED_ROWS))
+    windows = inputs.windows.take(rows)._replace(max_length=case.keys)
+    given = inputs.fp8_queries[rows], inputs.fp8_weights[rows], inputs.cache, windows
+    return rows, indexer.scores(*given)

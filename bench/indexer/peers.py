@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bench.indexer.cases import TOP_K, Case, Inputs
+from bench.indexer.cases import Case, Inputs
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.indexer.scorers.deep_gemm import import_deep_gemm
@@ -26,9 +26,7 @@ def deep_gemm_scores(case: Case, inputs: Inputs) -> Call:
         inputs.windows,
     )
     if case.batch.is_prefill:
-        keys, scales = FP8_KEYS.split(
-            inputs.cache.data[table[0, : case.batch.length // PAGE_TOKENS]]
-        )
+        keys, scales = FP8_KEYS.split(inputs.cache.data[table[0, : case.keys // PAGE_TOKENS]])
         gathered = keys.flatten(0, 1).view(FP8_KEYS.query_dtype), scales.flatten()
         starts = torch.zeros_like(lengths)
         return lambda: library.fp8_mqa_logits(queries, gathered, weights, starts, lengths)
@@ -61,14 +59,14 @@ def _flashinfer(case: Case, lengths: Tensor, out: Tensor) -> Select:
 
     zeros = torch.zeros_like(lengths)
     return lambda scores: flashinfer.top_k_ragged_transform(
-        scores, zeros, lengths, TOP_K, dsa_graph_safe=True
+        scores, zeros, lengths, case.k, dsa_graph_safe=True
     )
 
 
 def _sgl_kernel(case: Case, lengths: Tensor, out: Tensor) -> Select:
     import sgl_kernel
 
-    return lambda scores: sgl_kernel.fast_topk_v2(scores, lengths, TOP_K, None)
+    return lambda scores: sgl_kernel.fast_topk_v2(scores, lengths, case.k, None)
 
 
 SELECTORS = {"v2": _sglang_v2, "flashinfer": _flashinfer, "sgl-kernel": _sgl_kernel}
