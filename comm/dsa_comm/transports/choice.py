@@ -8,8 +8,6 @@ from dsa_comm.topology import name_ranks
 from dsa_comm.transports.base import GroupSetup
 from dsa_comm.transports.registry import AUTO, DEFAULT, needs_cuda, transport_class, transport_names
 
-TRANSPORTS = (AUTO, *transport_names())
-
 
 class Offer(NamedTuple):
     """What one rank asked for, and what stands in the way of each candidate there."""
