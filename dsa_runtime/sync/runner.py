@@ -31,16 +31,25 @@ class StepRunner:
         # Indices that leave this rank, by the wire or in a digest, must mean the same on all.
         stay_here = group.size == 1 or (replicated and self.audit is None)
         self._maps_while_selecting = config.fuse_topk and (config.shared_page_table or stay_here)
+        unobserved = self.audit is None and not lockstep.check_calls
+        self._only_selects = self._maps_while_selecting and unobserved
 
     def run(self, step: AnyStep, mode: SyncMode[AnyStep], given: Tensor | None) -> Tensor:
         """The whole result, mapped for this rank, in `given` or in a new tensor."""
         group, lockstep, shape = self._group, self._lockstep, None
+        # A rank that owes the others nothing, even if it fails, need not know the shape first.
+        alone = self._only_selects and not mode.has_traffic
+        if alone and (done := step.repeat(self._backend_for(step, False))) is not None:
+            if given is not None:
+                mark_written(done)
+            group.raise_reports()
+            return done
         later = UNMAPPED
         try:
             rows, k = step.result_shape(given)
             mode, shape = mode.for_call(step.phase, rows, k), (rows, k)
             mapped = self._maps_while_selecting and not mode.merges
-            whole = mapped and mode.fills_all
+            whole = mapped and mode.fills_all and not alone
             if whole and (done := step.repeat(self._backend_for(step, False))) is not None:
                 part = out = done
             else:
@@ -75,7 +84,9 @@ class StepRunner:
         return out
 
     def _backend_for(self, step: Step, merges: bool) -> Backend:
-        phase, named = check_phase(step.phase), step.backend
+        phase, named = step.phase, step.backend
+        if phase is not None:
+            check_phase(phase)
         if named is None:
             backend = self._backends[phase]
         else:

@@ -56,8 +56,12 @@ class ScoresStep(DivisibleStep):
         return rows, check_integer("k", self._numbers[0], 1, MAX_K)
 
     def repeat(self, backend: Backend) -> Tensor | None:
-        """A caller's own backend may also remember tensors on other devices than the runtime's."""
-        if self._rows is not None or self.backend is not None:
+        rows, scores = self._rows, self._tensors[0]
+        if not (self.backend is None or type(self.backend) is str):
+            return None  # a caller's own may remember tensors on other devices than the runtime's
+        if rows is not None and not (
+            type(rows) is int and type(scores) is Tensor and scores.shape[:1] == (rows,)
+        ):
             return None
         return repeat_selection(backend, self._tensors, self._numbers)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dsa_runtime import RuntimeConfig, TopKRuntime
+from dsa_runtime.errors import ArgumentError
 from tests.ranks import run_ranks
 from tests.sync.inputs import assert_reference, batch, page_table
 
@@ -141,3 +142,14 @@ def test_a_group_of_one_needs_no_torchrun(sync, device):
         assert_reference(merged, scores, lengths, K)
         assert "transport none" in runtime.describe()
         assert not torch.distributed.is_initialized()
+
+
+def test_a_repeated_call_is_still_held_to_its_rows(device):
+    scores, lengths = (each.to(device) for each in batch(0, 4, COLS))
+    with TopKRuntime(RuntimeConfig(device=device)) as runtime:
+        for options in ({}, {}, {"rows": 4}, {"backend": "native"}):
+            result = runtime.select(scores, lengths, K, **options)
+            assert_reference(result, scores.cpu(), lengths.cpu(), K)
+        for rows, message in ((5, r"shape \[5, cols\]"), (4.0, "rows must be")):
+            with pytest.raises(ArgumentError, match=message):
+                runtime.select(scores, lengths, K, rows=rows)
