@@ -5,7 +5,7 @@ hold the answer. Forced tokens need no score: they are left out, and every rank 
 
 A rank's part is int32 words, addressed in quads of four. The first quad is a header, whose first
 word is 1 if the rank's call failed. A list is a line of k positions, each plus 1, and may have a
-line of keys, which compare as the scores rank when read as unsigned. 0 is no candidate, so parts
+line of keys, which stand for the scores (common/candidates.cuh). 0 is no candidate, so parts
 that write to different lines can be added up. A rank's own plan says where each row's lists are.
 """
 
@@ -40,9 +40,11 @@ class RowLists(NamedTuple):
     second_keys: Tensor
     step: Tensor
     """From the second list to the third, and so on."""
+    in_order: Tensor
+    """Whether the positions ascend, if the lists are laid end to end."""
 
     def packed(self) -> Tensor:
-        return torch.stack(torch.broadcast_tensors(*self, torch.tensor(0)), 1).int()
+        return torch.stack(torch.broadcast_tensors(*self), 1).int()
 
 
 class MergeRules(NamedTuple):
@@ -79,7 +81,8 @@ def write_lists(
     """
     columns, (for_positions, for_keys) = torch.arange(positions.shape[1]), places
     part[QUAD_WORDS * for_positions.long()[:, None] + columns] = (positions + 1).int()
-    keys = (ordered_keys(scores.float().view(torch.int32)) ^ _SIGN).masked_fill_(positions < 0, 0)
+    ranks = (ordered_keys(scores.float().view(torch.int32)) - 1) ^ _SIGN
+    keys = _rank_keys(ranks).masked_fill_(positions < 0, 0)
     wanted = for_keys > 0
     part[QUAD_WORDS * for_keys[wanted].long()[:, None] + columns] = keys[wanted]
 
@@ -103,7 +106,7 @@ def merge(
     else:
         for count in lists[:, 1].unique().tolist():
             rows = lists[:, 1] == count
-            alike = RowLists(*lists[rows].long().T[: len(RowLists._fields), :, None])
+            alike = RowLists(*lists[rows].long().T[:, :, None])
             out[rows] = _merge_rows(received.flatten(), alike, count, rules)
         map_positions(out, mapping, config)
 
@@ -131,9 +134,14 @@ def _winners(words: Tensor, rows: RowLists, count: int, rules: MergeRules) -> Te
     positions = read(rows.first_positions, rows.second_positions).long() - 1
     if count == 1:
         return positions
-    keys = read(rows.first_keys, rows.second_keys)
+    keys = _rank_keys(read(rows.first_keys, rows.second_keys))
     preference = positions if rules.tie_break == "large" else _LAST_POSITION - positions
     standings = ((keys ^ _SIGN).long() << 32 | preference).masked_fill_(
         positions < 0, _NO_CANDIDATE
     )
     return positions.gather(1, standings.topk(rules.free, sorted=False).indices)
+
+
+def _rank_keys(keys: Tensor) -> Tensor:
+    """From keys, those that compare as the scores rank when read as unsigned; or the reverse."""
+    return keys ^ (keys >> 31 & 0x7FFFFFFF)

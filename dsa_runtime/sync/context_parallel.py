@@ -121,7 +121,7 @@ class ContextParallel(SyncMode[DivisibleStep]):
         quads, step = list_quads(rules.k), torch.tensor(len(part) // QUAD_WORDS)
         place, ranks = 1 + 2 * quads * torch.arange(len(lengths)), torch.tensor(self.group.size)
         lines = place, place + quads, place + step, place + step + quads
-        self._lists = RowLists(lengths, ranks, *lines, step).packed()
+        self._lists = RowLists(lengths, ranks, *lines, step, torch.tensor(False)).packed()
         begin = held.count_before(starts + rules.keep_first).clamp_(max=cols)
         end = held.count_before(starts + lengths - rules.keep_last).clamp_(max=cols)
         return torch.stack([begin, end - begin])

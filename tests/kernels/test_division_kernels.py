@@ -9,30 +9,34 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.kernels.division import launcher as division
 from dsa_runtime.kernels.merge import launcher as merge
+from dsa_runtime.kernels.scoring.plan import choose_variant
 from tests.indexer.test_division import assert_undivided_bytes, check_mistaken_lengths
 from tests.indexer.tied_batches import TiedBatch
 from tests.jit.test_compiler import ELF, needs_cupy
 from tests.sync.test_merge import check_merge, check_noise
 
 KERNELS = (
-    *("divide_keys", "select_pieces", "deal_rows", "map_positions"),
+    *("divide_keys", "score_pieces", "score_pages", "select_pieces", "deal_rows", "map_positions"),
     *("find_ranges", "pack_candidates", "merge_candidates"),
 )
 
 
 @needs_cupy
 def test_the_kernels_compile(tmp_path):
+    one_row = choose_variant(FP8_KEYS, 64, 1)
     jobs = [
         (
             division.SELECT_PIECES,
             "sm_90",
             division.selector_defines(division.selector_for(1), True),
         ),
-        (division.DIVIDE_KEYS, "sm_90", division.planner_defines(64)),
-        (division.DEAL_ROWS, "sm_80", division.planner_defines(64)),
-        (merge.MERGE_CANDIDATES, "sm_80", merge.merge_defines(8192)),
+        (division.SCORE_PIECES, "sm_90a", division.scorer_defines(one_row, False)),
+        (division.DIVIDE_KEYS, "sm_90", division.planner_defines(64, False)),
+        (division.DEAL_ROWS, "sm_80", division.planner_defines(64, True)),
+        (merge.MERGE_CANDIDATES, "sm_80", merge.merge_defines(8192, True)),
         (merge.FIND_RANGES, "sm_100", merge.slice_defines(torch.float32)),
         (merge.PACK_CANDIDATES, "sm_90", merge.slice_defines(torch.float16)),
     ]
@@ -52,9 +56,7 @@ def test_the_kernels_compile(tmp_path):
 def test_clean(tool, work, pytestconfig):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer")
-    # The scorer reads through a view of the page table, so its addresses are checked too.
-    names = [*KERNELS, *(["score_pages"] if tool == "memcheck" else [])]
-    filters = [word for name in names for word in ("--kernel-name", f"kns={name}")]
+    filters = [word for name in KERNELS for word in ("--kernel-name", f"kns={name}")]
     options = "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *filters
     own_allocations = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     run = subprocess.run(
@@ -78,6 +80,9 @@ def run_division():
         batch = TiedBatch(0, sequences, "cuda", distinct=3000)
         rules = {"k": k, "keep_last": 5}
         assert_undivided_bytes([batch.on_rank(rank) for rank in range(2)], "cuda", rules)
+    batch = TiedBatch(0, [(9000, 2), (3000, 1)], "cuda")  # in chunks, after a plan of its own
+    arguments = [batch.on_rank(rank) for rank in range(2)]
+    assert_undivided_bytes(arguments, "cuda", {"k": 64}, memory_budget=90_000)
 
 
 def run_merge():

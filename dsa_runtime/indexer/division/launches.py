@@ -11,6 +11,7 @@ from dsa_runtime.indexer.batch import Batch
 from dsa_runtime.indexer.chunks import Chunks, query_floats, query_views, scratch_floats
 from dsa_runtime.indexer.division.plan import RowPieces
 from dsa_runtime.indexer.scorers.native import NativeScorer
+from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import ByLayout, Launch, layout_of
 from dsa_runtime.kernels.common.chunk import UNPACKED
 from dsa_runtime.kernels.division.launcher import (
@@ -18,12 +19,14 @@ from dsa_runtime.kernels.division.launcher import (
     flat_table,
     launch_division,
     launch_selection,
+    prepare_scoring_pieces,
 )
 from dsa_runtime.kernels.division.shapes import DivisionShape
 from dsa_runtime.kernels.scoring.launcher import (
     ScoringSettings,
     ScoringTensors,
     describe_cache,
+    has_wgmma,
     launch_scoring,
 )
 
@@ -43,7 +46,8 @@ class _PreparedPieces(NamedTuple):
     """The scratch holds a chunk's scores, and all the quantised queries and their weights."""
 
     floats: int
-    plan: Launch
+    plan: Launch | None
+    """None: there is one chunk, whose scorer plans."""
     quantise: Launch | None
     quantised_at: tuple[int, int]
     chunks: list[_PieceChunk]
@@ -81,7 +85,10 @@ class PieceLaunches:
         queries, weights, table, lengths, table_rows = addresses
         scratch = part.new_empty(prepared.floats)
         scores, planned, sent = scratch.data_ptr(), pieces.data_ptr(), part.data_ptr()
-        prepared.plan((lengths, table_rows, planned, lists.data_ptr(), sent))
+        planning: tuple[int, ...] = lengths, table_rows, planned, lists.data_ptr(), sent
+        if prepared.plan is not None:
+            prepared.plan(planning)
+            planning = ()
         if prepared.quantise is not None:
             given, (queries, weights) = (queries, weights), prepared.quantised_at
             queries, weights = scores + queries, scores + weights
@@ -89,7 +96,8 @@ class PieceLaunches:
         for score, select, (to_queries, to_weights, to_pieces) in prepared.chunks:
             own = planned + to_pieces
             windows = table, own + _TOKENS_AT, own + _ENTRY_AT
-            score((queries + to_queries, weights + to_weights, scores, *windows, *UNPACKED, *words))
+            rows = queries + to_queries, weights + to_weights, scores
+            score((*rows, *windows, *UNPACKED, *words, *planning))
             select((scores, own, sent))
         return True
 
@@ -120,20 +128,25 @@ class PieceLaunches:
             quantise = cache.key_format.prepare_queries(
                 queries, weights, into, cache.quantisation, kernels
             )
+        planning = windows.lengths, windows.table_rows, windows.page_table
+        scorer_plans = fitting == rows and has_wgmma(describe_gpu(part.get_device(), kernels))
         chunks = []
         for first in range(0, rows, fitting):
             some = slice(first, first + fitting)
             own = RowPieces(*pieces[some].T)
             scores = scratch.as_strided((len(own.tokens), columns), (columns, 1))
-            score = launch_scoring.prepare(
+            scoring = (
                 ScoringTensors(into[0][some], into[1][some], scores, table, own.tokens, own.entry),
                 ScoringSettings(cache.key_format, 0, rows_each, kernels),
             )
+            if scorer_plans:
+                score = prepare_scoring_pieces(scoring, planning, settings)
+            else:
+                score = launch_scoring.prepare(*scoring)
             select = launch_selection.prepare((scores, pieces, part), settings)
             offsets = [each[:first].nbytes for each in (*into, pieces)]
             chunks.append(_PieceChunk(score, select, offsets))
-        planning = windows.lengths, windows.table_rows, windows.page_table
-        plan = launch_division.prepare(planning, settings)
+        plan = None if scorer_plans else launch_division.prepare(planning, settings)
         return _PreparedPieces(
             floats, plan, quantise, (4 * room, 4 * room + into[0].nbytes), chunks
         )

@@ -67,7 +67,7 @@ def divide_keys(shape: DivisionShape, rank: int, windows: Windows, rules: MergeR
     apart = shape.part_quads * shape.gathers
     step = torch.tensor(apart or 3 * shape.run_rows * quads)
     firsts = (column * scored for column in (last - first + 1, *place(first, apart)))
-    laters = (column * scored * cut for column in (*place(first + 1, apart), step))
+    laters = (column * scored * cut for column in (*place(first + 1, apart), step, cut))
     lists = RowLists(lengths, *firsts, *laters)
 
     has_piece = (pages > 0) & (first <= rank) & (rank <= last)

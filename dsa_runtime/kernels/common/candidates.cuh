@@ -13,12 +13,18 @@ struct alignas(16) RowLists {
   int length;  // of the whole row
   int count;   // 0: the row needs no scores
   ListPlace first, second;
-  int step;  // quads from the second list to the third, and so on
-  int spare;
+  int step;      // quads from the second list to the third, and so on
+  int in_order;  // laid end to end, their positions ascend
 };
 
-// Compares as scores rank: -0.0 as +0.0, and every NaN above +inf. Never 0, which stands for none.
+// A score travels as a key, which is never 0. Its rank key compares as scores rank: -0.0 as +0.0,
+// and every NaN above +inf. This turns either into the other.
+DEVICE unsigned rank_key(unsigned key) { return key ^ unsigned(int(key) >> 31) >> 1; }
+
+// The score, or the float just below it; +inf for a NaN. So it keeps the order, and may tie.
+DEVICE float value_of(unsigned key) { return __uint_as_float(~key); }
+
 DEVICE unsigned candidate_key(float score) {
-  const unsigned bits = __float_as_uint(score), magnitude = bits & 0x7fffffff;
-  return 0x80000000u + (magnitude > 0x7f800000 ? 0x7f800001 : bits >> 31 ? -magnitude : magnitude);
+  const unsigned bits = __float_as_uint(score);
+  return ~(score > 0 ? bits - 1 : score <= 0 ? bits | 0x80000000 : 0x7f800000);
 }

@@ -74,9 +74,21 @@ struct RowWriter {
     return to.maps_pages ? paged(position) : position + offset();
   }
 
-  // For positions from elsewhere: one that the table lacks becomes -1.
-  DEVICE int map_checked(int position) const {
-    return position >= 0 && position < reach() ? map(position) : -1;
+  // For positions from elsewhere: one that is negative, or that the table lacks, becomes -1. No
+  // branch comes between the look-ups, so they overlap.
+  template <int kCount>
+  DEVICE void map_all(int (&positions)[kCount]) const {
+    const unsigned end = reach();
+    int mapped[kCount];
+    if (to.maps_pages && end) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) mapped[i] = paged(min(positions[i], end - 1));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) mapped[i] = positions[i] + offset();
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) positions[i] = positions[i] < end ? mapped[i] : -1;
   }
 
   DEVICE int paged(unsigned position) const {

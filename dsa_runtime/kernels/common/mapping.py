@@ -53,3 +53,14 @@ def describe_destination(out: Tensor, mapping: MappingFields, maps: bool = True)
         to.reach, to.page_size = min(pages * page_size, _INT32_MAX), page_size
         to.page_shift = page_size.bit_length() - 1 if page_size.bit_count() == 1 else -1
     return to
+
+
+def is_unusual(out: Tensor, mapping: MappingFields) -> bool:
+    """Whether a `Destination` needs the kernel that is compiled with `DSA_ANY_ARGUMENTS`."""
+    table, page_size, table_rows, offsets = mapping
+    gaps = out.stride(1) != 1 or (table is not None and table.stride(1) != 1)
+    return gaps or page_size.bit_count() > 1 or has_int64(table, table_rows, offsets)
+
+
+def has_int64(*indices: Tensor | None) -> bool:
+    return any(each is not None and each.element_size() != 4 for each in indices)

@@ -15,3 +15,11 @@ DEVICE Scanned scan_block(unsigned own, unsigned (&warp_totals)[32]) {
   return {warp_sum(lane_id() < warp_id() ? of_warp : 0) + through - own,
           unsigned(warp_sum(of_warp))};
 }
+
+// The same, for the total alone.
+DEVICE unsigned sum_block(unsigned own, unsigned (&warp_totals)[32]) {
+  const unsigned of_warp = warp_sum(own);
+  if (lane_id() == 0) warp_totals[warp_id()] = of_warp;
+  __syncthreads();
+  return warp_sum(lane_id() < blockDim.x / 32 ? warp_totals[lane_id()] : 0);
+}

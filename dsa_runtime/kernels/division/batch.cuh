@@ -1,11 +1,8 @@
 // What a division reads of a batch: the rows' lengths and sequences, and no page number.
 #pragma once
-#define DSA_ANY_ARGUMENTS 1
 #include "common/mapping.cuh"
 
-constexpr int kPageTokens = DSA_PAGE_TOKENS;
-
-DEVICE int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
+DEVICE int pages_for(int tokens) { return (tokens + DSA_PAGE_TOKENS - 1) / DSA_PAGE_TOKENS; }
 
 struct DividedBatch {
   Indices lengths, table_rows;
@@ -19,9 +16,10 @@ struct DividedBatch {
 
   DEVICE int owner(int index) const { return table_rows ? table_rows[index] : index; }
 
+  // Past the last there are empty rows. It has no branch, so that several rows' loads overlap.
   DEVICE Row row(int index) const {
-    if (index >= rows) return {-1, 0};
-    const int own = owner(index), length = min(max(lengths[index], 0), width);
+    const int real = min(index, rows - 1), length = min(max(lengths[real], 0), width);
+    const int own = owner(real) | -(index >= rows);
     return {own, unsigned(own) < tables ? length : 0};
   }
 

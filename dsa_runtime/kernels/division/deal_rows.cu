@@ -7,11 +7,10 @@
 constexpr int kThreads = DSA_MOST_TILES;
 static_assert(kThreads == 32 * 32, "a scan takes two steps of a warp");
 
-// Dense rows of `size` units each. Queries go by 16 bytes, and weights by 4.
+// Contiguous rows of `size` units each. Queries go by 16 bytes, and weights by 4.
 struct RowCopy {
   const void* source;
   void* target;
-  long long source_stride;
   int size;
 };
 
@@ -59,9 +58,11 @@ DEVICE Dealt deal_tile(const DealArguments& arguments) {
   const int tile = threadIdx.x, tiles = arguments.tiles;
   const bool real = tile < tiles;
   long long pages = 0;
-#pragma unroll 4
-  for (int i = 0; real && i < arguments.tile_rows; ++i)
-    pages += batch.pages_to_score(batch.row(tile * arguments.tile_rows + i));
+#pragma unroll 1
+  for (int first = 0; real && first < arguments.tile_rows; first += 4)  // a tile has whole fours
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pages += batch.pages_to_score(batch.row(tile * arguments.tile_rows + first + i));
   const Sums all = scan_wide(pages, warp_totals[0]);
 
   // One scan counts the short tiles, in the low bits, and adds up their pages.
@@ -70,7 +71,8 @@ DEVICE Dealt deal_tile(const DealArguments& arguments) {
   const Sums of_shorts = scan_wide(real && is_short ? pages << 11 | 1 : 0, warp_totals[1]);
   const int shorts = of_shorts.total & 2047, shorts_before = of_shorts.before & 2047;
   const int own_before = is_short ? shorts_before : tile - shorts_before;
-  const long long pages_before = is_short ? of_shorts.before >> 11 : all.before - (of_shorts.before >> 11);
+  const long long pages_before =
+      is_short ? of_shorts.before >> 11 : all.before - (of_shorts.before >> 11);
   const long long mark = llabs(2 * (pages_before * tiles - own_before * all.total) + excess);
   if (real) marks[is_short ? own_before : shorts + own_before] = mark;
   __syncthreads();
@@ -80,8 +82,10 @@ DEVICE Dealt deal_tile(const DealArguments& arguments) {
   int low = 0;
   for (int high = !real ? 0 : is_short ? tiles - shorts : shorts; low < high;) {
     const int middle = (low + high) / 2;
-    if (others[middle] < mark + !is_short) low = middle + 1;
-    else high = middle;
+    if (others[middle] < mark + !is_short)
+      low = middle + 1;
+    else
+      high = middle;
   }
   const int place = own_before + low;
   if (real) shorts_at[place] = is_short ? own_before : low;
@@ -98,14 +102,22 @@ DEVICE Dealt deal_tile(const DealArguments& arguments) {
                     among(tile - shorts_before, begin - shorts_at[begin], end - shorts_at[end])};
 }
 
-// This thread takes every `kThreads`-th unit from `first` on.
-template <typename Unit>
-DEVICE void copy_rows(const RowCopy& copy, long long from_row, long long to_row, int rows, int first) {
-  const Unit* from = static_cast<const Unit*>(copy.source) + from_row * copy.source_stride;
-#pragma unroll 2
-  for (int i = first; i < rows * copy.size; i += kThreads)
-    static_cast<Unit*>(copy.target)[to_row * copy.size + i] =
-        __ldg(from + i / copy.size * copy.source_stride + i % copy.size);
+// A thread has `kBatch` loads in flight.
+template <typename Unit, int kBatch>
+DEVICE void copy_rows(const RowCopy& copy, long long from_row, long long to_row, int rows) {
+  const Unit* from = static_cast<const Unit*>(copy.source) + from_row * copy.size;
+  Unit* to = static_cast<Unit*>(copy.target) + to_row * copy.size;
+  const int count = rows * copy.size;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {
+    Unit units[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (first + i * kThreads < count) units[i] = from[first + i * kThreads];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (first + i * kThreads < count) to[first + i * kThreads] = units[i];
+  }
 }
 
 extern "C" __global__ __launch_bounds__(kThreads) void deal_rows(
@@ -121,6 +133,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void deal_rows(
   if (dealt.rank >= 0 && dealt.slot == blockIdx.x) {
     if (dealt.rank == batch.rank) own_tile = threadIdx.x;
     const int first = threadIdx.x * tile_rows;
+#pragma unroll 1
     for (int i = 0; i < tile_rows && first + i < batch.rows; ++i)
       arguments.places[first + i] = dealt.rank * rows_each + dealt.slot * tile_rows + i;
   }
@@ -128,11 +141,12 @@ extern "C" __global__ __launch_bounds__(kThreads) void deal_rows(
 
   const int first = own_tile * tile_rows, own_first = blockIdx.x * tile_rows;
   const int rows = max(min(batch.rows - first, tile_rows), 0);
-  copy_rows<uint4>(arguments.queries, first, own_first, rows, threadIdx.x);
+  copy_rows<uint4, 4>(arguments.queries, first, own_first, rows);
+#pragma unroll 1
   for (int i = kThreads - 1 - threadIdx.x; i < tile_rows; i += kThreads) {
     const DividedBatch::Row row = batch.row(first + i);
     arguments.windows[own_first + i] = row.length;
     arguments.windows[rows_each + own_first + i] = row.owner;
   }
-  copy_rows<float>(arguments.weights, first, own_first, rows, threadIdx.x);
+  copy_rows<float, 1>(arguments.weights, first, own_first, rows);
 }

@@ -1,112 +1,13 @@
-// Divides a batch's keys among the ranks, from the lengths on the device. indexer/division/plan.py
-// explains how, and does the same on the CPU.
-//
-// The first block plans, with a thread for each row. The others clear what this rank will send.
-#include "batch.cuh"
-#include "common/scan.cuh"
-#include "piece.cuh"
+// Plans in a launch of its own, where score_pieces.cu cannot be used. The first block plans, and
+// the others clear what this rank will send.
+#include "planning.cuh"
 
-constexpr int kMostRows = DSA_MOST_ROWS;
-
-struct DivisionArguments {
-  DividedBatch batch;
-  RowPiece* pieces;
-  RowLists* lists;
-  int4* part;
-  int table_stride, page_stride;  // in the table's elements
-  int keep_first, keep_last;
-  int run_rows, list_quads, part_quads, gathers;
-
-  // Where `rank` puts its list of a row, which is row `member` of its run.
-  DEVICE ListPlace place(int row, int member, int rank, bool first, bool cut) const {
-    const auto line = [&](int number) { return 1 + number * list_quads; };
-    if (gathers) return {line(2 * row), cut ? line(2 * row + 1) : 0};
-    const int cut_lines = batch.rows + 3 * ((first ? rank : rank - 1) * run_rows + member);
-    if (first) return {line(row), cut ? line(cut_lines) : 0};
-    return {line(cut_lines + 1), line(cut_lines + 2)};
-  }
-};
-
-// Some neighbouring rows of one sequence.
-struct Run {
-  int leader, pages;
-};
-
-// The whole block calls this, with each row's own pages.
-DEVICE Run find_run(const DivisionArguments& arguments, int owner, int pages) {
-  __shared__ unsigned sequence_starts[kMostRows / 32];
-  __shared__ int2 of_rows[kMostRows];
-  const int row = threadIdx.x;
-  if (!arguments.batch.table_rows) return {row, pages};
-  const bool starts = row == 0 || row >= arguments.batch.rows || arguments.batch.owner(row - 1) != owner;
-  unsigned earlier = __ballot_sync(kAllLanes, starts);
-  if (lane_id() == 0) sequence_starts[warp_id()] = earlier;
-  of_rows[row] = {starts, pages};
-  __syncthreads();
-  int warp = warp_id();
-  for (earlier &= ~0u >> 31 - lane_id(); !earlier;) earlier = sequence_starts[--warp];
-  const int leader = row - (row - (32 * warp + 31 - __clz(earlier))) % arguments.run_rows;
-  pages = of_rows[leader].y;
-  const int end = min(leader + arguments.run_rows, arguments.batch.rows);
-  for (int other = leader + 1; other < end && !of_rows[other].x; ++other)
-    pages = max(pages, of_rows[other].y);
-  return {leader, pages};
-}
-
-DEVICE void plan_row(const DivisionArguments& arguments) {
-  __shared__ unsigned warp_totals[32];
-  const DividedBatch& batch = arguments.batch;
-  const int index = threadIdx.x, rank = batch.rank;
-  const DividedBatch::Row row = batch.row(index);
-  const bool scored = row.length > batch.k && arguments.keep_first + arguments.keep_last < batch.k;
-  const Run run = find_run(arguments, row.owner, scored ? pages_for(row.length) : 0);
-  const Scanned all = scan_block(index == run.leader ? run.pages : 0, warp_totals);
-  if (index >= batch.rows) return;
-
-  // The ranks from `first` to `last` have a piece of the run.
-  const int start = all.before - (index == run.leader ? 0 : run.pages);
-  const unsigned each = max((all.total + batch.ranks - 1) / batch.ranks, 1u);
-  const int least = min(pages_for(batch.k), (run.pages + 1) / 2);
-  int first = (start + least - 1) / each;
-  int last = (start + max(run.pages - pages_for(batch.k), least - 1)) / each;
-  if (all.total < DSA_LEAST_PAGES * batch.ranks) first = last = index % batch.ranks;
-  const bool cut = first < last;
-
-  const int member = index - run.leader;
-  const auto received = [&](int from) {
-    ListPlace place = arguments.place(index, member, from, from == first, cut);
-    const int offset = arguments.gathers ? from * arguments.part_quads : 0;
-    return ListPlace{place.positions + offset, cut ? place.keys + offset : 0};
-  };
-  RowLists lists = {row.length};
-  if (scored) lists.count = last - first + 1, lists.first = received(first);
-  if (scored && cut) {
-    lists.second = received(first + 1);
-    lists.step = arguments.gathers ? arguments.part_quads : 3 * arguments.run_rows * arguments.list_quads;
-  }
-  arguments.lists[index] = lists;
-
-  const bool has_piece = run.pages > 0 && rank >= first && rank <= last;
-  const int begin = has_piece && rank > first ? rank * each - start : 0;
-  RowPiece piece = {begin * kPageTokens, 0, -1, run.leader};
-  if (scored && has_piece && piece.start < row.length) {
-    const int end = rank == last ? run.pages : (rank + 1) * each - start;
-    piece.tokens = min(end * kPageTokens, row.length) - piece.start;
-    piece.entry = row.owner * arguments.table_stride + begin * arguments.page_stride;
-    piece.skip = max(arguments.keep_first - piece.start, 0);
-    piece.count = max(min(piece.tokens, row.length - arguments.keep_last - piece.start) - piece.skip, 0);
-    piece.place = arguments.place(index, member, rank, rank == first, cut);
-  }
-  arguments.pieces[index] = piece;
-}
-
-// With few registers, a small block leaves room for the scorer's to set itself up beside it.
-extern "C" __global__ __launch_bounds__(kMostRows, 4) void divide_keys(
+extern "C" __global__ __launch_bounds__(kMostRows) void divide_keys(
     const __grid_constant__ DivisionArguments arguments) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (blockIdx.x == 0) return plan_row(arguments);
-  for (int quad = (blockIdx.x - 1) * blockDim.x + threadIdx.x; quad < arguments.part_quads;
-       quad += (gridDim.x - 1) * blockDim.x)
-    arguments.part[quad] = {};
+  if (blockIdx.x == 0)
+    plan_row<kMostRows>(arguments, read_row(arguments.batch), true);
+  else
+    clear_part(arguments, blockIdx.x - 1, gridDim.x - 1);
 }

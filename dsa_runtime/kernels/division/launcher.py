@@ -1,4 +1,4 @@
-"""Launches divide_keys.cu, select_pieces.cu and deal_rows.cu."""
+"""Launches divide_keys.cu, score_pieces.cu, select_pieces.cu and deal_rows.cu."""
 
 from typing import Any, NamedTuple
 
@@ -8,9 +8,9 @@ from torch import Tensor
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
-from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
+from dsa_runtime.jit.structs import INT32, POINTER, Struct, c_struct
 from dsa_runtime.kernels.common.candidates import list_quads
-from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.kernels.common.mapping import Indices, describe_indices, has_int64
 from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.kernels.division.shapes import (
     LEAST_PAGES,
@@ -19,6 +19,9 @@ from dsa_runtime.kernels.division.shapes import (
     DealingShape,
     DivisionShape,
 )
+from dsa_runtime.kernels.scoring import launcher as scoring
+from dsa_runtime.kernels.scoring.plan import ScorerVariant, choose_variant
+from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT
 from dsa_runtime.kernels.topk.plan import (
     CANDIDATE_BYTES,
     LARGE_TILE,
@@ -56,8 +59,14 @@ _DivisionArguments = c_struct(
     part_quads=INT32,
     gathers=INT32,
 )
+_ScorePiecesArguments = c_struct(
+    "ScorePiecesArguments",
+    TENSOR_MAP_ALIGNMENT,
+    scoring=scoring.HOPPER_SCORER.arguments,
+    division=_DivisionArguments,
+)
 _PiecesArguments = c_struct("PiecesArguments", topk=TopkArguments, pieces=POINTER, part=POINTER)
-_RowCopy = c_struct("RowCopy", source=POINTER, target=POINTER, source_stride=INT64, size=INT32)
+_RowCopy = c_struct("RowCopy", source=POINTER, target=POINTER, size=INT32)
 _DealArguments = c_struct(
     "DealArguments",
     batch=_DividedBatch,
@@ -69,10 +78,14 @@ _DealArguments = c_struct(
     tiles=INT32,
 )
 DIVIDE_KEYS = kernel_source("division/divide_keys.cu", "divide_keys", _DivisionArguments)
+SCORE_PIECES = kernel_source("division/score_pieces.cu", "score_pieces", _ScorePiecesArguments)
 SELECT_PIECES = kernel_source("division/select_pieces.cu", "select_pieces", _PiecesArguments)
 DEAL_ROWS = kernel_source("division/deal_rows.cu", "deal_rows", _DealArguments)
 
 _BATCH_ADDRESSES = "batch.lengths.data", "batch.table_rows.data"
+_DIVISION_ADDRESSES = *_BATCH_ADDRESSES, "pieces", "lists", "part"
+# With fewer pages than this for each block, the scorer never looks for those that rows share.
+_LEAST_PAGES_TO_SHARE = 32
 _LEAST_PLANNER_THREADS = 128
 _QUADS_CLEARED_A_THREAD = 8
 _LARGEST_TEAM = 16
@@ -93,13 +106,18 @@ class Divided(NamedTuple):
     config: KernelConfig
 
 
-def planner_defines(page_tokens: int) -> dict[str, int]:
+def planner_defines(page_tokens: int, wide: bool) -> dict[str, int]:
     return {
+        "DSA_ANY_ARGUMENTS": wide,
         "DSA_PAGE_TOKENS": page_tokens,
         "DSA_MOST_ROWS": MOST_DIVIDED_ROWS,
         "DSA_MOST_TILES": MOST_TILES,
         "DSA_LEAST_PAGES": LEAST_PAGES,
     }
+
+
+def scorer_defines(variant: ScorerVariant, wide: bool) -> dict[str, int]:
+    return {**variant.defines(), **planner_defines(variant.layout.page_tokens, wide)}
 
 
 def selector_for(k: int) -> TopkVariant:
@@ -117,24 +135,45 @@ def launch_division(tensors: Any, settings: tuple[DivisionShape, Divided]) -> La
     """Reads lengths and table_rows, writes the pieces and the lists, and clears the part. Last
     comes the page table, of which only the layout counts."""
     (lengths, table_rows, *_, table), (shape, call) = tensors, settings
-    flat = flat_table(table) is not None
-    arguments = _DivisionArguments(
-        batch=_describe_batch(lengths, table_rows, table, shape, call),
-        table_stride=table.stride(0) * flat,
-        page_stride=table.stride(1) * flat,
-        keep_first=call.keep_first,
-        keep_last=call.keep_last,
-        run_rows=shape.run_rows,
-        list_quads=list_quads(shape.k),
-        part_quads=shape.part_quads,
-        gathers=shape.gathers,
-    )
+    arguments = _describe_division(lengths, table_rows, table, shape, call)
     gpu = describe_gpu(lengths.get_device(), call.config)
     threads = max(-(-shape.rows // 32) * 32, _LEAST_PLANNER_THREADS)
     clearing = -(-shape.part_quads // (threads * _QUADS_CLEARED_A_THREAD))
     grid = Grid(1 + min(clearing, gpu.multiprocessors - 1), threads)
-    kernel = DIVIDE_KEYS.load(gpu, planner_defines(call.page_tokens))
-    return Launch(kernel, grid, arguments, (*_BATCH_ADDRESSES, "pieces", "lists", "part"))
+    kernel = DIVIDE_KEYS.load(
+        gpu, planner_defines(call.page_tokens, has_int64(lengths, table_rows))
+    )
+    return Launch(kernel, grid, arguments, _DIVISION_ADDRESSES)
+
+
+def prepare_scoring_pieces(
+    score: tuple[scoring.ScoringTensors, scoring.ScoringSettings],
+    windows: tuple[Tensor, Tensor | None, Tensor],
+    settings: tuple[DivisionShape, Divided],
+) -> Launch:
+    """`launch_division` and the scoring of every row's piece, on a GPU that has `wgmma`.
+
+    `windows` has the batch's lengths, table_rows and page table. The launch takes the words of the
+    scoring, and then those of the division.
+    """
+    (tensors, how), (shape, call) = score, settings
+    gpu = describe_gpu(tensors.scores.get_device(), call.config)
+    pages = -(-tensors.scores.numel() // (call.page_tokens * shape.ranks))
+    may_share = (
+        max(how.rows_each, 1) < shape.rows and pages >= _LEAST_PAGES_TO_SHARE * gpu.multiprocessors
+    )
+    variant = choose_variant(how.layout, tensors.queries.shape[1], how.rows_each, may_share)
+    kernel = SCORE_PIECES.load(
+        scoring.with_wgmma(gpu), scorer_defines(variant, has_int64(*windows))
+    )
+    arguments = _ScorePiecesArguments(
+        scoring=scoring.HOPPER_SCORER.arguments(**scoring.hopper_arguments(*score, variant)),
+        division=_describe_division(*windows, *settings),
+    )
+    per_call = [f"scoring.{name}" for name in scoring.PER_CALL]
+    per_call += [f"division.{name}" for name in _DIVISION_ADDRESSES]
+    grid = Grid(gpu.multiprocessors, variant.threads, shared_bytes=variant.shared_bytes)
+    return Launch(kernel, grid, arguments, per_call)
 
 
 def flat_table(table: Tensor) -> Tensor | None:
@@ -176,26 +215,40 @@ def launch_selection(tensors: Any, settings: tuple[DivisionShape, Divided]) -> L
 @Launcher
 def launch_dealing(tensors: Any, settings: tuple[DealingShape, Divided]) -> Launch:
     """Takes lengths, table_rows, queries and this rank's, float32 weights and this rank's, this
-    rank's `[2, rows]` windows, the places, and the page table. Rows are dense, and those of the
-    queries aligned to 16 bytes."""
+    rank's `[2, rows]` windows, the places, and the page table. Queries and weights are
+    contiguous, and the queries aligned to 16 bytes."""
     (lengths, table_rows, queries, _, weights, *_, table), (shape, call) = tensors, settings
-    in_a_quad = 16 // queries.element_size()
     arguments = _DealArguments(
         batch=_describe_batch(lengths, table_rows, table, shape, call),
-        queries=_RowCopy(
-            source_stride=queries.stride(0) // in_a_quad, size=queries[0].numel() // in_a_quad
-        ),
-        weights=_RowCopy(source_stride=weights.stride(0), size=weights.shape[1]),
+        queries=_RowCopy(size=queries[0].nbytes // 16),
+        weights=_RowCopy(size=weights.shape[1]),
         tile_rows=shape.tile_rows,
         tiles=shape.tiles,
     )
     gpu = describe_gpu(lengths.get_device(), call.config)
     copies = "queries.source", "queries.target", "weights.source", "weights.target"
     return Launch(
-        DEAL_ROWS.load(gpu, planner_defines(call.page_tokens)),
+        DEAL_ROWS.load(gpu, planner_defines(call.page_tokens, has_int64(lengths, table_rows))),
         Grid(shape.rows_each // shape.tile_rows, MOST_TILES),
         arguments,
         (*_BATCH_ADDRESSES, *copies, "windows", "places"),
+    )
+
+
+def _describe_division(
+    lengths: Tensor, table_rows: Tensor | None, table: Tensor, shape: DivisionShape, call: Divided
+) -> Struct:
+    flat = flat_table(table) is not None
+    return _DivisionArguments(
+        batch=_describe_batch(lengths, table_rows, table, shape, call),
+        table_stride=table.stride(0) * flat,
+        page_stride=table.stride(1) * flat,
+        keep_first=call.keep_first,
+        keep_last=call.keep_last,
+        run_rows=shape.run_rows,
+        list_quads=list_quads(shape.k),
+        part_quads=shape.part_quads,
+        gathers=shape.gathers,
     )
 
 

@@ -36,6 +36,13 @@ struct PiecesArguments {
   int* part;
 };
 
+// From L2, since the kernel that wrote it may still be running.
+DEVICE RowPiece read_piece(const PiecesArguments& arguments, int row) {
+  const int4* words = reinterpret_cast<const int4*>(arguments.pieces + row);
+  const int4 a = __ldcg(words), b = __ldcg(words + 1);
+  return {a.x, a.y, a.z, a.w, b.x, b.y, {b.z, b.w}};
+}
+
 // One word counts the teams of every size. That of teams of 2^n blocks starts at this bit, and has
 // room for those of up to 255 blocks in all.
 DEVICE int count_bit(int n) { return n * (17 - n) / 2 + (n > 0) * 2; }
@@ -43,56 +50,76 @@ DEVICE int teams_of(unsigned counts, int n) {
   return counts >> count_bit(n) & (1 << count_bit(n + 1) - count_bit(n)) - 1;
 }
 
-__shared__ short own_rows[kMostRows];
-__shared__ int2 first_team;  // its size, and this block's rank in it
+// What a block does next.
+struct Task {
+  Window window;
+  int team_size, rank;
+};
+__shared__ Task task;
+__shared__ short later_rows[kMostRows];  // by turn
 
-// Lists this block's rows, and returns the blocks of all teams. A barrier must follow.
-DEVICE int form_teams(const PiecesArguments& arguments) {
-  __shared__ unsigned warp_scores[32], warp_teams[32];
-  const int count = threadIdx.x < arguments.topk.rows ? arguments.pieces[threadIdx.x].count : 0;
-  const unsigned shares = (count + kLeastShare - 1) / kLeastShare;
-  const unsigned total = DSA_CLUSTERS ? scan_block(shares, warp_scores).total : 0;
-  const unsigned due = total > gridDim.x ? shares * gridDim.x / total : shares;
+// One thread calls this, and a barrier must follow.
+DEVICE void take_piece(const PiecesArguments& arguments, int row, RowPiece piece, int team_size,
+                       int rank) {
+  const Score* scores = arguments.topk.scores + row * arguments.topk.row_stride;
+  target = {reinterpret_cast<const float*>(scores) - piece.start,
+            arguments.part + 4ll * piece.place.positions,
+            piece.place.keys ? arguments.part + 4ll * piece.place.keys : nullptr};
+  task = {{scores + piece.skip, piece.start + piece.skip, piece.count}, team_size, rank};
+}
+
+// Each thread has one row's piece. Takes this block's first, lists its later ones, and returns the
+// blocks of all teams.
+DEVICE int form_teams(const PiecesArguments& arguments, RowPiece piece) {
+  __shared__ unsigned warp_shares[32], warp_teams[32];
+  __shared__ int blocks;
+  const unsigned shares = (piece.count + kLeastShare - 1u) / kLeastShare;
+  const unsigned total = DSA_CLUSTERS ? sum_block(shares, warp_shares) : 0;
+  const unsigned due = total > gridDim.x ? __fdividef(shares * gridDim.x, total + 1) : shares;
   const int n = 31 - __clz(min(max(due, 1u), unsigned(cluster_size())));
-  const Scanned teams = scan_block(count > 0 ? 1u << count_bit(n) : 0, warp_teams);
-  int start = teams_of(teams.before, n) << n, blocks = 0;
+  const Scanned teams = scan_block(shares ? 1u << count_bit(n) : 0, warp_teams);
+  if (shares || threadIdx.x == 0) {
+    int start = teams_of(teams.before, n) << n, all = 0, turn = 0;
 #pragma unroll
-  for (int size = 0; size <= 4; ++size) {
-    blocks += teams_of(teams.total, size) << size;
-    if (size > n) start += teams_of(teams.total, size) << size;
+    for (int size = 0; size <= 4; ++size) {
+      all += teams_of(teams.total, size) << size;
+      if (size > n) start += teams_of(teams.total, size) << size;
+    }
+    if (threadIdx.x == 0) blocks = all;
+#pragma unroll 1
+    for (; start >= gridDim.x; start -= gridDim.x) ++turn;
+    if (const unsigned rank = blockIdx.x - start; shares && rank < 1 << n) {
+      if (turn)
+        later_rows[turn] = threadIdx.x;
+      else
+        take_piece(arguments, threadIdx.x, piece, 1 << n, rank);
+    }
   }
-  int turn = 0;
-  for (; start >= gridDim.x; start -= gridDim.x) ++turn;
-  const unsigned rank = blockIdx.x - start;
-  if (count > 0 && rank < 1 << n) {
-    own_rows[turn] = threadIdx.x;
-    if (turn == 0) first_team = {1 << n, int(rank)};
-  }
+  sync_block();
   return blocks;
 }
 
+// The plan is read before the wait. It is there, because the scorer lets this kernel start only
+// once it has written the plan, or has waited for the kernel that did.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     select_pieces(const __grid_constant__ PiecesArguments arguments) {
+  const RowPiece piece =
+      threadIdx.x < arguments.topk.rows ? read_piece(arguments, threadIdx.x) : RowPiece{};
+  open_mailboxes();
   clear_bins();
   clear_rivals();
-  open_mailboxes();
-  sync_block();
+  int left = form_teams(arguments, piece) - blockIdx.x;
   wait_for_mailboxes();
   wait_for_previous_kernel();
-  const int blocks = form_teams(arguments);
 #pragma unroll 1
-  for (int turn = 0; blockIdx.x + turn * gridDim.x < blocks; ++turn) {
+  for (int turn = 1; left > 0; ++turn) {
+    select_row(arguments.topk, {0, 0, task.window}, {task.team_size, task.rank});
+    if (LIKELY((left -= gridDim.x) <= 0)) return;
     sync_block();
-    if (turn > 0) clear_bins(), clear_rivals();
-    const int row = own_rows[turn];
-    const RowPiece piece = arguments.pieces[row];
-    const Score* scores = arguments.topk.scores + row * arguments.topk.row_stride;
+    clear_bins();
+    clear_rivals();
     if (threadIdx.x == 0)
-      target = {reinterpret_cast<const float*>(scores) - piece.start,
-                arguments.part + 4 * piece.place.positions,
-                piece.place.keys ? arguments.part + 4 * piece.place.keys : nullptr};
+      take_piece(arguments, later_rows[turn], read_piece(arguments, later_rows[turn]), 1, 0);
     sync_block();
-    const Window window = {scores + piece.skip, piece.start + piece.skip, piece.count};
-    select_row(arguments.topk, {row, 0, window}, turn ? Team{1, 0} : Team{first_team.x, first_team.y});
   }
 }

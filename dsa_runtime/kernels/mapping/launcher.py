@@ -13,11 +13,12 @@ from dsa_runtime.kernels.common.mapping import (
     Destination,
     MappingFields,
     describe_destination,
+    is_unusual,
 )
 from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.settings.config import KernelConfig
 
-_THREADS, _COLUMNS_A_BLOCK = 256, 1024
+_THREADS, _COLUMNS_A_BLOCK = 256, 2048
 _Arguments = c_struct(
     "MapArguments",
     to=Destination,
@@ -49,9 +50,13 @@ def _map(tensors: Any, settings: tuple[int, KernelConfig]) -> Launch:
     rows, k = out.shape
     ranks, rows_each = (1, rows) if gathered is None else gathered.shape[:2]
     blocks_per_row = -(-k // _COLUMNS_A_BLOCK)
-    to = describe_destination(out, (table, page_size, table_rows, offsets))
+    mapping = table, page_size, table_rows, offsets
+    to, defines = (
+        describe_destination(out, mapping),
+        {"DSA_ANY_ARGUMENTS": is_unusual(out, mapping)},
+    )
     return Launch(
-        MAP_POSITIONS.load(describe_gpu(out.get_device(), config), {}),
+        MAP_POSITIONS.load(describe_gpu(out.get_device(), config), defines),
         Grid(rows * blocks_per_row, _THREADS),
         _Arguments(to=to, ranks=ranks, rows_each=rows_each, k=k, blocks_per_row=blocks_per_row),
         (*DESTINATION_ADDRESSES, "gathered", "places"),

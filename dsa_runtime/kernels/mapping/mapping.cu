@@ -1,9 +1,11 @@
 // Maps positions that are already selected: in place, or on their way out of the ranks' gathered
 // rows. A position that the table lacks becomes -1.
+#ifndef DSA_ANY_ARGUMENTS
 #define DSA_ANY_ARGUMENTS 1
+#endif
 #include "common/mapping.cuh"
 
-constexpr int kThreads = 256, kEach = 4;
+constexpr int kThreads = 256, kEach = 8;
 
 struct MapArguments {
   Destination to;
@@ -25,17 +27,14 @@ extern "C" __global__ __launch_bounds__(kThreads) void map_positions(
                               ? arguments.places[row]
                               : row % arguments.ranks * arguments.rows_each + row / arguments.ranks;
   int indices[kEach];
+  const int* from = arguments.gathered ? arguments.gathered + place * arguments.k : &writer[0];
+  const long long step = kAnyArguments && !arguments.gathered ? arguments.to.column_stride : 1;
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int column = first + i * kThreads;
-    indices[i] = column >= arguments.k ? -1
-                 : arguments.gathered  ? __ldcs(arguments.gathered + place * arguments.k + column)
-                                       : writer[column];
+    indices[i] = column < arguments.k ? __ldcs(from + column * step) : -1;
   }
-  if (arguments.to.has_table() || arguments.to.offsets) {
-#pragma unroll
-    for (int& index : indices) index = writer.map_checked(index);
-  }
+  if (arguments.to.has_table() || arguments.to.offsets) writer.map_all(indices);
 #pragma unroll
   for (int i = 0; i < kEach; ++i)
     if (first + i * kThreads < arguments.k) writer[first + i * kThreads] = indices[i];

@@ -15,6 +15,7 @@ from dsa_runtime.kernels.common.mapping import (
     Indices,
     describe_destination,
     describe_indices,
+    is_unusual,
 )
 from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.settings.config import KernelConfig
@@ -91,12 +92,11 @@ class SliceSettings(NamedTuple):
     config: KernelConfig
 
 
-def merge_defines(k: int) -> dict[str, int]:
-    usual = k <= _USUAL_K
+def merge_defines(k: int, any_arguments: bool) -> dict[str, int]:
     return {
+        "DSA_ANY_ARGUMENTS": any_arguments,
         "DSA_THREADS": _MERGE_THREADS,
-        "DSA_BLOCKS_PER_SM": 1024 // _MERGE_THREADS if usual else 1,
-        "DSA_MOST_WINNERS": _USUAL_K if usual else MAX_K,
+        "DSA_MOST_WINNERS": _USUAL_K if k <= _USUAL_K else MAX_K,
     }
 
 
@@ -108,9 +108,9 @@ def slice_defines(dtype: torch.dtype) -> dict[str, int]:
 def launch_merge(tensors: Any, settings: MergeSettings) -> Launch:
     """Takes out, page_table, table_rows, offsets, the `[parts, words]` received, and the lists."""
     out, table, table_rows, offsets, received, _ = tensors
-    rows, k = out.shape
+    (rows, k), mapping = out.shape, (table, settings.page_size, table_rows, offsets)
     arguments = _MergeArguments(
-        to=describe_destination(out, (table, settings.page_size, table_rows, offsets)),
+        to=describe_destination(out, mapping),
         headers=received.shape[0],
         header_step=received.shape[1],
         k=k,
@@ -119,7 +119,7 @@ def launch_merge(tensors: Any, settings: MergeSettings) -> Launch:
         prefer_large=settings.prefer_large,
     )
     kernel = MERGE_CANDIDATES.load(
-        describe_gpu(out.get_device(), settings.config), merge_defines(k)
+        describe_gpu(out.get_device(), settings.config), merge_defines(k, is_unusual(out, mapping))
     )
     per_call = *DESTINATION_ADDRESSES, "received", "rows"
     return Launch(kernel, Grid(rows, _MERGE_THREADS), arguments, per_call)

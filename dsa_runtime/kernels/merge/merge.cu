@@ -1,18 +1,18 @@
 // Makes each row's result from the candidates that the ranks sent: the best by (score, position),
 // between the forced tokens, in ascending order, and mapped. A block takes a row:
-//   1. Count the keys into bins, until few share the bin of the last winner (cutoff.cuh).
-//   2. List the candidates that reach that bin, and rank the bin's against each other.
-//   3. Number the winners by position (numbering.cuh), and write them.
+//   1. List the winners (held.cuh, or reread.cuh if that cannot).
+//   2. Put them in order (numbering.cuh), unless the lists were, laid end to end.
+//   3. Map and write them, and the forced tokens.
 //
 // (score, position) orders the candidates totally, and a winner's column is the number of winners
-// before it. So neither the order of the lists nor that of the threads can change a byte.
+// before it. So the order in which threads run cannot change a byte.
 //
 // If the ranks' lengths differ by mistake, the buffer may hold anything. Addresses come from this
-// rank's own plan alone, and a position outside the row's window is dropped.
-#define DSA_ANY_ARGUMENTS 1
+// rank's own plan alone, and a position outside the row's window becomes -1.
 #include "common/mapping.cuh"
-#include "cutoff.cuh"
+#include "held.cuh"
 #include "numbering.cuh"
+#include "reread.cuh"
 
 struct MergeArguments {
   Destination to;
@@ -22,67 +22,60 @@ struct MergeArguments {
   int k, keep_first, keep_last, prefer_large;
 };
 
-// Leaves the winners' indices in `area`, in order, and returns how many there are.
-DEVICE int merge_lists(const Lists& lists, int need, const RowWriter& writer) {
-  int positions[kEach], indices[kEach];
-  find_winners(lists, need, positions);
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) indices[i] = writer.map_checked(positions[i]);
-  const int total = number_positions(positions, lists.position_bits);
-#pragma unroll
-  for (int i = 0; i < kEach; ++i)
-    if (positions[i] >= 0) area[positions[i]] = indices[i];
+// Leaves positions below `end` in `winners`, in order, and returns how many.
+DEVICE int merge_lists(const Lists& lists, int need, int end) {
+  int total = LIKELY(lists.strips <= kHeldStrips) ? list_held_winners(lists, need) : -1;
+  const bool in_order = total >= 0 && lists.row.in_order;
+  if (!LIKELY(total >= 0)) total = list_reread_winners(lists, need);
   __syncthreads();
-  return min(total, need);
+  return in_order ? total : sort_winners(total, end);
 }
 
-// Writes `count` columns from `column` on. A thread's look-ups overlap.
-template <typename IndexAt>
-DEVICE void write_columns(const RowWriter& writer, int column, int count, IndexAt index_at) {
-  constexpr int kBatch = 2048 / kThreads;
-#pragma unroll 1
-  for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {
-    int indices[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) indices[i] = index_at(min(first + i * kThreads, count - 1));
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      if (first + i * kThreads < count) writer[column + first + i * kThreads] = indices[i];
-  }
-}
-
-extern "C" __global__ __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM) void merge_candidates(
+extern "C" __global__ __launch_bounds__(kThreads, 1) void merge_candidates(
     const __grid_constant__ MergeArguments arguments) {
   clear_bins();
+  clear_rivals();
+  __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
   const RowLists row = arguments.rows[blockIdx.x];
   const RowWriter writer(arguments.to, blockIdx.x);
   bool failed = false;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < arguments.headers; i += kThreads)
+  for (int i = lane_id(); i < arguments.headers; i += 32)
     failed |= arguments.received[1ll * i * arguments.header_step] != 0;
-  failed = __syncthreads_or(failed);
 
   // Positions below `head` and from `tail` on are forced.
-  const int length = failed ? 0 : max(row.length, 0), head = min(arguments.keep_first, length);
-  const int tail = max(length - arguments.keep_last, head);
-  const int need = min(arguments.k - arguments.keep_first - arguments.keep_last, tail - head);
-  int total = need;
-  if (need > 0 && row.count > 0 && row.first.keys) {
-    const Lists lists(arguments.received, row, arguments.k, head, tail, arguments.prefer_large);
-    total = merge_lists(lists, need, writer);
-    write_columns(writer, head, total, [&](int i) { return area[i]; });
-  } else {
-    const int* answer = arguments.received + 4ll * row.first.positions;
-    write_columns(writer, head, total, [&](int i) {
-      const int position = row.count ? answer[i] - 1u : head + i;
-      return writer.map_checked(position < tail ? position : -1);
-    });
+  const int length = __any_sync(kAllLanes, failed) ? 0 : max(row.length, 0);
+  const int head = min(arguments.keep_first, length),
+            tail = max(length - arguments.keep_last, head);
+  int total = min(arguments.k - arguments.keep_first - arguments.keep_last, tail - head);
+  const unsigned* answer =
+      reinterpret_cast<const unsigned*>(arguments.received) + 4ll * row.first.positions;
+  if (total > 0 && row.first.keys) {
+    total = merge_lists({arguments.received, row, arguments.k, bool(arguments.prefer_large)}, total,
+                        tail);
+    answer = winners;
   }
+
+  constexpr int kBatch = 2048 / kThreads;  // look-ups in flight: the usual k takes one round
 #pragma unroll 1
-  for (int i = threadIdx.x; i < arguments.k - total; i += kThreads) {
-    const int position = i < head ? i : i - head < length - tail ? tail + (i - head) : -1;
-    writer[i < head ? i : i + total] = writer.map_checked(position);
+  for (int first = threadIdx.x; first < arguments.k; first += kBatch * kThreads) {
+    int indices[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const unsigned place = first + i * kThreads - head;
+      indices[i] = row.count && place < total ? answer[place] : first + i * kThreads + 1;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int past = first + i * kThreads - head - total;
+      const unsigned position = past < 0 ? indices[i] - 1u : tail + 0u + past;
+      indices[i] = position < length ? position : -1;
+    }
+    writer.map_all(indices);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (first + i * kThreads < arguments.k) writer[first + i * kThreads] = indices[i];
   }
 }

@@ -1,4 +1,4 @@
-// Numbers positions in ascending order, without sorting them.
+// Puts the winners in order by numbering them, with no comparisons.
 //
 // A round starts with each position's number among the distinct prefixes, its leading bits. It sets
 // a bit for the next four in that prefix's word. The bits that are set before a position's own are
@@ -6,27 +6,37 @@
 #pragma once
 #include "lists.cuh"
 
-constexpr int kWordBits = kMostWinners <= 4096 ? 12 : 13, kWordQuads = (1 << kWordBits - 2) / kThreads;
-static_assert(4 << kWordBits <= sizeof(area) && kMostWinners <= 1 << kWordBits);
+constexpr int kWordBits = kMostWinners <= 4096 ? 12 : 13,
+              kWordQuads = (1 << kWordBits - 2) / kThreads;
+static_assert(4 << kWordBits <= sizeof(winners) && kMostWinners <= 1 << kWordBits);
 
-// Replaces each position, which has `bits` bits, by its number; -1 stays. Returns how many there
-// are. The whole block calls this, and `area` is free before and after.
-DEVICE int number_positions(int (&positions)[kEach], int bits) {
-  uint4* own_words = reinterpret_cast<uint4*>(area) + threadIdx.x * kWordQuads;
-  int shift = max((bits - kWordBits + 3) / 4, 1) * 4, total;
-  unsigned numbers[kEach];
+constexpr int kWinnersEach = kMostWinners / kThreads;
+
+// Of the first `total` winners, keeps those below `end`, and returns how many. The whole block
+// calls this.
+DEVICE int sort_winners(int total, int end) {
+  int positions[kWinnersEach];
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) numbers[i] = positions[i] >> shift;
+  for (int i = 0; i < kWinnersEach; ++i) {
+    const unsigned position = winners[i * kThreads + threadIdx.x] - 1;
+    positions[i] = i * kThreads + threadIdx.x < total && position < end ? position : -1;
+  }
+  __syncthreads();
+  uint4* own_words = reinterpret_cast<uint4*>(winners) + threadIdx.x * kWordQuads;
+  int shift = max((32 - __clz(end - 1) - kWordBits + 3) / 4, 1) * 4;
+  unsigned numbers[kWinnersEach];
+#pragma unroll
+  for (int i = 0; i < kWinnersEach; ++i) numbers[i] = positions[i] >> shift;
 #pragma unroll 1
   while (shift > 0) {
     shift -= 4;
 #pragma unroll
     for (int i = 0; i < kWordQuads; ++i)
-      reinterpret_cast<uint4*>(area)[i * kThreads + threadIdx.x] = {};
+      reinterpret_cast<uint4*>(winners)[i * kThreads + threadIdx.x] = {};
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kEach; ++i)
-      if (positions[i] >= 0) atomicOr(&area[numbers[i]], 1 << (positions[i] >> shift & 15));
+    for (int i = 0; i < kWinnersEach; ++i)
+      if (positions[i] >= 0) atomicOr(&winners[numbers[i]], 1 << (positions[i] >> shift & 15));
     __syncthreads();
 
     // A word's upper half gets the count of the bits in the words before it.
@@ -50,15 +60,16 @@ DEVICE int number_positions(int (&positions)[kEach], int bits) {
                       words[i].w + before};
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
+    for (int i = 0; i < kWinnersEach; ++i) {
       if (positions[i] < 0) continue;
-      const unsigned word = area[numbers[i]];
+      const unsigned word = winners[numbers[i]];
       numbers[i] = (word >> 16) + __popc(word & (1 << (positions[i] >> shift & 15)) - 1);
     }
     __syncthreads();
   }
 #pragma unroll
-  for (int i = 0; i < kEach; ++i)
-    if (positions[i] >= 0) positions[i] = numbers[i];
+  for (int i = 0; i < kWinnersEach; ++i)
+    if (positions[i] >= 0) winners[numbers[i]] = positions[i] + 1;
+  __syncthreads();
   return total;
 }

@@ -78,5 +78,6 @@ extern "C" __global__ void pack_candidates(const __grid_constant__ PackArguments
   int* list = arguments.lists + 2 * row * arguments.list_words + entry;
   list[0] = found < 0 ? 0 : arguments.held.whole_column(column) - start + 1;
   list[arguments.list_words] =
-      found < 0 ? 0 : candidate_key(read_score(arguments.scores, row * arguments.row_stride + column));
+      found < 0 ? 0
+                : candidate_key(read_score(arguments.scores, row * arguments.row_stride + column));
 }

@@ -1,101 +1,11 @@
-// Indexer scores on Hopper's FP8 tensor cores, for prefill and decode alike.
-//
-// A block stays on its multiprocessor and takes an equal stretch of pages (schedule.cuh):
-//   1. One warp feeds a ring of whole pages, keys and scales in one bulk copy.
-//   2. Each warpgroup keeps a few query rows in shared memory and their weights in registers, and
-//      multiplies a page's 64 keys by all their heads at once.
-//   3. It weights and adds the heads while the other warpgroups use the tensor cores.
-// For prefill the warpgroups hold different rows, so a page from L2 serves all of them. For decode
-// they hold the same rows and take pages in turn. Pages that several sequences share (sharing.cuh)
-// go first, in the manner of prefill. The ring is filled while the warpgroups look for those, so
-// looking costs little when there are none.
-#include "pipeline.cuh"
-#if DSA_BUNDLE_ROWS
-#include "sharing.cuh"
-#endif
-
-constexpr int kThreads = 128 * (kWarpgroups + 1), kFeeder = 4 * kWarpgroups;  // the feeding warp
-using OwnPages = Split<DSA_ROWS, DSA_CREWS>;
-using SharedPages = Split<DSA_BUNDLE_ROWS ? DSA_BUNDLE_ROWS / kWarpgroups : DSA_ROWS, kWarpgroups>;
-constexpr int kQueryBytes = SharedPages::kQueryBytes;  // a warpgroup's, in either split
-
-struct ScoringArguments {
-  TensorMap cache;
-  ScoringCall call;
-  int read_once;  // no other row needs these keys, so they should leave L2 to the scores
-};
-
-// Each use of the ring has its own barriers.
-enum Use { kUnshared, kShared, kRest, kUses };
-
-DEVICE Ring ring_for(Use use, unsigned queries) {
-  __shared__ unsigned long long barriers[DSA_BUNDLE_ROWS ? kUses : 1][2 * kStages];
-  return {queries + kWarpgroups * kQueryBytes,
-          unsigned(held_by_warp(shared_address(barriers[use])))};
-}
+// Indexer scores on Hopper's FP8 tensor cores, for prefill and decode alike. block.cuh has the
+// work.
+#include "block.cuh"
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void score_pages(
     const __grid_constant__ ScoringArguments arguments) {
-  extern __shared__ char buffers[];
-  __shared__ Cut cut;
-  const ScoringCall& call = arguments.call;
-  const unsigned queries = held_by_warp((shared_address(buffers) + 1023) & ~1023u);
-  Ring ring = ring_for(kUnshared, queries);
-  ring.open(OwnPages::kCrews);
-#if DSA_BUNDLE_ROWS
-  ring_for(kShared, queries).open(SharedPages::kCrews);
-  ring_for(kRest, queries).open(OwnPages::kCrews);
-  clear_sharing<kThreads>();
-  using Rest = Stretch<CommonPages>;
-#else
-  using Rest = Stretch<NothingScored>;
-#endif
-  if (threadIdx.x == kThreads - 1) prefetch_map(arguments.cache);
+  open_block(arguments);
   wait_for_previous_kernel();
   let_next_kernel_start();
-
-  Stretch<NothingScored>::find<kThreads>(call, blockIdx.x, cut);
-  const int warp = held_by_warp(warp_id()), warpgroup = warp / 4;
-  int fed = 0;  // pages of the stretch that are in the ring already
-#if DSA_BUNDLE_ROWS
-  bool shares = false;
-  if (held_by_warp(cut.shortest) >= kLeastPagesToLook) {
-    if (warp == kFeeder) {
-      Cut start = cut.held();
-      start.remaining = fed = kStages;
-      feed_pages(call, arguments.cache, arguments.read_once, Stretch<NothingScored>{start}, ring);
-    }
-    shares = held_by_warp(plan_sharing<kThreads, DSA_BUNDLE_ROWS>(call, cut));
-  }
-#endif
-
-  if (warpgroup == kWarpgroups) {
-    give_registers<SharedPages>();
-    if (warp != kFeeder) return;
-#if DSA_BUNDLE_ROWS
-    if (shares) {
-      ring.abandon(fed);
-      ring = ring_for(kShared, queries);
-      feed_pages(call, arguments.cache, false, BundleStretch{sharing.cut.held()}, ring);
-      ring.drain();
-      ring = ring_for(kRest, queries), fed = 0;
-    }
-#endif
-    Rest rest{cut.held()};
-    rest.cut.skip += fed, rest.cut.remaining -= fed;
-    feed_pages(call, arguments.cache, arguments.read_once, rest, ring);
-  } else {
-    take_registers<SharedPages>();
-    const unsigned own_queries = queries + warpgroup * kQueryBytes;
-#if DSA_BUNDLE_ROWS
-    if (shares) {
-      ring = ring_for(kShared, queries);
-      score_stretch<SharedPages>(call, BundleStretch{sharing.cut.held()}, ring, warpgroup,
-                                 own_queries);
-    }
-    ring = ring_for(shares ? kRest : kUnshared, queries);
-#endif
-    ring.join<OwnPages>(warpgroup);
-    score_stretch<OwnPages>(call, Rest{cut.held()}, ring, warpgroup, own_queries);
-  }
+  score_block(arguments, arguments.call, [] {});
 }
