@@ -9,11 +9,11 @@ from typing import Any
 from dsa_comm.bootstrap.members import members_of
 from dsa_comm.topology import describe_group
 from dsa_launch.check.harness import Harness
-from dsa_launch.check.plan import Plan
+from dsa_launch.check.plan import IndexerLoad, Plan
 from dsa_launch.check.report import Outcome, Report
 from dsa_runtime import RuntimeConfig
 
-__all__ = ["Outcome", "Plan", "Report", "assert_group", "assert_split"]
+__all__ = ["IndexerLoad", "Outcome", "Plan", "Report", "assert_group", "assert_split"]
 
 _OUTPUT_TAIL = 6000
 

@@ -1,6 +1,7 @@
 """Divided keys in real groups: over gloo with every check and tape, and in a graph over NCCL."""
 
 import contextlib
+import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,8 +9,18 @@ import pytest
 import torch
 
 from dsa_comm import Broadcaster
-from dsa_runtime import Indexer, LayerReuse, PeerError, Recorder, Replay, RuntimeConfig, TopKRuntime
-from dsa_runtime.errors import ArgumentError
+from dsa_runtime import (
+    Grouping,
+    Indexer,
+    KeyBlocks,
+    LayerReuse,
+    PeerError,
+    Recorder,
+    Replay,
+    RuntimeConfig,
+    TopKRuntime,
+)
+from dsa_runtime.errors import ArgumentError, GroupError
 from tests.comm.engine import PyNccl, coordinator, engine_group
 from tests.indexer.tied_batches import TiedBatch
 from tests.ranks import run_ranks
@@ -17,12 +28,13 @@ from tests.sync.test_nccl import capture
 
 K = 32
 # A batch for each collective: gathered candidates, a sum, and dealt rows.
-BATCHES = [(1500, 2), (20, 1)], [(90, 3), (2000, 4), (0, 1), (700, 4)], [(300, 260), (270, 255)]
+BATCHES = [(1500, 2), (20, 1)], [(90, 17), (2000, 4), (0, 1), (700, 4)], [(300, 260), (270, 255)]
 
 
-def _alone(device, k=K):
+def _alone(device, k=K, **options):
     """An indexer with no group, inside a rank of a job."""
-    return Indexer(TopKRuntime(RuntimeConfig(device=device), SimpleNamespace(world_size=1)), k)
+    runtime = TopKRuntime(RuntimeConfig(device=device), SimpleNamespace(world_size=1))
+    return Indexer(runtime, k, **options)
 
 
 @contextlib.contextmanager
@@ -101,7 +113,7 @@ def _over_gloo(rank):
                 ArgumentError, match=r"interleave=16 gives rank . of 3 \d+ keys, but"
             ):
                 indexer.select_context_parallel(*sliced, interleave=16)
-            with pytest.raises(ArgumentError, match="lengths has 11, but queries has 12"):
+            with pytest.raises(ArgumentError, match="lengths has 25, but queries has 26"):
                 indexer.select_context_parallel(*sliced[:4], sliced[4][1:])
 
 
@@ -109,21 +121,44 @@ def test_over_gloo_with_the_audit_check_calls_reuse_recording_and_faults():
     run_ranks(3, _over_gloo)
 
 
+def _with_a_death(rank, sequences):
+    own = TiedBatch(0, sequences, "cpu").on_rank(rank)
+    with TopKRuntime(RuntimeConfig(tp=2, sync="sharded", device="cpu", timeout=30)) as runtime:
+        indexer = Indexer(runtime, K)
+        indexer.select(*own)
+        runtime.group.exchange(None)
+        if rank == 1:
+            os._exit(1)
+        with pytest.raises(GroupError, match="rank 1"):
+            indexer.select(*own)
+
+
+def test_a_rank_that_dies_before_the_sum_is_named():
+    run_ranks(2, _with_a_death, BATCHES[1], lost=[1])
+
+
 def _replays(runtime, rank):
     """One graph holds a call of each kind, and is captured while every row is empty."""
-    indexer, alone, device = (
-        Indexer(runtime, 2048),
-        _alone(str(runtime.device), 2048),
-        runtime.device,
-    )
-    layouts = [(65536, 1)] * 3, [(65536, 2)] * 12, [(16384, 300)] * 2
+    device, grouping = runtime.device, Grouping(4, "groups and tail")
+    ours = Indexer(runtime, 2048), Indexer(runtime, 512, grouping=grouping)
+    alone = _alone(str(device), 2048), _alone(str(device), 512, grouping=grouping)
+    layouts = [(65536, 1)] * 3, [(65536, 2)] * 14, [(16384, 300)] * 2
     batches = [TiedBatch(0, each, device, distinct=3000, heads=64) for each in layouts]
     calls = [batch.on_rank(rank) for batch in batches]
     sliced = batches[0].slice_of(rank, 4, 64)
 
+    def select(indexer, pooled):
+        blocks = KeyBlocks.empty(3, 512, 8, device)
+        return (
+            *(indexer.select(*own, slots=True) for own in calls),
+            pooled.select(*calls[1]),
+            indexer.select(*calls[0], publish=blocks),
+            indexer.select(calls[0][0].roll(1, 2), *calls[0][1:], within=blocks, slots=True),
+            blocks.blocks,
+        )
+
     def step():
-        results = [indexer.select(*own, slots=True) for own in calls]
-        return *results, indexer.select_context_parallel(*sliced)
+        return *select(*ours), ours[0].select_context_parallel(*sliced)
 
     def set_lengths(change):
         for batch, own in zip(batches, calls, strict=True):
@@ -144,7 +179,7 @@ def _replays(runtime, rank):
         set_lengths(change)
         graph.replay()
         runtime.synchronize()
-        expected = *(alone.select(*own, slots=True) for own in calls), alone.select(*calls[0])
+        expected = *select(*alone), alone[0].select(*calls[0])
         assert all(map(torch.equal, results, expected))
     assert all(map(torch.equal, step(), expected))
     return runtime.group.transport(capturing=True)

@@ -1,6 +1,6 @@
 """However the keys are divided, every rank gets one process's bytes; and the division is even.
 
-The ranks run one after another in this process. test_groups.py has real groups.
+The ranks run one after another in this process. test_divided_groups.py has real groups.
 """
 
 import itertools
@@ -11,14 +11,16 @@ import pytest
 import torch
 
 from bench.collectives.lone_rank import deliver, lone_ranks
-from dsa_runtime import Indexer, RuntimeConfig, Windows, select_topk
+from dsa_runtime import Grouping, Indexer, RuntimeConfig, Windows, select_topk
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.indexer.division.plan import RowPieces, deal_rows, divide_keys
 from dsa_runtime.kernels.division.launcher import Divided, launch_division
 from dsa_runtime.kernels.division.shapes import DealingShape, division_shape
 from dsa_runtime.reference import reference_topk
 from dsa_runtime.sync.candidates import MergeRules
+from tests.cache.formats import each_format
 from tests.indexer.cases import FP8, make_indexer
+from tests.indexer.test_formats import inputs
 from tests.indexer.tied_batches import TiedBatch, draw_case
 
 K = 1024
@@ -103,6 +105,24 @@ def test_batches_of_an_engine(distinct):
             assert torch.equal(slots, make_indexer("cuda", 2048).select(*own, slots=True))
 
 
+@each_format
+def test_every_key_format_is_divided(device, options):
+    for counts in ([2, 1], [9, 20]):
+        arguments = [inputs([1100, 300], counts, 8, device, options)] * 3
+        assert_undivided_bytes(arguments, device, {"k": 40})
+
+
+@pytest.mark.parametrize("expansion", ["none", "groups and tail"])
+def test_pooled_keys_are_divided_and_then_expanded(device, expansion):
+    for seed in range(400, 404):
+        batch, rules = draw_case(seed, device)
+        batch.lengths = 4 * batch.lengths + seed % 4
+        rules["grouping"] = Grouping(4, expansion)
+        arguments = [batch.on_rank(rank) for rank in range(RANKS[seed % len(RANKS)])]
+        results = divided(arguments, device, **rules)
+        assert torch.equal(next(results), make_indexer(device, **rules).select(*arguments[0]))
+
+
 @pytest.mark.parametrize("ranks", [3, 8])
 def test_many_rows_are_dealt_whole(ranks, device):
     batch = TiedBatch(ranks, [(330, 300), (0, 2), (90, 1), (260, 211), (-1, 1)], device)
@@ -126,7 +146,7 @@ def test_slices_of_the_keys_give_one_processs_bytes(device):
 
 def check_mistaken_lengths(seed, device):
     dice, ranks = random.Random(seed), RANKS[seed % len(RANKS)]
-    rows, longest = dice.choice((3, 20, 20, 520)), 1500 if device == "cpu" else 30_000
+    rows, longest = dice.choice((3, 30, 30, 520)), 1500 if device == "cpu" else 30_000
     k = 32 if device == "cpu" else dice.choice((32, 2048))
     longest //= 1 + rows // 100
     batch = TiedBatch(seed, [(longest, rows // 3), (longest, rows - rows // 3)], device)

@@ -1,9 +1,5 @@
 """The kernels that divide and merge compile without a GPU, and pass compute-sanitizer."""
 
-import os
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,12 +12,8 @@ from dsa_runtime.kernels.scoring.plan import choose_variant
 from tests.indexer.test_division import assert_undivided_bytes, check_mistaken_lengths
 from tests.indexer.tied_batches import TiedBatch
 from tests.jit.test_compiler import ELF, needs_cupy
+from tests.kernels.sanitizing import assert_clean, each_tool
 from tests.sync.test_merge import check_merge, check_noise
-
-KERNELS = (
-    *("divide_keys", "score_pieces", "score_pages", "select_pieces", "deal_rows", "map_positions"),
-    *("find_ranges", "pack_candidates", "merge_candidates"),
-)
 
 
 @needs_cupy
@@ -51,29 +43,17 @@ def test_the_kernels_compile(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("work", ["division", "merge", "mistakes"])
-def test_clean(tool, work, pytestconfig):
-    if shutil.which("compute-sanitizer") is None:
-        pytest.skip("needs compute-sanitizer")
-    filters = [word for name in KERNELS for word in ("--kernel-name", f"kns={name}")]
-    options = "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *filters
-    own_allocations = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    run = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, "-m", __name__, work],
-        env={**os.environ, **own_allocations, "PYTHONPATH": os.pathsep.join(sys.path)},
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
-    assert (run.returncode, "finished" in run.stdout) == (0, True), run.stdout[:6000] + run.stderr
+@each_tool
+@pytest.mark.parametrize("work", ["run_division", "run_merge", "run_mistakes"])
+def test_clean(tool, work):
+    assert_clean(tool, __name__, work)
 
 
 def run_division():
     """Teams of several sizes, more pieces than blocks, each collective, and dealt rows."""
     for sequences, k in (
         ([(40_000, 2)], 2048),
-        ([(70_000, 1), (9000, 3), (0, 2), (300, 6)], 64),
+        ([(70_000, 1), (9000, 3), (0, 2), (300, 20)], 64),
         ([(130, 1)] * 280, 64),
         ([(400, 330), (300, 190)], 64),
     ):
@@ -95,8 +75,3 @@ def run_mistakes():
         check_mistaken_lengths(seed, "cuda")
     for seed in (1, 4, 8):
         check_noise(seed, "cuda")
-
-
-if __name__ == "__main__":
-    globals()[f"run_{sys.argv[1]}"]()
-    print("finished")

@@ -11,7 +11,7 @@ from torch.distributed.run import get_args_parser
 from dsa_launch.__main__ import main
 from dsa_launch.check.plan import Plan
 from dsa_launch.check.problem import OwnPages, Problem, Promise
-from dsa_launch.check.report import FAIL, PASS, SKIP, Outcome, Report, worst
+from dsa_launch.check.report import FAIL, INDEXER, PASS, SKIP, Outcome, Report, worst
 from dsa_runtime.reference import reference_topk
 
 
@@ -64,6 +64,14 @@ def test_a_sweep_makes_one_job_for_each_world_size(capsys):
         ("check --sweep", "use either --sweep"),
         ("check --tp 2 --sweep 4,2", "use either --sweep"),
         ("check --cols 100", "proves nothing"),
+        ("check --batch 4", "pass both --batch and --context"),
+        ("check --batch 4 --context 1.5M", "expected a number such as 131072 or 128K"),
+        ("check --batch 0 --context 8K", "batch must be an int of at least 1"),
+        ("check --batch 4096 --context 1M", "batch x context must be at most"),
+        ("check --batch 1 --context 4 --query-rows 5", "is more than context=4"),
+        ("check --batch 1 --context 8K --heads 48", "heads must be one of"),
+        ("check --batch 1 --context 2K", "selected without scoring"),
+        ("check --batch 1 --context 8K --sync context-parallel", "is not a sync mode"),
         ("check --timeout 0", "--timeout must be a positive"),
         ("check --json /no/such/folder/report.json", "folder that exists"),
         ("launch", "invalid choice"),
@@ -74,6 +82,26 @@ def test_a_wrong_line_starts_nothing(line, message, capsys):
         main(line.split())
     assert caught.value.code == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("context", ["131072", "128K", "128k", "131,072", "131_072"])
+def test_a_context_is_read_as_people_write_it(context, capsys):
+    (job,) = dry_run(f"check --tp 2 --batch 3 --context {context} --query-rows 2", capsys)
+    assert "--batch 3 --context 131072 --query-rows 2" in " ".join(job.training_script_args)
+
+
+def test_the_advice_names_the_fastest_mode_that_passed_in_each_split():
+    times = {"tp=2": (90.0, 70.0, 50.0), "tp=8": (95.0, 30.0, 50.0), "tp=4": (90.0, None, None)}
+    report = Report(
+        [
+            Outcome(split, INDEXER, sync, status=PASS if time else FAIL, microseconds=time)
+            for split, row in times.items()
+            for sync, time in zip(("broadcast", "sharded", "replicated"), row, strict=True)
+        ]
+    )
+    assert report.as_json()["fastest_syncs"] == {"tp=2": "replicated", "tp=8": "sharded"}
+    assert "pick --sync sharded (30.0 us a call; replicated 50.0, broadcast 95.0)" in report.table()
+    assert report.table().count("or sharded, if the ranks'") == 1
 
 
 def test_the_launcher_does_not_load_torch():

@@ -12,6 +12,7 @@ import urllib.request
 import psutil
 import pytest
 
+from dsa_launch.check.report import INDEXER
 from dsa_launch.testing import assert_split
 from tests.service.job import free_port, is_running
 
@@ -53,6 +54,14 @@ def test_the_pytest_helper_passes_a_group_of_one():
     report = assert_split(1, 1, *QUICK)
     assert passed_syncs(report.as_json(), "tp=1 dp=1") == SYNCS
     assert {outcome.transport for outcome in report.outcomes} == {"none"}
+
+
+def test_check_times_the_indexer_and_says_which_mode_to_pick():
+    report = assert_split(2, 1, *QUICK, "--batch", "2", "--context", "3K", "--heads", "16")
+    times = {each.sync: each.microseconds for each in report.outcomes if each.backend == INDEXER}
+    assert times.keys() == SYNCS - {"context-parallel"}
+    assert times[fastest := report.fastest_syncs["tp=2 dp=1"]] == min(times.values()) > 0
+    assert f"2 x 3,072 tokens, 16 heads, pick --sync {fastest}" in report.table()
 
 
 def test_check_passes_across_two_nodes():

@@ -15,8 +15,6 @@ MOST_TILES = 1024
 LEAST_PAGES = 4
 """With fewer pages than this for each rank, reading them costs nothing, and rows go in turn."""
 
-# Up to here, room for every rank's list of every row is less than an all-reduce would move.
-_MOST_GATHERED_ROWS = 8
 # Rows in a run. Each adds three lists for each cut, and more than this are bound by arithmetic.
 _MOST_RUN_ROWS = 8
 # The buffer may be this many times the size of the result, or of one with this many rows.
@@ -42,11 +40,12 @@ class DivisionShape(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def division_shape(rows: int, k: int, ranks: int) -> DivisionShape:
     quads = list_quads(k)
-    if rows <= _MOST_GATHERED_ROWS:
-        return DivisionShape(rows, k, ranks, True, rows, 1 + 2 * rows * quads)
     counted, for_cuts = max(rows, _LEAST_COUNTED_ROWS), 3 * (ranks - 1) * quads
     spare = _MOST_TIMES_THE_RESULT * counted * k // QUAD_WORDS - 1 - counted * quads
     run_rows = min(max(spare // for_cuts, 1), _MOST_RUN_ROWS)
+    # Up to 3 * run_rows, gathering every rank's list of every row moves less than the all-reduce.
+    if rows <= max(3 * run_rows, _MOST_RUN_ROWS):
+        return DivisionShape(rows, k, ranks, True, _MOST_RUN_ROWS, 1 + 2 * rows * quads)
     return DivisionShape(rows, k, ranks, False, run_rows, 1 + rows * quads + run_rows * for_cuts)
 
 

@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
-from dsa_comm.transports.registry import DEFAULT, needs_cuda, transport_class
-from dsa_launch.check.plan import CONTEXT_PARALLEL, SYNCS, Plan, transports_to_check
+from dsa_comm.transports.registry import AUTO, DEFAULT, needs_cuda, transport_class
+from dsa_launch.check.indexer_timing import IndexerTiming
+from dsa_launch.check.indexer_trial import IndexerTrial
+from dsa_launch.check.plan import CONTEXT_PARALLEL, SYNCS, IndexerLoad, Plan, transports_to_check
 from dsa_launch.check.problem import Problem, Promise
-from dsa_launch.check.report import FAIL, SKIP, Outcome
-from dsa_launch.check.trial import Mismatch, Trial
+from dsa_launch.check.report import FAIL, INDEXER, SKIP, Outcome
+from dsa_launch.check.together import Mismatch
+from dsa_launch.check.trial import Trial
 from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.settings.capabilities import Capabilities
@@ -38,6 +41,7 @@ class Harness:
             self.hardware = f"{self._label}: {_hardware(first)}"
             seed = zlib.crc32(repr(first.group.ranks).encode()) >> 2
             self._problems = [Problem(plan, seed, tied) for tied in (False, True)]
+            self._indexer_trial = IndexerTrial()
             self._obstacles = _backend_obstacles(first, plan.backends)
             on_gpu = first.device.type == "cuda"
             self._executions = ("eager", "captured") if on_gpu else ("eager",)
@@ -48,6 +52,33 @@ class Harness:
                     yield from self._over(first, transport)
                 else:
                     yield from self._over_direct(transport)
+        if plan.indexer is not None:
+            yield from self._time_indexer(plan.indexer)
+
+    def _time_indexer(self, load: IndexerLoad) -> Iterator[Outcome]:
+        """Over the first transport that was named, or the one that a runtime would choose."""
+        transport = next(iter(self._plan.transports), AUTO)
+        case = Outcome(self._label, INDEXER, "-", transport, self._executions[-1])
+        syncs = [sync for sync in self._plan.syncs or SYNCS if sync != CONTEXT_PARALLEL]
+        with ExitStack() as cleanup:
+            timing, fault = None, ""
+            try:
+                base = cleanup.enter_context(self._open(transport))
+                timing = IndexerTiming(base, load, self._plan)
+                case = replace(case, transport=base.group.transport(capturing=True))
+            except (Mismatch, DSAError) as error:
+                fault = str(error)
+            for sync in syncs:
+                try:
+                    if timing is None:
+                        raise Mismatch(fault)
+                    microseconds = round(timing.microseconds(sync), 1)
+                except (Mismatch, RuntimeError, DSAError) as error:
+                    yield replace(case, sync=sync, status=FAIL, detail=str(error))
+                else:
+                    yield replace(
+                        case, sync=sync, microseconds=microseconds, detail=load.describe()
+                    )
 
     def _open(self, transport: str) -> TopKRuntime:
         """A runtime whose group the cases share. Its own backend works wherever torch does."""
@@ -93,10 +124,12 @@ class Harness:
         if unfit := _why_unfit(case, able, self._plan.k):
             return replace(case, status=SKIP, detail=f"backend {case.backend!r} {unfit}")
         promised = [(each, _promise(case.backend, able, each)) for each in self._problems]
+        sliced, captured = case.sync == CONTEXT_PARALLEL, case.execution == "captured"
         try:
             with TopKRuntime(config, base.group) as runtime:
-                trial = Trial(runtime, self._plan, case.sync == CONTEXT_PARALLEL)
-                microseconds = trial.run(promised, captured=case.execution == "captured")
+                microseconds = Trial(runtime, self._plan, sliced).run(promised, captured)
+                if case.backend == "native":
+                    self._indexer_trial.run(runtime, sliced, captured)
         except (Mismatch, RuntimeError, DSAError) as error:
             return replace(case, status=FAIL, detail=str(error))
         return replace(case, microseconds=round(microseconds, 1))

@@ -48,10 +48,7 @@ class Problem:
             wrong[:, 1:] |= (ascending[:, 1:] == ascending[:, :-1]) & (ascending[:, 1:] >= 0)
             if promise is Promise.SCORES and not wrong.any():
                 wrong = self._scores_at(positions) != self._scores_at(self.expected)
-        rows = wrong.any(1).nonzero().flatten().tolist()
-        if not rows:
-            return None
-        return f"{len(rows)} of {len(wrong)} rows (first: row {rows[0]}) are not {promise.value}"
+        return name_wrong_rows(wrong, promise.value)
 
     def _scores_at(self, positions: Tensor) -> Tensor:
         chosen = self.scores.gather(1, positions.long().clamp(min=0))
@@ -62,20 +59,29 @@ class OwnPages:
     """A page table that no other rank has, and its inverse."""
 
     def __init__(self, plan: Plan, rank: int) -> None:
-        self._pages = -(-plan.cols // PAGE_SIZE)
+        pages = -(-plan.cols // PAGE_SIZE)
         generator = torch.Generator().manual_seed(rank)
-        order = torch.randperm(plan.rows * self._pages, generator=generator)
-        self.table = order.view(plan.rows, self._pages).int()
-        self._entry_of = order.argsort()
+        self.table = torch.randperm(plan.rows * pages, generator=generator).view(-1, pages).int()
 
     def positions_of(self, slots: Tensor) -> Tensor:
-        """Undo the mapping. A slot that is not one of its row's becomes -2."""
-        pages = slots.long() // PAGE_SIZE
-        known = pages.clamp(0, len(self._entry_of) - 1)
-        entry = self._entry_of[known]
-        own = (pages == known) & (entry // self._pages == torch.arange(len(slots))[:, None])
-        positions = torch.where(own, entry % self._pages * PAGE_SIZE + slots % PAGE_SIZE, -2)
-        return torch.where(slots == -1, -1, positions).int()
+        return positions_of(slots, self.table, torch.arange(len(slots)))
+
+
+def positions_of(slots: Tensor, table: Tensor, owners: Tensor) -> Tensor:
+    """Undo the mapping by a table that has every page once. A slot that is not in row `owners[r]`
+    of it becomes -2."""
+    pages, width = slots.long() // PAGE_SIZE, table.shape[1]
+    known = pages.clamp(0, table.numel() - 1)
+    entry = table.flatten().argsort()[known]
+    own = (pages == known) & (entry // width == owners[:, None])
+    positions = torch.where(own, entry % width * PAGE_SIZE + slots % PAGE_SIZE, -2)
+    return torch.where(slots == -1, -1, positions).int()
+
+
+def name_wrong_rows(wrong: Tensor, right: str) -> str | None:
+    if not (rows := wrong.any(1).nonzero().flatten().tolist()):
+        return None
+    return f"{len(rows)} of {len(wrong)} rows (first: row {rows[0]}) are not {right}"
 
 
 def digest(positions: Tensor) -> str:

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 PASS, FAIL, SKIP = "pass", "fail", "skip"
+INDEXER = "native indexer"
+"""In place of a backend's name, for a case that times the indexer."""
 _FORMAT_VERSION = 1
 _HEADINGS = ("split", "backend", "sync", "transport", "execution", "result", "median us")
 
@@ -48,6 +50,11 @@ class Report:
         statuses = {outcome.status for outcome in self.outcomes}
         return FAIL not in statuses and PASS in statuses
 
+    @property
+    def fastest_syncs(self) -> dict[str, str]:
+        """For each split in which the indexer was timed in several modes, the one to pick."""
+        return {split: timed[0].sync for split, timed in self._indexer_times().items()}
+
     def table(self) -> str:
         rows: list[tuple[str, ...]] = [_HEADINGS]
         for each in self._having(PASS, FAIL):
@@ -60,6 +67,7 @@ class Report:
         ]
         notes = [f"FAIL {_name(each)}: {each.detail}" for each in self._having(FAIL)]
         notes += dict.fromkeys(f"skipped: {each.detail}" for each in self._having(SKIP))
+        notes += map(_advice, self._indexer_times().values())
         passed, failed, skipped = (len(self._having(status)) for status in (PASS, FAIL, SKIP))
         verdict = "PASSED" if self.passed else "FAILED"
         summary = f"{verdict}: {passed} passed, {failed} failed, {skipped} skipped"
@@ -71,14 +79,39 @@ class Report:
             "passed": self.passed,
             "hardware": self.hardware,
             "cases": [asdict(outcome) for outcome in self.outcomes],
+            "fastest_syncs": self.fastest_syncs,
         }
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Report":
         return cls([Outcome(**case) for case in document["cases"]], document["hardware"])
 
+    def _indexer_times(self) -> dict[str, list[Outcome]]:
+        """By split, the fastest first."""
+        timed: dict[str, list[Outcome]] = {}
+        for each in self._having(PASS):
+            if each.backend == INDEXER:
+                timed.setdefault(each.split, []).append(each)
+        return {
+            split: sorted(cases, key=lambda each: each.microseconds or 0)
+            for split, cases in timed.items()
+            if len(cases) > 1
+        }
+
     def _having(self, *statuses: str) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.status in statuses]
+
+
+def _advice(timed: list[Outcome]) -> str:
+    best, *others = timed
+    against = ", ".join(f"{each.sync} {each.microseconds:,.1f}" for each in others)
+    advice = (
+        f"{best.split}: for the indexer at {best.detail}, pick --sync {best.sync} "
+        f"({best.microseconds:,.1f} us a call; {against})"
+    )
+    if best.sync == "replicated":
+        advice += f"; or {others[0].sync}, if the ranks' queries and keys may differ in a bit"
+    return advice
 
 
 def progress_line(outcome: Outcome) -> str:

@@ -8,16 +8,12 @@ from typing import Any
 
 import torch
 
-from dsa_comm.topology import name_ranks, ranks_by_value
 from dsa_launch.check.plan import Plan
 from dsa_launch.check.problem import PAGE_SIZE, OwnPages, Problem, Promise, digest
+from dsa_launch.check.together import Mismatch, agree_on, capture, on_every_rank
 from dsa_runtime import TopKRuntime
 
 _UNWRITTEN = -7
-
-
-class Mismatch(Exception):
-    """The case failed. Every rank of the group raises it at the same step."""
 
 
 class Trial:
@@ -43,16 +39,12 @@ class Trial:
             step: Callable[[], None] = partial(self._select, paged)
             if captured:
                 self._lengths.zero_()  # so a graph that keeps what it saw at capture fails
-                self._on_every_rank("before the capture", step)
-                step = self._capture(step)
+                step = capture(self._runtime, step)
             for problem, promise in problems:
                 label = f"{problem.name} scores{', paged' if paged else ''}"
                 solve = partial(self._solve, step, problem, promise, paged)
-                digests = self._on_every_rank(label, solve)
-                ranks = self._runtime.group.ranks
-                if odd := [r for r, each in zip(ranks, digests, strict=True) if each != digests[0]]:
-                    raise Mismatch(f"{label}: rank {ranks[0]} and {name_ranks(odd)} disagree")
-        return float(max(self._on_every_rank("timing", partial(self._time, step))))
+                agree_on(self._runtime, label, solve)
+        return float(max(on_every_rank(self._runtime, "timing", partial(self._time, step))))
 
     def _select(self, paged: bool) -> None:
         runtime, plan = self._runtime, self._plan
@@ -65,16 +57,6 @@ class Trial:
         else:
             scores = self._scores if len(self._scores) else None
             runtime.select(scores, self._lengths, plan.k, rows=plan.rows, **options)
-
-    def _capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-
-        def record() -> None:
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                step()
-
-        self._on_every_rank("capture", record)
-        return graph.replay
 
     def _solve(
         self, step: Callable[[], None], problem: Problem, promise: Promise, paged: bool
@@ -97,20 +79,3 @@ class Trial:
             self._runtime.synchronize()
             seconds.append(time.perf_counter() - started)
         return statistics.median(seconds) * 1e6
-
-    def _on_every_rank(self, label: str, action: Callable[[], Any]) -> list[Any]:
-        """Every rank's value, or `Mismatch` on all of them if any raised."""
-        group, value, fault = self._runtime.group, None, None
-        try:
-            value = action()
-            self._runtime.synchronize()
-        except Exception as error:  # whatever a backend or transport raises is a finding
-            kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
-            fault = f"{kind}{error}"
-        answers = group.exchange([value, fault])
-        faults = ranks_by_value(group.ranks, [text for _, text in answers])
-        faults.pop(None, None)
-        if faults:
-            listed = "; ".join(f"on {name_ranks(ranks)}, {text}" for text, ranks in faults.items())
-            raise Mismatch(f"{label}: {listed}")
-        return [value for value, _ in answers]
