@@ -157,9 +157,8 @@ def check_mistaken_lengths(seed, device):
         arguments.append(batch.on_rank(rank))
     for (*_, windows), result in zip(arguments, divided(arguments, device, k=k), strict=True):
         assert result.shape == (rows, k)
-        assert (
-            (result >= -1) & (result < windows.lengths.clamp(min=0)[:, None])
-        ).all() or rows > 512
+        ends = windows.lengths.clamp(min=0)[:, None] if rows <= 512 else windows.width
+        assert ((result >= -1) & (result < ends)).all()
 
 
 def test_lengths_that_differ_by_mistake_give_positions_inside_the_window(device):

@@ -48,6 +48,8 @@ class DealtRows(SyncMode[IndexerStep]):
         else:
             own = self._deal_on_gpu(batch, step.chunks.kernels)
         count, part = len(own.weights), out.new_empty((shape.rows_each, shape.k))
+        if count < len(part):  # a rank whose lengths differ by mistake may read these
+            part[count:] = -1
         step = replace(step, queries=own.queries, weights=own.weights, windows=own.windows)
         step.fill(RowShare(slice(0, count, 1), count, backend, mapped), part[:count])
         return part
