@@ -18,9 +18,10 @@ from dsa_runtime.adapters.coverage import Reach, report
 from dsa_runtime.adapters.group_indexer import EngineGroups, GroupIndexer
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer, check_sglang_unchanged
 from dsa_runtime.adapters.sglang.models import USES_MEGAKERNEL, SGLangModels
+from dsa_runtime.adapters.sglang.recording.hooks import SGLangRecording
 from dsa_runtime.adapters.sglang.topk import DSATopKBackend
 from dsa_runtime.adapters.warming import warm_up
-from dsa_runtime.errors import ConfigError, UnavailableError
+from dsa_runtime.errors import ConfigError
 from dsa_runtime.settings.config import PluginConfig, RuntimeConfig
 from dsa_runtime.topk.registry import create_backend
 
@@ -112,8 +113,9 @@ def _attach(config: PluginConfig) -> None:
         wanted += ((target, hook, kinds.AROUND) for target, hook in indexer.hooks.items())
         if config.scorer is None:
             check_sglang_unchanged()
-    if indexer is None and config.record_dir is not None:
-        raise UnavailableError("DSA_RUNTIME_RECORD_DIR needs the indexer that we know")
+    if config.record_dir is not None:
+        recording = SGLangRecording(config, indexer)
+        wanted += ((target, hook, kinds.AROUND) for target, hook in recording.hooks.items())
     with doing_without(config, "sglang", "there is no warm-up and no report of what we cover"):
         find(_ALLOCATE)
         find(USES_MEGAKERNEL)

@@ -19,6 +19,7 @@ from dsa_runtime.adapters.coverage import report
 from dsa_runtime.adapters.group_indexer import EngineGroups, GroupIndexer
 from dsa_runtime.adapters.vllm.indexer import MODULE, SEAM, VllmIndexer, check_vllm_unchanged
 from dsa_runtime.adapters.vllm.models import VllmModels
+from dsa_runtime.adapters.vllm.recording import VllmRecording
 from dsa_runtime.adapters.warming import warm_up
 from dsa_runtime.errors import UnavailableError
 from dsa_runtime.settings.config import PluginConfig
@@ -99,8 +100,7 @@ def _attach(config: PluginConfig) -> None:
         indexer = VllmIndexer(ranks)
         if config.scorer is None:
             check_vllm_unchanged()
-    if indexer is None and config.record_dir is not None:
-        raise UnavailableError("DSA_RUNTIME_RECORD_DIR needs the indexer that we know")
+    recording = None if config.record_dir is None else VllmRecording(config, indexer)
     with doing_without(config, "vllm", "there is no warm-up and no report of what we cover"):
         find(f"{_WORKER}.load_model")
         worker = find(_WORKER)
@@ -112,6 +112,8 @@ def _attach(config: PluginConfig) -> None:
         _replace_indexer(indexer)
     if worker is not None:
         _follow_loading(worker, ranks, VllmModels(ranks, indexer))
+    if recording is not None:
+        recording.install()
     # vLLM sets up only its own loggers, so only a warning is shown.
     _log.warning(
         "dsa-runtime is active in %s, and %s is off; what it covers follows once a model is loaded",

@@ -4,7 +4,6 @@ Only the scheduler knows a request's last token and blocks, and it may be anothe
 them to its next output, which the worker reads before any step can use those blocks again.
 """
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dsa_runtime.adapters.attaching import check_replaceable, find
+from dsa_runtime.adapters.attaching import check_replaceable, find, wrap_methods
 from dsa_runtime.adapters.recording.engine_recorder import (
     NOT_CACHED,
     EngineRecorder,
@@ -64,9 +63,7 @@ class VllmRecording:
             check_replaceable(target, hook, wraps=True)
 
     def install(self) -> None:
-        for target, hook in self.hooks.items():
-            owner, _, name = target.rpartition(".")
-            setattr(find(owner), name, _around(find(target), hook))
+        wrap_methods(self.hooks)
         setattr(find(_WORKER), _ENDED, lambda worker, ended: self._finish(worker, ended))
 
     def _free_request(
@@ -163,14 +160,6 @@ def _tell_idle_workers(core: Any) -> None:
     """An engine in its caller's process takes no step after its last request's."""
     if _ENDED in vars(core.scheduler) and not core.scheduler.has_unfinished_requests():
         core.collective_rpc(_ENDED, args=(vars(core.scheduler).pop(_ENDED),))
-
-
-def _around(theirs: _Theirs, hook: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(theirs)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return hook(theirs, *args, **kwargs)
-
-    return method
 
 
 def _slots(blocks: Sequence[int], size: int) -> Integers:
