@@ -1,4 +1,4 @@
-"""`python -m bench.training`: recordings' sizes, replaying against selecting, and the loss."""
+"""`python -m bench.training`: the size of recordings, and the cost of each step in training."""
 
 import argparse
 
@@ -6,20 +6,21 @@ import torch
 
 from bench.collectives.table import print_table
 from bench.training.costs import loss_rows, megatron_rows, replay_rows
+from bench.training.recording import recording_rows
 from bench.training.sizes import model_rows, window_rows
 
-_PARTS = ("size", "replay", "loss")
+_PARTS = ("size", "recording", "replay", "loss")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--only", nargs="+", choices=(*_PARTS, "megatron"), default=_PARTS)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--tokens", type=int, help="to replay and for the loss (32768; CPU 4096)")
+    parser.add_argument("--tokens", type=int, help="in a sequence (32768; CPU 4096)")
     parser.add_argument("--heads", type=int, nargs="+", choices=(16, 32, 64), default=[64])
     parser.add_argument("--runs", type=int, help="each time is their median (7; CPU 1)")
     arguments = parser.parse_args()
-    device = torch.device(arguments.device)
+    device = torch.empty(0, device=arguments.device).device  # with its index
     on_gpu = device.type == "cuda"
     tokens = arguments.tokens or (32768 if on_gpu else 4096)
     runs = arguments.runs or (7 if on_gpu else 1)
@@ -30,6 +31,10 @@ def main() -> None:
     if "size" in arguments.only:
         print_table("Bits an index in a file, by window", window_rows(device))
         print_table("GLM-5.2's schedule at 128K, from a sample of its tokens", model_rows(device))
+    if "recording" in arguments.only:
+        steps, requests = recording_rows(tokens, device, runs)
+        print_table("Recording a step, with GLM-5.2's schedule at 128K", steps)
+        print_table("From a request's end to its recording", requests)
     if "replay" in arguments.only:
         rows = [
             row for heads in arguments.heads for row in replay_rows(tokens, heads, device, runs)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from bench.collectives.table import Row
-from bench.training.sizes import K
+from bench.training.sizes import K, spread_indices
 from dsa_runtime import Indexer, PagedKeyCache, Recording, Replay, RuntimeConfig, TopKRuntime
 from dsa_runtime.adapters.attaching import find
 from dsa_runtime.adapters.megatron import seams
@@ -53,7 +53,7 @@ def replay_rows(tokens: int, heads: int, device: torch.device, runs: int) -> lis
 def loss_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[Row]:
     """Memory is the peak beyond the inputs and their gradients."""
     inputs = [each.requires_grad_() for each in _inputs(tokens, heads, device)]
-    indices = _spread_indices(tokens, device)
+    indices = spread_indices(torch.arange(1, tokens + 1, device=device))
     target = torch.rand(tokens, K, device=device).masked_fill_(indices < 0, 0)
     target /= target.sum(1, keepdim=True)
     times: list[float] = []
@@ -108,17 +108,6 @@ def _inputs(tokens: int, heads: int, device: torch.device) -> list[Tensor]:
     shapes = (tokens, heads, 128), (tokens, 128), (tokens, heads)
     queries, keys, weights = (torch.randn(s, dtype=torch.bfloat16, device=device) for s in shapes)
     return [queries, keys, weights.div_(heads * 128**0.5)]
-
-
-def _spread_indices(tokens: int, device: torch.device) -> Tensor:
-    """Causal rows with a random key in each of k equal parts of the window. Nothing is scored."""
-    lengths = torch.arange(1, tokens + 1, device=device)[:, None]
-    columns, parts = torch.arange(K + 1, device=device), []
-    for part in lengths.split(256):
-        edges = columns * part.clamp(min=K) // K
-        inside = (torch.rand(len(part), K, device=device) * edges.diff()).long()
-        parts.append((edges[:, :-1] + inside).masked_fill_(columns[:-1] >= part, -1).int())
-    return torch.cat(parts)
 
 
 def _milliseconds(call: Callable[[], object], device: torch.device, runs: int) -> float:

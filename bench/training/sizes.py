@@ -12,7 +12,7 @@ from dsa_runtime import LayerReuse, Recording, select_topk
 
 K = 2048
 _SAMPLE = 256  # tokens; version 1 would take 84 GB for all of GLM-5.2's
-_GLM_LAYERS, _GLM_TOKENS, _GLM_REUSE = 78, 2**17, LayerReuse(frequency=4, offset=3)
+GLM_LAYERS, GLM_TOKENS, GLM_REUSE = 78, 2**17, LayerReuse(frequency=4, offset=3)
 
 
 def window_rows(device: torch.device) -> list[Row]:
@@ -26,14 +26,24 @@ def window_rows(device: torch.device) -> list[Row]:
 
 def model_rows(device: torch.device) -> list[Row]:
     """The sample's tokens are evenly spaced, and each has its own window."""
-    step = _GLM_TOKENS // _SAMPLE
-    lengths = torch.arange(step // 2, _GLM_TOKENS, step, device=device)
-    sources = [_GLM_REUSE.source(layer) for layer in range(_GLM_LAYERS)]
+    step = GLM_TOKENS // _SAMPLE
+    lengths = torch.arange(step // 2, GLM_TOKENS, step, device=device)
+    sources = [GLM_REUSE.source(layer) for layer in range(GLM_LAYERS)]
     selected = {source: _selections(lengths) for source in set(sources)}
     indices = torch.stack([selected[source] for source in sources], 1)
     before, now = indices.nbytes / _SAMPLE / 1000, _file_bytes(indices) / _SAMPLE / 1000
     sizes = {"version 1, kB a token": before, "version 2": now, "times smaller": before / now}
     return [{"selecting layers": len(selected), **sizes}]
+
+
+def spread_indices(lengths: Tensor) -> Tensor:
+    """Rows with a random key in each of k equal parts of their window. Nothing is scored."""
+    columns, parts = torch.arange(K + 1, device=lengths.device), []
+    for part in lengths[:, None].split(256):
+        edges = columns * part.clamp(min=K) // K
+        inside = (torch.rand(len(part), K, device=lengths.device) * edges.diff()).long()
+        parts.append((edges[:, :-1] + inside).masked_fill_(columns[:-1] >= part, -1).int())
+    return torch.cat(parts)
 
 
 def _selections(lengths: Tensor) -> Tensor:
