@@ -4,6 +4,7 @@ A layer's queries and keys come from its hidden state, to which attention adds t
 selected tokens. So a row depends on its whole context, and a wrong selection changes the text.
 """
 
+import functools
 import json
 from pathlib import Path
 
@@ -52,6 +53,12 @@ def prompt(seed, tokens):
     return torch.randint(2, VOCABULARY, (tokens,), generator=seeded(seed)).tolist()
 
 
+@functools.cache
+def _tables(device):
+    """An engine runs a step before it captures one, so this copy is in no graph."""
+    return _QUERIES.to(device), _WEIGHTS.to(device), _KEYS.to(device)
+
+
 def run_layers(token_ids, positions, select, attend):
     """The last hidden states.
 
@@ -62,10 +69,10 @@ def run_layers(token_ids, positions, select, attend):
     hidden = (token_ids.long() * 31 + positions.long() * 7) % _STATES
     for layer, source in enumerate(SOURCES):
         if source == layer:
-            selected = select(layer, _QUERIES[hidden].to(FP8), _WEIGHTS[hidden], _KEYS[hidden])
-        hidden = (
-            17 * hidden + (attend(layer, hidden, selected) * (selected >= 0)).sum(1)
-        ) % _STATES
+            queries, weights, keys = (table[hidden] for table in _tables(hidden.device))
+            selected = select(layer, queries.to(FP8), weights, keys)
+        attended = attend(layer, hidden, selected) * (selected >= 0)
+        hidden = (17 * hidden + attended.sum(1)) % _STATES
     return hidden
 
 

@@ -9,6 +9,17 @@ test-trainers: $(TRAINERS)/.installed
 
 $(TRAINERS)/.installed: | $(VENV)/.dev
 	$(PIP) --no-compile --target $(TRAINERS)/megatron --no-deps --python-version 3.12 \
-		--only-binary :all: megatron-core==0.21.0
+		--only-binary :all: --ignore-requires-python megatron-core==0.21.0
 	$(PIP) --no-compile --target $(TRAINERS)/megatron --no-deps triton einops
+	touch $@
+
+# `make test-rollouts`: recording inside whole engines, which `make test-engines` installs.
+.PHONY: test-rollouts
+
+test-rollouts: $(ENGINES)/.installed $(TRAINERS)/.whole-engines
+	PYTHONPATH=$(ENGINES)/engines:$(ENGINES)/imports:$(TRAINERS)/whole-engines \
+		$(BIN)/python -m pytest tests/adapters/recording $(ARGS)
+
+$(TRAINERS)/.whole-engines: tests/adapters/recording/imports.txt | $(VENV)/.dev
+	$(PIP) --no-compile --upgrade --target $(TRAINERS)/whole-engines -r $<
 	touch $@

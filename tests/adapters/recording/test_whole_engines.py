@@ -1,0 +1,65 @@
+"""Whole engines generate with `exact_model`, whose selections follow from a sequence alone.
+
+Each case takes minutes. On a GPU, decode steps are CUDA graphs, and two ranks share the device.
+"""
+
+import json
+
+import pytest
+import torch
+
+from dsa_runtime.adapters.recording import wait_for_recording
+from dsa_runtime.adapters.transformers import attach
+from tests.adapters.engines.installed import let_torchvision_import
+from tests.adapters.recording.exact_model import HEADS, LAYERS, VOCABULARY, K, expected
+from tests.adapters.recording.launching import DRAFTS, SECONDS, launched
+from tests.adapters.test_transformers import build, indexers
+
+pytestmark = pytest.mark.timeout(SECONDS + 60)
+
+# An engine, its ranks, DSA_RUNTIME_SYNC, its settings, and what some request must have met.
+CASES = {
+    "sglang": ("sglang", 1, "", {}, "cached preempted"),
+    "sglang-drafts": ("sglang", 1, "", DRAFTS["sglang"], "cached accepted rejected"),
+    "sglang-tp2": ("sglang", 2, "sharded", {}, "cached preempted"),
+    "sglang-dp2": ("sglang", 2, "", {"attn_dp_size": 2}, "cached"),
+    "vllm": ("vllm", 1, "", {}, "cached preempted"),
+    "vllm-drafts": ("vllm", 1, "", DRAFTS["vllm"], "accepted rejected"),
+    "vllm-tp2": ("vllm", 2, "sharded", {}, "cached preempted"),
+}
+
+
+def attended_in_transformers(recording, tokens):
+    """`[tokens, layers, k]`, from a model whose random indexers would select otherwise."""
+    let_torchvision_import()
+    sizes = {"num_hidden_layers": LAYERS, "index_n_heads": HEADS, "index_topk": K}
+    model, seen = build(vocab_size=VOCABULARY, **sizes), []
+    with attach(model) as ours, ours.replay([recording]), torch.no_grad():
+        for indexer in indexers(model):
+            indexer.register_forward_hook(lambda _, __, result: seen.append(result[0, :-1]))
+        model(torch.tensor([tokens]))
+    columns = torch.stack(seen, 1)
+    return columns.where(columns <= torch.arange(len(columns))[:, None, None], -1).int()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_recordings_are_what_attention_used_and_replay(case, device, tmp_path, monkeypatch):
+    engine, ranks, sync, settings, met = CASES[case]
+    monkeypatch.setenv("DSA_RUNTIME_SYNC", sync)
+    with launched(tmp_path, device, engine, "generate", settings, ranks) as process:
+        assert process.wait(SECONDS) == 0
+    answers, folder = json.loads((tmp_path / "0.json").read_text()), tmp_path / "recordings"
+    for name, answer in answers.items():
+        tokens, recording = answer["tokens"], wait_for_recording(folder, name)
+        selections, following = expected(tokens[:-1])
+        # The text depends on every selection, so the engine's attention had these.
+        assert tokens[answer["prompt"] :] == following[answer["prompt"] - 1 :], name
+        assert recording.token_ids.tolist() == tokens[:-1], name
+        assert torch.equal(recording.packed().indices, selections), name
+    assert len(answers) == 14
+    assert not list(folder.glob("*.error"))
+    for event in met.split():
+        assert any(answer[event] for answer in answers.values()), f"no request was {event}"
+    recording = wait_for_recording(folder, "next turn")
+    attended = attended_in_transformers(recording, answers["next turn"]["tokens"])
+    assert torch.equal(attended, recording.indices)
