@@ -17,10 +17,10 @@ from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.loader import KernelSource
 from dsa_runtime.kernels.chunks.launcher import LATER_CHUNKS, PLAN_CHUNKS, later_defines
 from dsa_runtime.kernels.division import launcher as division
-from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS
+from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS, mapping_defines
 from dsa_runtime.kernels.merge.launcher import MERGE_CANDIDATES, merge_defines
 from dsa_runtime.kernels.scoring import launcher as scoring
-from dsa_runtime.kernels.scoring.plan import MOST_SHARING_ROWS, choose_variant
+from dsa_runtime.kernels.scoring.plan import MOST_SHARING_ROWS, ScorerVariant, choose_variant
 from dsa_runtime.kernels.topk.plan import SELECT_TOPK, VARIANTS, Form
 
 _MOST_THREADS = 16
@@ -64,7 +64,7 @@ def builds_for(verdicts: Verdicts, gpu: Gpu, sharded: bool) -> list[Build]:
             builds += _for_dividing(gpu, verdict) if sharded else ()
         else:
             forms.append(Form(torch.bfloat16, False))
-        builds.append(Build(MAP_POSITIONS, gpu, ()))
+        builds += (_build(MAP_POSITIONS, gpu, mapping_defines(each)) for each in (False, True))
         builds += (
             _build(SELECT_TOPK, gpu, variant.defines(form, gpu.hopper))
             for form, variant in itertools.product(forms, VARIANTS)
@@ -81,20 +81,28 @@ def _scorers(gpu: Gpu, heads: int) -> Iterator[Build]:
         return
     yield _build(PLAN_CHUNKS, gpu, scoring.portable_defines(FP8_KEYS, 0))
     hopper = scoring.with_wgmma(gpu)
+    for variant, packed in itertools.product(_hopper_variants(heads), (False, True)):
+        yield _build(scoring.HOPPER_SCORER, hopper, variant.defines(packed))
     for rows_each in range(MOST_SHARING_ROWS):
-        for may_share, packed in itertools.product((False, True), repeat=2):
-            variant = choose_variant(FP8_KEYS, heads, rows_each, may_share)
-            yield _build(scoring.HOPPER_SCORER, hopper, variant.defines(packed))
         variant = choose_variant(FP8_KEYS, heads, rows_each)._replace(warpgroups=4)
         yield _build(LATER_CHUNKS, hopper, later_defines(variant))
 
 
 def _for_dividing(gpu: Gpu, verdict: Verdict) -> Iterator[Build]:
-    for planner in (division.DIVIDE_KEYS, division.DEAL_ROWS):
-        yield _build(planner, gpu, division.planner_defines(FP8_KEYS.page_tokens))
     defines = division.selector_defines(division.selector_for(verdict.k), gpu.hopper)
     yield _build(division.SELECT_PIECES, gpu, defines)
-    yield _build(MERGE_CANDIDATES, gpu, merge_defines(verdict.k))
+    for int64 in (False, True):
+        yield _build(MERGE_CANDIDATES, gpu, merge_defines(verdict.k, int64))
+        for planner in (division.DIVIDE_KEYS, division.DEAL_ROWS):
+            yield _build(planner, gpu, division.planner_defines(FP8_KEYS.page_tokens, int64))
+        for variant in _hopper_variants(verdict.heads) if scoring.has_wgmma(gpu) else ():
+            defines = division.scorer_defines(variant, int64)
+            yield _build(division.SCORE_PIECES, scoring.with_wgmma(gpu), defines)
+
+
+def _hopper_variants(heads: int) -> Iterator[ScorerVariant]:
+    for rows_each, may_share in itertools.product(range(MOST_SHARING_ROWS), (False, True)):
+        yield choose_variant(FP8_KEYS, heads, rows_each, may_share)
 
 
 def _build(source: KernelSource, gpu: Gpu, defines: dict[str, int]) -> Build:

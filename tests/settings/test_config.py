@@ -155,6 +155,7 @@ def sources():
 def test_only_config_reads_settings_from_the_environment():
     """torchrun's variables are not settings, and launchers only hand theirs to a child."""
     readers = {"environ", "environb", "getenv", "getenvb", "expandvars"}
+    starting_children = "launch/", "dsa_runtime/adapters/recording/outbox.py"
     for name, tree in sources():
         nodes = list(ast.walk(tree))
         passed_on = {id(v) for n in nodes if isinstance(n, ast.Dict) for v in n.values}
@@ -162,7 +163,7 @@ def test_only_config_reads_settings_from_the_environment():
             node
             for node in nodes
             if (getattr(node, "attr", None) or getattr(node, "name", None)) in readers
-            and not (name.startswith("launch/") and id(node) in passed_on)
+            and not (name.startswith(starting_children) and id(node) in passed_on)
         ]
         if name == "comm/dsa_comm/bootstrap/job.py":
             assert not re.search("DSA_|SGLANG_", ast.unparse(tree))
@@ -180,7 +181,8 @@ def test_no_module_keeps_a_setting_in_a_global():
                 assert not re.search(r"[cC]onfig\(|from_environment", ast.unparse(statement)), name
         if any(getattr(node, "id", None) == "process_config" for node in ast.walk(tree)):
             users.add(name)
-    assert users == {"dsa_runtime/topk/registry.py", "dsa_runtime/adapters/sglang/topk.py"}
+    in_sglang = {f"dsa_runtime/adapters/sglang/{name}.py" for name in ("topk", "pooled")}
+    assert users == {"dsa_runtime/topk/registry.py", *in_sglang}
 
 
 def test_the_docs_list_every_flag_and_variable():

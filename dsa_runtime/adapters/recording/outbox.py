@@ -63,7 +63,7 @@ class Outbox:
                 [sys.executable, "-c", _KEEPER, *map(str, shared)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=shared,
-                env=os.environ | variables | {"OMP_NUM_THREADS": "1"},
+                env={**os.environ, **variables, "OMP_NUM_THREADS": "1"},
                 start_new_session=True,  # out of the reach of Ctrl-C
                 check=False,
             )

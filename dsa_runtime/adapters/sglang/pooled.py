@@ -88,7 +88,7 @@ def attach_hy4_flash() -> None:
     put_in_place(_HY4_SELECT, functools.wraps(theirs)(select))
 
 
-def _paged_with(tie_break: Callable[[], str | None]) -> Callable[..., None]:
+def _paged_with(*, as_flashinfer: bool) -> Callable[..., None]:
     def paged(
         scores: Tensor,
         seq_lens: Tensor,
@@ -99,7 +99,8 @@ def _paged_with(tie_break: Callable[[], str | None]) -> Callable[..., None]:
     ) -> None:
         rows, k = scores.shape[0], out_page_indices.shape[1]
         lengths, out = seq_lens.reshape(-1)[:rows], out_page_indices[:rows]
-        window = scores, lengths, k, None, tie_break()
+        tie_break = process_config().flashinfer_tie_break if as_flashinfer else None
+        window = scores, lengths, k, None, tie_break
         if out_raw_indices is None:
             select_topk(*window, out=out, page_table=page_tables, page_size=page_size)
         else:
@@ -109,8 +110,7 @@ def _paged_with(tie_break: Callable[[], str | None]) -> Callable[..., None]:
     return paged
 
 
-_paged = _paged_with(lambda: None)
-_paged_as_flashinfer = _paged_with(lambda: process_config().flashinfer_tie_break)
+_paged, _paged_as_flashinfer = _paged_with(as_flashinfer=False), _paged_with(as_flashinfer=True)
 
 
 def _paged_v2(

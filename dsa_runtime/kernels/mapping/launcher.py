@@ -32,6 +32,10 @@ _Arguments = c_struct(
 MAP_POSITIONS = kernel_source("mapping/mapping.cu", "map_positions", _Arguments)
 
 
+def mapping_defines(any_arguments: bool) -> dict[str, int]:
+    return {"DSA_ANY_ARGUMENTS": any_arguments}
+
+
 def launch_mapping(
     out: Tensor,
     mapping: MappingFields,
@@ -51,10 +55,7 @@ def _map(tensors: Any, settings: tuple[int, KernelConfig]) -> Launch:
     ranks, rows_each = (1, rows) if gathered is None else gathered.shape[:2]
     blocks_per_row = -(-k // _COLUMNS_A_BLOCK)
     mapping = table, page_size, table_rows, offsets
-    to, defines = (
-        describe_destination(out, mapping),
-        {"DSA_ANY_ARGUMENTS": is_unusual(out, mapping)},
-    )
+    to, defines = describe_destination(out, mapping), mapping_defines(is_unusual(out, mapping))
     return Launch(
         MAP_POSITIONS.load(describe_gpu(out.get_device(), config), defines),
         Grid(rows * blocks_per_row, _THREADS),

@@ -11,7 +11,7 @@ test-engines: $(ENGINES)/.installed
 
 $(ENGINES)/.installed: tests/adapters/engines/engines.txt tests/adapters/engines/imports.txt | $(VENV)/.dev
 	rm -rf $(ENGINES)/engines $(ENGINES)/imports $(ENGINES)/transformers
-	$(PIP) --no-compile --target $(ENGINES)/engines --no-deps -r tests/adapters/engines/engines.txt
-	$(PIP) --no-compile --target $(ENGINES)/imports -r tests/adapters/engines/imports.txt
-	$(PIP) --no-compile --target $(ENGINES)/transformers transformers==5.27.1
+	$(PIP) --target $(ENGINES)/engines --no-deps -r tests/adapters/engines/engines.txt
+	$(PIP) --target $(ENGINES)/imports -r tests/adapters/engines/imports.txt
+	$(PIP) --target $(ENGINES)/transformers transformers==5.27.1
 	touch $@

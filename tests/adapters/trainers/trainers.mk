@@ -8,9 +8,9 @@ test-trainers: $(TRAINERS)/.installed
 	PYTHONPATH=$(TRAINERS)/megatron:$(MILES) $(BIN)/python -m pytest tests/adapters/trainers $(ARGS)
 
 $(TRAINERS)/.installed: | $(VENV)/.dev
-	$(PIP) --no-compile --target $(TRAINERS)/megatron --no-deps --python-version 3.12 \
+	$(PIP) --target $(TRAINERS)/megatron --no-deps --python-version 3.12 \
 		--only-binary :all: --ignore-requires-python megatron-core==0.21.0
-	$(PIP) --no-compile --target $(TRAINERS)/megatron --no-deps triton einops
+	$(PIP) --target $(TRAINERS)/megatron --no-deps triton einops
 	touch $@
 
 # `make test-rollouts`: recording inside whole engines, which `make test-engines` installs.
@@ -21,5 +21,5 @@ test-rollouts: $(ENGINES)/.installed $(TRAINERS)/.whole-engines
 		$(BIN)/python -m pytest tests/adapters/recording $(ARGS)
 
 $(TRAINERS)/.whole-engines: tests/adapters/recording/imports.txt | $(VENV)/.dev
-	$(PIP) --no-compile --upgrade --target $(TRAINERS)/whole-engines -r $<
+	$(PIP) --upgrade --target $(TRAINERS)/whole-engines -r $<
 	touch $@
