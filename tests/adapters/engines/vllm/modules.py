@@ -106,12 +106,12 @@ def start(config, model, draft=None):
     self.load_model()
 
 
-def make_layer(config, **options):
+def make_layer(config, spare_columns=8, **options):
     """The module that calls the operator. Its buffer is wider than k, and holds an old step."""
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 
     cache = SimpleNamespace(prefix=NAME, kv_cache=torch.empty(0))
-    buffer = torch.full((256, K + 8), UNTOUCHED, dtype=torch.int32)
+    buffer = torch.full((256, K + spare_columns), UNTOUCHED, dtype=torch.int32)
     options = {"skip_k_cache_insert": True, **options}
     return SparseAttnIndexer(cache, 128, "ue8m0", K, 128, WIDTH, 4 * WIDTH, buffer, **options)
 

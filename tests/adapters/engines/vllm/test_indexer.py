@@ -34,8 +34,11 @@ def test_each_step_selects_the_same_whoever_scores(native, monkeypatch, name, sc
     lengths, new, drafts, padding = STEPS[name]
     requests, scored = Requests(lengths, new, ratio), Scored(monkeypatch)
     native(scorer=scorer).observer = seen = Seen()
+    # vLLM's own kernel that unpacks a padded step takes its buffer for contiguous.
+    spare_columns = 0 if padding and scorer == "engine" else 8
     with worker(drafts=drafts) as config:
-        layer, step = make_layer(config), build_step(config, requests, ratio, padding)
+        layer = make_layer(config, spare_columns)
+        step = build_step(config, requests, ratio, padding)
         found = run_step(layer, requests, step, padding)
     expected = padded(requests.positions(), padding, -1)
     assert torch.equal(found, expected)
