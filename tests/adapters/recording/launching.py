@@ -5,7 +5,6 @@ import importlib.util
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ import pytest
 
 from tests.adapters.engines.installed import advertise_entry_points
 from tests.adapters.recording.exact_model import write_config
+from tests.service.job import free_port
 
 SECONDS = 1200
 DRAFTS = {
@@ -29,11 +29,6 @@ DRAFTS = {
         }
     },
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager

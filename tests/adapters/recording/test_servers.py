@@ -10,7 +10,8 @@ import torch
 
 from dsa_runtime.adapters.recording import wait_for_recording
 from tests.adapters.recording.exact_model import LIKELIEST, VOCABULARY, expected, prompt
-from tests.adapters.recording.launching import DRAFTS, SECONDS, free_port, launched
+from tests.adapters.recording.launching import DRAFTS, SECONDS, launched
+from tests.service.job import free_port
 
 pytestmark = [pytest.mark.timeout(SECONDS + 60), pytest.mark.xdist_group("engine servers")]
 _DEVICES = "cpu", pytest.param("cuda", marks=pytest.mark.gpu)
@@ -110,7 +111,8 @@ def test_several_prompts_and_samples(server):
         name = server.post("completions", prompt=prompts, n=2, temperature=1, max_tokens=3)["id"]
         names = [f"{sample}_{name}-{number}" for number in (0, 1) for sample in (0, 1)]
     else:
-        body = {"input_ids": prompts, "sampling_params": {"n": 2, "max_new_tokens": 3}}
+        sampling = {"n": 2, "max_new_tokens": 3, "temperature": 0}
+        body = {"input_ids": prompts, "sampling_params": sampling}
         with server.open("/generate", body) as response:
             names = [each["meta_info"]["id"] for each in json.load(response)]
     for number, name in enumerate(names):

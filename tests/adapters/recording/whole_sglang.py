@@ -43,6 +43,8 @@ class ExactSGLangModel(torch.nn.Module):
 
     def forward(self, input_ids, positions, forward_batch, **_):
         batch, slots = forward_batch, forward_batch.out_cache_loc
+        if not len(input_ids):  # an idle DP group, for which SGLang's models skip attention
+            return LogitsProcessorOutput(next_token_logits=exact_model.logits(input_ids))
         backend, pool = forward_context.get_attn_backend(), forward_context.get_token_to_kv_pool()
         prefills = batch.forward_mode.is_extend_without_speculative()
 
