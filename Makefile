@@ -10,7 +10,7 @@ OLDEST_VENV ?= .venv-oldest
 COMMA := ,
 BIN := $(VENV)/bin
 # Never --quiet: torch takes minutes to install, and pip's lines are the only sign of life.
-# --no-compile halves the wait: Python compiles the few modules that are imported, on first use.
+# --no-compile shortens the wait: Python compiles the few modules that are imported, on first use.
 PIP := $(BIN)/python -m pip install --no-compile
 PYTEST := -m pytest -n $(WORKERS) --dist loadgroup
 # The tests start a hundred Pythons, and without cached bytecode each would compile our source.

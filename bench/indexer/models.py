@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bench.batches import K, M, Sequences
+from bench.collectives.table import Row, print_table
 from bench.graph_timing import replay_microseconds
 from bench.indexer.cases import Case, Inputs, make_inputs
 from bench.indexer.measure import is_exact, our_selection, there_and_back
@@ -45,17 +46,6 @@ class _Layer(NamedTuple):
     windows: Windows
 
 
-def _print_row(*cells: object) -> None:
-    shown = (f"{cell:,.1f}" if isinstance(cell, float) else str(cell) for cell in cells)
-    print(f"| {' | '.join(shown)} |", flush=True)
-
-
-def _print_head(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    _print_row(*columns)
-    print("|---" * len(columns) + "|")
-
-
 def _expanding(runtime: TopKRuntime, inputs: Inputs) -> Callable[[], object]:
     """From lengths in tokens to tokens with their tail, as for GLM-5.3-Flash."""
     indexer = Indexer(runtime, _TOP_K, grouping=Grouping(_TOKENS_PER_KEY, "groups and tail"))
@@ -67,25 +57,25 @@ def pooled_keys(indexer: Indexer, selectors: Sequence[str]) -> bool:
     """Returns whether every answer was right. Lengths are divided beforehand, once for a step."""
     batches = [Sequences(count, length) for length in (128 * K, M) for count in (1, 16, 64)]
     batches += [Sequences(1, length, 4096) for length in (128 * K, M)]
-    peers = [f"DeepGEMM and {name}" for name in selectors]
-    _print_head("V4's shape, in tokens", "shape", "ours", "expanded too", *peers, "right")
-    ratios, right = [], []
+    table: list[Row] = []
+    peers = {f"DeepGEMM and {name}": name for name in selectors}
+    ratios = []
     for batch in batches:
         case = Case("", 64, batch, k=_TOP_K, tokens_per_key=_TOKENS_PER_KEY)
         contenders = {
             "ours": partial(our_selection, indexer),
-            "expanded": partial(_expanding, indexer.runtime),
-            **{name: partial(score_and_select, name, case) for name in selectors},
+            "expanded too": partial(_expanding, indexer.runtime),
+            **{title: partial(score_and_select, name, case) for title, name in peers.items()},
         }
         rotation = make_inputs(case)
         times = there_and_back(case, contenders, rotation)
-        right.append(is_exact(indexer, case, rotation[0]))
-        _print_row(case.name, *times.values(), right[-1])
-        if selectors:
-            ratios.append(min(times[name] for name in selectors) / times["ours"])
+        table.append({"shape": case.name, **times, "right": is_exact(indexer, case, rotation[0])})
+        if peers:
+            ratios.append(min(times[title] for title in peers) / times["ours"])
+    print_table("V4's shape, in tokens", table)
     if ratios:
         print(f"\ngeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
-    return all(right)
+    return all(row["right"] for row in table)
 
 
 def _layers(batch: Sequences, heads: int, options: dict[str, Any]) -> list[_Layer]:
@@ -111,24 +101,34 @@ def _time(indexer: Indexer, layers: list[_Layer], replays: int = 15, **options: 
 
 
 def key_formats(indexer: Indexer) -> None:
-    _print_head("Key formats, in keys", "shape", "heads", *_FORMATS)
+    table: list[Row] = []
     for batch in (Sequences(1, 128 * K), Sequences(64, 128 * K), Sequences(1, 32 * K, 4096)):
         phase, replays = ("prefill", 3) if batch.is_prefill else ("decode", 15)
         for heads in (4, 32):
-            times = (_time(indexer, _layers(batch, heads, x), replays) for x in _FORMATS.values())
-            _print_row(f"{phase} {batch.name}", heads, *times)
+            row: Row = {"shape": f"{phase} {batch.name}", "heads": heads}
+            for name, options in _FORMATS.items():
+                row[name] = _time(indexer, _layers(batch, heads, options), replays)
+            table.append(row)
+    print_table("Key formats, in keys", table)
 
 
 def candidate_blocks(indexer: Indexer) -> None:
     """V4.1's sizes. Every layer stays within the blocks that the last one published."""
-    columns = "every key", "publishing too", "within blocks"
-    _print_head("2,048 blocks of 8 keys, with 32 heads", "shape", "keys", *columns)
+    table: list[Row] = []
     for batch in (Sequences(16, M), Sequences(1, M), Sequences(16, 128 * K)):
         blocks = KeyBlocks.empty(batch.rows, 2048, 8, "cuda")
         for name in ("mxfp4", "fp8"):
             time = partial(_time, indexer, _layers(batch, 32, _FORMATS[name]))
-            times = time(), time(publish=blocks), time(within=blocks)
-            _print_row(f"decode {batch.name}", name, *times)
+            table.append(
+                {
+                    "shape": f"decode {batch.name}",
+                    "keys": name,
+                    "every key": time(),
+                    "publishing too": time(publish=blocks),
+                    "within blocks": time(within=blocks),
+                }
+            )
+    print_table("2,048 blocks of 8 keys, with 32 heads", table)
 
 
 def main() -> int:

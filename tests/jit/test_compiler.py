@@ -15,7 +15,7 @@ from dsa_runtime.config import KernelConfig
 from dsa_runtime.jit import compiler
 from dsa_runtime.jit.compiler import build_cubin
 from dsa_runtime.jit.libraries import import_cupy
-from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS
+from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS, mapping_defines
 from dsa_runtime.kernels.topk.plan import SELECT_TOPK, VARIANTS, Form
 
 needs_cupy = pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs CuPy")
@@ -40,7 +40,7 @@ def build(source, cache, value=1):
 def test_selection_kernels_compile(turn, arch, tmp_path):
     """Each variant for each architecture; the forms take turns, so that each pair occurs."""
     hopper = arch != "sm_80"
-    jobs = [(MAP_POSITIONS, {})]
+    jobs = [(MAP_POSITIONS, mapping_defines(True))]
     jobs += [
         (SELECT_TOPK, variant.defines(FORMS[(turn + number) % len(FORMS)], hopper))
         for number, variant in enumerate(VARIANTS)

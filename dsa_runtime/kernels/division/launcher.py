@@ -20,7 +20,7 @@ from dsa_runtime.kernels.division.shapes import (
     DivisionShape,
 )
 from dsa_runtime.kernels.scoring import launcher as scoring
-from dsa_runtime.kernels.scoring.plan import ScorerVariant, choose_variant
+from dsa_runtime.kernels.scoring.plan import ScorerVariant
 from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT
 from dsa_runtime.kernels.topk.plan import (
     CANDIDATE_BYTES,
@@ -84,8 +84,6 @@ DEAL_ROWS = kernel_source("division/deal_rows.cu", "deal_rows", _DealArguments)
 
 _BATCH_ADDRESSES = "batch.lengths.data", "batch.table_rows.data"
 _DIVISION_ADDRESSES = *_BATCH_ADDRESSES, "pieces", "lists", "part"
-# With fewer pages than this for each block, the scorer never looks for those that rows share.
-_LEAST_PAGES_TO_SHARE = 32
 _LEAST_PLANNER_THREADS = 128
 _QUADS_CLEARED_A_THREAD = 8
 _LARGEST_TEAM = 16
@@ -159,10 +157,7 @@ def prepare_scoring_pieces(
     (tensors, how), (shape, call) = score, settings
     gpu = describe_gpu(tensors.scores.get_device(), call.config)
     pages = -(-tensors.scores.numel() // (call.page_tokens * shape.ranks))
-    may_share = (
-        max(how.rows_each, 1) < shape.rows and pages >= _LEAST_PAGES_TO_SHARE * gpu.multiprocessors
-    )
-    variant = choose_variant(how.layout, tensors.queries.shape[1], how.rows_each, may_share)
+    variant = scoring.hopper_variant(gpu, tensors, how, pages)
     kernel = SCORE_PIECES.load(
         scoring.with_wgmma(gpu), scorer_defines(variant, has_int64(*windows))
     )

@@ -1,8 +1,5 @@
 // Maps positions that are already selected: in place, or on their way out of the ranks' gathered
 // rows. A position that the table lacks becomes -1.
-#ifndef DSA_ANY_ARGUMENTS
-#define DSA_ANY_ARGUMENTS 1
-#endif
 #include "common/mapping.cuh"
 
 constexpr int kThreads = 256, kEach = 8;

@@ -113,14 +113,21 @@ def hopper_arguments(
     return {"call": describe_call(tensors, settings, tile), "read_once": read_once}
 
 
-def _on_hopper(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
-    layout, rows_each, (rows, heads, _) = settings.layout, settings.rows_each, tensors.queries.shape
-    pages = tensors.scores.numel() // layout.page_tokens
+def hopper_variant(
+    gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings, pages: int
+) -> ScorerVariant:
+    """For a launch that scores at most so many `pages`, counting each row's."""
+    rows_each, (rows, heads, _) = settings.rows_each, tensors.queries.shape
     may_share = (
         max(rows_each, 1) < rows <= MOST_SHARING_ROWS
         and pages >= _LEAST_PAGES_TO_LOOK * gpu.multiprocessors
     )
-    variant = choose_variant(layout, heads, rows_each, may_share)
+    return choose_variant(settings.layout, heads, rows_each, may_share)
+
+
+def _on_hopper(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
+    pages = tensors.scores.numel() // settings.layout.page_tokens
+    variant = hopper_variant(gpu, tensors, settings, pages)
     kernel = HOPPER_SCORER.load(with_wgmma(gpu), variant.defines(settings.packed))
     arguments = _HopperArguments(**hopper_arguments(tensors, settings, variant))
     grid = Grid(min(gpu.multiprocessors, pages), variant.threads, shared_bytes=variant.shared_bytes)

@@ -12,6 +12,8 @@ from dsa_runtime.kernels.common.mapping import (
     DESTINATION_ADDRESSES,
     describe_destination,
     describe_indices,
+    has_int64,
+    is_unusual,
 )
 from dsa_runtime.kernels.topk.plan import Form, Launches, TopkArguments, choose_geometries
 from dsa_runtime.settings.config import KernelConfig
@@ -94,9 +96,6 @@ def describe_topk(tensors: TopkTensors, settings: TopkSettings, capacity: int) -
 def _is_unusual(tensors: TopkTensors, settings: TopkSettings) -> bool:
     """Whether the call needs the kernel that is compiled for any arguments."""
     _, lengths, row_starts, out, table, table_rows, offsets = tensors
-    if settings.keep_first or settings.keep_last or settings.page_size.bit_count() > 1:
+    if settings.keep_first or settings.keep_last or has_int64(lengths, row_starts):
         return True
-    if out.stride(1) != 1 or (table is not None and table.stride(1) != 1):
-        return True
-    indices = lengths, row_starts, table, table_rows, offsets
-    return any(each is not None and each.element_size() != 4 for each in indices)
+    return is_unusual(out, (table, settings.page_size, table_rows, offsets))

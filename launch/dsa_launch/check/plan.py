@@ -31,7 +31,7 @@ class IndexerLoad:
     heads: int = 64
 
     def __post_init__(self) -> None:
-        for name in ("batch", "context", "query_rows", "heads"):
+        for name in _INDEXER_FLAGS:
             object.__setattr__(self, name, positive_int(name, getattr(self, name)))
         if self.heads not in _HEADS:
             raise SetupError(f"heads must be one of {_HEADS}, got {self.heads}")
