@@ -1,4 +1,4 @@
-"""A DeepSeek V3.2 with random weights: three dense layers with the real attention and indexer."""
+"""A random DeepSeek V3.2: three dense layers and a draft layer, with the real attention's sizes."""
 
 import json
 from pathlib import Path
@@ -24,9 +24,9 @@ CONFIG: dict[str, Any] = {
     "rms_norm_eps": 1e-6,
     "intermediate_size": _MLP,
     "num_hidden_layers": LAYERS,
-    "num_nextn_predict_layers": 0,
+    "num_nextn_predict_layers": 1,
     # The engines read the experts' settings, though no layer has any.
-    "first_k_dense_replace": LAYERS,
+    "first_k_dense_replace": LAYERS + 1,
     "moe_layer_freq": 1,
     "moe_intermediate_size": 256,
     "n_routed_experts": 8,
@@ -80,19 +80,27 @@ _LAYER_SHAPES = {
     "mlp.up_proj": (_MLP, _HIDDEN),
     "mlp.down_proj": (_HIDDEN, _MLP),
 }
+_DRAFT_SHAPES = {
+    "embed_tokens": (VOCABULARY, _HIDDEN),
+    "enorm": (_HIDDEN,),
+    "hnorm": (_HIDDEN,),
+    "eh_proj": (_HIDDEN, 2 * _HIDDEN),
+    "shared_head.norm": (_HIDDEN,),
+    "shared_head.head": (VOCABULARY, _HIDDEN),
+}
 # Attention averages 2,048 random values, so without a gain it would hardly touch the text.
 _GAINS = {"o_proj": 4.0, "lm_head": 3.0, "embed_tokens": _HIDDEN**0.5}
 
 
 def write_model(folder: Path) -> Path:
-    """Write `config.json` and 1 GB of weights, the same each time."""
+    """Write `config.json` and 1.5 GB of weights, the same each time."""
     shapes: dict[str, tuple[int, ...]] = {
         "model.embed_tokens": (VOCABULARY, _HIDDEN),
         "model.norm": (_HIDDEN,),
         "lm_head": (VOCABULARY, _HIDDEN),
     }
-    for layer in range(LAYERS):
-        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in _LAYER_SHAPES.items()}
+    for layer, own in enumerate([_LAYER_SHAPES] * LAYERS + [_LAYER_SHAPES | _DRAFT_SHAPES]):
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
     generator = torch.Generator().manual_seed(0)
     weights = {f"{name}.weight": _draw(name, shape, generator) for name, shape in shapes.items()}
     for name in shapes:
@@ -102,6 +110,11 @@ def write_model(folder: Path) -> Path:
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(CONFIG, indent=1))
     return folder
+
+
+def prompt(seed: int, tokens: int) -> list[int]:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, VOCABULARY, (tokens,), generator=generator).tolist()
 
 
 def _draw(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

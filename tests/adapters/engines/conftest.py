@@ -2,8 +2,8 @@ import importlib
 
 import pytest
 
+from bench.engines.launching import advertise_entry_points
 from tests.adapters.engines.installed import (
-    advertise_entry_points,
     let_torchvision_import,
     load_vllm_plugins_again,
     restoring_sglang,

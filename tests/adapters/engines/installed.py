@@ -1,6 +1,5 @@
-"""Making a checkout, and engines without their dependencies, behave as if installed."""
+"""Making engines without their dependencies behave as if installed."""
 
-import configparser
 import contextlib
 import functools
 import importlib.metadata
@@ -8,7 +7,6 @@ import importlib.util
 import os
 import sys
 from collections import defaultdict
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -25,18 +23,6 @@ def skip_without(engine):
     if importlib.util.find_spec(engine) is None:
         pytest.skip(f"needs {engine}: make test-engines")
     interpret_triton()
-
-
-def advertise_entry_points(folder):
-    """Make `folder`, once on the path, stand for an installed dsa-runtime."""
-    setup = configparser.ConfigParser()
-    setup.read(Path(__file__).parents[3] / "setup.cfg")
-    info = Path(folder, "dsa_runtime-0.dist-info")
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: dsa-runtime\nVersion: 0\n")
-    groups = setup["options.entry_points"].items()
-    (info / "entry_points.txt").write_text("".join(f"[{name}]{text}\n" for name, text in groups))
-    return str(folder)
 
 
 @functools.cache

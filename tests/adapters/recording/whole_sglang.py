@@ -9,7 +9,6 @@ import contextlib
 import os
 
 os.environ.update(HF_HUB_OFFLINE="1", SGLANG_HOST_IP="127.0.0.1")
-os.environ.update(SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK="0")  # ranks may share a GPU
 os.environ.update(SGLANG_EXTERNAL_MODEL_PACKAGE="concurrent")  # or it imports all of its own models
 
 import torch

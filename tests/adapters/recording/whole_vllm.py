@@ -11,7 +11,7 @@ import os
 import sys
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1")
-os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn", VLLM_ALLREDUCE_USE_SYMM_MEM="0")
+os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn")
 
 import torch
 

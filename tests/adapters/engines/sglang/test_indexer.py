@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from bench.engines.launching import advertise_entry_points
 from dsa_runtime import DSAError
 from dsa_runtime.adapters.group_indexer import SCRATCH_BYTES
 from tests.adapters.engines import installed
@@ -234,7 +235,7 @@ def in_two_groups(rank, folder):
 
 def test_the_sync_modes_divide_the_work_within_an_attention_group(tmp_path):
     installed.skip_without("sglang")
-    folder = installed.advertise_entry_points(tmp_path)
+    folder = advertise_entry_points(tmp_path)
     _, first, second = run_ranks(3, in_two_groups, folder, seconds=280)
     work, whole = (
         {key: (first[key], second[key]) for key in MODES},

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from bench.engines.launching import advertise_entry_points
 from dsa_runtime import DSAError
 from dsa_runtime.adapters.sglang.pooled_indexers import DeepseekV4Indexer, GlmFlashIndexer
 from tests.adapters.engines import installed
@@ -231,7 +232,7 @@ def on_two_ranks(rank, folder):
 
 def test_the_sync_modes_divide_the_work(tmp_path):
     installed.skip_without("sglang")
-    folder = installed.advertise_entry_points(tmp_path)
+    folder = advertise_entry_points(tmp_path)
     first, second = run_ranks(2, on_two_ranks, folder, seconds=280)
     whole = 2 * int(Requests(*BUSY).windows.sum())
     assert (first["broadcast"], second["broadcast"]) == (whole, 0)

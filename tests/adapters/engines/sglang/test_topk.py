@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 import dsa_runtime
+from bench.engines.launching import advertise_entry_points
 from tests.adapters.engines.installed import (
-    advertise_entry_points,
     let_torchvision_import,
     skip_without,
 )

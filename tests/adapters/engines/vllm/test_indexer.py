@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from bench.engines.launching import advertise_entry_points
 from dsa_runtime import DSAError
 from dsa_runtime.adapters.group_indexer import SCRATCH_BYTES
 from tests.adapters.engines import installed
@@ -211,9 +212,7 @@ def on_two_ranks(rank, folder):
 
 def test_the_sync_modes_divide_the_work_and_leave_shardq_alone(tmp_path):
     installed.skip_without("vllm")
-    first, second = run_ranks(
-        2, on_two_ranks, installed.advertise_entry_points(tmp_path), seconds=280
-    )
+    first, second = run_ranks(2, on_two_ranks, advertise_entry_points(tmp_path), seconds=280)
     work = {key: (first[key], second[key]) for key in first}
     whole, decodes = work["replicated", "native", False][0], 390
     assert whole == int(Requests([300, 90, 500, 200], [1, 1, 40, 24]).windows.sum())

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from bench.engines.launching import advertise_entry_points
 from dsa_runtime.reference import reference_topk
 from tests.adapters.engines import installed
 from tests.adapters.engines.batches import K, Requests, Scored, bare, padded, small, tied_scores
@@ -155,7 +156,7 @@ def on_two_ranks(rank, folder):
 
 def test_the_sync_modes_divide_glms_work_and_leave_shardq_alone(tmp_path):
     installed.skip_without("vllm")
-    folder = installed.advertise_entry_points(tmp_path)
+    folder = advertise_entry_points(tmp_path)
     first, second = run_ranks(2, on_two_ranks, folder, seconds=280)
     whole = int(Requests(*BUSY).windows.sum())
     assert (first["broadcast", False], second["broadcast", False]) == (whole, 0)

@@ -1,0 +1,142 @@
+"""`python -m bench.engines ENGINE`: a whole engine, stock, with the plug-in, and recording."""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from bench.collectives.table import Row, print_table
+from bench.engines.protocol import MOST_SEQUENCES, Answer, Setup
+from bench.engines.tiny_model import prompt, write_model
+from bench.engines.whole import ENGINES, WholeEngine, whole_engine
+
+_EQUAL_TOKENS, _EQUAL_REQUESTS, _NEW_TOKENS, _SPARE_TOKENS = 12000, 5, 321, 1024
+
+
+class Contest:
+    """Engines that have started, of which one works at a time."""
+
+    def __init__(self, engines: Mapping[str, WholeEngine], recordings: Path) -> None:
+        self._engines, self._recordings = engines, recordings
+        self._unsaved = 0
+
+    def rows(self, tokens: int, rounds: int) -> Iterator[Row]:
+        prompts = [prompt(1 + number, tokens) for number in range(MOST_SEQUENCES)]
+        yield self._row("start, s", lambda engine, _: engine.wait_until_ready())
+        yield self._row("first request, ms", self._first_request)
+        yield self._row(f"answers to {_EQUAL_REQUESTS} equal requests", self._equal_requests)
+        yield self._row("prefill, ms", lambda e, n: self._prefill(e, prompts[n]), len(prompts))
+        for count, times in ((1, 3 * rounds), (MOST_SEQUENCES, rounds)):
+            batch = prompts[:count]
+            yield self._row(f"decode {count}, us", lambda e, _, b=batch: self._decode(e, b), times)
+        yield self._row("our calls: eager, captured", self._calls)
+
+    def _row(
+        self, title: str, measure: Callable[[WholeEngine, int], float | str], rounds: int = 1
+    ) -> Row:
+        """The median of the rounds, each of which takes the engines in the opposite order."""
+        found: dict[str, list[float | str]] = {name: [] for name in self._engines}
+        for number in range(rounds):
+            for name in list(found)[:: 1 if number % 2 else -1]:
+                found[name].append(measure(self._engines[name], number))
+        print(title, found, flush=True)
+        return {"": title} | {name: statistics.median_low(each) for name, each in found.items()}
+
+    def _first_request(self, engine: WholeEngine, _: int) -> float:
+        self._generate(engine, [prompt(0, _EQUAL_TOKENS)], 4)
+        return engine.seconds * 1e3
+
+    def _equal_requests(self, engine: WholeEngine, _: int) -> str:
+        answers = []
+        for _ in range(_EQUAL_REQUESTS):
+            engine.forget_prefixes()
+            answers += self._generate(engine, [prompt(0, _EQUAL_TOKENS)], 48, logprobs=True)
+        engine.forget_prefixes()
+        texts, logprobs = (
+            {(*each.tokens,) for each in answers},
+            {(*each.logprobs,) for each in answers},
+        )
+        return f"{len(texts)} texts, {len(logprobs)} sets of log-probabilities"
+
+    def _prefill(self, engine: WholeEngine, tokens: list[int]) -> float:
+        self._generate(engine, [tokens], 1)
+        return engine.seconds * 1e3
+
+    def _decode(self, engine: WholeEngine, prompts: Sequence[list[int]]) -> float:
+        """The prefix cache has the prompts. The time is between ticks, so they do not count."""
+        answers = self._generate(engine, prompts, _NEW_TOKENS)
+        if any(each.cached < len(prompts[0]) - _SPARE_TOKENS for each in answers):
+            raise SystemExit("the engine has dropped a prompt from its cache")
+        ticks = [pair for each in answers for pair in itertools.pairwise(each.ticks)]
+        steps = [
+            (stop - start) / (last - first)
+            for (first, start), (last, stop) in ticks
+            if last > first
+        ]
+        return statistics.median(steps) * 1e6
+
+    def _calls(self, engine: WholeEngine, _: int) -> str:
+        self._await_recordings()
+        calls, _ = engine.observed()
+        counts = [sum(call.captured == captured for call in calls) for captured in (False, True)]
+        if any(counts) if engine is self._engines["stock"] else not all(counts):
+            raise SystemExit(f"the plug-in made {counts} calls, so these are not its figures")
+        return ", ".join(map(str, counts))
+
+    def _generate(
+        self, engine: WholeEngine, prompts: Sequence[list[int]], new: int, logprobs: bool = False
+    ) -> list[Answer]:
+        if engine is self._engines.get("recording"):
+            self._await_recordings()
+            self._unsaved = len(prompts)
+        return engine.generate(prompts, new, logprobs)
+
+    def _await_recordings(self) -> None:
+        """Each is deleted as it appears, since together they would take tens of GB."""
+        while self._unsaved:
+            time.sleep(0.02)
+            for failure in self._recordings.glob("*.error"):
+                raise SystemExit(f"a request was not recorded: {failure.read_text()}")
+            for saved in self._recordings.glob("[!.]*.safetensors"):
+                saved.unlink()
+                self._unsaved -= 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("engine", choices=ENGINES)
+    parser.add_argument("--tokens", type=int, default=131072, help="in a prompt")
+    parser.add_argument("--rounds", type=int, default=2, help="of decoding 16 sequences")
+    parser.add_argument("--no-recording", action="store_true")
+    parser.add_argument("--logs", type=Path, default=Path("bench-results"), help="the engines'")
+    arguments = parser.parse_args()
+    context = max(arguments.tokens, _EQUAL_TOKENS) + _SPARE_TOKENS
+    setup = Setup(context, (MOST_SEQUENCES + 1) * context, chunk=8192)
+    arguments.logs.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model, recordings = write_model(folder / "model"), folder / "recordings"
+        ours = {"DSA_RUNTIME_PLUGIN": "strict"}
+        contenders = {"stock": {}, "plug-in": ours | {"DSA_RUNTIME_CACHE_DIR": f"{folder}/empty"}}
+        if not arguments.no_recording:
+            contenders["recording"] = ours | {"DSA_RUNTIME_RECORD_DIR": str(recordings)}
+        engines = {}
+        for name, variables in contenders.items():
+            log = stack.enter_context(
+                (arguments.logs / f"{arguments.engine}-{name}.log").open("wb")
+            )
+            starting = whole_engine(arguments.engine, model, setup, variables, output=log)
+            engines[name] = stack.enter_context(starting)
+        rows = list(Contest(engines, recordings).rows(arguments.tokens, arguments.rounds))
+    gpu = torch.cuda.get_device_name()
+    print_table(f"{arguments.engine} on {gpu}, prompts of {arguments.tokens} tokens", rows)
+
+
+if __name__ == "__main__":
+    main()
