@@ -4,16 +4,17 @@ import configparser
 import contextlib
 import json
 import os
+import random
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.elastic.utils.distributed import get_free_port
-
 Settings = Mapping[str, Any]
+_PORTS = 16
 
 
 def advertise_entry_points(folder: Path) -> str:
@@ -45,7 +46,7 @@ def launch_ranks(
         options: for `Popen`.
     """
     path = os.pathsep.join([*sys.path, advertise_entry_points(folder)])
-    port, processes = get_free_port(), []
+    port, processes = _free_ports(), []
     try:
         for rank in range(ranks):
             own, more = _as_a_node(engine, rank, ranks, port) if ranks > 1 else ({}, {})
@@ -59,6 +60,16 @@ def launch_ranks(
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+def _free_ports() -> int:
+    """The first of a run, since SGLang takes those that follow. Linux hands out higher ones."""
+    while True:
+        first = random.SystemRandom().randrange(10000, 30000, _PORTS)
+        with contextlib.suppress(OSError):
+            for port in range(first, first + _PORTS):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+
+
 def _as_a_node(engine: str, rank: int, ranks: int, port: int) -> tuple[Settings, dict[str, str]]:
     """A rank's settings and variables. As nodes of their own, ranks can share a GPU."""
     variables = {"NCCL_HOSTID": f"rank{rank}", "RANK": str(rank), "NCCL_IB_DISABLE": "1"}
@@ -66,7 +77,7 @@ def _as_a_node(engine: str, rank: int, ranks: int, port: int) -> tuple[Settings,
     if engine == "sglang":
         node = {"nnodes": ranks, "node_rank": rank, "dist_init_addr": f"127.0.0.1:{port}"}
         variables |= {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
-        return node | {"tp_size": ranks, "port": get_free_port()}, variables
+        return node | {"tp_size": ranks, "port": _free_ports()}, variables
     variables |= {"LOCAL_RANK": "0", "WORLD_SIZE": str(ranks), "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     launcher = {"distributed_executor_backend": "external_launcher"}

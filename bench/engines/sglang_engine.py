@@ -16,7 +16,6 @@ from dsa_runtime.adapters.attaching import find
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer
 
 _BACKEND = "sglang.srt.layers.attention.dsa.dsa_topk_backend:DSATopKBackend"
-_STEPS = {"EXTEND": "prefill", "DECODE": "decode", "MIXED": "mixed", "TARGET_VERIFY": "verify"}
 
 
 def prepare_process(setup: Setup, probe: Probe) -> None:
@@ -36,15 +35,23 @@ def prepare_process(setup: Setup, probe: Probe) -> None:
                 with mock.patch.object(backend, "topk_transform", stock_top_k):
                     return theirs(*args, **kwargs)
 
-            drafts = "Draft" in type(batch.spec_info).__name__
-            step = "draft" if drafts else _STEPS[batch.forward_mode.name]
             ours = functools.partial(method, indexer, theirs, *args, **kwargs)
-            return probe.watch(step, ours, stock, functools.partial(indexer._mapping, metadata))
+            mapping = functools.partial(indexer._mapping, metadata)
+            return probe.watch(_kind(batch), ours, stock, mapping)
 
         return call
 
     SGLangIndexer.decode = watched(SGLangIndexer.decode)
     SGLangIndexer.prefill = watched(SGLangIndexer.prefill)
+
+
+def _kind(batch: Any) -> str:
+    if "Draft" in type(batch.spec_info).__name__:
+        return "draft"
+    if not batch.forward_mode.is_extend_without_speculative():
+        return "verify" if batch.forward_mode.is_target_verify() else "decode"
+    *earlier, last = batch.extend_seq_lens_cpu  # a decoding request joins as a prefill of one token
+    return "mixed" if earlier and last == 1 else "prefill"
 
 
 class Engine:

@@ -181,8 +181,7 @@ def test_no_module_keeps_a_setting_in_a_global():
                 assert not re.search(r"[cC]onfig\(|from_environment", ast.unparse(statement)), name
         if any(getattr(node, "id", None) == "process_config" for node in ast.walk(tree)):
             users.add(name)
-    in_sglang = {f"dsa_runtime/adapters/sglang/{name}.py" for name in ("topk", "pooled")}
-    assert users == {"dsa_runtime/topk/registry.py", *in_sglang}
+    assert users == {"dsa_runtime/topk/registry.py", "dsa_runtime/adapters/sglang/topk.py"}
 
 
 def test_the_docs_list_every_flag_and_variable():

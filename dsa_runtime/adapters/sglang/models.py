@@ -1,6 +1,7 @@
 """How much of each of SGLang's indexers is ours."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from dsa_runtime.adapters.sglang.pooled_indexers import (
     GlmFlashIndexer,
     PooledIndexer,
 )
+from dsa_runtime.adapters.sglang.topk import DSATopKBackend
 
 USES_MEGAKERNEL = "sglang.srt.kernel_plugins.nvidia.binding:megakernel_enabled"
 _ATTENTION = "sglang.srt.layers.attention"
@@ -32,7 +34,8 @@ class SGLangModels:
         indexer: SGLangIndexer | None,
         tie_break: Callable[[Any], str | None],
     ) -> None:
-        self._indexer = indexer
+        self._indexer, self._kernels = indexer, ranks.config.kernels
+        self._flashinfer_tie_break = tie_break(DSATopKBackend.FLASHINFER)
         self._v4, self._glm = DeepseekV4Indexer(ranks, tie_break), GlmFlashIndexer(ranks, tie_break)
 
     def judge(self, model: nn.Module, pool: Any, device: torch.device) -> Verdicts:
@@ -65,14 +68,19 @@ class SGLangModels:
 
             return judge
 
+        settings = self._kernels, self._flashinfer_tie_break
+        v4, v41 = (
+            partial(each, *settings)
+            for each in (pooled.attach_deepseek_v4, pooled.attach_deepseek_v41)
+        )
         judges: dict[str, Judge] = {
             f"{_ATTENTION}.dsa.dsa_indexer.Indexer": by_token,
-            f"{_ATTENTION}.dsv4.indexer.C4Indexer": by_group(self._v4, pooled.attach_deepseek_v4),
+            f"{_ATTENTION}.dsv4.indexer.C4Indexer": by_group(self._v4, v4),
             f"{_ATTENTION}.dsa.dsa_indexer_kpool.IndexerKPool": by_group(
-                self._glm, pooled.attach_glm_flash
+                self._glm, partial(pooled.attach_glm_flash, self._kernels)
             ),
             f"{_ATTENTION}.dsv4.dsv41_sparse.DeepseekV41Indexer": selecting(
-                "it has two levels", pooled.attach_deepseek_v41, *notes, _TWO_LEVELS
+                "it has two levels", v41, *notes, _TWO_LEVELS
             ),
             f"{_ATTENTION}.qsa.qsa_indexer.QSAIndexer": selecting(
                 _POOLED, pooled.attach_qwen, *notes

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.adapters.attaching import check_unchanged, find, put_in_place, replace
-from dsa_runtime.settings.config import process_config
+from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap
 from dsa_runtime.topk.select import select_topk
@@ -26,14 +26,14 @@ _HY4_SELECT = f"{_HY4}:FlashIndexPool._select"
 _DIGESTS = {_HY4_SELECT: "3f8b50c16ec3"}
 
 
-def attach_deepseek_v4() -> None:
-    replace(_V4_KERNELS)
+def attach_deepseek_v4(kernels: KernelConfig, flashinfer_tie_break: str | None) -> None:
+    replace(_v4_kernels(kernels, flashinfer_tie_break))
 
 
-def attach_deepseek_v41() -> None:
+def attach_deepseek_v41(kernels: KernelConfig, flashinfer_tie_break: str | None) -> None:
     replace(
         {
-            **_V4_KERNELS,
+            **_v4_kernels(kernels, flashinfer_tie_break),
             f"{_KERNELS}.dsv4.topk:topk_transform_ragged_v2": _ragged,
             f"{_KERNELS}.dsv4.topk:topk_transform_bf16_small": _within_blocks,
             f"{_KERNELS}.deep_select:topk_page_transform": _as_deep_select,
@@ -45,9 +45,10 @@ def attach_deepseek_v41() -> None:
     )
 
 
-def attach_glm_flash() -> None:
+def attach_glm_flash(kernels: KernelConfig) -> None:
     find(f"{_KPOOL}:append_kpool_tail_to_topk")
-    replace({f"{_KPOOL}:topk_from_pooled_history_logits": _groups_and_tail})
+    ours = functools.partial(_groups_and_tail, kernels=kernels)
+    replace({f"{_KPOOL}:topk_from_pooled_history_logits": ours})
 
 
 def attach_qwen() -> None:
@@ -88,29 +89,39 @@ def attach_hy4_flash() -> None:
     put_in_place(_HY4_SELECT, functools.wraps(theirs)(select))
 
 
-def _paged_with(*, as_flashinfer: bool) -> Callable[..., None]:
-    def paged(
-        scores: Tensor,
-        seq_lens: Tensor,
-        page_tables: Tensor | None,
-        out_page_indices: Tensor,
-        page_size: int,
-        out_raw_indices: Tensor | None = None,
-    ) -> None:
-        rows, k = scores.shape[0], out_page_indices.shape[1]
-        lengths, out = seq_lens.reshape(-1)[:rows], out_page_indices[:rows]
-        tie_break = process_config().flashinfer_tie_break if as_flashinfer else None
-        window = scores, lengths, k, None, tie_break
-        if out_raw_indices is None:
-            select_topk(*window, out=out, page_table=page_tables, page_size=page_size)
-        else:
-            out.copy_(select_topk(*window, out=out_raw_indices[:rows]))
-            map_positions(out, IndexMap(page_tables, page_size), process_config().kernels)
-
-    return paged
+def _v4_kernels(
+    kernels: KernelConfig, flashinfer_tie_break: str | None
+) -> dict[str, Callable[..., Any]]:
+    paged = functools.partial(_paged, kernels=kernels)
+    as_flashinfer = functools.partial(paged, tie_break=flashinfer_tie_break)
+    planned = functools.partial(_paged_v2, kernels=kernels)
+    return {
+        f"{_KERNELS}.dsv4.topk:topk_transform_paged": paged,
+        f"{_KERNELS}.dsv4.topk:topk_transform_paged_v2": planned,
+        f"{_LAYERS}.dsv4.indexer:topk_transform_pytorch_vectorized": paged,
+        f"{_LAYERS}.dsv4.indexer:topk_transform_flashinfer_fused": as_flashinfer,
+        f"{_LAYERS}.dsv4.indexer:topk_transform_flashinfer_unfused": as_flashinfer,
+    }
 
 
-_paged, _paged_as_flashinfer = _paged_with(as_flashinfer=False), _paged_with(as_flashinfer=True)
+def _paged(
+    scores: Tensor,
+    seq_lens: Tensor,
+    page_tables: Tensor | None,
+    out_page_indices: Tensor,
+    page_size: int,
+    out_raw_indices: Tensor | None = None,
+    *,
+    kernels: KernelConfig,
+    tie_break: str | None = None,
+) -> None:
+    rows, k = scores.shape[0], out_page_indices.shape[1]
+    window, out = (scores, seq_lens.reshape(-1)[:rows], k, None, tie_break), out_page_indices[:rows]
+    if out_raw_indices is None:
+        select_topk(*window, out=out, page_table=page_tables, page_size=page_size)
+    else:
+        out.copy_(select_topk(*window, out=out_raw_indices[:rows]))
+        map_positions(out, IndexMap(page_tables, page_size), kernels)
 
 
 def _paged_v2(
@@ -124,30 +135,24 @@ def _paged_v2(
     *,
     deterministic: bool = False,
     trigger_at_entry: bool = False,
+    kernels: KernelConfig,
 ) -> None:
-    _paged(scores, seq_lens, page_tables, out_page_indices, page_size, out_raw_indices)
-
-
-_V4_KERNELS: dict[str, Callable[..., Any]] = {
-    f"{_KERNELS}.dsv4.topk:topk_transform_paged": _paged,
-    f"{_KERNELS}.dsv4.topk:topk_transform_paged_v2": _paged_v2,
-    f"{_LAYERS}.dsv4.indexer:topk_transform_pytorch_vectorized": _paged,
-    f"{_LAYERS}.dsv4.indexer:topk_transform_flashinfer_fused": _paged_as_flashinfer,
-    f"{_LAYERS}.dsv4.indexer:topk_transform_flashinfer_unfused": _paged_as_flashinfer,
-}
+    given = scores, seq_lens, page_tables, out_page_indices, page_size
+    _paged(*given, out_raw_indices, kernels=kernels)
 
 
 def _paged_bf16(
     logits: Tensor, seq_lens: Tensor, page_table: Tensor, out_page_indices: Tensor, page_size: int
 ) -> None:
-    _paged(logits, seq_lens, page_table, out_page_indices, page_size)
+    _within_blocks(logits, seq_lens, page_table, out_page_indices, page_size)
 
 
 def _within_blocks(
     scores: Tensor, seq_lens: Tensor, page_table: Tensor, out_page_indices: Tensor, page_size: int
 ) -> None:
     """The columns are the keys of the candidate blocks, which `page_table` lists."""
-    _paged(scores, seq_lens, page_table, out_page_indices, page_size)
+    lengths, out = seq_lens.reshape(-1)[: len(scores)], out_page_indices[: len(scores)]
+    select_topk(scores, lengths, out.shape[1], out=out, page_table=page_table, page_size=page_size)
 
 
 def _as_deep_select(
@@ -219,15 +224,25 @@ def _groups_and_tail(
     out_rows: int | None = None,
     page_table_row_index: Tensor | None = None,
     topk_v2_plan: Tensor | None = None,
+    *,
+    kernels: KernelConfig,
 ) -> Tensor:
     lengths, starts = group_lengths.int(), None if row_starts is None else row_starts.int()
     groups = select_topk(logits, lengths, topk // kpool, starts)
     mapping = IndexMap(page_table, 1, page_table_row_index, topk_offsets)
-    return expand_groups(groups, kpool, lengths, seq_lens, mapping, out_rows or len(groups))
+    return expand_groups(
+        groups, kpool, lengths, seq_lens, mapping, out_rows or len(groups), kernels
+    )
 
 
 def expand_groups(
-    groups: Tensor, size: int, lengths: Tensor, tokens: Tensor | None, mapping: IndexMap, rows: int
+    groups: Tensor,
+    size: int,
+    lengths: Tensor,
+    tokens: Tensor | None,
+    mapping: IndexMap,
+    rows: int,
+    kernels: KernelConfig,
 ) -> Tensor:
     """`rows` rows of mapped tokens: the groups', then the unfinished group's, then -1.
 
@@ -243,7 +258,7 @@ def expand_groups(
         out = sys.modules[_KPOOL].append_kpool_tail_to_topk(out, tokens[:count], lengths, size)
     if mapping.offsets is not None:
         mapping = mapping._replace(offsets=mapping.offsets.reshape(-1)[:count])
-    map_positions(out, mapping, process_config().kernels)
+    map_positions(out, mapping, kernels)
     return out if rows == count else torch.nn.functional.pad(out, (0, 0, 0, rows - count), value=-1)
 
 

@@ -247,5 +247,5 @@ class GlmFlashIndexer(PooledIndexer):
             windows,
             k=self.keys_selected(layer),
         )
-        lengths = windows.lengths, tokens
-        return expand_groups(groups, layer.index_kpool, *lengths, mapping, queries.shape[0])
+        given = groups, layer.index_kpool, windows.lengths, tokens, mapping
+        return expand_groups(*given, queries.shape[0], self._ranks.config.kernels)

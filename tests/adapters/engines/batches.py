@@ -4,10 +4,13 @@ Queries, keys and weights are small integers, and scales are powers of two. So e
 result is exact, ties are everywhere, and selections can be compared byte for byte.
 """
 
+import copy
+
 import torch
 
 from dsa_runtime.reference import reference_topk
 from tests.selection_checks import seeded
+from tests.topk.backend_checks import on
 
 K, HEADS, PAGES = 40, 32, 8
 FP8 = torch.float8_e4m3fn
@@ -35,6 +38,16 @@ class Requests:
         queries = small(4, 1, sum(new), heads, 128) * (small(5, 8, sum(new), heads, 128) == 0)
         self.queries, self.weights = queries.to(FP8), small(6, 1, sum(new), heads)
 
+    def on(self, device):
+        """For an engine. The reference's answers come from the original."""
+        moved = copy.copy(self)
+        vars(moved).update(on(device, vars(self)))
+        return moved
+
+    @property
+    def device(self):
+        return self.table.device
+
     @property
     def inputs(self):
         return self.queries, self.weights
@@ -42,7 +55,11 @@ class Requests:
     @property
     def token_slots(self):
         size = 64 * self.ratio
-        return (self.table[:, :, None] * size + torch.arange(size)).flatten(1).int()
+        return (
+            (self.table[:, :, None] * size + torch.arange(size, device=self.device))
+            .flatten(1)
+            .int()
+        )
 
     def expanded(self):
         """The selected keys' tokens, then the unfinished group's, then -1."""
@@ -81,7 +98,7 @@ def bare(kind, **attributes):
 
 def padded(rows, count, value=0):
     """With `count` more rows, as engines add for their graphs."""
-    return torch.cat([rows, torch.full((count, *rows.shape[1:]), value).to(rows.dtype)])
+    return torch.cat([rows, torch.full((count, *rows.shape[1:]), value).to(rows)])
 
 
 class Scored:

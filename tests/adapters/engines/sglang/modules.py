@@ -1,4 +1,4 @@
-"""SGLang's own indexer, cache, attention backend and metadata, put together on the CPU."""
+"""SGLang's own indexer, cache, attention backend and metadata, put together on either device."""
 
 import contextlib
 from types import SimpleNamespace
@@ -56,7 +56,7 @@ def make_pool(pages, ratio=1):
     from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
 
     sizes = 64 * ratio * len(pages), 64 * ratio, 8, torch.bfloat16, 8, 2
-    pool = DSATokenToKVPool(*sizes, "cpu", 128, False, 16, index_kpool=ratio)
+    pool = DSATokenToKVPool(*sizes, pages.device.type, 128, False, 16, index_kpool=ratio)
     pool.get_index_k_with_scale_buffer(LAYER)[: len(pages)] = pages
     return pool
 
@@ -86,7 +86,8 @@ class Step:
         config = PretrainedConfig()
         vars(config).update(CONFIG, index_topk=K * ratio, index_kpool=ratio)
         runner = mock.MagicMock(
-            device="cpu",
+            device=requests.device.type,
+            gpu_id=0,
             page_size=64 * ratio,
             is_draft_worker=False,
             hisparse_coordinator=None,
@@ -106,12 +107,12 @@ class Step:
         self.batch = ForwardBatch(
             forward_mode=ForwardMode[mode],
             batch_size=count,
-            input_ids=torch.zeros(len(requests.owners), dtype=torch.int64),
-            req_pool_indices=torch.arange(count),
+            input_ids=torch.zeros_like(requests.owners),
+            req_pool_indices=torch.arange(count, device=requests.device),
             seq_lens=lengths,
-            out_cache_loc=torch.zeros(len(requests.owners), dtype=torch.int64),
+            out_cache_loc=torch.zeros_like(requests.owners),
             seq_lens_sum=int(lengths.sum()),
-            seq_lens_cpu=lengths,
+            seq_lens_cpu=lengths.cpu(),
             extend_num_tokens=len(requests.owners),
             extend_seq_lens=requests.new.int(),
             extend_seq_lens_cpu=requests.new.tolist(),

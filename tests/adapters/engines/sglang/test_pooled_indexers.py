@@ -49,7 +49,7 @@ def run_v4(layer, requests, mode, padding=0, raw=False, graph=False):
         page_size=256,
         swa_window=128,
     )
-    out = torch.full((rows + padding, K), 7, dtype=torch.int32)
+    out = torch.full((rows + padding, K), 7, dtype=torch.int32, device=requests.device)
     core = SimpleNamespace(
         positions=built.positions_casual,
         c4_sparse_page_indices=out,
@@ -72,8 +72,8 @@ def run_v4(layer, requests, mode, padding=0, raw=False, graph=False):
         lengths = built.seq_lens_casual // RATIO
         step = indexer.PagedIndexerMetadata(256, 64, built.page_table, lengths, False, False, graph)
         backend.forward_metadata = DSV4Metadata(core, step)
-        hidden = torch.zeros(rows + padding, 16, dtype=torch.bfloat16)
-        layer(hidden, hidden, batch, backend)
+        hidden = torch.zeros(rows + padding, 16, dtype=torch.bfloat16, device=requests.device)
+        layer.to(requests.device)(hidden, hidden, batch, backend)
     assert backend.forward_indexer_compressor.call_count == (mode != "IDLE")
     return core
 
@@ -161,6 +161,20 @@ def test_glm_flash_selects_the_same_whoever_scores(native, monkeypatch, name, sc
             found = run_glm(layer, Step(requests, mode, ragged=form == "offsets"), 2)
             assert torch.equal(found, padded(glm_expects(form, requests), 2, -1)), form
     assert bool(scored.pairs) == (scorer == "native" and name in STEPS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", STEPS)
+def test_v4_and_glm_flash_select_the_same_on_a_gpu(native, name):
+    mode, lengths, new = STEPS[name]
+    requests = Requests(lengths, new, RATIO)
+    native(plugin="strict")
+    with server():
+        start(torch.nn.Sequential(v4 := v4_layer(), glm := glm_layer()))
+        found = run_v4(v4, requests.on("cuda"), mode, 2).c4_sparse_page_indices
+        assert torch.equal(found.cpu(), padded(requests.slots(), 2, -1))
+        found = run_glm(glm, Step(requests.on("cuda"), mode), 2)
+        assert torch.equal(found.cpu(), padded(glm_expects("slots", requests), 2, -1))
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def build_step(config, requests, ratio=1, padding=0, shardq=False):
     )
     with mock.patch.object(indexer, "num_compute_units", return_value=132):
         builder = indexer.DeepseekV32IndexerMetadataBuilder(
-            spec, [NAME], config, torch.device("cpu"), block_table_width=PAGES
+            spec, [NAME], config, requests.device, block_table_width=PAGES
         )
     builder.use_shardq = shardq
     bounds = torch.nn.functional.pad(requests.new.cumsum(0), (1, 0)).int()
@@ -140,9 +140,9 @@ def build_step(config, requests, ratio=1, padding=0, shardq=False):
     slots = requests.table[requests.owners, last // 64].long() * 64 + last % 64
     common = CommonAttentionMetadata(
         query_start_loc=bounds,
-        query_start_loc_cpu=bounds,
+        query_start_loc_cpu=bounds.cpu(),
         seq_lens=requests.lengths.int(),
-        seq_lens_cpu_upper_bound=requests.lengths.int(),
+        seq_lens_cpu_upper_bound=requests.lengths.int().cpu(),
         num_reqs=len(requests.new),
         num_actual_tokens=len(slots) + padding,
         max_query_len=int(requests.new.max()),

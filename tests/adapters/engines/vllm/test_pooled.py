@@ -24,18 +24,20 @@ from tests.adapters.engines.vllm.modules import (
 )
 from tests.comm.engine import coordinator
 from tests.ranks import run_ranks
+from tests.selection_checks import ints
+from tests.topk.backend_checks import assert_same_sets, tie_free
 
 RATIO = 4
 COLUMNS = (K + 1) * RATIO - 1
 
 
-def glm_layer(stores=False):
+def glm_layer(stores=False, device="cpu"):
     from vllm.models.glm5next.common.attention import Indexer
     from vllm.models.glm5next.nvidia.sparse_indexer import SparseAttnIndexerKpool
 
     cache = SimpleNamespace(prefix=NAME, kv_cache=torch.empty(0))
     tail = SimpleNamespace(prefix="tail", kv_cache=torch.empty(0))
-    buffer = torch.full((256, COLUMNS + 5), UNTOUCHED, dtype=torch.int32)
+    buffer = torch.full((256, COLUMNS + 5), UNTOUCHED, dtype=torch.int32, device=device)
     layer = bare(Indexer, n_head=32, index_kpool=RATIO)
     layer.indexer_op = SparseAttnIndexerKpool(
         cache, 128, "ue8m0", K * RATIO, 128, WIDTH, 4 * WIDTH, buffer, not stores, False, tail
@@ -50,7 +52,7 @@ def run_glm(layer, requests, step, padding=0, page=64):
     op, rows = layer.indexer_op, len(requests.owners) + padding
     op.k_cache.kv_cache = requests.pages.view(-1, page, 132)
     queries, weights = (padded(each, padding) for each in requests.inputs)
-    keys, positions = torch.zeros(rows, 128), padded(requests.tokens - 1, padding, -1)
+    keys, positions = weights.new_zeros(rows, 128), padded(requests.tokens - 1, padding, -1)
     pooling = {"gate_score": keys, "compress_ape": keys[:RATIO], "index_kpool": RATIO}
     with override_forward_context(ForwardContext({}, {NAME: step, "tail": step}, {})):
         op.forward_cuda(keys, queries, keys, weights, positions=positions, **pooling)
@@ -81,6 +83,19 @@ def test_glm_flash_selects_the_same_whoever_scores(loading, on_cuda, monkeypatch
         found = run_glm(layer, requests, step, padding)
     assert torch.equal(found, padded(requests.expanded(), padding, -1))
     assert bool(scored.pairs) == (scorer == "native" and name in STEPS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", STEPS)
+def test_glm_flash_selects_the_same_on_a_gpu(loading, name):
+    lengths, new, drafts, padding = STEPS[name]
+    requests = Requests(lengths, new, RATIO)
+    loading(plugin="strict")
+    with worker(drafts=drafts, ratio=RATIO) as config:
+        start(config, layer := glm_layer(device="cuda"))
+        step = build_step(config, moved := requests.on("cuda"), RATIO, padding)
+        found = run_glm(layer, moved, step, padding)
+    assert torch.equal(found.cpu(), padded(requests.expanded(), padding, -1))
 
 
 def test_vllm_stores_glms_keys_as_it_would_without_us(loading, on_cuda):
@@ -208,6 +223,22 @@ def test_qwen_selects_its_groups_with_us(attach):
     queries, keys = requests.queries.half(), requests.keys.half()[:, :, None]
     qsa_select_paged_decode(queries, keys, requests.table, lengths, K * RATIO, RATIO, 1, found)
     assert torch.equal(found, requests.positions())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefill", [False, True])
+def test_qwens_own_kernel_selects_the_same_sets(attach, prefill):
+    from vllm.models.qwen4_exp.nvidia.ops import qsa_indexer
+    from vllm.models.qwen4_exp.nvidia.qsa_indexer import QSAIndexer
+
+    scores, lengths = tie_free(4, 4096).cuda(), ints(4096, 9, 513, 2000).int().cuda()
+    theirs, ours = torch.full((2, 4, 512), UNTOUCHED, dtype=torch.int32, device="cuda")
+    scratch = torch.zeros(2**20, dtype=torch.uint8, device="cuda")
+    (stock := qsa_indexer._topk)(scores, lengths, 2048, RATIO, theirs, scratch, "auto", prefill)
+    attach(bare(QSAIndexer))
+    assert qsa_indexer._topk is not stock
+    qsa_indexer._topk(scores, lengths, 2048, RATIO, ours, scratch, "auto", prefill)
+    assert_same_sets(ours, theirs)
 
 
 def test_hy4_flash_takes_our_groups_and_then_its_own(attach):
