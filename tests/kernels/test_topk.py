@@ -142,6 +142,25 @@ def test_each_launch_is_exact_on_every_distribution(rows, width, dtype):
         assert torch.equal(result.cpu(), reference_topk(scores, lengths, K).repeat(copies, 1))
 
 
+@portable_or_not
+@pytest.mark.parametrize("tie_break", ["small", "large"])
+@pytest.mark.parametrize(
+    ("copies", "width"),
+    [(1, 5001), (1, 160001), (1, 600001), (16, 65001), (80, 15001), (80, 40001)],
+)
+def test_minus_infinity_fills_what_finite_scores_leave(portable, copies, width, tie_break):
+    """The kernel pads a row with -inf too, before a window's start and after its end."""
+    scores, starts = noise(4, width), ints(0, 1, 3, 2)
+    for row, finite in zip(scores, (0, 1500, K - 1, K + 2), strict=True):
+        row[row.argsort()[: width - finite]] = -torch.inf
+    lengths = ints(width, width - 1, width - 3, width - 600)
+    backend = NativeBackend(RuntimeConfig(kernels=KernelConfig(portable=portable)))
+    given = (torch.cat([each.cuda()] * copies) for each in (scores, lengths, starts))
+    result = select_topk(next(given), next(given), K, next(given), tie_break, backend=backend)
+    expected = reference_topk(scores, lengths, K, starts, tie_break)
+    assert torch.equal(result.cpu(), expected.repeat(copies, 1))
+
+
 def test_two_streams_and_threads_at_once():
     inputs = [noise(4, LONG, seed).cuda() for seed in range(2)]
     torch.cuda.synchronize()

@@ -29,6 +29,8 @@ class Held {
   // Counts the scores plus `offset`. Returns false if radix passes have to settle bin `at`.
   DEVICE bool select(Team& team, const Choice& choice, float offset, Threshold& at) {
     if (overflowed_ && threadIdx.x == 0) work.bins[bin_at(0)] = kOverflow;
+    // Padding will be counted as -inf.
+    if (threadIdx.x == kThreads - 1) atomicSub(&work.bins[kMinusInfinityBin], source_.padding());
     RoundedTile rounded[kTiles];
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
@@ -40,7 +42,7 @@ class Held {
     at = find_threshold(team, choice.need, ValueBins{});
     let_next_kernel_start();
 
-    // Padding was counted as -inf, and rounded tiles cannot tell the two bins at zero apart.
+    // Rounded tiles cannot tell padding from -inf, nor the two bins at zero apart.
     const bool finite = at.low > -kInfinityKey && at.high < kInfinityKey;
     if (!LIKELY(at.inside <= kMostRivals && finite && at.low != 0 && at.high != -1)) return false;
     if constexpr (kKeepsScoresAlone) {

@@ -4,6 +4,8 @@
 #pragma once
 #include "team.cuh"
 
+constexpr int kInfinityBin = 0x7c0, kMinusInfinityBin = kBins / 2 + kInfinityBin;
+
 DEVICE unsigned bin_at(unsigned place) { return place < kBins / 2 ? kBins / 2 - 1 - place : place; }
 
 DEVICE void clear_bins() {
@@ -31,7 +33,6 @@ DEVICE void count_tile(const RoundedTile& tile) {
 // The keys of the scores that round into a bin.
 struct ValueBins {
   DEVICE int2 operator()(int place) const {
-    constexpr int kInfinityBin = 0x7c0;
     const int bin = bin_at(place) & kBins / 2 - 1;
     const int least = bin > kInfinityBin ? kNanKey : __float_as_int(half_to_float(bin << 4));
     const int most = bin >= kInfinityBin ? least : __float_as_int(half_to_float(bin + 1 << 4)) - 1;

@@ -111,12 +111,15 @@ SPREAD = SHORT_FEW._replace(blocks_per_sm=1, clusters=True)
 LONG = TopkVariant(threads=512, blocks_per_sm=2, filters=True, clusters=False, held_tiles=2)
 LONG_FEW = LONG._replace(blocks_per_sm=1, clusters=True)
 LONG_FEWEST = LONG_FEW._replace(held_tiles=3)
+# The same on half of the multiprocessors or fewer, so that it can start on the others.
+LONG_EARLY = LONG_FEWEST._replace(finds_early=True)
 # Twice the tile, and twice the candidates; every step takes longer.
 LARGE_TILE = TopkVariant(threads=1024, blocks_per_sm=1, filters=True, clusters=True)
 # The two launches of a batch that may be skewed.
 LONG_ONLY = LONG_FEWEST._replace(role=Role.LONG_ROWS)
 VARIANTS = (
-    *(SHORT, SHORT_FEW, SHORT_MANY, MEDIUM_MANY, SPREAD, LONG, LONG_FEW, LONG_FEWEST, LARGE_TILE),
+    *(SHORT, SHORT_FEW, SHORT_MANY, MEDIUM_MANY, SPREAD, LONG, LONG_FEW, LONG_FEWEST, LONG_EARLY),
+    LARGE_TILE,
     *(LONG_ONLY, LONG._replace(role=Role.OTHER_ROWS), LONG_FEW._replace(role=Role.OTHER_ROWS)),
 )
 
@@ -146,6 +149,8 @@ def choose_geometries(
         return [_geometry(gpu, form, SPREAD, rows, cluster)]
     if k > _LARGEST_K_FOR_ONE_TILE:
         return [_geometry(gpu, form, LARGE_TILE, rows, min(cluster, -(-slots // LARGE_TILE.tile)))]
+    if cluster >= _LEAST_LARGE_CLUSTER and 2 * rows * cluster <= gpu.multiprocessors:
+        return [_geometry(gpu, form, LONG_EARLY, rows, cluster)]
     variant = LONG_FEWEST if cluster >= _LEAST_LARGE_CLUSTER else LONG_FEW if few else LONG
     may_be_skewed = (
         has_lengths and rows <= _MOST_COUNTED_ROWS and tiles > _MOST_TILES_ALONE * cluster

@@ -181,14 +181,16 @@ DEVICE bool try_to_select(const TopkArguments& arguments, Finder& finder, Team t
     if (LIKELY(held.select(team, choice, 0, at))) return took(kHeldRanked);
   }
 
-  // Too few candidates end the search at or below the bin of -inf.
-  const bool misled = filtered && (at.inside >= kOverflow || at.low <= -kInfinityKey);
+  // Too few candidates end the search in the last bin, which is below that of -inf.
+  const bool misled = filtered && (at.inside >= kOverflow || at.low < -kInfinityKey);
   if (filtered && !misled) {
-    at = {key_of(work.bound.with_ties), kNanKey, 0, need, 0, 0};
+    // The bins counted distances from the bound, unless that is infinite.
+    if (!isinf(work.bound.with_ties))
+      at = {key_of(work.bound.with_ties), kNanKey, kOverflow, need, 0, 0};
     finish_by_radix(team, candidates, at, choice);
     return took(kFilteredRadix);
   }
-  if (misled) at = {-kInfinityKey, kNanKey, 0, need, 0, 0};
+  if (misled) at = {-kInfinityKey, kNanKey, kOverflow, need, 0, 0};
   finish_by_radix(team, slice, at, choice);
   return took(misled ? kReread : kHeldRadix);
 }

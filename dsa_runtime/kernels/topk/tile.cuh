@@ -219,6 +219,8 @@ struct Slice {
   DEVICE Tile load(int start) const { return fetch(start).widened(); }
   DEVICE float score(int slot) const { return widen(scores[slot]); }
   DEVICE int position(int slot) const { return origin + slot; }
+  // In the strips that hold any scores.
+  DEVICE int padding() const { return end > 0 ? skip + (-end & kStrip - 1) : 0; }
 };
 
 // Part `rank` of a row that is cut every `slots` slots.
@@ -249,9 +251,11 @@ struct Candidates {
   Candidate* list;
   int end;
 
+  DEVICE int padding() const { return -end & kStrip - 1; }
+
   // Fills the last strip. A barrier must follow.
   DEVICE void pad() const {
-    if (threadIdx.x < (-end & kStrip - 1)) list[end + threadIdx.x].score = score_of(-kInfinityKey);
+    if (threadIdx.x < padding()) list[end + threadIdx.x].score = score_of(-kInfinityKey);
   }
 
   DEVICE Tile load(int) const {

@@ -159,7 +159,7 @@ DEVICE void finish_by_ranking(Team team, const Source& source, const Counted (&t
 // whole, then one pass that takes ties by their number in position order. Any length of source.
 template <typename Source>
 DEVICE void finish_by_radix(Team team, Source source, Threshold at, const Choice& choice) {
-  do {
+  while (at.low < at.high && at.inside > at.need)
     at = narrow(team, at, [&](KeyBins bins) {
       for (int start = 0; start + strip_start() < source.end; start += kTile) {
         const Tile tile = source.load(start);
@@ -168,7 +168,6 @@ DEVICE void finish_by_radix(Team team, Source source, Threshold at, const Choice
         });
       }
     });
-  } while (at.low < at.high && at.inside > at.need);
 
   const int first_tie = choice.prefer_large ? at.inside - at.need : 0;
   int ties_seen = at.inside_before - first_tie, turn = 0;  // winning ties are 0 to need - 1
