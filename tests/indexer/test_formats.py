@@ -48,11 +48,18 @@ def exact_scores(queries, weights, cache, windows, options):
 
 @each_format
 @pytest.mark.parametrize("heads", HEADS)
-def test_scores_match_float64_and_select_follows_them(device, options, heads):
+@pytest.mark.parametrize(
+    ("device", "portable"),
+    [
+        ("cpu", False),
+        *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in (False, True)),
+    ],
+)
+def test_scores_match_float64_and_select_follows_them(device, portable, options, heads):
     options = {**options, "hadamard": heads in (8, 64)}
     spread = 3 if options.get("key_format", "fp8") == "fp8" else 25
     batch = inputs([2100, 1, 64, 97], [1, 1, 3, 6], heads, device, options, spread)
-    indexer, windows = make_indexer(device), batch[-1]
+    indexer, windows = make_indexer(device, portable=portable), batch[-1]
     scores, (exact, sizes) = indexer.scores(*batch), exact_scores(*batch, options)
     inside = exact.isfinite()
     assert torch.equal(scores.isfinite(), inside)
@@ -140,12 +147,12 @@ def test_fp8_queries_are_refused_beside_other_keys():
 @pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs cupy")
 @pytest.mark.parametrize(
     ("name", "heads", "arch"),
-    [("fp8-bytes", 8, "sm_100"), ("mxfp4", 64, "sm_90"), ("bf16-256", 4, "sm_80")],
+    [("fp8-bytes", 8, "sm_100"), ("mxfp4", 64, "sm_90a"), ("bf16-256", 4, "sm_80")],
 )
 def test_the_kernels_compile(name, heads, arch, tmp_path):
     layout = PagedKeyCache(1, **FORMATS[name]).key_format
     for source, defines in [
-        (bf16_scoring.BF16_SCORER, bf16_scoring.defines(layout, heads)),
+        (bf16_scoring.BF16_SCORER, bf16_scoring.defines(layout, heads, arch == "sm_90a")),
         (quantise.STORE_KEYS, quantise.defines(layout, torch.bfloat16)),
     ]:
         cubin = source.compile(arch, {**defines, "DSA_HOPPER": arch != "sm_80"}, tmp_path)
@@ -172,6 +179,21 @@ def test_a_ragged_batch_matches_the_cpu_in_chunks_and_in_a_graph(options, heads)
         indices = indexer.select(queries, weights, cache, windows)
     graph.replay()
     assert torch.equal(indices.cpu(), reference_topk(scores, windows.lengths, 64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("portable", [False, True])
+def test_an_mxfp4_score_does_not_depend_on_its_neighbours_scales(portable):
+    """Half a page whose scales are all small is widened in fewer steps."""
+    queries, weights, cache, windows = batch = inputs([256], [2], 32, "cuda", FORMATS["mxfp4"])
+    scales = cache.data[:, 4096:].view(-1, 64, 4)
+    scales.copy_(torch.arange(scales.numel()).view(scales.shape) % 129)
+    indexer = make_indexer("cuda", portable=portable)
+    before = indexer.scores(queries, weights, cache, windows)
+    scales[:, ::32] = 129
+    others = torch.arange(before.shape[1], device="cuda") % 32 > 0
+    assert same_bits(indexer.scores(*batch)[:, others], before[:, others])
+    assert before[:, others].count_nonzero() > 400
 
 
 @pytest.mark.gpu

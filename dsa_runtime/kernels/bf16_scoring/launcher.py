@@ -12,9 +12,14 @@ from dsa_runtime.kernels.scoring.launcher import (
     ScoringSettings,
     ScoringTensors,
     describe_call,
+    has_wgmma,
+    with_wgmma,
 )
 
 _THREADS = 128
+# Hopper's instruction takes this many heads. Fewer, or longer vectors, are faster with `mma.sync`.
+_WGMMA_HEADS, _WGMMA_HEAD_SIZE = 32, 128
+_SWIZZLE_BYTES = 1024  # to which the queries are aligned
 _BLOCKS_PER_SM = 3  # which leaves a thread 168 registers, enough for the widest keys
 # A block holds this many query values, 64 KB. More rows would share a reading of the keys, but
 # three blocks would no longer fit one of Hopper's multiprocessors.
@@ -31,29 +36,29 @@ def launch_bf16_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> L
     """After the tensors, it takes `UNPACKED`, and the pages' address, number and stride."""
     layout, heads, rows_each = settings.layout, tensors.queries.shape[1], settings.rows_each
     gpu = describe_gpu(tensors.scores.get_device(), settings.config)
-    tile = min(_QUERY_VALUES // (heads * layout.head_size), _MOST_ROWS, rows_each or _MOST_ROWS)
+    wgmma = has_wgmma(gpu) and heads >= _WGMMA_HEADS and layout.head_size == _WGMMA_HEAD_SIZE
+    kernel = BF16_SCORER.load(with_wgmma(gpu) if wgmma else gpu, defines(layout, heads, wgmma))
+    octet_bytes = 8 * 2 * layout.head_size  # eight query vectors in bfloat16
+    octets = (kernel.spare_shared_bytes - _SWIZZLE_BYTES) // octet_bytes
+    vectors = min(8 * octets, _QUERY_VALUES // layout.head_size)
+    tile = min(vectors // heads, _MOST_ROWS, rows_each or _MOST_ROWS)
     pages = tensors.scores.numel() // layout.page_tokens
     grid = Grid(
         min(_BLOCKS_PER_SM * gpu.multiprocessors, pages),
         _THREADS,
-        shared_bytes=-(-tile * heads // 8) * _octet_bytes(layout),
+        shared_bytes=_SWIZZLE_BYTES + -(-tile * heads // 8) * octet_bytes,
     )
     arguments = _Arguments(call=describe_call(tensors, settings, tile))
-    return Launch(BF16_SCORER.load(gpu, defines(layout, heads)), grid, arguments, PER_CALL)
+    return Launch(kernel, grid, arguments, PER_CALL)
 
 
-def defines(layout: PageLayout, heads: int) -> dict[str, int]:
+def defines(layout: PageLayout, heads: int, wgmma: bool) -> dict[str, int]:
     return {
         **layout.defines(),
         "DSA_HEADS": heads,
-        "DSA_THREADS": _THREADS,
+        "DSA_WGMMA": wgmma,
         "DSA_BLOCKS_PER_SM": _BLOCKS_PER_SM,
-        "DSA_OCTET_BYTES": _octet_bytes(layout),
+        "DSA_MOST_VECTORS": _QUERY_VALUES // layout.head_size,
         "DSA_ANY_ARGUMENTS": True,
         "DSA_PACKED": False,
     }
-
-
-def _octet_bytes(layout: PageLayout) -> int:
-    """Eight query vectors in bfloat16, and their float32 weights."""
-    return 8 * (2 * layout.head_size + 4)

@@ -31,38 +31,52 @@ DEVICE uint4 widen_fp8(unsigned first, unsigned second) {
           widen_fp8_bytes_1_and_3(second << 8), widen_fp8_bytes_1_and_3(second)};
 }
 
+// A scale up to this one, which is 2, still fits bfloat16 times 2^126. That saves a product, and
+// gives the same bits.
+constexpr unsigned kLargestSmallScale = 128;
+
 // Pairs value i with value i + 4. The product puts one copy of a code where its sign belongs, and
 // one where its other three bits do.
+template <bool kSmallScale>
 DEVICE uint4 widen_mxfp4(unsigned codes, unsigned scale_byte) {
-  const unsigned scales = widen_scale(scale_byte) * 0x10001;
+  const unsigned scales = (kSmallScale ? (scale_byte + 126) << 7 : widen_scale(scale_byte)) * 0x10001;
   const auto widen = [&](unsigned copies) {
-    return multiply_pairs(multiply_pairs(copies & 0x81c081c0, 0x7e807e80), scales);  // 2^126
+    const unsigned tiny = copies & 0x81c081c0;
+    return multiply_pairs(kSmallScale ? tiny : multiply_pairs(tiny, 0x7e807e80), scales);  // 2^126
   };
   return {widen((codes & 0x000f000f) * 0x1040), widen((codes & 0x00f000f0) * 0x104),
           widen((codes >> 8 & 0x000f000f) * 0x1040), widen((codes >> 8 & 0x00f000f0) * 0x104)};
 }
+
+// Where a lane's share of a key starts. Later keys are at constant distances, which cost nothing.
+struct KeyPlace {
+  const char *values, *scale;
+
+  DEVICE KeyPlace(const char* page, unsigned key)
+      : values(page + (key * kKeyBytes + threadIdx.x % 4 * 16)),
+        scale(page + (kScalesStart + 4 * key + (kIsFp8 ? 0 : threadIdx.x % 4))) {}
+};
 
 // A lane's share of one key, as it is stored.
 struct StoredKey {
   uint4 pieces[kLanePieces];
   unsigned scale;  // MXFP4's byte for this lane's block, or FP8's word
 
-  DEVICE void load(const char* page, int key) {
-    const int quarter = lane_id() % 4;
+  DEVICE void load(const KeyPlace& place, int keys_later) {
 #pragma unroll
     for (int i = 0; i < kLanePieces; ++i)
-      pieces[i] = reinterpret_cast<const uint4*>(page + key * kKeyBytes)[4 * i + quarter];
-    const char* scales = page + kScalesStart + 4 * key;
-    if constexpr (kIsFp8) scale = *reinterpret_cast<const unsigned*>(scales);
-    if constexpr (kEncoding == Encoding::kMxfp4)
-      scale = reinterpret_cast<const unsigned char*>(scales)[quarter];
+      pieces[i] = *reinterpret_cast<const uint4*>(place.values + keys_later * kKeyBytes + 64 * i);
+    const char* own = place.scale + 4 * keys_later;
+    if constexpr (kIsFp8) scale = *reinterpret_cast<const unsigned*>(own);
+    if constexpr (kEncoding == Encoding::kMxfp4) scale = static_cast<unsigned char>(*own);
   }
 
+  template <bool kSmallScale>
   DEVICE uint4 run(int index) const {
     const uint4 piece = pieces[index / kPieceRuns];
     const unsigned words[] = {piece.x, piece.y, piece.z, piece.w};
     if constexpr (kIsFp8) return widen_fp8(words[index % 2 * 2], words[index % 2 * 2 + 1]);
-    if constexpr (kEncoding == Encoding::kMxfp4) return widen_mxfp4(words[index % 4], scale);
+    if constexpr (kEncoding == Encoding::kMxfp4) return widen_mxfp4<kSmallScale>(words[index % 4], scale);
     return piece;
   }
 

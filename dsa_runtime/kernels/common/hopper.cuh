@@ -1,4 +1,4 @@
-// The sm_90a instructions that scoring.cu uses. Shared memory is addressed by 32-bit offsets.
+// The sm_90a instructions that the scorers use. Shared memory is addressed by 32-bit offsets.
 #pragma once
 #include "common/device.cuh"
 
@@ -80,10 +80,11 @@ DEVICE float load_shared(unsigned address) {
   return value;
 }
 
-// A matrix of 128-byte rows with the 128-byte swizzle, at a multiple of 1,024.
-DEVICE unsigned long long describe_matrix(unsigned address) {
-  constexpr unsigned long long kSwizzled = 1ull << 62, kEightRows = 1024ull >> 4 << 32;
-  return kSwizzled | kEightRows | address >> 4;
+// A matrix of 128-byte rows with the 128-byte swizzle, at a multiple of 1,024. `eight_rows` is the
+// distance in bytes from one group of eight to the next.
+DEVICE unsigned long long describe_matrix(unsigned address, unsigned long long eight_rows = 1024) {
+  constexpr unsigned long long kSwizzled = 1ull << 62;
+  return kSwizzled | eight_rows >> 4 << 32 | address >> 4;
 }
 
 #define DSA_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -117,6 +118,19 @@ DSA_PRODUCT(16, "%8", "%9")
 DSA_PRODUCT(32, "%16", "%17")
 DSA_PRODUCT(64, "%32", "%33")
 DSA_PRODUCT(128, "%64", "%65")
+
+// One step of the same, for bfloat16 [64, 16] and [32, 16]. `left` is a warp's 16 rows, as
+// `mma.sync` takes them. Steps stand between `begin_steps` and `commit_steps`.
+#define DSA_SUMS(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+DEVICE void start_step(float (&d)[16], uint4 left, unsigned long long right, int adds) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %16, 0;"
+               "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" DSA_LIST_32 "},"
+               " {%17, %18, %19, %20}, %21, p, 1, 1, 0; }"
+               : DSA_SUMS(0), DSA_SUMS(4), DSA_SUMS(8), DSA_SUMS(12)
+               : "r"(adds), "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right));
+}
+DEVICE void begin_steps() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_steps() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kCount>
 DEVICE void finish_product(float (&d)[kCount]) {
