@@ -21,8 +21,9 @@ from dsa_runtime.adapters.recording.keeper import (
     KeeperSettings,
     RequestDone,
     RequestFailed,
+    RowsDone,
     SlotsCopied,
-    StepDone,
+    StepMissed,
 )
 from dsa_runtime.adapters.recording.outbox import Outbox
 from dsa_runtime.adapters.recording.ring import CpuPacker, GpuPacker, Ring, RingShape
@@ -36,6 +37,9 @@ NOT_CACHED = "it ended while its tokens were not all in the cache"
 # An engine has two steps in flight while the keeper reads a third, and a step is never wrapped.
 _STEPS_IN_RING = 4
 _FEWEST_RING_ROWS = 16384  # about a second of decoding, so that the keeper may pause
+# A message wakes a thread, which takes the interpreter from the engine. So decode steps are
+# reported together: before any other message, or when they fill this part of the ring.
+_UNREPORTED_PART = 1 / 16
 _log = logging.getLogger(__name__)
 
 
@@ -76,7 +80,9 @@ class EngineRecorder:
     ) -> None:
         folder = _make_folder(config.record_dir)
         self.outbox = Outbox(folder, device)
-        self._step: tuple[Tensor, int | None] | None = None
+        self._step: range | None = None  # its places in the ring
+        self._unreported = range(0)
+        self._stream: torch.cuda.Stream | None = None  # of the last step
         self._packer: CpuPacker | GpuPacker | None = None
         atexit.register(self.close)
         if isinstance(model, Unrecordable):
@@ -103,10 +109,13 @@ class EngineRecorder:
         """Before the model runs, outside any graph: the slot, id and position of each row."""
         if self._packer is not None and self.outbox.failure is None and (rows := slots.shape[0]):
             with self.guarded():
-                facts = torch.stack([slots, token_ids[:rows], positions[:rows]])
-                self._step = facts, (place := self._ring.reserve(rows))
-                if place is not None:
-                    self._packer.aim(place, rows)
+                facts = slots, token_ids[:rows], positions[:rows]
+                if (place := self._ring.reserve(rows)) is None:
+                    self._report_rows()
+                    self.outbox.post_after(torch.stack(facts), StepMissed)
+                else:
+                    self._packer.aim(place, facts)
+                    self._step = range(place, place + rows)
 
     @between_graphs
     def observe(self, layer: int, positions: Tensor, step: Any = None) -> None:
@@ -127,17 +136,30 @@ class EngineRecorder:
         step, self._step = self._step, None
         if step is not None and self._packer is not None:
             with self.guarded():
-                self._packer.aim(0, 0)
-                self.outbox.post_after(step[0], lambda rows: StepDone(rows, step[1]))
+                self._packer.rest()
+                size = self._ring.shape.rows
+                if step.start % size == 0:  # only there can a step not follow the last
+                    self._report_rows()
+                self._unreported = range((self._unreported or step).start, step.stop)
+                self._stream = self.outbox.current_stream()
+                if len(self._unreported) >= _UNREPORTED_PART * size:
+                    self._report_rows()
+
+    def _report_rows(self) -> None:
+        rows, self._unreported = self._unreported, range(0)
+        if rows:
+            self.outbox.post(RowsDone(rows.start, len(rows)), self._stream)
 
     def copy_slots(self, sources: Integers, targets: Integers) -> None:
         """The engine copies those keys before its next step."""
+        self._report_rows()
         self.outbox.post(SlotsCopied(sources, targets))
 
     def finish(self, request_id: str, token_ids: Sequence[int] | Integers, slots: Tensor) -> None:
         """Before a later step fills those slots again. `slots` may be on either device."""
         with self.guarded():
             if self.outbox.failure is None:
+                self._report_rows()
                 ids = np.array(token_ids, np.int64)
                 self.outbox.post_after(slots, lambda own: RequestDone(own, request_id, ids))
                 return

@@ -8,7 +8,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -31,11 +31,18 @@ class KeeperSettings(NamedTuple):
     """With this much waiting for the disk, a request gets an error instead."""
 
 
-class StepDone(NamedTuple):
-    rows: Integers
+class RowsDone(NamedTuple):
+    """The unbroken rows of one or more steps."""
+
+    place: int
+    rows: int
+
+
+class StepMissed(NamedTuple):
+    """The ring had no room for it."""
+
+    facts: Integers
     """`[3, rows]` cache slots, token ids and positions."""
-    place: int | None
-    """In the ring. None: it had no room."""
 
 
 class SlotsCopied(NamedTuple):
@@ -54,7 +61,7 @@ class RequestFailed(NamedTuple):
     reason: str
 
 
-Message = StepDone | SlotsCopied | RequestDone | RequestFailed
+Message = RowsDone | StepMissed | SlotsCopied | RequestDone | RequestFailed
 
 
 class Keeper:
@@ -74,8 +81,10 @@ class Keeper:
 
     def take(self, message: Message) -> None:
         """It never waits for the disk."""
-        if isinstance(message, StepDone):
-            self._keep(message)
+        if isinstance(message, RowsDone):
+            self._keep(*self._ring.take(*message))
+        elif isinstance(message, StepMissed):
+            self._keep(message.facts, [None] * message.facts.shape[1])
         elif isinstance(message, SlotsCopied):
             rows = list(map(self._by_slot.get, message.sources.tolist()))
             self._by_slot.update(zip(message.targets.tolist(), rows, strict=True))
@@ -88,10 +97,8 @@ class Keeper:
         for writer in self._writers:
             writer.shutdown()
 
-    def _keep(self, step: StepDone) -> None:
-        slots, tokens, positions = step.rows.tolist()
-        rows = len(slots)
-        records = [None] * rows if step.place is None else self._ring.take(step.place, rows)
+    def _keep(self, facts: Integers, records: Sequence[bytes | None]) -> None:
+        slots, tokens, positions = facts.tolist()
         self._by_slot.update(zip(slots, zip(tokens, positions, records, strict=True), strict=True))
 
     def _queue(self, request: RequestDone) -> None:

@@ -75,16 +75,21 @@ class Outbox:
         self._connection = ours
         self._start(lambda: self._listen(ours))
 
-    def post(self, message: Message) -> None:
-        self._queue.put((None, message))
+    def current_stream(self) -> torch.cuda.Stream | None:
+        return torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+
+    def post(self, message: Message, after: torch.cuda.Stream | None = None) -> None:
+        """It is sent once the stream `after` has done what it has been given so far."""
+        arrived = None
+        if after is not None:
+            arrived = torch.cuda.Event(blocking=True)
+            arrived.record(after)
+        self._queue.put((arrived, message))
 
     def post_after(self, values: Tensor, message: Callable[[Any], Message]) -> None:
         """Once the current stream has copied `values` to the host, send a message of them."""
-        copy, arrived = values.to("cpu", non_blocking=True, copy=True), None
-        if values.is_cuda:
-            arrived = torch.cuda.Event(blocking=True)
-            arrived.record(torch.cuda.current_stream(values.device))
-        self._queue.put((arrived, message(copy.numpy())))
+        copy = values.to("cpu", non_blocking=True, copy=True)
+        self.post(message(copy.numpy()), self.current_stream() if values.is_cuda else None)
 
     def stop(self, cause: str) -> None:
         if self.failure is None:

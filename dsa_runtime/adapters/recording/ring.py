@@ -1,9 +1,10 @@
 """`Ring`: memory that the engine's process fills with packed rows, and the keeper's empties.
 
-A row of the ring is one token. It has a record for each layer that selects: four int32, and then
-the low and the high bytes of its Rice code. The first three numbers are `PackedLayer`'s count,
-width and size, and the fourth is one past the last position. The count is 0 until a layer writes
-the record, and -1 for positions that do not ascend or do not fit.
+A row of the ring is one token. Its facts are its cache slot, its id and its position.
+It has a record for each layer that selects: four int32, and then the low and the high bytes of its
+Rice code. The first three numbers are `PackedLayer`'s count, width and size, and the fourth is one
+past the last position. The count is 0 until a layer writes the record, and -1 for positions that do
+not ascend or do not fit.
 """
 
 import mmap
@@ -15,14 +16,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dsa_runtime.jit.gpu import call_driver, describe_gpu
-from dsa_runtime.kernels.packing.launcher import PACK_ROWS, PackingSettings, launch_packing
+from dsa_runtime.kernels.packing.launcher import (
+    AIM_PACKING,
+    AIMING_DEFINES,
+    PACK_ROWS,
+    PackingSettings,
+    launch_aiming,
+    launch_packing,
+)
 from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.training.packed_layer import PackedLayer
 from dsa_runtime.training.rice import Integers, low_bytes
 
 HEADER_BYTES = 16
 _COUNTER_BYTES = 128  # before the rows, which stay aligned
+_FACT_BYTES = 3 * 4  # of a row; all rows' follow the records
 _MAPPED_FOR_ALL_DEVICES = 3  # CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
+
+Facts = tuple[Tensor, Tensor, Tensor]
+"""Of a step's rows, each int32 or int64."""
 
 
 class RingShape(NamedTuple):
@@ -37,8 +49,12 @@ class RingShape(NamedTuple):
         return cls(rows, layers, HEADER_BYTES + -(-(k * bits + 16) // 128) * 16)
 
     @property
-    def nbytes(self) -> int:
+    def facts_start(self) -> int:
         return _COUNTER_BYTES + self.rows * self.layers * self.record_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.facts_start + self.rows * _FACT_BYTES
 
 
 class Ring:
@@ -47,7 +63,8 @@ class Ring:
     def __init__(self, shape: RingShape, descriptor: int) -> None:
         self.shape = shape
         self.memory = np.frombuffer(mmap.mmap(descriptor, shape.nbytes), np.uint8)
-        self.records = self.memory[_COUNTER_BYTES:].reshape(shape)
+        self.records = self.memory[_COUNTER_BYTES : shape.facts_start].reshape(shape)
+        self.facts = self.memory[shape.facts_start :].view(np.int32).reshape(shape.rows, -1)
         self._headers = self.records[..., :HEADER_BYTES].view(np.int32)
         self._emptied = self.memory[:8].view(np.int64)
         self._reserved = 0
@@ -62,12 +79,12 @@ class Ring:
         self._reserved = place + rows
         return place
 
-    def take(self, place: int, rows: int) -> list[bytes]:
-        """The keeper's side: each token's records, cut to the longest, and room for new ones."""
+    def take(self, place: int, rows: int) -> tuple[Integers, list[bytes]]:
+        """The keeper's side: `[3, rows]` facts, and each token's records, cut to the longest."""
         own = slice(place % self.shape.rows, place % self.shape.rows + rows)
         used = HEADER_BYTES + code_bytes(self._headers[own]).sum(0).max(1)
         pairs = zip(self.records[own], used.tolist(), strict=True)
-        taken = [token[:, :size].tobytes() for token, size in pairs]
+        taken = self.facts[own].T.copy(), [token[:, :size].tobytes() for token, size in pairs]
         self._headers[own] = 0
         self._emptied[0] = place + rows
         return taken
@@ -84,8 +101,14 @@ class CpuPacker:
     def __init__(self, ring: Ring) -> None:
         self._ring, self._rows = ring, ring.records[:0]
 
-    def aim(self, place: int, rows: int) -> None:
-        self._rows = self._ring.records[place % self._ring.shape.rows :][:rows]
+    def aim(self, place: int, facts: Facts) -> None:
+        first = place % self._ring.shape.rows
+        own = slice(first, first + len(facts[0]))
+        self._ring.facts[own], self._rows = torch.stack(facts, 1).numpy(), self._ring.records[own]
+
+    def rest(self) -> None:
+        """Until the next `aim`, nothing is written."""
+        self._rows = self._ring.records[:0]
 
     def pack(self, column: int, positions: Tensor) -> None:
         positions = positions[: len(self._rows)]
@@ -102,7 +125,7 @@ class CpuPacker:
             self._rows[row, column, : len(record)] = record
 
     def close(self) -> None:
-        self.aim(0, 0)
+        self.rest()
 
 
 class GpuPacker:
@@ -113,23 +136,29 @@ class GpuPacker:
         _, layers, record_bytes = ring.shape
         self._settings = PackingSettings(self._gpu, record_bytes, layers * record_bytes)
         PACK_ROWS.load(self._gpu, {})
+        AIM_PACKING.load(self._gpu, AIMING_DEFINES)
         with torch.inference_mode(False):
             self._step = torch.zeros(1, dtype=torch.int64, device=device)
+            self._no_rows = self._step, *[self._step[:0]] * 3
         memory = ring.memory.ctypes.data
         with self._gpu.made_current():
             call_driver("cuMemHostRegister", memory, ring.shape.nbytes, _MAPPED_FOR_ALL_DEVICES)
             mapped = call_driver("cuMemHostGetDevicePointer", memory, 0)
         self._records = int(mapped) + _COUNTER_BYTES
+        self._facts = int(mapped) + ring.shape.facts_start
 
-    def aim(self, place: int, rows: int) -> None:
-        self._step.fill_(place % self._ring.shape.rows << 32 | rows)
+    def aim(self, place: int, facts: Facts) -> None:
+        launch_aiming((self._step, *facts), self._gpu, (self._facts, place % self._ring.shape.rows))
+
+    def rest(self) -> None:
+        launch_aiming(self._no_rows, self._gpu, (0, 0))
 
     def pack(self, column: int, positions: Tensor) -> None:
         records = self._records + column * self._ring.shape.record_bytes
         launch_packing(positions, self._step, records, self._settings)
 
     def close(self) -> None:
-        self.aim(0, 0)
+        self.rest()
         torch.cuda.synchronize(self._step.device)
         with self._gpu.made_current():
             call_driver("cuMemHostUnregister", self._ring.memory.ctypes.data)

@@ -1,13 +1,16 @@
-"""Launches packing.cu."""
+"""Launches aiming.cu and packing.cu."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from dsa_runtime.arguments import INDEX_DTYPES, check_tensor
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
+from dsa_runtime.kernels.common.mapping import Indices, describe_indices
 from dsa_runtime.kernels.common.sources import kernel_source
 
 _THREADS = 256
@@ -22,6 +25,19 @@ _Arguments = c_struct(
     record_bytes=INT32,
 )
 PACK_ROWS = kernel_source("packing/packing.cu", "pack_rows", _Arguments)
+_FACTS = "slots", "token_ids", "positions"
+_AimArguments = c_struct(
+    "AimArguments",
+    slots=Indices,
+    token_ids=Indices,
+    positions=Indices,
+    step=POINTER,
+    facts=POINTER,
+    first=INT64,
+    rows=INT32,
+)
+AIM_PACKING = kernel_source("packing/aiming.cu", "aim_packing", _AimArguments)
+AIMING_DEFINES = {"DSA_ANY_ARGUMENTS": True}
 
 
 class PackingSettings(NamedTuple):
@@ -29,6 +45,23 @@ class PackingSettings(NamedTuple):
     record_bytes: int
     """A multiple of 16."""
     ring_row_bytes: int
+
+
+@Launcher
+def launch_aiming(tensors: Sequence[Tensor], gpu: Gpu) -> Launch:
+    """Takes `launch_packing`'s `step`, and each row's slot, token id and position. Then it takes
+    the device's address of the ring's facts, and the ring's row for the first."""
+    (step, *facts), rows = tensors, tensors[1].shape[0]
+    described = {
+        name: describe_indices(check_tensor(name, each, INDEX_DTYPES, [rows], step.device))
+        for name, each in zip(_FACTS, facts, strict=True)
+    }
+    return Launch(
+        AIM_PACKING.load(gpu, AIMING_DEFINES),
+        Grid(rows // _THREADS + 1, _THREADS),
+        _AimArguments(rows=rows, **described),
+        ("step", *(f"{name}.data" for name in _FACTS), "facts", "first"),
+    )
 
 
 def launch_packing(positions: Tensor, step: Tensor, records: int, ring: PackingSettings) -> None:

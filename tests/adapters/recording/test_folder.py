@@ -11,7 +11,7 @@ from dsa_runtime import DSAError, Recording, RecordingError
 from dsa_runtime.adapters.recording import keeper, wait_for_recording
 from dsa_runtime.adapters.recording.assembly import RecordedModel
 from dsa_runtime.adapters.recording.folder import save_error, save_recording
-from dsa_runtime.adapters.recording.keeper import Keeper, KeeperSettings, RequestDone, StepDone
+from dsa_runtime.adapters.recording.keeper import Keeper, KeeperSettings, RequestDone, RowsDone
 
 IDS = [
     *("", ".", "..", "../up", "/etc/absolute", "a/b", "a%2Fb", "a\\b", "-rf", "~", ".hidden", "%"),
@@ -71,9 +71,10 @@ def test_a_slow_disk_holds_up_no_step_and_the_backlog_is_bounded(tmp_path, monke
     monkeypatch.setattr(keeper, "save_recording", lambda *x: disk.wait(60) and save_recording(*x))
     whole_window = np.array([1, 0, 0, 1], np.int32).tobytes()
     settings = KeeperSettings(tmp_path, RecordedModel(4, [0], {}), None, backlog_bytes=32)
-    own = Keeper(settings, SimpleNamespace(take=lambda place, rows: [whole_window]), [].append)
+    ring = SimpleNamespace(take=lambda place, rows: (np.array([[5], [9], [0]]), [whole_window]))
+    own = Keeper(settings, ring, [].append)
     for name in "abc":
-        own.take(StepDone(np.array([[5], [9], [0]]), 0))
+        own.take(RowsDone(0, 1))
         own.take(RequestDone(np.array([5]), name, np.array([9])))
     disk.set()
     own.close()

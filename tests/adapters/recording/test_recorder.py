@@ -4,6 +4,7 @@ import json
 import resource
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -108,6 +109,17 @@ def test_the_ring_wraps(engine):
         engine.step(own[:100])
         engine.step(own[100:])
         engine.check("again", own)
+
+
+def test_decode_steps_are_reported_together_also_where_the_ring_wraps(engine, monkeypatch):
+    outbox = engine.recorder.outbox
+    monkeypatch.setattr(outbox, "post", post := mock.Mock(wraps=outbox.post))
+    for rows in (1, 1, 3, 2, 7, 1):
+        own = sequence(rows, 200)
+        for first in range(0, 200, rows):
+            engine.step(own[first : first + rows])
+        engine.check("small steps", own)
+    assert post.call_count < 60
 
 
 def test_rejected_drafts_leave_nothing(engine):

@@ -9,7 +9,7 @@ import torch
 
 from dsa_runtime.adapters.recording.ring import CpuPacker, GpuPacker, Ring, RingShape
 from dsa_runtime.config import KernelConfig
-from dsa_runtime.kernels.packing.launcher import PACK_ROWS
+from dsa_runtime.kernels.packing.launcher import AIM_PACKING, AIMING_DEFINES, PACK_ROWS
 from tests.training.rows import any_row
 
 
@@ -34,15 +34,18 @@ def test_every_selection_fits_its_record(k, times):
     rows = np.stack([*selections(np.random.default_rng(k), k, times * k)]).astype(np.int32)
     ring = make_ring(RingShape.of(len(rows), 1, k, times * k))
     packer = CpuPacker(ring)
-    packer.aim(0, len(rows))
+    packer.aim(0, [torch.arange(len(rows))] * 3)
     packer.pack(0, torch.from_numpy(rows))
-    assert [np.frombuffer(each[:4], np.int32)[0] for each in ring.take(0, len(rows))] == [k] * 28
+    _, records = ring.take(0, len(rows))
+    assert [np.frombuffer(each[:4], np.int32)[0] for each in records] == [k] * 28
 
 
 @pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs CuPy")
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_the_kernel_compiles(arch, tmp_path):
-    assert PACK_ROWS.compile(arch, {"DSA_HOPPER": arch != "sm_80"}, tmp_path).startswith(b"\x7fELF")
+def test_the_kernels_compile(arch, tmp_path):
+    for source, defines in [(PACK_ROWS, {}), (AIM_PACKING, AIMING_DEFINES)]:
+        cubin = source.compile(arch, {**defines, "DSA_HOPPER": arch != "sm_80"}, tmp_path)
+        assert cubin.startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu
@@ -57,7 +60,8 @@ def test_the_kernel_writes_the_same_bytes(k, context):
     device = torch.device("cuda", 0)
     packers = CpuPacker(rings[0]), GpuPacker(rings[1], device, KernelConfig())
     for packer, given in zip(packers, (wide, wide.to(device)), strict=True):
-        packer.aim(len(rows) + 9 + 4, len(rows))
+        numbers = torch.arange(2 * len(rows), device=given.device).view(-1, 2)
+        packer.aim(len(rows) + 9 + 4, (numbers[:, 1], -numbers[:, 0].int(), 3 * numbers[:, 0]))
         packer.pack(1, given[:, 1 : k + 1])
         packer.close()
-    assert np.array_equal(rings[0].records, rings[1].records)
+    assert np.array_equal(rings[0].memory, rings[1].memory)

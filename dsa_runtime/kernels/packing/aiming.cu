@@ -1,0 +1,20 @@
+// Tells packing.cu where a step's rows go, and notes in the ring which tokens they are.
+#include "common/mapping.cuh"
+
+struct AimArguments {
+  Indices slots, token_ids, positions;
+  int* step;   // as packing.cu reads it
+  int* facts;  // the ring's [rows, 3]
+  long long first;
+  int rows;
+};
+
+extern "C" __global__ void aim_packing(const __grid_constant__ AimArguments arguments) {
+  wait_for_previous_kernel();
+  const int row = blockIdx.x * blockDim.x + threadIdx.x;
+  if (row == 0) arguments.step[0] = arguments.rows, arguments.step[1] = arguments.first;
+  if (row >= arguments.rows) return;
+  int* own = arguments.facts + 3 * (arguments.first + row);
+  own[0] = arguments.slots[row], own[1] = arguments.token_ids[row];
+  own[2] = arguments.positions[row];
+}
