@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -45,7 +46,7 @@ class Contest:
         for number in range(rounds):
             for name in list(found)[:: 1 if number % 2 else -1]:
                 found[name].append(measure(self._engines[name], number))
-        print(title, found, flush=True)
+        print(title, found, file=sys.stderr, flush=True)
         return {"": title} | {name: statistics.median_low(each) for name, each in found.items()}
 
     def _first_request(self, engine: WholeEngine, _: int) -> float:

@@ -14,6 +14,7 @@ from bench.engines.probe import Probe
 from bench.engines.protocol import DRAFT_TOKENS, MOST_SEQUENCES, TOKENS_A_TICK, Answer, Setup
 from dsa_runtime.adapters.attaching import find
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer
+from dsa_runtime.adapters.sglang.plugin import _Hooks
 
 _BACKEND = "sglang.srt.layers.attention.dsa.dsa_topk_backend:DSATopKBackend"
 
@@ -23,8 +24,9 @@ def prepare_process(setup: Setup, probe: Probe) -> None:
     if setup.drafts:  # SGLang gives a draft layer experts, whatever the model's config says
         layer = find("sglang.srt.models.deepseek_v2:DeepseekV2DecoderLayer")
         layer._is_layer_sparse = staticmethod(lambda *_, **__: False)
-    backend = find(_BACKEND) if setup.compares else None
-    stock_top_k = getattr(backend, "topk_transform", None)
+    if setup.compares:
+        stock_top_k = (backend := find(_BACKEND)).topk_transform
+        _Hooks.plan_top_k = _keeping_the_plan
 
     def watched(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @functools.wraps(method)
@@ -43,6 +45,10 @@ def prepare_process(setup: Setup, probe: Probe) -> None:
 
     SGLangIndexer.decode = watched(SGLangIndexer.decode)
     SGLangIndexer.prefill = watched(SGLangIndexer.prefill)
+
+
+def _keeping_the_plan(hooks: _Hooks, theirs: Any, backend: Any, seqlens_expanded: Tensor) -> Any:
+    return theirs(backend, seqlens_expanded)
 
 
 def _kind(batch: Any) -> str:

@@ -29,6 +29,7 @@ _TESTED = "1.0.1"
 _DSA = "sglang.srt.layers.attention.dsa"
 _BACKEND = f"{_DSA}.dsa_topk_backend:DSATopKBackend"
 _BROADCAST = f"{_DSA}.dsa_indexer:_broadcast_indexer_topk_from_rank0_impl"
+_PLAN = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend._build_topk_v2_plan"
 _ALLOCATE = "sglang.srt.model_executor.model_runner:ModelRunner.alloc_memory_pool"
 
 _log = logging.getLogger(__name__)
@@ -72,6 +73,11 @@ class _Hooks:
             kwargs["force_unfused_topk"] = True
         return DSATopKBackend.NATIVE.topk_transform(*args, **kwargs, config=self.config_for(theirs))
 
+    def plan_top_k(self, theirs: Callable[..., Any], backend: Any, seqlens_expanded: Tensor) -> Any:
+        """SGLang would compile its own top-k, and plan for it in every step, though none runs."""
+        keeps_its_own = self.parallel().attn_dcp_size > 1 or find(USES_MEGAKERNEL)()
+        return theirs(backend, seqlens_expanded) if keeps_its_own else None
+
     def broadcast(self, topk_indices: Tensor) -> None:
         group = self.parallel().attn_tp_group
         if group.world_size > 1:
@@ -113,6 +119,9 @@ def _attach(config: PluginConfig) -> None:
         wanted += ((target, hook, kinds.AROUND) for target, hook in indexer.hooks.items())
         if config.scorer is None:
             check_sglang_unchanged()
+        find(USES_MEGAKERNEL)
+        check_replaceable(_PLAN, hooks.plan_top_k, wraps=True)
+        wanted.append((_PLAN, hooks.plan_top_k, kinds.AROUND))
     if config.record_dir is not None:
         recording = SGLangRecording(config, indexer)
         wanted += ((target, hook, kinds.AROUND) for target, hook in recording.hooks.items())

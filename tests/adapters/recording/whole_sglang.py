@@ -23,7 +23,6 @@ ON_GPU = torch.cuda.is_available()
 interpret_triton()
 let_torchvision_import()
 import sglang
-from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.model_executor import forward_context
@@ -71,7 +70,6 @@ class ExactSGLangModel(torch.nn.Module):
 
 
 ModelRegistry.models["DeepseekV32ForCausalLM"] = ExactSGLangModel
-dsa_backend.DeepseekSparseAttnBackend._build_topk_v2_plan = lambda *_, **__: None
 if not ON_GPU:
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     os.environ.update(SGLANG_CPU_OMP_THREADS_BIND="0|0")
@@ -90,7 +88,7 @@ _SETTINGS = {
     "disable_cuda_graph": not ON_GPU,
     "disable_prefill_cuda_graph": True,
     "disable_custom_all_reduce": True,
-    "mem_fraction_static": 0.6,
+    "mem_fraction_static": 0.9,
     "schedule_conservativeness": 0.01,
     "log_level": "warning",
     "page_size": 64,

@@ -119,7 +119,7 @@ _SETTINGS = {
     "enforce_eager": not ON_GPU,
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     "disable_custom_all_reduce": True,
-    "gpu_memory_utilization": 0.2,
+    "gpu_memory_utilization": 0.05,
     "block_size": 64,
     "max_model_len": CONTEXT,
     "max_num_seqs": 4,

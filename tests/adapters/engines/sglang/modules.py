@@ -119,7 +119,7 @@ class Step:
             extend_prefix_lens_cpu=(requests.lengths - requests.new).tolist(),
         )
         with (
-            mock.patch.object(self.backend, "_build_topk_v2_plan"),
+            mock.patch("sglang.kernels.ops.attention.dsv4.topk.plan_topk_v2") as self.planning,
             mock.patch.multiple(kpool_plan, is_cuda=lambda: True, _get_deep_gemm=lambda: None),
             self.running(),
             as_if_on_a_gpu(),

@@ -57,6 +57,13 @@ def test_forced_tokens_are_kept(native, name, scorer):
     assert not torch.equal(found, requests.slots())
 
 
+@pytest.mark.parametrize("megakernel", [False, True])
+def test_sglang_plans_its_own_top_k_only_where_that_may_run(native, megakernel):
+    native()
+    with server(enable_nvidia_megakernel=megakernel):
+        assert Step(Requests([300], [1]), "DECODE").planning.called == megakernel
+
+
 def test_flashinfers_tie_break_is_kept(native, monkeypatch):
     monkeypatch.setenv("SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK", "large")
     native()
