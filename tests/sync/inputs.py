@@ -21,4 +21,7 @@ def page_table(seed, tables, cols, page_size=64, device="cpu"):
 
 
 def assert_reference(result, scores, lengths, k, **options):
-    torch.testing.assert_close(result.cpu(), reference_topk(scores, lengths, k, **options))
+    """Not by torch's `assert_close`, whose first call in each rank imports for seconds."""
+    expected = reference_topk(scores, lengths, k, **options)
+    assert result.dtype == expected.dtype, f"{result.dtype} is not {expected.dtype}"
+    assert torch.equal(result.cpu(), expected), f"{result} is not {expected}"
