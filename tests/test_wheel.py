@@ -73,7 +73,7 @@ def test_the_installed_server_answers_the_readmes_request(python, tmp_path, monk
     assert Path(origin).is_relative_to(python.parents[1])
 
     (request,) = (text for text in snippets("README.md", "sh") if text.startswith("curl"))
-    with Job(2, "--tp 2 --dp 2", env={"PYTHONPATH": ""}) as job:
+    with Job(2, "--tp 2 --dp 2", env={"PYTHONPATH": ""}, fresh=True) as job:
         request = request.replace("localhost:8000", job.wait_ready().url)
         answer = subprocess.check_output(request, shell=True, env={**os.environ, "no_proxy": "*"})
     assert [json.loads(answer)] == [json.loads(text) for text in snippets("README.md", "json")]

@@ -14,9 +14,14 @@ import pytest
 
 from dsa_launch.check.report import INDEXER
 from dsa_launch.testing import assert_split
+from tests.forking import forking_path
 from tests.service.job import free_port, is_running
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+FORKING = {
+    **os.environ,
+    "PYTHONPATH": os.pathsep.join([*forking_path(), ENVIRONMENT["PYTHONPATH"]]),
+}
 QUICK = ("--backend", "native", "--repeats", "1")
 SYNCS = {"broadcast", "sharded", "replicated", "context-parallel"}
 
@@ -24,11 +29,17 @@ SYNCS = {"broadcast", "sharded", "replicated", "context-parallel"}
 @contextlib.contextmanager
 def launched(*words):
     command = [sys.executable, "-m", "dsa_launch", *map(str, words)]
-    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True) as launcher:
+    with subprocess.Popen(command, env=FORKING, stdout=subprocess.PIPE, text=True) as launcher:
         try:
             yield launcher
         finally:
             launcher.terminate()
+
+
+@pytest.fixture
+def forking(monkeypatch):
+    """For `assert_split`, which hands on our path."""
+    monkeypatch.setattr(sys, "path", forking_path() + sys.path)
 
 
 def passed_syncs(report, split):
@@ -50,6 +61,7 @@ def test_check_passes_a_sweep_of_splits(tmp_path):
     assert table.splitlines()[-1].startswith("PASSED")
 
 
+@pytest.mark.usefixtures("forking")
 def test_the_pytest_helper_passes_a_group_of_one():
     report = assert_split(1, 1, *QUICK)
     assert passed_syncs(report.as_json(), "tp=1 dp=1") == SYNCS
@@ -57,6 +69,7 @@ def test_the_pytest_helper_passes_a_group_of_one():
 
 
 def test_check_times_the_indexer_and_says_which_mode_to_pick():
+    """Its ranks are not forked: every mode must agree between interpreters that share no seed."""
     report = assert_split(2, 1, *QUICK, "--batch", "2", "--context", "3K", "--heads", "16")
     times = {each.sync: each.microseconds for each in report.outcomes if each.backend == INDEXER}
     assert times.keys() == SYNCS - {"context-parallel"}
@@ -86,6 +99,7 @@ def test_check_passes_across_two_nodes():
     assert passed_syncs(reports[0], "tp=4 dp=2") == SYNCS
 
 
+@pytest.mark.usefixtures("forking")
 def test_check_fails_when_a_backend_diverges_on_one_rank():
     with pytest.raises(AssertionError, match="check exited with 1") as caught:
         assert_split(2, 1, "--import", "tests.launch.diverging", "--backend", "diverging")
@@ -97,7 +111,7 @@ def test_check_fails_when_a_backend_diverges_on_one_rank():
 def test_a_restarted_job_forms_new_groups():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--max-restarts=1"]
     command = [*torchrun, "--nproc-per-node=2", "-m", "tests.launch.restarting"]
-    output = subprocess.check_output(command, env=ENVIRONMENT, text=True)
+    output = subprocess.check_output(command, env=FORKING, text=True)
     assert output.count("attempt 1 received 10") == 2
 
 

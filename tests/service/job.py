@@ -17,6 +17,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from dsa_runtime import Client
+from tests.forking import forking_path
 
 ROOT = Path(__file__).parents[2]
 TOPK, INDEXER = "/v2/models/topk/infer", "/v2/models/indexer/infer"
@@ -64,17 +65,28 @@ def is_running(process):
 
 
 class Job:
-    """Starts `ranks` ranks under torchrun, or one without it. `module` may wrap the server."""
+    """Starts `ranks` ranks under torchrun, or one without it. `module` may wrap the server.
+
+    torchrun forks them, unless each must be a `fresh` interpreter.
+    """
 
     def __init__(
-        self, ranks, flags="", *, rendezvous=ONE_NODE, env=None, module="dsa_runtime.serve"
+        self,
+        ranks,
+        flags="",
+        *,
+        rendezvous=ONE_NODE,
+        env=None,
+        module="dsa_runtime.serve",
+        fresh=False,
     ):
         command = [sys.executable]
         if ranks is not None:
             command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
             command += ["--local-addr=127.0.0.1", *rendezvous.split()]
         command += ["-m", module, "--port", "0", "--device", "cpu", *flags.split()]
-        paths = [ROOT, ROOT / "comm", ROOT / "launch", os.environ.get("PYTHONPATH")]
+        paths = [] if fresh else forking_path()
+        paths += [ROOT, ROOT / "comm", ROOT / "launch", os.environ.get("PYTHONPATH")]
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
@@ -124,7 +136,11 @@ class Job:
         self.port = int(port)
         self.client = self.client or Client(self.url, api_key="")
         children = psutil.Process(self.process.pid).children()
-        self.ranks = {int(child.environ()["RANK"]): child for child in children}
+        self.ranks = {
+            int(child.environ().get("RANK") or child.name()): child
+            for child in children
+            if os.getsid(child.pid) == child.pid  # the others wait for a restart
+        }
         return self
 
     def wait_ended(self, seconds):

@@ -118,7 +118,7 @@ def test_a_killed_rank_fails_requests_the_job_restarts_and_ends_with_torchrun():
     sys.platform != "linux", reason="only Linux tells a process of its parent's end"
 )
 def test_a_rank_whose_torchrun_is_killed_during_its_imports_exits():
-    with Job(1) as job:
+    with Job(1, fresh=True) as job:
         torchrun = psutil.Process(job.process.pid)
 
         def ranks():
