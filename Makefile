@@ -7,7 +7,6 @@ WORKERS ?= 2
 OLDEST_PYTHON ?= python3.10
 OLDEST_VENV ?= .venv-oldest
 
-COMMA := ,
 BIN := $(VENV)/bin
 # Never --quiet: torch takes minutes to install, and pip's lines are the only sign of life.
 # --no-compile shortens the wait: Python compiles the few modules that are imported, on first use.
@@ -53,9 +52,10 @@ $(VENV)/.runtime: $(VENV)/.torch setup.cfg
 	touch $@
 
 # A CPU build of torch brings no NVRTC, which the tests use to compile the kernels.
-$(VENV)/.dev: $(VENV)/.runtime
-	$(PIP) --editable '.[dev$(if $(CUDA),,$(COMMA)compile)]'
-	touch $@
+# This includes all of .runtime, to spare a run of pip.
+$(VENV)/.dev: $(VENV)/.torch setup.cfg
+	$(PIP) --editable '.[dev,$(or $(addprefix cuda,$(CUDA)),compile)]'
+	touch $(VENV)/.runtime $@
 
 # No extra is installed, so the tests that need one skip.
 $(OLDEST_VENV)/.installed: setup.cfg
