@@ -41,9 +41,11 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m bench.topk $(ARGS)
 
+# The pip that comes with an older Python takes twice as long to choose versions.
 $(VENV)/.torch:
 	@echo "Installing torch into $(VENV). This happens once, and may download several GB."
 	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=26'
 	$(PIP) torch==2.13.0 numpy
 	touch $@
 
