@@ -54,12 +54,17 @@ def _sglang_v2(case: Case, lengths: Tensor, out: Tensor) -> Select:
     )
 
 
+def _with_padding(scores: Tensor) -> Tensor:
+    """DeepGEMM pads its rows, and FlashInfer takes only a contiguous tensor."""
+    return scores.as_strided((len(scores), scores.stride(0)), scores.stride())
+
+
 def _flashinfer(case: Case, lengths: Tensor, out: Tensor) -> Select:
     import flashinfer
 
     zeros = torch.zeros_like(lengths)
     return lambda scores: flashinfer.top_k_ragged_transform(
-        scores, zeros, lengths, case.k, dsa_graph_safe=True
+        _with_padding(scores), zeros, lengths, case.k, dsa_graph_safe=True
     )
 
 

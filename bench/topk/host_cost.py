@@ -35,7 +35,8 @@ def _inputs() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _first_use_seconds(cache: str) -> float:
-    environment = {**os.environ, "DSA_RUNTIME_CACHE_DIR": cache}
+    # NVRTC keeps a cache of its own, in the driver's.
+    environment = {**os.environ, "DSA_RUNTIME_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
     return float(subprocess.check_output([sys.executable, "-m", __name__], env=environment))
 
 

@@ -52,11 +52,12 @@ def _peers(entry: Entry) -> list[str]:
 
 
 def _repeating_peers(entries: list[Entry]) -> list[str]:
-    """The peers that repeated their bytes on every case that they ran."""
+    """The peers that repeated their bytes on every decode and prefill shape."""
+    main = [entry for entry in entries if entry["group"] in _MAIN_GROUPS]
     return [
         name
         for name in _peers(entries[0])
-        if all(entry["results"][name].get("repeats", True) for entry in entries)
+        if all(entry["results"][name].get("repeats", True) for entry in main)
     ]
 
 
