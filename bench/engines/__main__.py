@@ -124,7 +124,8 @@ def main() -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model, recordings = write_model(folder / "model"), folder / "recordings"
         ours = {"DSA_RUNTIME_PLUGIN": "strict"}
-        contenders = {"stock": {}, "plug-in": ours | {"DSA_RUNTIME_CACHE_DIR": f"{folder}/empty"}}
+        cold = {"DSA_RUNTIME_CACHE_DIR": str(folder / "empty")}
+        contenders = {"stock": {}, "plug-in": ours | cold}
         if not arguments.no_recording:
             contenders["recording"] = ours | {"DSA_RUNTIME_RECORD_DIR": str(recordings)}
         engines = {}

@@ -23,8 +23,9 @@ def name(request):
 
 
 @pytest.fixture
-def model(name, tmp_path):
-    return write_model(tmp_path)
+def model(name, tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp() / "tiny-model"
+    return folder if (folder / "config.json").exists() else write_model(folder)
 
 
 def answer_to(engine, tokens):
