@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 import itertools
 import statistics
 import sys
@@ -117,6 +118,10 @@ def main() -> None:
     parser.add_argument("--no-recording", action="store_true")
     parser.add_argument("--logs", type=Path, default=Path("bench-results"), help="the engines'")
     arguments = parser.parse_args()
+    if not torch.cuda.is_available() or importlib.util.find_spec(arguments.engine) is None:
+        parser.error(f"this benchmark needs a CUDA device, and {arguments.engine} with its kernels")
+    if min(arguments.tokens, arguments.rounds) < 1:
+        parser.error("--tokens and --rounds must be at least 1")
     context = max(arguments.tokens, _EQUAL_TOKENS) + _SPARE_TOKENS
     setup = Setup(context, (MOST_SEQUENCES + 1) * context, chunk=8192)
     arguments.logs.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from dsa_runtime.kernels.scoring.launcher import (
 )
 
 _THREADS = 128
-# Hopper's instruction takes this many heads. Fewer, or longer vectors, are faster with `mma.sync`.
+# Hopper's instruction takes this many heads. Four, or longer vectors, are faster with `mma.sync`.
 _WGMMA_HEADS, _WGMMA_HEAD_SIZE = 32, 128
 _SWIZZLE_BYTES = 1024  # to which the queries are aligned
 _BLOCKS_PER_SM = 3  # which leaves a thread 168 registers, enough for the widest keys
