@@ -21,7 +21,6 @@ class Setup(NamedTuple):
 
 
 class Answer(NamedTuple):
-    request_id: str
     tokens: list[int]
     logprobs: list[float]
     """Empty unless they were asked for."""

@@ -114,4 +114,4 @@ class Engine:
 def _answer(output: Any, ticks: list[tuple[int, float]]) -> Answer:
     facts = output["meta_info"]
     logprobs = [each[0] for each in facts.get("output_token_logprobs", ())]
-    return Answer(facts["id"], list(output["output_ids"]), logprobs, facts["cached_tokens"], ticks)
+    return Answer(list(output["output_ids"]), logprobs, facts["cached_tokens"], ticks)

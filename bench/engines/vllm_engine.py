@@ -106,4 +106,4 @@ class Engine:
 def _answer(output: Any, ticks: list[tuple[int, float]]) -> Answer:
     tokens, candidates = list(output.outputs[0].token_ids), output.outputs[0].logprobs or ()
     logprobs = [each[token].logprob for token, each in zip(tokens, candidates, strict=False)]
-    return Answer(output.request_id, tokens, logprobs, output.num_cached_tokens, ticks)
+    return Answer(tokens, logprobs, output.num_cached_tokens, ticks)

@@ -38,7 +38,7 @@ NOT_CACHED = "it ended while its tokens were not all in the cache"
 _STEPS_IN_RING = 4
 _FEWEST_RING_ROWS = 16384  # about a second of decoding, so that the keeper may pause
 # A message wakes a thread, which takes the interpreter from the engine. So decode steps are
-# reported together: before any other message, or when they fill this part of the ring.
+# reported together: before a message that needs them, or when they fill this part of the ring.
 _UNREPORTED_PART = 1 / 16
 _log = logging.getLogger(__name__)
 
