@@ -1,5 +1,6 @@
 """The SGLang plug-in. Nothing of SGLang is imported until it is switched on."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -73,9 +74,14 @@ class _Hooks:
             kwargs["force_unfused_topk"] = True
         return DSATopKBackend.NATIVE.topk_transform(*args, **kwargs, config=self.config_for(theirs))
 
+    @functools.cached_property
+    def _uses_megakernel(self) -> Any:
+        """Found on first use, because the other hooks can do without it."""
+        return find(USES_MEGAKERNEL)
+
     def plan_top_k(self, theirs: Callable[..., Any], backend: Any, seqlens_expanded: Tensor) -> Any:
         """SGLang would compile its own top-k, and plan for it in every step, though none runs."""
-        keeps_its_own = self.parallel().attn_dcp_size > 1 or find(USES_MEGAKERNEL)()
+        keeps_its_own = self.parallel().attn_dcp_size > 1 or self._uses_megakernel()
         return theirs(backend, seqlens_expanded) if keeps_its_own else None
 
     def broadcast(self, topk_indices: Tensor) -> None:

@@ -31,13 +31,15 @@ def attach_deepseek_v4(kernels: KernelConfig, flashinfer_tie_break: str | None) 
 
 
 def attach_deepseek_v41(kernels: KernelConfig, flashinfer_tie_break: str | None) -> None:
+    within_blocks = functools.partial(_within_blocks, kernels=kernels)
+    paged_bf16 = functools.partial(_paged_bf16, kernels=kernels)
     replace(
         {
             **_v4_kernels(kernels, flashinfer_tie_break),
             f"{_KERNELS}.dsv4.topk:topk_transform_ragged_v2": _ragged,
-            f"{_KERNELS}.dsv4.topk:topk_transform_bf16_small": _within_blocks,
+            f"{_KERNELS}.dsv4.topk:topk_transform_bf16_small": within_blocks,
             f"{_KERNELS}.deep_select:topk_page_transform": _as_deep_select,
-            f"{_LAYERS}.dsv4.indexer:topk_transform_paged_bf16": _paged_bf16,
+            f"{_LAYERS}.dsv4.indexer:topk_transform_paged_bf16": paged_bf16,
             f"{_V41}:_sgl_kernel_ragged": _plus_offsets,
             f"{_V41}:TopKSelector.dense": _dense,
             f"{_V41}:TopKSelector.order_candidates": _ascending,
@@ -142,17 +144,28 @@ def _paged_v2(
 
 
 def _paged_bf16(
-    logits: Tensor, seq_lens: Tensor, page_table: Tensor, out_page_indices: Tensor, page_size: int
+    logits: Tensor,
+    seq_lens: Tensor,
+    page_table: Tensor,
+    out_page_indices: Tensor,
+    page_size: int,
+    *,
+    kernels: KernelConfig,
 ) -> None:
-    _within_blocks(logits, seq_lens, page_table, out_page_indices, page_size)
+    _paged(logits, seq_lens, page_table, out_page_indices, page_size, kernels=kernels)
 
 
 def _within_blocks(
-    scores: Tensor, seq_lens: Tensor, page_table: Tensor, out_page_indices: Tensor, page_size: int
+    scores: Tensor,
+    seq_lens: Tensor,
+    page_table: Tensor,
+    out_page_indices: Tensor,
+    page_size: int,
+    *,
+    kernels: KernelConfig,
 ) -> None:
     """The columns are the keys of the candidate blocks, which `page_table` lists."""
-    lengths, out = seq_lens.reshape(-1)[: len(scores)], out_page_indices[: len(scores)]
-    select_topk(scores, lengths, out.shape[1], out=out, page_table=page_table, page_size=page_size)
+    _paged(scores, seq_lens, page_table, out_page_indices, page_size, kernels=kernels)
 
 
 def _as_deep_select(
