@@ -18,7 +18,6 @@ from torch import Tensor
 from dsa_runtime.jit.gpu import call_driver, describe_gpu
 from dsa_runtime.kernels.packing.launcher import (
     AIM_PACKING,
-    AIMING_DEFINES,
     PACK_ROWS,
     PackingSettings,
     launch_aiming,
@@ -136,7 +135,7 @@ class GpuPacker:
         _, layers, record_bytes = ring.shape
         self._settings = PackingSettings(self._gpu, record_bytes, layers * record_bytes)
         PACK_ROWS.load(self._gpu, {})
-        AIM_PACKING.load(self._gpu, AIMING_DEFINES)
+        AIM_PACKING.load(self._gpu, {})
         with torch.inference_mode(False):
             self._step = torch.zeros(1, dtype=torch.int64, device=device)
             self._no_rows = self._step, *[self._step[:0]] * 3

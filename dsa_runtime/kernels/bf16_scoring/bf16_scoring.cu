@@ -9,7 +9,7 @@
 #include "products.cuh"
 #include "scoring/schedule.cuh"
 
-constexpr int kHeads = DSA_HEADS, kThreads = 128, kWarps = kThreads / 32;
+constexpr int kHeads = DSA_HEADS, kThreads = DSA_THREADS, kWarps = kThreads / 32;
 constexpr int kTurn = kWarps / 2;  // pages that the block takes at once
 // A pass takes whole octets and whole rows, in products of as many octets as the registers hold.
 constexpr int kPassRows = kHeads < 8 ? 8 / kHeads : 1, kPassOctets = kPassRows * kHeads / 8;
@@ -99,7 +99,7 @@ struct WideKeys {
     }
   }
 
-  // For each slice, the sum over this lane's and its neighbour's heads, of the key that it finishes.
+  // For each slice, the sum over this lane's and its neighbour's heads, for the key it finishes.
   DEVICE void add_heads(unsigned octets, const float2* weights, float (&sums)[kSlices]) const {
     float own[kSlices][2] = {};
 #pragma unroll 1

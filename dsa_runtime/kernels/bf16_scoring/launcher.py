@@ -15,11 +15,11 @@ from dsa_runtime.kernels.scoring.launcher import (
     has_wgmma,
     with_wgmma,
 )
+from dsa_runtime.kernels.scoring.plan import SWIZZLE_BYTES
 
 _THREADS = 128
 # Hopper's instruction takes this many heads. Four, or longer vectors, are faster with `mma.sync`.
 _WGMMA_HEADS, _WGMMA_HEAD_SIZE = 32, 128
-_SWIZZLE_BYTES = 1024  # to which the queries are aligned
 _BLOCKS_PER_SM = 3  # which leaves a thread 168 registers, enough for the widest keys
 # A block holds this many query values, 64 KB. More rows would share a reading of the keys, but
 # three blocks would no longer fit one of Hopper's multiprocessors.
@@ -39,14 +39,14 @@ def launch_bf16_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> L
     wgmma = has_wgmma(gpu) and heads >= _WGMMA_HEADS and layout.head_size == _WGMMA_HEAD_SIZE
     kernel = BF16_SCORER.load(with_wgmma(gpu) if wgmma else gpu, defines(layout, heads, wgmma))
     octet_bytes = 8 * 2 * layout.head_size  # eight query vectors in bfloat16
-    octets = (kernel.spare_shared_bytes - _SWIZZLE_BYTES) // octet_bytes
+    octets = (kernel.spare_shared_bytes - SWIZZLE_BYTES) // octet_bytes
     vectors = min(8 * octets, _QUERY_VALUES // layout.head_size)
     tile = min(vectors // heads, _MOST_ROWS, rows_each or _MOST_ROWS)
     pages = tensors.scores.numel() // layout.page_tokens
     grid = Grid(
         min(_BLOCKS_PER_SM * gpu.multiprocessors, pages),
         _THREADS,
-        shared_bytes=_SWIZZLE_BYTES + -(-tile * heads // 8) * octet_bytes,
+        shared_bytes=SWIZZLE_BYTES + -(-tile * heads // 8) * octet_bytes,
     )
     arguments = _Arguments(call=describe_call(tensors, settings, tile))
     return Launch(kernel, grid, arguments, PER_CALL)
@@ -56,6 +56,7 @@ def defines(layout: PageLayout, heads: int, wgmma: bool) -> dict[str, int]:
     return {
         **layout.defines(),
         "DSA_HEADS": heads,
+        "DSA_THREADS": _THREADS,
         "DSA_WGMMA": wgmma,
         "DSA_BLOCKS_PER_SM": _BLOCKS_PER_SM,
         "DSA_MOST_VECTORS": _QUERY_VALUES // layout.head_size,

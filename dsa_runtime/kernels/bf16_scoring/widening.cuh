@@ -39,7 +39,8 @@ constexpr unsigned kLargestSmallScale = 128;
 // one where its other three bits do.
 template <bool kSmallScale>
 DEVICE uint4 widen_mxfp4(unsigned codes, unsigned scale_byte) {
-  const unsigned scales = (kSmallScale ? (scale_byte + 126) << 7 : widen_scale(scale_byte)) * 0x10001;
+  const unsigned scales =
+      (kSmallScale ? (scale_byte + 126) << 7 : widen_scale(scale_byte)) * 0x10001;
   const auto widen = [&](unsigned copies) {
     const unsigned tiny = copies & 0x81c081c0;
     return multiply_pairs(kSmallScale ? tiny : multiply_pairs(tiny, 0x7e807e80), scales);  // 2^126
@@ -76,7 +77,8 @@ struct StoredKey {
     const uint4 piece = pieces[index / kPieceRuns];
     const unsigned words[] = {piece.x, piece.y, piece.z, piece.w};
     if constexpr (kIsFp8) return widen_fp8(words[index % 2 * 2], words[index % 2 * 2 + 1]);
-    if constexpr (kEncoding == Encoding::kMxfp4) return widen_mxfp4<kSmallScale>(words[index % 4], scale);
+    if constexpr (kEncoding == Encoding::kMxfp4)
+      return widen_mxfp4<kSmallScale>(words[index % 4], scale);
     return piece;
   }
 

@@ -1,4 +1,5 @@
 // Tells packing.cu where a step's rows go, and notes in the ring which tokens they are.
+#define DSA_ANY_ARGUMENTS 1
 #include "common/mapping.cuh"
 
 struct AimArguments {

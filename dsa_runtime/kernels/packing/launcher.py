@@ -37,7 +37,6 @@ _AimArguments = c_struct(
     rows=INT32,
 )
 AIM_PACKING = kernel_source("packing/aiming.cu", "aim_packing", _AimArguments)
-AIMING_DEFINES = {"DSA_ANY_ARGUMENTS": True}
 
 
 class PackingSettings(NamedTuple):
@@ -57,7 +56,7 @@ def launch_aiming(tensors: Sequence[Tensor], gpu: Gpu) -> Launch:
         for name, each in zip(_FACTS, facts, strict=True)
     }
     return Launch(
-        AIM_PACKING.load(gpu, AIMING_DEFINES),
+        AIM_PACKING.load(gpu, {}),
         Grid(rows // _THREADS + 1, _THREADS),
         _AimArguments(rows=rows, **described),
         ("step", *(f"{name}.data" for name in _FACTS), "facts", "first"),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from dsa_runtime.kernels.common.pages import PageLayout
 
 _WARPGROUP_THREADS = 128
-_SWIZZLE_BYTES = 1024  # the period of the swizzle, to which every matrix is aligned
+SWIZZLE_BYTES = 1024  # the period of the swizzle, to which every matrix is aligned
 # Query vectors in one matrix instruction. Fewer would be bound by shared memory, not arithmetic.
 _FULL_WIDTH = 128
 MOST_SHARING_ROWS = 512
@@ -36,13 +36,13 @@ class ScorerVariant(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return -(-self.layout.page_bytes // _SWIZZLE_BYTES) * _SWIZZLE_BYTES
+        return -(-self.layout.page_bytes // SWIZZLE_BYTES) * SWIZZLE_BYTES
 
     @property
     def shared_bytes(self) -> int:
         rows = max(self.warpgroups * self.rows, self.bundle_rows)
         queries = rows * self.heads * self.layout.head_size
-        return _SWIZZLE_BYTES + queries + self.stages * self.stage_bytes
+        return SWIZZLE_BYTES + queries + self.stages * self.stage_bytes
 
     def defines(self, packed: bool = False) -> dict[str, int]:
         names = (*self._fields[1:], "stage_bytes")
