@@ -186,7 +186,7 @@ extern "C" __global__ __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM) void score_
     const __grid_constant__ Bf16Arguments arguments) {
   extern __shared__ char buffer[];
   __shared__ Cut cut;
-  const unsigned octets = (shared_address(buffer) + 1023) & ~1023u;
+  const unsigned octets = matrix_address(buffer);
   wait_for_previous_kernel();
   Stretch<NothingScored>::find<kThreads>(arguments.call, blockIdx.x, cut);
   Stretch<NothingScored> stretch{cut.held()};

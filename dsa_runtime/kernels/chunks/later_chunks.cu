@@ -74,7 +74,7 @@ extern "C" __global__ __launch_bounds__(kAllThreads, 1) void later_chunks(
   if (LIKELY(call.packing.plan->chunks == 1)) return;
 
   // The phases use the same dynamic shared memory in turn.
-  const unsigned queries = held_by_warp((shared_address(candidate_list) + 1023) & ~1023u);
+  const unsigned queries = held_by_warp(matrix_address(candidate_list));
   Ring ring = {queries + kWarpgroups * OwnPages::kQueryBytes,
                unsigned(held_by_warp(shared_address(barriers)))};
   ring.open(OwnPages::kCrews);

@@ -33,6 +33,11 @@ DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// The first address in a shared buffer at which a swizzled matrix can start.
+DEVICE unsigned matrix_address(const void* buffer) {
+  return (shared_address(buffer) + 1023) & ~1023u;
+}
+
 // In later_chunks.cu, some warps only keep the others company at each barrier, until one is marked.
 #ifdef DSA_LATER_CHUNKS
 DEVICE bool sync_block(bool marked = false) { return __syncthreads_or(marked); }

@@ -31,7 +31,7 @@ enum Use { kUnshared, kShared, kRest, kUses };
 
 DEVICE unsigned queries_address() {
   extern __shared__ char buffers[];
-  return held_by_warp((shared_address(buffers) + 1023) & ~1023u);
+  return held_by_warp(matrix_address(buffers));
 }
 
 DEVICE unsigned barriers_for(Use use) {
