@@ -14,7 +14,7 @@ from bench.engines.probe import Probe
 from bench.engines.protocol import DRAFT_TOKENS, MOST_SEQUENCES, TOKENS_A_TICK, Answer, Setup
 from dsa_runtime.adapters.attaching import find
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer
-from dsa_runtime.adapters.sglang.plugin import _Hooks
+from dsa_runtime.adapters.sglang.plugin import _Planning
 
 _BACKEND = "sglang.srt.layers.attention.dsa.dsa_topk_backend:DSATopKBackend"
 
@@ -26,7 +26,7 @@ def prepare_process(setup: Setup, probe: Probe) -> None:
         layer._is_layer_sparse = staticmethod(lambda *_, **__: False)
     if setup.compares:
         stock_top_k = (backend := find(_BACKEND)).topk_transform
-        _Hooks.plan_top_k = _keeping_the_plan
+        _Planning.__call__ = _keeping_the_plan
 
     def watched(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @functools.wraps(method)
@@ -47,8 +47,8 @@ def prepare_process(setup: Setup, probe: Probe) -> None:
     SGLangIndexer.prefill = watched(SGLangIndexer.prefill)
 
 
-def _keeping_the_plan(hooks: _Hooks, theirs: Any, backend: Any, seqlens_expanded: Tensor) -> Any:
-    return theirs(backend, seqlens_expanded)
+def _keeping_the_plan(hook: _Planning, plan: Any, backend: Any, seqlens_expanded: Tensor) -> Any:
+    return plan(backend, seqlens_expanded)
 
 
 def _kind(batch: Any) -> str:

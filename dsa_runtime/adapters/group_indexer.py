@@ -50,17 +50,17 @@ class GroupIndexer:
 
     def __init__(self, config: PluginConfig, sync: str, groups: EngineGroups) -> None:
         self.config, self.sync, self._groups = config, sync, groups
-        self._fell_back = False
+        self.fell_back = False
         self._indexers: dict[tuple[Any, ...], Indexer] = {}
         self._owners: dict[tuple[Any, ...], Tensor] = {}
 
     @contextmanager
     def falling_back(self, distribution: str) -> Iterator[None]:
         """Around the checks of an engine's indexer. If one fails, the engine keeps scoring."""
-        self._fell_back = True
+        self.fell_back = True
         with doing_without(self.config, distribution, "we replace only the top-k"):
             yield
-            self._fell_back = False
+            self.fell_back = False
 
     def try_wrapping(
         self, distribution: str, digests: Mapping[str, str], wrap: Callable[[], None]
@@ -77,7 +77,7 @@ class GroupIndexer:
         """Why the engine scores a layer of this shape with FP8 keys. None: we do."""
         if self.config.scorer == "engine":
             return "DSA_RUNTIME_SCORER is 'engine'"
-        if self._fell_back:
+        if self.fell_back:
             return UNKNOWN_CODE
         if heads not in FP8_KEYS.head_counts or head_size != FP8_KEYS.head_size:
             return f"our scorer does not take {heads} heads of size {head_size}"

@@ -1,6 +1,5 @@
 """The SGLang plug-in. Nothing of SGLang is imported until it is switched on."""
 
-import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -74,16 +73,6 @@ class _Hooks:
             kwargs["force_unfused_topk"] = True
         return DSATopKBackend.NATIVE.topk_transform(*args, **kwargs, config=self.config_for(theirs))
 
-    @functools.cached_property
-    def _uses_megakernel(self) -> Any:
-        """Found on first use, because the other hooks can do without it."""
-        return find(USES_MEGAKERNEL)
-
-    def plan_top_k(self, theirs: Callable[..., Any], backend: Any, seqlens_expanded: Tensor) -> Any:
-        """SGLang would compile its own top-k, and plan for it in every step, though none runs."""
-        keeps_its_own = self.parallel().attn_dcp_size > 1 or self._uses_megakernel()
-        return theirs(backend, seqlens_expanded) if keeps_its_own else None
-
     def broadcast(self, topk_indices: Tensor) -> None:
         group = self.parallel().attn_tp_group
         if group.world_size > 1:
@@ -125,9 +114,10 @@ def _attach(config: PluginConfig) -> None:
         wanted += ((target, hook, kinds.AROUND) for target, hook in indexer.hooks.items())
         if config.scorer is None:
             check_sglang_unchanged()
-        find(USES_MEGAKERNEL)
-        check_replaceable(_PLAN, hooks.plan_top_k, wraps=True)
-        wanted.append((_PLAN, hooks.plan_top_k, kinds.AROUND))
+    if not ranks.fell_back:  # an indexer that we do not know may need the plan
+        with doing_without(config, "sglang", "each step still plans for SGLang's own top-k"):
+            check_replaceable(_PLAN, planning := _Planning(hooks), wraps=True)
+            wanted.append((_PLAN, planning, kinds.AROUND))
     if config.record_dir is not None:
         recording = SGLangRecording(config, indexer)
         wanted += ((target, hook, kinds.AROUND) for target, hook in recording.hooks.items())
@@ -151,6 +141,17 @@ def _attach(config: PluginConfig) -> None:
             "dsa-runtime: SGLANG_OPT_USE_PREFILL_LITE_TOPK keeps SGLang's own top-k in the long "
             "prefills that it scores; unset it to use ours"
         )
+
+
+class _Planning:
+    """SGLang would compile its own top-k, and plan for it in every step, though none runs."""
+
+    def __init__(self, hooks: _Hooks) -> None:
+        self._parallel, self._uses_megakernel = hooks.parallel, find(USES_MEGAKERNEL)
+
+    def __call__(self, plan: Callable[..., Any], backend: Any, seqlens_expanded: Tensor) -> Any:
+        keeps_its_own = self._parallel().attn_dcp_size > 1 or self._uses_megakernel()
+        return plan(backend, seqlens_expanded) if keeps_its_own else None
 
 
 class _Preparation:

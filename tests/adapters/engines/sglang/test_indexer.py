@@ -64,6 +64,26 @@ def test_sglang_plans_its_own_top_k_only_where_that_may_run(native, megakernel):
         assert Step(Requests([300], [1]), "DECODE").planning.called == megakernel
 
 
+@pytest.mark.parametrize("switch", ["1", "strict"])
+def test_a_changed_plan_leaves_us_the_scoring(native, monkeypatch, caplog, switch):
+    from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend as Backend
+
+    stock = Backend._build_topk_v2_plan
+    monkeypatch.setattr(Backend, "_build_topk_v2_plan", lambda self, lengths: stock(self, lengths))
+    if switch == "strict":
+        with pytest.raises(SystemExit, match=r"cannot attach to sglang.*_build_topk_v2_plan"):
+            native(plugin=switch)
+        return
+    native()
+    assert "still plans for SGLang's own top-k" in caplog.text
+    requests, scored = Requests([300, 130], [1, 1]), Scored(monkeypatch)
+    with server():
+        step = Step(requests, "DECODE")
+        assert torch.equal(step.select(make_layer()), requests.slots())
+    assert step.planning.called
+    assert scored.pairs
+
+
 def test_flashinfers_tie_break_is_kept(native, monkeypatch):
     monkeypatch.setenv("SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK", "large")
     native()
@@ -193,7 +213,9 @@ def test_a_changed_indexer_leaves_us_the_top_k(native, monkeypatch, caplog, swit
     requests, scored = Requests([300, 130], [1, 1]), Scored(monkeypatch)
     with server():
         start(layer := make_layer())
-        assert torch.equal(Step(requests, "DECODE").select(layer), requests.slots())
+        step = Step(requests, "DECODE")
+        assert torch.equal(step.select(layer), requests.slots())
+    assert step.planning.called
     assert not scored.pairs
     assert "we select (its indexer is not the code that we know)" in caplog.text
 
