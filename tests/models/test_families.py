@@ -125,6 +125,7 @@ def test_the_defaults_of_transformers(kind, sizes):
         (V4 | {"index_local_tokens": -1}, "index_local_tokens must be an integer of at least 0"),
         (FLASH | {"index_kpool": 3}, r"index_topk \(512\) must be a multiple of index_kpool"),
         (QWEN | {"indexer_budget": None}, "positive integer indexer_budget"),
+        (QWEN | {"layer_types": None, "num_hidden_layers": 10**9}, "at most 65536, got 1000000000"),
         ([], "must be a dict"),
     ],
 )

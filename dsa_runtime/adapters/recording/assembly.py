@@ -9,8 +9,8 @@ import torch
 
 from dsa_runtime.adapters.recording.ring import HEADER_BYTES, code_bytes
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.models.families.reading import read_layers
 from dsa_runtime.models.families.registry import describe
-from dsa_runtime.settings.config_json import read_size
 from dsa_runtime.training.contents import PackedIndices
 from dsa_runtime.training.file_format import Saved
 from dsa_runtime.training.packed_layer import PackedLayer
@@ -35,7 +35,7 @@ class RecordedModel(NamedTuple):
         model = describe(config)
         if model.tokens_per_key != 1 or model.by_head:
             raise ConfigError(f"{config.get('model_type')} selects pools or blocks, not tokens")
-        layers = range(read_size(config, "num_hidden_layers"))
+        layers = read_layers(config)
         facts = dataclasses.asdict(model) | {"expansion": model.expansion.value}
         return cls(model.k, list(map(model.source, layers)), {name: facts[name] for name in _FACTS})
 

@@ -12,7 +12,7 @@ from dsa_runtime.errors import ConfigError
 from dsa_runtime.indexer.reuse import LayerReuse
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.design import Design, IndexerInputs, Parts, apply_linear
-from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_groups
+from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_groups, read_layers
 from dsa_runtime.models.layers import RmsNorm, ordered_sum
 from dsa_runtime.models.rope import Rope, rope_parameters, take_rotated
 from dsa_runtime.settings.config_json import Settings, read_positive, read_size
@@ -35,8 +35,7 @@ def _linear_layers(config: Settings) -> frozenset[int]:
     if config.get("layer_types") is not None:
         return layers_other_than(config, "layer_types", INDEXED)
     interval = read_size(config, "full_attention_interval", default=4)
-    layers = range(read_size(config, "num_hidden_layers"))
-    return frozenset(layer for layer in layers if (layer + 1) % interval)
+    return frozenset(layer for layer in read_layers(config) if (layer + 1) % interval)
 
 
 class QwenDesign(Design):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.indexer.reuse import LayerReuse
+from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.settings.config_json import Settings, read_count, read_size
 
@@ -29,6 +29,12 @@ def read_groups(config: Settings, budget_key: str, group_key: str) -> tuple[int,
     if budget % group:
         raise ConfigError(f"{budget_key} ({budget}) must be a multiple of {group_key} ({group})")
     return budget // group, group
+
+
+def read_layers(config: Settings) -> range:
+    if (count := read_size(config, "num_hidden_layers")) > MAX_LAYER:
+        raise ConfigError(f"num_hidden_layers must be at most {MAX_LAYER}, got {count}")
+    return range(count)
 
 
 def layers_other_than(config: Settings, key: str, kinds: Collection[object]) -> frozenset[int]:
