@@ -200,7 +200,11 @@ def test_v41s_candidate_blocks_break_ties_by_position(attach, decode):
 
     scores, lengths, _ = tied_scores([300, 9, 130])
     found = torch.empty(3, 6, dtype=torch.int32)
-    with mock.patch.dict(vars(candidate_blocks)), installed.as_if_on_a_gpu():
+    # These alone: Triton's interpreter adds names to the module once, and needs them from then on.
+    replaced = {
+        name: each for name, each in vars(candidate_blocks).items() if "deep_select" in name
+    }
+    with mock.patch.multiple(candidate_blocks, **replaced), installed.as_if_on_a_gpu():
         op = mock.Mock(k_cache=SimpleNamespace(prefix=NAME))
         attach(bare(DeepseekV4Indexer, indexer_op=op))
         if decode:
