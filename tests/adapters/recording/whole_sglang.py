@@ -23,6 +23,7 @@ ON_GPU = torch.cuda.is_available()
 interpret_triton()
 let_torchvision_import()
 import sglang
+from sglang.srt import server_args
 from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.model_executor import forward_context
@@ -108,6 +109,9 @@ def whole_sglang(model, **settings):
         outputs = engine.generate(input_ids=prompts, sampling_params=sampling, rid=list(requests))
         return dict(_answer(prompts[n // samples], each) for n, each in enumerate(outputs))
 
+    if settings.get("node_rank"):
+        # With DP attention each node wants node 0's ports free. Here node 0 may have bound them.
+        server_args.wait_port_available = lambda *_: True
     engine = sglang.Engine(model_path=model, **_SETTINGS | settings)
     try:
         yield generate
@@ -131,10 +135,10 @@ def _answer(prompt, output):
 def serve(model, **settings):
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.plugins import load_plugins
-    from sglang.srt.server_args import ServerArgs
 
     load_plugins()
-    launch_server(ServerArgs(model_path=model, served_model_name="exact", **_SETTINGS | settings))
+    names = {"model_path": model, "served_model_name": "exact"}
+    launch_server(server_args.ServerArgs(**names, **_SETTINGS | settings))
 
 
 if __name__ == "__main__":
