@@ -28,8 +28,8 @@ LAYERS = {
     ],
     "dsa_runtime.kernels": [
         "common",
-        "topk scoring quantise mapping packing expansion blocks",
-        "chunks merge division bf16_scoring",
+        "topk scoring quantise mapping packing blocks",
+        "chunks expansion merge division bf16_scoring",
     ],
     "dsa_runtime.adapters": [
         "attaching",

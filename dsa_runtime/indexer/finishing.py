@@ -9,6 +9,7 @@ from dsa_runtime.cache.grouping import Grouping
 from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.kernels.expansion.launcher import (
+    Expanding,
     ExpansionSettings,
     ExpansionTensors,
     launch_expansion,
@@ -83,18 +84,20 @@ class CheckedFinishing(NamedTuple):
     mapping: IndexMap
     out: Tensor
 
+    def for_kernels(self, config: KernelConfig) -> Expanding:
+        grouping, (table, page_size, table_rows, offsets) = self.grouping, self.mapping
+        size = grouping.tokens_per_key if grouping.expands else 1
+        tensors = ExpansionTensors(self.out, table, table_rows, offsets, self.tokens)
+        return tensors, ExpansionSettings(size, grouping.sees_own_group, page_size, config)
+
     def write(self, entries: Tensor, config: KernelConfig) -> Tensor:
         """From int32 `[rows, k]` keys, in one launch."""
         grouping, tokens, mapping, out = self
         if not len(out):
             return out
         if out.is_cuda:
-            size = grouping.tokens_per_key if grouping.expands else 1
-            table, page_size, table_rows, _ = mapping
-            launch_expansion(
-                ExpansionTensors(out, entries.contiguous(), tokens, table, table_rows),
-                ExpansionSettings(size, grouping.sees_own_group, page_size, config),
-            )
+            tensors, settings = self.for_kernels(config)
+            launch_expansion((*tensors, entries.contiguous()), settings)
             mark_written(out)
             return out
         out.copy_(grouping.expand(entries, tokens) if grouping.expands else entries)

@@ -35,7 +35,7 @@ from dsa_runtime.topk.request import (
     check_rules,
     prepare_output,
 )
-from dsa_runtime.tracing import between_graphs
+from dsa_runtime.tracing import between_graphs, mark_written
 
 _Sink = TypeVar("_Sink", bound=SelectionSink)
 _Source = TypeVar("_Source", bound=SelectionSource)
@@ -166,7 +166,8 @@ class Indexer:
             return self._select_by_layer(step, run, layer, slots, out, reused)
         tokens = windows.lengths if isinstance(windows, Windows) else None
         finishing = Finishing(grouping, tokens, out, keys, slots, slot_table, slot_page_size)
-        return self._select_and_finish(step, run, layer, reused, finishing)
+        plain = self._mode is None and not two_levels
+        return self._select_and_finish(step, run, layer, reused, finishing, may_fuse=plain)
 
     @between_graphs
     def select_context_parallel(
@@ -290,8 +291,13 @@ class Indexer:
         layer: int | None,
         reused: Tensor | None,
         finishing: Finishing,
+        may_fuse: bool = False,
     ) -> Tensor:
-        """Keys travel, and are kept and recorded. Each rank then expands and maps for itself."""
+        """Keys travel, and are kept and recorded. Each rank expands and maps for itself.
+
+        Args:
+            may_fuse: the step runs as it is, so its selecting kernel can do that.
+        """
         by_layer, checked = self._goes_by_layer(reused), None
         try:
             rows, k = step.result_shape(finishing.out)
@@ -302,11 +308,18 @@ class Indexer:
             if not recalls:
                 run(None)  # the other ranks are waiting
             raise
-        step.rows = rows
+        step.rows, kernels = rows, self.runtime.config.kernels
+        if fuses := may_fuse and checked is not None:
+            step.expanding = checked and checked.for_kernels(kernels)
         keys = (
             self._select_by_layer(step, run, layer, False, None, reused) if by_layer else run(None)
         )
-        return keys if checked is None else checked.write(keys, self.runtime.config.kernels)
+        if checked is None:
+            return keys
+        if fuses and step.expanding is None:
+            mark_written(checked.out)
+            return checked.out
+        return checked.write(keys, kernels)
 
     def _select_by_layer(
         self,

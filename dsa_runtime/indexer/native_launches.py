@@ -24,6 +24,11 @@ from dsa_runtime.kernels.chunks.launcher import (
     prepare_planning,
 )
 from dsa_runtime.kernels.common.chunk import UNPACKED
+from dsa_runtime.kernels.expansion.launcher import (
+    Expanding,
+    launch_expansion,
+    prepare_group_selection,
+)
 from dsa_runtime.kernels.scoring.launcher import (
     ScoringSettings,
     ScoringTensors,
@@ -41,11 +46,23 @@ from dsa_runtime.topk.request import check_selection
 _FULL_CHUNK_ROWS = 512
 
 
+_OUT = 5  # its place among a call's addresses. Those of an expansion follow.
+
+
+class Outputs(NamedTuple):
+    out: Tensor
+    maps: bool
+    """`out` gets cache slots. Otherwise it gets positions."""
+    expanding: Expanding | None = None
+    """Those positions are also expanded so."""
+
+
 class _Packed(NamedTuple):
     """What a batch needs whose widest windows would not fit the scratch."""
 
     plan: Launch
     later_chunks: Launch
+    expand: Launch | None
     starts_at: int
     plan_at: int
 
@@ -61,9 +78,9 @@ class _Prepared(NamedTuple):
     score: Launch
     select: Launch
     packed: _Packed | None
-    out_bytes: int
     input_bytes: list[tuple[int, int]]
     """Each input's place among the addresses, and the bytes that it spans."""
+    output_bytes: list[tuple[int, int]]
 
 
 class NativeLaunches:
@@ -72,48 +89,45 @@ class NativeLaunches:
         self._prepared = ByLayout[_Prepared]()
         self._caches = ByLayout[Sequence[int]]()
 
-    def repeat(
-        self, batch: Batch, rules: Rules, maps: bool, backend: NativeBackend, out: Tensor
-    ) -> bool:
+    def repeat(self, batch: Batch, rules: Rules, backend: NativeBackend, outputs: Outputs) -> bool:
         """Select, if a call like this one has been prepared. `batch` need not be checked."""
         try:
-            key, addresses = self._identify(batch, rules, maps, backend, out)
+            key, addresses = self._identify(batch, rules, backend, outputs)
             prepared = self._prepared.get(key)
         except (AttributeError, TypeError, RuntimeError):
             return False  # the checks will name the argument
         if prepared is None:
             return False
-        start, out_bytes = addresses[-1], prepared.out_bytes
-        for place, size in prepared.input_bytes:
-            if -size < addresses[place] - start < out_bytes:
-                return False
         pages = batch.cache.data
         where = first, count, stride = pages.data_ptr(), pages.shape[0], pages.stride(0)
-        if -count * stride < first - start < out_bytes:
-            return False
+        for written, out_bytes in prepared.output_bytes:
+            start = addresses[written]
+            for place, size in prepared.input_bytes:
+                if -size < addresses[place] - start < out_bytes:
+                    return False
+            if -count * stride < first - start < out_bytes:
+                return False
         words = self._caches.get(where) or self._caches.remember(
             where, describe_cache(pages, batch.cache.key_format, self._kernels)
         )
         self._launch(prepared, addresses, words)
         return True
 
-    def select(
-        self, batch: Batch, rules: Rules, maps: bool, backend: NativeBackend, out: Tensor
-    ) -> bool:
+    def select(self, batch: Batch, rules: Rules, backend: NativeBackend, outputs: Outputs) -> bool:
         """Select from a checked batch. False if it is one that `Chunks` must take."""
         if batch.queries.shape[1] not in batch.cache.key_format.head_counts:
             return False
         if not batch.is_quantised:
             batch = batch._replace(weights=batch.weights.float())
-        if self.repeat(batch, rules, maps, backend, out):
+        if self.repeat(batch, rules, backend, outputs):
             return True
-        if (prepared := self._prepare(batch, rules, maps, backend, out)) is None:
+        if (prepared := self._prepare(batch, rules, backend, outputs)) is None:
             return False
-        self._prepared.remember(self._identify(batch, rules, maps, backend, out)[0], prepared)
-        return self.repeat(batch, rules, maps, backend, out)
+        self._prepared.remember(self._identify(batch, rules, backend, outputs)[0], prepared)
+        return self.repeat(batch, rules, backend, outputs)
 
     def _identify(
-        self, batch: Batch, rules: Rules, maps: bool, backend: NativeBackend, out: Tensor
+        self, batch: Batch, rules: Rules, backend: NativeBackend, outputs: Outputs
     ) -> tuple[Hashable, list[int]]:
         queries, weights, cache, windows = batch
         if not (isinstance(cache, PagedKeyCache) and isinstance(windows, Windows)):
@@ -122,12 +136,14 @@ class NativeLaunches:
         # 8.0 and True equal integers but are refused, so types count.
         types = type(rules.keep_first), type(rules.keep_last), type(longest)
         keys = cache.key_format, cache.quantisation, cache.data.get_device()
-        others = [rules, longest, types, keys, weights.data_ptr() & 15, maps, backend]
-        return layout_of((queries, weights, table, lengths, owners, out), others)
+        out, maps, expanding = outputs
+        expanded, how = expanding or ((), None)
+        others = [rules, longest, types, keys, weights.data_ptr() & 15, maps, backend, how]
+        return layout_of((queries, weights, table, lengths, owners, out, *expanded), others)
 
     def _launch(self, prepared: _Prepared, addresses: list[int], cache: Sequence[int]) -> Tensor:
         """Returns the scratch."""
-        queries, weights, table, lengths, owners, out = addresses
+        queries, weights, table, lengths, owners, out, *expanded = addresses
         scratch = torch.empty(prepared.floats, dtype=torch.float32, device=self._device)
         scores = scratch.data_ptr()
         if prepared.quantise is not None:
@@ -138,19 +154,21 @@ class NativeLaunches:
         selecting = scores, lengths, 0, out, table, owners, 0
         if (packed := prepared.packed) is None:
             prepared.score((*scoring, *UNPACKED, *cache))
-            prepared.select(selecting)
+            prepared.select((*selecting, *expanded))
             return scratch
         packing = scores + packed.plan_at, scores + packed.starts_at
         packed.plan((lengths, owners, *packing))
         prepared.score((*scoring, *packing, *cache))
         prepared.select((*selecting, *packing))
         packed.later_chunks((*scoring, *packing, *cache, *selecting, *packing))
+        if packed.expand is not None:
+            packed.expand((*expanded, out))
         return scratch
 
     def _prepare(
-        self, batch: Batch, rules: Rules, maps: bool, backend: NativeBackend, out: Tensor
+        self, batch: Batch, rules: Rules, backend: NativeBackend, outputs: Outputs
     ) -> _Prepared | None:
-        queries, weights, cache, windows = batch
+        (queries, weights, cache, windows), (out, maps, expanding) = batch, outputs
         gpu = describe_gpu(out.get_device(), self._kernels)
         rows, columns = queries.shape[0], pages_for(windows.width) * PAGE_TOKENS
         for_queries = 0 if batch.is_quantised else rows * query_floats(batch)
@@ -186,16 +204,22 @@ class NativeLaunches:
         packed, starts_at = None, 4 * (room + for_queries)
         if packs:
             launches = prepare_planning(gpu, *score, room), prepare_later_chunks(gpu, score, select)
-            packed = _Packed(*launches, starts_at, starts_at + starts_bytes)
+            expand = expanding and launch_expansion.prepare((*expanding[0], out), expanding[1])
+            packed = _Packed(*launches, expand, starts_at, starts_at + starts_bytes)
+        if expanding and not packs:
+            selection = prepare_group_selection(select, expanding)
+        else:
+            selection = launch_topk.prepare(*select)
         inputs = queries, weights, *windows[:3]
+        written = (out, expanding[0].out) if expanding else (out,)
         return _Prepared(
             floats=floats,
             queries_at=4 * room,
             weights_at=4 * room + into[0].nbytes,
             quantise=quantise,
             score=launch_scoring.prepare(*score),
-            select=launch_topk.prepare(*select),
+            select=selection,
             packed=packed,
-            out_bytes=span(out),
             input_bytes=[(i, span(each)) for i, each in enumerate(inputs) if each is not None],
+            output_bytes=[(i, span(each)) for i, each in enumerate(written, _OUT)],
         )

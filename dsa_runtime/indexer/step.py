@@ -14,7 +14,8 @@ from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.batch import Batch, Rules, check_batch
 from dsa_runtime.indexer.chunks import Chunks
-from dsa_runtime.indexer.native_launches import NativeLaunches
+from dsa_runtime.indexer.native_launches import NativeLaunches, Outputs
+from dsa_runtime.kernels.expansion.launcher import Expanding
 from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
 from dsa_runtime.sync.candidates import MergeRules
 from dsa_runtime.sync.step import DivisibleStep, RowShare, WholeRows
@@ -43,6 +44,8 @@ class IndexerStep(DivisibleStep):
     """If the cache and the windows are this rank's slice of the keys."""
     grouping: Grouping | None = None
     """The indexer's, by which the windows have been brought to keys."""
+    expanding: Expanding | None = None
+    """What follows the selection. Our launches do it too if they fill every row, and clear this."""
     _held: Batch = field(init=False, repr=False)
 
     def result_shape(self, out: Tensor | None) -> tuple[int, int]:
@@ -68,18 +71,22 @@ class IndexerStep(DivisibleStep):
         native = backend if isinstance(backend, NativeBackend) and backend.is_plain else None
         given: Any = self.queries, self.weights, self.cache, self.windows
         whole = out.shape[0] == share.rows
+        outputs = Outputs(out, maps, self.expanding if whole else None)
         if (
             launches
             and native
             and whole
-            and launches.repeat(Batch(*given), self.rules, maps, native, out)
+            and launches.repeat(Batch(*given), self.rules, native, outputs)
         ):
+            self.expanding = None
             return
         batch = self.check_batch(share.rows, out.device)
         # An early chunk's indices must not overwrite a later one's inputs.
         target = torch.empty_like(out) if overlaps(out, batch.tensors()) else out
-        batch, k = batch.take(share.own), out.shape[1]
-        if not (launches and native and launches.select(batch, self.rules, maps, native, target)):
+        batch, k, outputs = batch.take(share.own), out.shape[1], outputs._replace(out=target)
+        if launches and native and launches.select(batch, self.rules, native, outputs):
+            self.expanding = None if whole else self.expanding
+        else:
             skip_up_to = k if backend.takes_short_windows_unread else 0
             for rows, windows, scores in self.chunks.score(batch, skip_up_to):
                 run_selection(backend, self.rules.selection(scores, windows, k, maps), target[rows])

@@ -17,9 +17,12 @@ from dsa_runtime import (
     TopKRuntime,
     Windows,
 )
-from dsa_runtime.kernels.expansion.launcher import EXPAND_GROUPS
+from dsa_runtime.kernels.expansion.launcher import EXPAND_GROUPS, SELECT_GROUPS
+from dsa_runtime.kernels.topk.plan import SHORT, Form
 from dsa_runtime.reference import reference_topk
 from tests.indexer.cases import filled_cache, make_indexer, normal, queries_and_weights
+from tests.kernels.sanitizing import kernel_names
+from tests.kernels.test_engine_tables import random_cache
 from tests.models.configs import random_front_end, tokens
 from tests.ranks import run_ranks
 
@@ -183,9 +186,65 @@ def test_mistakes_are_named():
 
 
 @pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs cupy")
-def test_the_kernel_compiles(tmp_path):
-    defines = {"DSA_TOKENS_PER_KEY": 3, "DSA_HOPPER": False}
-    assert EXPAND_GROUPS.compile("sm_80", defines, tmp_path).startswith(b"\x7fELF")
+def test_the_kernels_compile(tmp_path):
+    selecting = SHORT.defines(Form(torch.float32, any_arguments=False), hopper=False)
+    for source, defines in [(EXPAND_GROUPS, {}), (SELECT_GROUPS, selecting)]:
+        cubin = source.compile("sm_80", defines | {"DSA_HOPPER": False}, tmp_path)
+        assert cubin.startswith(b"\x7fELF")
+
+
+def expanding_batch(keys, rows, dtype=torch.int32):
+    """Two long rows and an empty one among short ones, which each have a row of both tables."""
+    lengths = [4 * keys + 3, 4 * keys - 6, 0, *range(2040, 2040 + 37 * rows, 37)][:rows]
+    pages = -(-keys // 64)
+    table = torch.randint(64, (rows, pages), device="cuda", dtype=dtype)
+    windows = Windows(table, torch.tensor(lengths, device="cuda", dtype=dtype))
+    slots = torch.randint(10**6, (rows, 4 * pages + 1), device="cuda", dtype=dtype)
+    return (*queries_and_weights(0, rows, 32, "cuda"), random_cache(64), windows), slots
+
+
+def check_fused(keys, rows, dtype=torch.int32, **options):
+    batch, table = expanding_batch(keys, rows, dtype)
+    indexer = make_indexer("cuda", 512, grouping=WITH_TAIL, **options)
+    selected = make_indexer("cuda", 512, grouping=Grouping(4), **options).select(*batch).cpu()
+    expected = WITH_TAIL.expand(selected, batch[-1].lengths.cpu()).tolist()
+    for _ in range(2):  # the second call repeats prepared launches
+        assert indexer.select(*batch).tolist() == expected
+        slots = indexer.select(*batch, slots=True, slot_table=table)
+        assert slots.tolist() == through(table, 64, batch[-1], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3, 8, 40, 140, 300])
+@pytest.mark.parametrize("keys", [8000, 15000, 100_000, 400_000])
+def test_every_launch_expands_as_it_selects(keys, rows):
+    check_fused(keys, rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": torch.int64},
+        {"keep_first": 3, "keep_last": 5, "tie_break": "large"},
+        {"portable": True},
+        {"memory_budget": 1_000_000},
+    ],
+    ids=str,
+)
+def test_expansion_with_other_arguments(options):
+    check_fused(100_000, 8, **options)
+
+
+@pytest.mark.gpu
+def test_expansion_and_mapping_take_no_launch_of_their_own():
+    batch, table = expanding_batch(30_000, 4)
+    indexer = make_indexer("cuda", 512, grouping=WITH_TAIL)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        indexer.select(*batch, slots=True, slot_table=table)
+        torch.cuda.synchronize()
+    launched = {event.name for event in profile.events()}
+    assert launched & set(kernel_names()) == {"quantise_queries", "score_pages", "select_groups"}
 
 
 @pytest.mark.gpu

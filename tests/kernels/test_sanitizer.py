@@ -12,14 +12,15 @@ from dsa_runtime.reference import reference_topk
 from dsa_runtime.topk.backends.native import NativeBackend
 from tests.adapters.recording import test_ring
 from tests.cache.formats import FORMATS
-from tests.indexer import test_formats
+from tests.indexer import test_formats, test_pooled
 from tests.indexer.cases import filled_cache, make_indexer, queries_and_weights
 from tests.kernels.sanitizing import assert_clean, each_tool, kernel_names
 from tests.kernels.test_engine_tables import random_cache
 from tests.kernels.test_topk import rows_for_every_path
 from tests.selection_checks import assert_matches, ints, noise
 
-WORKS = "topk", "indexer", "formats", "skewed", "shared", "packed", "packed_decode", "recording"
+WORKS = "topk", "indexer", "formats", "skewed", "shared", "packed", "packed_decode"
+WORKS += "recording", "groups"
 
 
 def test_every_kernel_is_watched():
@@ -70,6 +71,11 @@ def run_formats():
         indexer = make_indexer("cuda")
         expected = reference_topk(indexer.scores(*batch), batch[-1].lengths, 64)
         assert torch.equal(indexer.select(*batch).cpu(), expected)
+
+
+def run_groups():
+    for options in ({}, {"memory_budget": 100_000}):
+        test_pooled.check_fused(9000, 4, **options)
 
 
 def run_recording():

@@ -61,13 +61,14 @@ struct RowWriter {
   DEVICE int reach() const { return !to.has_table() ? 0x7fffffff : own < to.tables ? to.reach : 0; }
   DEVICE int offset() const { return to.has_table() ? 0 : own; }
 
-#ifdef DSA_ENTRY
-  // The kernel has a type of its own, to which an index is assigned (division/select_pieces.cu).
-  DEVICE DSA_ENTRY operator[](int column) const { return {column}; }
-#else
-  DEVICE int& operator[](int column) const {
+  DEVICE int& place(int column) const {
     return (to.out + row * to.row_stride)[kAnyArguments ? column * to.column_stride : column];
   }
+#ifdef DSA_ENTRY
+  // The kernel has a type of its own, to which an index is assigned.
+  DEVICE DSA_ENTRY operator[](int column) const { return {*this, column}; }
+#else
+  DEVICE int& operator[](int column) const { return place(column); }
 #endif
 
   DEVICE int map(unsigned position) const {

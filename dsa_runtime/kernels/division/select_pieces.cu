@@ -14,6 +14,7 @@ __shared__ PieceTarget target;
 
 // The selection writes positions. If the row is cut, each one's key goes with it.
 struct CandidateEntry {
+  const struct RowWriter& unused;
   int column;
 
   DEVICE void operator=(int position) const {

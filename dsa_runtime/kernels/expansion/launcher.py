@@ -1,4 +1,4 @@
-"""Launches expansion.cu."""
+"""Launches expansion.cu and select_groups.cu."""
 
 from typing import NamedTuple
 
@@ -7,40 +7,50 @@ from torch import Tensor
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
-from dsa_runtime.jit.structs import INT32, POINTER, c_struct
+from dsa_runtime.jit.structs import INT32, POINTER, Struct, c_struct
 from dsa_runtime.kernels.common.mapping import (
+    DESTINATION_ADDRESSES,
     Destination,
     Indices,
+    MappingFields,
     describe_destination,
     describe_indices,
+    has_int64,
+    is_unusual,
 )
 from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.topk import launcher as topk
+from dsa_runtime.kernels.topk.launcher import TopkSettings, TopkTensors
+from dsa_runtime.kernels.topk.plan import TopkArguments
 from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.settings.limits import MAX_COLUMNS
 
 _THREADS, _COLUMNS_A_BLOCK = 256, 1024
-_Arguments = c_struct(
-    "ExpansionArguments",
+_Expansion = c_struct(
+    "Expansion",
     to=Destination,
-    entries=POINTER,
     tokens=Indices,
-    k=INT32,
+    size=INT32,
     width=INT32,
     unseen=INT32,
     most_tokens=INT32,
-    blocks_per_row=INT32,
 )
+_Arguments = c_struct(
+    "ExpansionArguments", expansion=_Expansion, entries=POINTER, k=INT32, blocks_per_row=INT32
+)
+_GroupArguments = c_struct("GroupArguments", topk=TopkArguments, expansion=_Expansion)
 EXPAND_GROUPS = kernel_source("expansion/expansion.cu", "expand_groups", _Arguments)
+SELECT_GROUPS = kernel_source("expansion/select_groups.cu", "select_groups", _GroupArguments)
+_PER_CALL = [f"expansion.{name}" for name in (*DESTINATION_ADDRESSES, "tokens.data")]
 
 
 class ExpansionTensors(NamedTuple):
     out: Tensor
-    entries: Tensor
-    """Contiguous int32 `[rows, k]`."""
-    tokens: Tensor | None
-    """Each row's length. None: no tail is written."""
     table: Tensor | None
     table_rows: Tensor | None
+    offsets: Tensor | None
+    tokens: Tensor | None
+    """Each row's length. None: no tail is written."""
 
 
 class ExpansionSettings(NamedTuple):
@@ -50,24 +60,49 @@ class ExpansionSettings(NamedTuple):
     config: KernelConfig
 
 
+Expanding = tuple[ExpansionTensors, ExpansionSettings]
+
+
 @Launcher
-def launch_expansion(tensors: ExpansionTensors, settings: ExpansionSettings) -> Launch:
-    out, entries, tokens, table, table_rows = tensors
-    rows, width = out.shape
+def launch_expansion(tensors: tuple[Tensor | None, ...], settings: ExpansionSettings) -> Launch:
+    """Takes the `ExpansionTensors`, and then the keys, as contiguous int32 `[rows, k]`."""
+    *own, entries = tensors
+    assert entries is not None
+    expanded = ExpansionTensors._make(own)
+    rows, width = expanded.out.shape
     blocks_per_row = -(-width // _COLUMNS_A_BLOCK)
     arguments = _Arguments(
-        to=describe_destination(out, (table, settings.page_size, table_rows, None)),
-        tokens=describe_indices(tokens),
-        k=entries.shape[1],
-        width=width,
+        expansion=_describe(expanded, settings), k=entries.shape[1], blocks_per_row=blocks_per_row
+    )
+    kernel = EXPAND_GROUPS.load(describe_gpu(entries.get_device(), settings.config), {})
+    return Launch(kernel, Grid(rows * blocks_per_row, _THREADS), arguments, [*_PER_CALL, "entries"])
+
+
+def prepare_group_selection(select: tuple[TopkTensors, TopkSettings], expand: Expanding) -> Launch:
+    """It takes the words of an unpacked selection that maps nothing, then the `ExpansionTensors`'.
+
+    Those have no offsets, and the selection's `table_rows` if they have a table.
+    """
+    (tensors, _), form, expansion = expand, topk.form_of(*select), _describe(*expand)
+    unusual = is_unusual(tensors.out, _mapping(*expand)) or has_int64(tensors.tokens)
+    return topk.prepare_launches(
+        *select,
+        form._replace(any_arguments=form.any_arguments or unusual, source=SELECT_GROUPS),
+        [*(f"topk.{name}" for name in topk.PER_CALL[:-1]), *_PER_CALL],
+        lambda own: _GroupArguments(topk=own, expansion=expansion),
+    )
+
+
+def _mapping(tensors: ExpansionTensors, settings: ExpansionSettings) -> MappingFields:
+    return tensors.table, settings.page_size, tensors.table_rows, tensors.offsets
+
+
+def _describe(tensors: ExpansionTensors, settings: ExpansionSettings) -> Struct:
+    return _Expansion(
+        to=describe_destination(tensors.out, _mapping(tensors, settings)),
+        tokens=describe_indices(tensors.tokens),
+        size=settings.tokens_per_key,
+        width=tensors.out.shape[1],
         unseen=not settings.sees_own_group,
         most_tokens=MAX_COLUMNS * settings.tokens_per_key,
-        blocks_per_row=blocks_per_row,
-    )
-    gpu = describe_gpu(out.get_device(), settings.config)
-    return Launch(
-        EXPAND_GROUPS.load(gpu, {"DSA_TOKENS_PER_KEY": settings.tokens_per_key}),
-        Grid(rows * blocks_per_row, _THREADS),
-        arguments,
-        ("to.out", "entries", "tokens.data", "to.table.data", "to.table_rows.data"),
     )

@@ -1,6 +1,7 @@
 """Launches topk.cu."""
 
 import enum
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -55,20 +56,35 @@ class TopkSettings(NamedTuple):
 
 @Launcher
 def launch_topk(tensors: TopkTensors, settings: TopkSettings) -> Launch:
+    per_call = PER_CALL if settings.packed else PER_CALL[:-1]
+    return prepare_launches(tensors, settings, form_of(tensors, settings), per_call)
+
+
+def form_of(tensors: TopkTensors, settings: TopkSettings) -> Form:
+    return Form(tensors[0].dtype, _is_unusual(tensors, settings), settings.packed)
+
+
+def prepare_launches(
+    tensors: TopkTensors,
+    settings: TopkSettings,
+    form: Form,
+    per_call: Sequence[str],
+    wrap: Callable[[Struct], Struct] = lambda arguments: arguments,
+) -> Launch:
+    """One, or two in a row. `wrap` makes the arguments of the form's kernel from the top-k's."""
     scores, lengths, *_ = tensors
     (rows, cols), stride = scores.shape, scores.stride(0)
     # The kernel counts a row from the four-score boundary at or before its start.
     slots = cols + 3 if (scores.data_ptr() // scores.element_size() | stride) & 3 else cols
     gpu = describe_gpu(scores.get_device(), settings.config)
-    form = Form(scores.dtype, _is_unusual(tensors, settings), settings.packed)
     geometries = choose_geometries(gpu, form, rows, slots, settings.k, lengths is not None)
     first, last = geometries[0].grid, geometries[-1].grid
     both = Launches(usual_team=last.cluster, clusters=first.blocks // first.cluster)
-    per_call, launch = PER_CALL if settings.packed else PER_CALL[:-1], None
+    launch = None
     for kernel, grid, capacity in reversed(geometries):
         arguments = describe_topk(tensors, settings, capacity)
         arguments.launches = both
-        launch = Launch(kernel, grid, arguments, per_call, then=launch)
+        launch = Launch(kernel, grid, wrap(arguments), per_call, then=launch)
     assert launch is not None
     return launch
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from dsa_runtime.jit.gpu import Gpu
-from dsa_runtime.jit.loader import Grid, Kernel
+from dsa_runtime.jit.loader import Grid, Kernel, KernelSource
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
 from dsa_runtime.kernels.common.chunk import Packing
 from dsa_runtime.kernels.common.mapping import Destination, Indices
@@ -54,6 +54,8 @@ class Form(NamedTuple):
     """Takes int64 index tensors, gaps between columns, any page size and forced tokens."""
     packed: bool = False
     """Takes the first chunk of scores that are packed by length."""
+    source: KernelSource = SELECT_TOPK
+    """topk.cu, or a kernel that includes it."""
 
 
 class Role(enum.IntEnum):
@@ -186,4 +188,4 @@ def _resident_clusters(gpu: Gpu, form: Form, cluster: int) -> int:
 
 
 def _kernel(gpu: Gpu, form: Form, variant: TopkVariant) -> Kernel:
-    return SELECT_TOPK.load(gpu, variant.defines(form, gpu.hopper))
+    return form.source.load(gpu, variant.defines(form, gpu.hopper))

@@ -33,8 +33,7 @@ DEVICE void select_own_row(const TopkArguments& arguments) {
   if (!DSA_PACKED || row.index < span.count) select_row(arguments, row, team);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM)
-    select_topk(const __grid_constant__ TopkArguments arguments) {
+DEVICE void select_in_launch(const TopkArguments& arguments) {
   clear_bins();
   clear_rivals();
   open_mailboxes();
@@ -53,3 +52,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM)
   if (kRole == kOtherRows && cluster_id() == arguments.rows) return wait_for_previous_kernel();
   select_own_row(arguments);
 }
+
+#ifndef DSA_ENTRY  // otherwise another kernel has included this file
+extern "C" __global__ void __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM)
+    select_topk(const __grid_constant__ TopkArguments arguments) {
+  select_in_launch(arguments);
+}
+#endif
