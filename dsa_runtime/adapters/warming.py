@@ -17,6 +17,7 @@ from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.loader import KernelSource
 from dsa_runtime.kernels.chunks.launcher import LATER_CHUNKS, PLAN_CHUNKS, later_defines
 from dsa_runtime.kernels.division import launcher as division
+from dsa_runtime.kernels.expansion.launcher import EXPAND_GROUPS
 from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS, mapping_defines
 from dsa_runtime.kernels.merge.launcher import MERGE_CANDIDATES, merge_defines
 from dsa_runtime.kernels.scoring import launcher as scoring
@@ -64,6 +65,7 @@ def builds_for(verdicts: Verdicts, gpu: Gpu, sharded: bool) -> list[Build]:
             builds += _for_dividing(gpu, verdict) if sharded else ()
         else:
             forms.append(Form(torch.bfloat16, False))
+        builds.append(_build(EXPAND_GROUPS, gpu, {}))
         builds += (_build(MAP_POSITIONS, gpu, mapping_defines(each)) for each in (False, True))
         builds += (
             _build(SELECT_TOPK, gpu, variant.defines(form, gpu.hopper))

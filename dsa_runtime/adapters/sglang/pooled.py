@@ -4,7 +4,6 @@ Each function has the parameters of the ones that it replaces. SGLang still scor
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,8 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.adapters.attaching import check_unchanged, find, put_in_place, replace
+from dsa_runtime.cache.grouping import Expansion, Grouping
+from dsa_runtime.indexer.finishing import CheckedFinishing
 from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap
@@ -48,7 +49,6 @@ def attach_deepseek_v41(kernels: KernelConfig, flashinfer_tie_break: str | None)
 
 
 def attach_glm_flash(kernels: KernelConfig) -> None:
-    find(f"{_KPOOL}:append_kpool_tail_to_topk")
     ours = functools.partial(_groups_and_tail, kernels=kernels)
     replace({f"{_KPOOL}:topk_from_pooled_history_logits": ours})
 
@@ -243,15 +243,12 @@ def _groups_and_tail(
     lengths, starts = group_lengths.int(), None if row_starts is None else row_starts.int()
     groups = select_topk(logits, lengths, topk // kpool, starts)
     mapping = IndexMap(page_table, 1, page_table_row_index, topk_offsets)
-    return expand_groups(
-        groups, kpool, lengths, seq_lens, mapping, out_rows or len(groups), kernels
-    )
+    return expand_groups(groups, kpool, seq_lens, mapping, out_rows or len(groups), kernels)
 
 
 def expand_groups(
     groups: Tensor,
     size: int,
-    lengths: Tensor,
     tokens: Tensor | None,
     mapping: IndexMap,
     rows: int,
@@ -260,19 +257,18 @@ def expand_groups(
     """`rows` rows of mapped tokens: the groups', then the unfinished group's, then -1.
 
     Args:
-        groups: those selected, each of `size` tokens, among each row's first `lengths`.
+        groups: those selected, each of `size` tokens.
         tokens: each row's length in tokens. None: the unfinished group is left out.
     """
-    count, within = groups.shape[0], torch.arange(size, dtype=torch.int32, device=groups.device)
-    out = torch.add(within, groups[:, :, None], alpha=size).flatten(1)
-    if tokens is None:
-        out.clamp_(min=-1)
-    else:
-        out = sys.modules[_KPOOL].append_kpool_tail_to_topk(out, tokens[:count], lengths, size)
+    grouping = Grouping(size, Expansion.GROUPS if tokens is None else Expansion.GROUPS_AND_TAIL)
+    (count, k), tokens = groups.shape, None if tokens is None else tokens[: len(groups)]
     if mapping.offsets is not None:
         mapping = mapping._replace(offsets=mapping.offsets.reshape(-1)[:count])
-    map_positions(out, mapping, kernels)
-    return out if rows == count else torch.nn.functional.pad(out, (0, 0, 0, rows - count), value=-1)
+    out = groups.new_empty(rows, grouping.result_width(k))
+    if rows > count:
+        out[count:] = -1
+    CheckedFinishing(grouping, tokens, mapping, out[:count]).write(groups, kernels)
+    return out
 
 
 def _between(logits: Tensor, row_starts: Tensor, row_ends: Tensor, topk: int) -> Tensor:

@@ -247,5 +247,5 @@ class GlmFlashIndexer(PooledIndexer):
             windows,
             k=self.keys_selected(layer),
         )
-        given = groups, layer.index_kpool, windows.lengths, tokens, mapping
+        given = groups, layer.index_kpool, tokens, mapping
         return expand_groups(*given, queries.shape[0], self._ranks.config.kernels)
