@@ -69,98 +69,96 @@ DEVICE int4 read_bins(unsigned place) {
 
 DEVICE int sum_of(int4 quad) { return quad.x + quad.y + quad.z + quad.w; }
 
-// Publishes the threshold, which is the need-th score of these four bins. `before` holds their
-// counts in the blocks before this one, and `above_before` those blocks' count of better bins.
-template <typename Bins>
-DEVICE void publish(int place, int need, int4 count, int4 before, int above_before, Bins keys_of) {
-  if (need > count.x + count.y) {
-    place += 2, need -= count.x + count.y, above_before += before.x + before.y;
-    count.x = count.z, count.y = count.w, before.x = before.z, before.y = before.w;
-  }
-  if (need > count.x) {
-    place += 1, need -= count.x, above_before += before.x;
-    count.x = count.y, before.x = before.y;
-  }
-  const int2 keys = keys_of(place);
-  work.threshold = {keys.x, keys.y, count.x, need, above_before, before.x};
-}
-
 // One block: each thread sums a run of bins, and the one whose run reaches `need` publishes.
 template <typename Bins>
-DEVICE void search_alone(int need, Bins keys_of) {
+DEVICE Threshold search_alone(int need, Bins keys_of) {
   constexpr int kRun = kBins / kThreads;
   static_assert(kRun == 4 || kRun == 8);
-  const int place = threadIdx.x * kRun;
+  int place = threadIdx.x * kRun;
   // A sum takes any order. Half of the lanes start with their second four, so no two share a bank.
   const int4* quads = reinterpret_cast<const int4*>(work.bins);
   const unsigned quad = bin_at(place + (kRun == 8 ? lane_id() & 4 : 0)) / 4;
   const int sum = sum_of(quads[quad]) + (kRun == 8 ? sum_of(quads[quad ^ 1]) : 0);
-  const int through = warp_inclusive_sum(sum);
-  if (lane_id() == 31) work.warp_counts[warp_id()] = through;
+  const int of_warp = warp_sum(sum);
+  if (lane_id() == 0) work.warp_counts[warp_id()] = of_warp;
   sync_block();
-  need -= through - sum + warp_sum(lane_id() < warp_id() ? work.warp_counts[lane_id()] : 0);
+  const int earlier = lane_id() < warp_id() ? work.warp_counts[lane_id()] : 0;
+  need -= warp_inclusive_sum(sum) - sum + warp_sum(earlier);
   if (need > 0 && (need <= sum || threadIdx.x == kThreads - 1)) {
-    const int4 first = read_bins(place), second = kRun == 8 ? read_bins(place + 4) : int4{};
-    const bool late = kRun == 8 && need > sum_of(first);
-    publish(place + 4 * late, late ? need - sum_of(first) : need, late ? second : first, {}, 0,
-            keys_of);
+    int4 count = read_bins(place);
+    const int4 second = kRun == 8 ? read_bins(place + 4) : int4{};
+    if (kRun == 8 && need > sum_of(count)) place += 4, need -= sum_of(count), count = second;
+    if (need > count.x + count.y)
+      place += 2, need -= count.x + count.y, count.x = count.z, count.y = count.w;
+    if (need > count.x) place += 1, need -= count.x, count.x = count.y;
+    const int2 keys = keys_of(place);
+    work.threshold = {keys.x, keys.y, count.x, need, 0, 0};
   }
+  sync_block();
+  return work.threshold;
 }
 
 #if DSA_CLUSTERS
-// A team: all tell all their band counts, so all pick one band; then the same with its bins.
+// Adds one column of what the team's blocks have sent to `sum`.
+template <int kWidth>
+DEVICE Tally add_blocks(Team team, const int (&sent)[kLargestTeam][kWidth], int column, Tally sum) {
+#pragma unroll
+  for (int peer = 0; peer < kLargestTeam; ++peer) {
+    if (peer == 4 && team.size <= 4) break;  // only here, so that the other loads overlap
+    const int count = peer < team.size ? sent[peer][column] : 0;
+    sum.all += count;
+    if (peer < team.rank) sum.before += count;
+  }
+  return sum;
+}
+
+// A team: all tell all their band counts, so all pick one band. Then they tell all their running
+// counts over its bins, and a thread for each bin adds those up.
 template <typename Bins>
-DEVICE void search_together(Team team, int need, Bins keys_of) {
+DEVICE Threshold search_together(Team team, int need, Bins keys_of) {
+  constexpr int kBinWarps = kBandBins / 32;
   const int lane = lane_id(), warp = warp_id();
   const Mailbox bands(kBandCounts, team), bins(kBinCounts, team);
   const auto& team_bands = work.team_bands[team.searches & 1];
   bands.expect(team.size * sizeof(team_bands[0]));
   bins.expect(team.size * sizeof(work.team_bins[0]));
-  constexpr int kPerWarp = kBands / kWarps;
-  const int first = warp_sum(sum_of(read_bins(warp * kPerWarp * kBandBins + 4 * lane)));
-  const void* slot = &team_bands[team.rank][warp * kPerWarp];
-  if (kPerWarp == 2) {
-    const long long second = warp_sum(sum_of(read_bins((2 * warp + 1) * kBandBins + 4 * lane)));
-    if (lane < team.size) bands.send(lane, slot, second << 32 | first);
-  } else if (lane < team.size) {
-    bands.send(lane, slot, first);
+  if (warp < kBands / 4) {
+    const auto band_sum = [&](int i) {
+      const int4* quads = reinterpret_cast<const int4*>(work.bins);
+      return warp_sum(sum_of(quads[bin_at((4 * warp + i) * kBandBins) / kBandBins * 32 + lane]));
+    };
+    const int4 sums{band_sum(0), band_sum(1), band_sum(2), band_sum(3)};
+    if (lane < team.size) bands.send(lane, &team_bands[team.rank][4 * warp], sums);
   }
-  if (warp >= team.size) return;
 
-  // Warp r answers block r. Sums run over four blocks at a time, so that their loads overlap.
-  bands.wait(team.searches);
-  int count = 0, above_before = 0;
-#pragma unroll 1
-  for (int batch = 0; batch < team.size; batch += 4)
+  bool falls_short = false;
+  if (warp < kBinWarps) {
+    bands.wait(team.searches);
+    const Tally of_band = add_blocks(team, team_bands, lane, {});
+    const int through = warp_inclusive_sum(of_band.all);
+    const int band = __popc(__ballot_sync(kAllLanes, through < need && lane < kBands - 1));
+    const int4 own = read_bins(band * kBandBins + 4 * lane);
+    const int last = warp_inclusive_sum(sum_of(own));
+    const int4 running{last - own.w - own.z - own.y, last - own.w - own.z, last - own.w, last};
 #pragma unroll
-    for (int peer = batch; peer < batch + 4; ++peer) {
-      if (peer == team.rank) above_before = count;
-      if (peer < team.size) count += team_bands[peer][lane];
-    }
-  const int through = warp_inclusive_sum(count);
-  const int band = min(__popc(__ballot_sync(kAllLanes, through < need)), kBands - 1);
-  const int place = band * kBandBins + 4 * lane;
-  bins.send(warp, &work.team_bins[team.rank][lane], read_bins(place));
-  if (warp > 0) return;
+    for (int i = 0; i < kLargestTeam; i += kBinWarps)
+      if (warp + i < team.size) bins.send(warp + i, &work.team_bins[team.rank][4 * lane], running);
 
-  need -= __shfl_sync(kAllLanes, through - count, band);
-  if (lane >= band) above_before = 0;
-  bins.wait(team.searches);
-  int4 counts{}, before{};
-#pragma unroll 1
-  for (int batch = 0; batch < team.size; batch += 4)
-#pragma unroll
-    for (int peer = batch; peer < batch + 4; ++peer) {
-      if (peer == team.rank) before = counts;
-      if (peer >= team.size) continue;
-      const int4 theirs = work.team_bins[peer][lane];
-      counts.x += theirs.x, counts.y += theirs.y, counts.z += theirs.z, counts.w += theirs.w;
-    }
-  const int sum = sum_of(counts);
-  need -= warp_inclusive_sum(sum) - sum;
-  const bool passed = need > sum && lane < 31;
-  above_before = warp_sum(above_before + (passed ? sum_of(before) : 0));
-  if (need > 0 && !passed) publish(place, need, counts, before, above_before, keys_of);
+    const Tally above{warp_sum(lane < band ? of_band.all : 0),
+                      warp_sum(lane < band ? of_band.before : 0)};
+    if (threadIdx.x == 0) work.steps[0].through = above;
+    Step& step = work.steps[threadIdx.x + 1];
+    step.keys = keys_of(band * kBandBins + threadIdx.x);
+    bins.wait(team.searches);
+    const Tally so_far = add_blocks(team, work.team_bins, threadIdx.x, above);
+    step.through = so_far;
+    falls_short = so_far.all < need && threadIdx.x < kBandBins - 1;
+  }
+  const Step* found = work.steps + __syncthreads_count(falls_short);
+  const Tally above = found[0].through;
+  const auto [keys, through] = found[1];
+  return {keys.x,           keys.y,       through.all - above.all,
+          need - above.all, above.before, through.before - above.before};
 }
 #endif
 
@@ -169,14 +167,14 @@ DEVICE void search_together(Team team, int need, Bins keys_of) {
 template <typename Bins>
 DEVICE Threshold find_threshold(Team& team, int need, Bins keys_of) {
   sync_block();
-  if (!team.shared()) search_alone(need, keys_of);
 #if DSA_CLUSTERS
-  else
-    search_together(team, need, keys_of);
+  if (team.shared()) {
+    const Threshold found = search_together(team, need, keys_of);
+    ++team.searches;
+    return found;
+  }
 #endif
-  ++team.searches;
-  sync_block();
-  return work.threshold;
+  return search_alone(need, keys_of);
 }
 
 // One radix pass: narrows a threshold's range 2,048 times. `count_keys(bins)` counts this block's

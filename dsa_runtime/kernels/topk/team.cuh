@@ -50,12 +50,6 @@ class Mailbox {
                  "l"(value), "r"(in_block(peer, barrier_))
                  : "memory");
   }
-  DEVICE void send(int peer, const void* slot, int value) const {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-                     in_block(peer, shared_address(slot))),
-                 "r"(value), "r"(in_block(peer, barrier_))
-                 : "memory");
-  }
   DEVICE void send(int peer, const void* slot, int4 value) const {
     asm volatile(
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "

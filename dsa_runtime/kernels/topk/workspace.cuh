@@ -33,14 +33,26 @@ struct alignas(16) Bound {
 constexpr int kLargestTeam = 16;
 enum Message { kBandCounts, kBinCounts, kRivals, kMessageKinds };
 
+// Scores in the whole team, and in its blocks before this one.
+struct alignas(8) Tally {
+  int all, before;
+};
+
+// A bin's range of keys, and the scores in it and in all better bins.
+struct alignas(16) Step {
+  int2 keys;
+  Tally through;
+};
+
 struct alignas(16) Workspace {
   int bins[kBins];
   Threshold threshold;
   Bound bound;                // read for each tile, since the filter has no registers to spare
   Rival rivals[kMostRivals];  // the whole team's, padded with the lowest there is
 #if DSA_CLUSTERS
-  int4 team_bins[kLargestTeam][kBandBins / 4];  // one band of each block
-  int team_bands[2][kLargestTeam][kBands];      // rounds take turns
+  Step steps[kBandBins + 1];                // the better bands, and then each bin of the k-th's
+  int team_bins[kLargestTeam][kBandBins];   // each block's running counts over that band
+  int team_bands[2][kLargestTeam][kBands];  // rounds take turns
   unsigned long long mailboxes[kMessageKinds];
 #endif
   int warp_counts[kWarps];
