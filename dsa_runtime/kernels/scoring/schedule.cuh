@@ -71,8 +71,10 @@ struct Stretch {
   template <int kThreads>
   DEVICE static void find(const ScoringCall& call, int part, Cut& shared_cut) {
     const RowSpan span = call.span();
-    const int tiles = (span.count + call.tile - 1) / call.tile;
-    const int each = (tiles + kThreads - 1) / kThreads * call.tile;
+    // No division, here or for the first tile below: it would delay the first page's load.
+    int each = call.tile;
+#pragma unroll 1
+    while (each * kThreads < span.count) each += call.tile;
     const int start = threadIdx.x * each, end = min(start + each, span.count);
     int total = 0, left_in_tile = 0;
     Pages run{};
@@ -92,7 +94,9 @@ struct Stretch {
     while (cut.remaining > 0) {
       const RowSpan span = call.span();
       if (cut.start >= span.count) break;  // only if the lengths change while the kernel runs
-      const int room = min(call.tile - cut.start % call.tile, span.count - cut.start);
+      int in_tile = cut.start;
+      if (!LIKELY(in_tile < call.tile)) in_tile = unsigned(in_tile) % call.tile;
+      const int room = min(call.tile - in_tile, span.count - cut.start);
       const Pages own = pages_of(call, span, cut.start + min(lane_id(), room - 1));
       piece.first = cut.start;
       piece.owner = held_by_warp(own.owner);
