@@ -6,7 +6,8 @@
 
 constexpr int kInfinityBin = 0x7c0, kMinusInfinityBin = kBins / 2 + kInfinityBin;
 
-DEVICE unsigned bin_at(unsigned place) { return place < kBins / 2 ? kBins / 2 - 1 - place : place; }
+// The positive half is reversed.
+DEVICE unsigned bin_at(unsigned place) { return place ^ (place / (kBins / 2) - 1 & kBins / 2 - 1); }
 
 DEVICE void clear_bins() {
 #pragma unroll
@@ -34,8 +35,10 @@ DEVICE void count_tile(const RoundedTile& tile) {
 struct ValueBins {
   DEVICE int2 operator()(int place) const {
     const int bin = bin_at(place) & kBins / 2 - 1;
-    const int least = bin > kInfinityBin ? kNanKey : __float_as_int(half_to_float(bin << 4));
-    const int most = bin >= kInfinityBin ? least : __float_as_int(half_to_float(bin + 1 << 4)) - 1;
+    const auto start_of = [](int bin) {
+      return int(min(__float_as_uint(half_to_float(bin << 4)), unsigned{kNanKey}));
+    };
+    const int least = start_of(bin), most = max(least, start_of(bin + 1) - 1);
     return place < kBins / 2 ? int2{least, most} : int2{-most, -max(least, 1)};
   }
 };
@@ -77,17 +80,18 @@ DEVICE Threshold search_alone(int need, Bins keys_of) {
   int place = threadIdx.x * kRun;
   // A sum takes any order. Half of the lanes start with their second four, so no two share a bank.
   const int4* quads = reinterpret_cast<const int4*>(work.bins);
-  const unsigned quad = bin_at(place + (kRun == 8 ? lane_id() & 4 : 0)) / 4;
-  const int sum = sum_of(quads[quad]) + (kRun == 8 ? sum_of(quads[quad ^ 1]) : 0);
+  const int start = kRun == 8 ? lane_id() & 4 : 0;
+  const unsigned quad = bin_at(place + start) / 4;
+  const int four = sum_of(quads[quad]), sum = four + (kRun == 8 ? sum_of(quads[quad ^ 1]) : 0);
   const int of_warp = warp_sum(sum);
   if (lane_id() == 0) work.warp_counts[warp_id()] = of_warp;
+  need -= warp_inclusive_sum(sum) - sum;
   sync_block();
-  const int earlier = lane_id() < warp_id() ? work.warp_counts[lane_id()] : 0;
-  need -= warp_inclusive_sum(sum) - sum + warp_sum(earlier);
+  need -= warp_sum(lane_id() < warp_id() ? work.warp_counts[lane_id()] : 0);
   if (need > 0 && (need <= sum || threadIdx.x == kThreads - 1)) {
+    const int early = start ? sum - four : four;
+    if (kRun == 8 && need > early) place += 4, need -= early;
     int4 count = read_bins(place);
-    const int4 second = kRun == 8 ? read_bins(place + 4) : int4{};
-    if (kRun == 8 && need > sum_of(count)) place += 4, need -= sum_of(count), count = second;
     if (need > count.x + count.y)
       place += 2, need -= count.x + count.y, count.x = count.z, count.y = count.w;
     if (need > count.x) place += 1, need -= count.x, count.x = count.y;
@@ -99,15 +103,17 @@ DEVICE Threshold search_alone(int need, Bins keys_of) {
 }
 
 #if DSA_CLUSTERS
-// Adds one column of what the team's blocks have sent to `sum`.
+// Adds one column of what the team's blocks have sent to `sum`. A branch or a predicate for each
+// block would take longer than all the loads, so absent blocks' rows hold zeros.
 template <int kWidth>
 DEVICE Tally add_blocks(Team team, const int (&sent)[kLargestTeam][kWidth], int column, Tally sum) {
 #pragma unroll
   for (int peer = 0; peer < kLargestTeam; ++peer) {
-    if (peer == 4 && team.size <= 4) break;  // only here, so that the other loads overlap
-    const int count = peer < team.size ? sent[peer][column] : 0;
-    sum.all += count;
-    if (peer < team.rank) sum.before += count;
+    if (peer == 4 && team.size <= 4) break;
+    int precedes;  // opaque, or the product below becomes a predicate
+    asm("shr.u32 %0, %1, 31;" : "=r"(precedes) : "r"(peer - team.rank));
+    sum.all += sent[peer][column];
+    if (peer < kLargestTeam - 1) sum.before += sent[peer][column] * precedes;
   }
   return sum;
 }
@@ -117,24 +123,30 @@ DEVICE Tally add_blocks(Team team, const int (&sent)[kLargestTeam][kWidth], int 
 template <typename Bins>
 DEVICE Threshold search_together(Team team, int need, Bins keys_of) {
   constexpr int kBinWarps = kBandBins / 32;
-  const int lane = lane_id(), warp = warp_id();
+  // The shuffle tells the compiler that a warp's lanes agree.
+  const int lane = lane_id(), warp = __shfl_sync(kAllLanes, warp_id(), 0);
   const Mailbox bands(kBandCounts, team), bins(kBinCounts, team);
-  const auto& team_bands = work.team_bands[team.searches & 1];
-  bands.expect(team.size * sizeof(team_bands[0]));
-  bins.expect(team.size * sizeof(work.team_bins[0]));
+  auto& team_bands = work.team_bands[team.searches & 1];
   if (warp < kBands / 4) {
-    const auto band_sum = [&](int i) {
-      const int4* quads = reinterpret_cast<const int4*>(work.bins);
-      return warp_sum(sum_of(quads[bin_at((4 * warp + i) * kBandBins) / kBandBins * 32 + lane]));
-    };
+    const int4* quads = reinterpret_cast<const int4*>(work.bins) + 128 * warp_id() + lane;
+    const auto band_sum = [&](int i) { return warp_sum(sum_of(quads[32 * i])); };
     const int4 sums{band_sum(0), band_sum(1), band_sum(2), band_sum(3)};
     if (lane < team.size) bands.send(lane, &team_bands[team.rank][4 * warp], sums);
+  } else {
+    bands.expect(team.size * sizeof(team_bands[0]));
+    bins.expect(team.size * sizeof(work.team_bins[0]));
   }
+  if (warp >= team.size && warp < kLargestTeam) {
+    team_bands[warp][lane] = 0;
+    reinterpret_cast<int4*>(work.team_bins[warp])[lane] = {};
+  }
+  sync_block();
 
   bool falls_short = false;
   if (warp < kBinWarps) {
     bands.wait(team.searches);
-    const Tally of_band = add_blocks(team, team_bands, lane, {});
+    const int column = bin_at(lane * kBandBins) / kBandBins;  // bands were sent as they lie
+    const Tally of_band = add_blocks(team, team_bands, column, {});
     const int through = warp_inclusive_sum(of_band.all);
     const int band = __popc(__ballot_sync(kAllLanes, through < need && lane < kBands - 1));
     const int4 own = read_bins(band * kBandBins + 4 * lane);
