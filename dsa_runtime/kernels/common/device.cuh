@@ -10,6 +10,9 @@ DEVICE int lane_id() { return threadIdx.x & 31; }
 DEVICE int warp_id() { return threadIdx.x >> 5; }
 DEVICE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
+// Tells the compiler that a warp's lanes agree on a value, and hides how it was made.
+DEVICE int held_by_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 DEVICE unsigned warp_inclusive_sum(unsigned value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2)

@@ -8,9 +8,7 @@
 
 constexpr int kNoPage = 0x7fffffff;
 
-// These hide how a value was made, or the compiler works it out again for every page. The first
-// also tells it that the warp agrees.
-DEVICE int held_by_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
+// Hides how a value was made, or the compiler works it out again for every page.
 DEVICE int held_by_lane(int value) { return __shfl_sync(kAllLanes, value, lane_id()); }
 
 // Some pages of one sequence, and the rows that score them.

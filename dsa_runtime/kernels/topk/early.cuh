@@ -19,8 +19,8 @@ class EarlyRow {
 
   // The shuffles and the vote tell the compiler that a warp's lanes agree.
   DEVICE Row find() {
-    const auto agreed = [](auto value) { return __shfl_sync(kAllLanes, value, 0); };
-    used_ = {agreed(latest_.length), agreed(latest_.start), agreed(latest_.own)};
+    used_ = {held_by_warp(latest_.length), held_by_warp(latest_.start),
+             unsigned(held_by_warp(latest_.own))};
     return row_from(arguments_, scores_, index_, used_);
   }
   // The wait seems to depend on what was worked out, or the assembler would move it before the

@@ -123,8 +123,7 @@ DEVICE Tally add_blocks(Team team, const int (&sent)[kLargestTeam][kWidth], int 
 template <typename Bins>
 DEVICE Threshold search_together(Team team, int need, Bins keys_of) {
   constexpr int kBinWarps = kBandBins / 32;
-  // The shuffle tells the compiler that a warp's lanes agree.
-  const int lane = lane_id(), warp = __shfl_sync(kAllLanes, warp_id(), 0);
+  const int lane = lane_id(), warp = held_by_warp(warp_id());
   const Mailbox bands(kBandCounts, team), bins(kBinCounts, team);
   auto& team_bands = work.team_bands[team.searches & 1];
   if (warp < kBands / 4) {

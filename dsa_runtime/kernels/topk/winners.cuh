@@ -117,7 +117,7 @@ DEVICE void finish_by_ranking(Team team, const Source& source, const Counted (&t
     const int index = first + lane / kLanesPerRival;
     const Rival rival = work.rivals[index];
     int better = 0;
-    __builtin_assume(at.inside > 0);
+    __builtin_assume(at.inside > 0);  // spares the loop its first test
 #pragma unroll 1
     for (int batch = 0; batch < at.inside; batch += 32)
 #pragma unroll
