@@ -7,20 +7,20 @@ from dsa_runtime.cache.page_book import CacheFullError
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.client import Client
+from dsa_runtime.config.capabilities import Capabilities
+from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import DSAError
 from dsa_runtime.indexer.blocks.key_blocks import KeyBlocks
 from dsa_runtime.indexer.indexer import Indexer
-from dsa_runtime.indexer.reuse import LayerReuse
 from dsa_runtime.models.front_end import IndexerFrontEnd
 from dsa_runtime.protocol.refusal import ServiceError
+from dsa_runtime.recordings.recorder import Recorder, Replay
+from dsa_runtime.recordings.recording import Recording, RecordingError
+from dsa_runtime.reuse import LayerReuse
 from dsa_runtime.runtime import TopKRuntime
-from dsa_runtime.settings.capabilities import Capabilities
-from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.sync.errors import DivergenceError, PeerError
 from dsa_runtime.topk.registry import available_backends, register_backend
 from dsa_runtime.topk.select import select_topk
-from dsa_runtime.training.recorder import Recorder, Replay
-from dsa_runtime.training.recording import Recording, RecordingError
 from dsa_runtime.version import __version__
 
 __all__ = [

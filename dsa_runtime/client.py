@@ -17,12 +17,12 @@ from dsa_comm import SetupError
 from dsa_comm.numbers import as_int, positive_seconds
 from dsa_runtime.arguments import as_tensor, check_integer
 from dsa_runtime.cache.grouping import Expansion, Grouping
+from dsa_runtime.config.limits import MAX_COLUMNS
+from dsa_runtime.config.settings import api_key_from_environment
 from dsa_runtime.errors import ArgumentError, ConfigError, GroupError
 from dsa_runtime.protocol.messages import JSON_LENGTH_HEADER, OUTPUT
 from dsa_runtime.protocol.refusal import ServiceError
 from dsa_runtime.protocol.tensors import DATATYPES, from_binary, to_array, to_bytes, to_tensor
-from dsa_runtime.settings.config import api_key_from_environment
-from dsa_runtime.settings.limits import MAX_COLUMNS
 
 # A smaller body is joined and sent in one write.
 _JOIN_BYTES = 1 << 18

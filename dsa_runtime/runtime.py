@@ -10,9 +10,9 @@ from torch import Tensor
 from dsa_comm import CommError
 from dsa_comm.topology import describe_group
 from dsa_runtime.arguments import as_tensor, check_integer
+from dsa_runtime.config.limits import MAX_ROWS
+from dsa_runtime.config.settings import RuntimeConfig, as_config
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.settings.config import RuntimeConfig, as_config
-from dsa_runtime.settings.limits import MAX_ROWS
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.errors import translate
 from dsa_runtime.sync.lockstep import Lockstep

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Sequence
 
 from dsa_comm.bootstrap.parent import end_with_torchrun
+from dsa_runtime.config.flags import add_runtime_arguments, runtime_config
+from dsa_runtime.config.settings import api_key_from_environment
 from dsa_runtime.errors import DSAError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.config import add_service_arguments, service_config
 from dsa_runtime.service.lifetime import exit_now
 from dsa_runtime.service.server import run_rank
-from dsa_runtime.settings.config import api_key_from_environment
-from dsa_runtime.settings.flags import add_runtime_arguments, runtime_config
 from dsa_runtime.topk.registry import backend_classes
 
 # Shorter than the library's default: an operator wants a frozen job restarted soon.

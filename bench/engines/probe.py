@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bench.engines.protocol import Call, Comparison
 from dsa_runtime import Indexer, Windows
-from dsa_runtime.settings.config import KernelConfig
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import UNMAPPED, IndexMap
 

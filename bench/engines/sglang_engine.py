@@ -12,7 +12,7 @@ from torch import Tensor
 from bench.engines.launching import Settings
 from bench.engines.probe import Probe
 from bench.engines.protocol import DRAFT_TOKENS, MOST_SEQUENCES, TOKENS_A_TICK, Answer, Setup
-from dsa_runtime.adapters.attaching import find
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer
 from dsa_runtime.adapters.sglang.plugin import _Planning
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from bench.collectives.table import Row
 from bench.training.sizes import K, spread_indices
 from dsa_runtime import Indexer, PagedKeyCache, Recording, Replay, RuntimeConfig, TopKRuntime
-from dsa_runtime.adapters.attaching import find
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.megatron import seams
 from dsa_runtime.adapters.megatron.rows import BatchRows
 from dsa_runtime.training import indexer_loss, select_packed

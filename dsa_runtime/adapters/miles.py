@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import find
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.arguments import INDEX_DTYPES, check_tensor
 from dsa_runtime.errors import ArgumentError, UnavailableError
+from dsa_runtime.recordings.recording import Recording, RecordingError
 from dsa_runtime.training.masked_logits import masked_topk
-from dsa_runtime.training.recording import Recording, RecordingError
 
 _TOPK = "miles_plugins.models.dsa_topk"
 _BACKENDS = ("torch", "flashinfer")

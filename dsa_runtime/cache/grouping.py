@@ -12,8 +12,8 @@ from dsa_runtime.arguments import INDEX_DTYPES, as_tensor, check_flag, check_int
 from dsa_runtime.cache.page_book import Int32Array
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
+from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.settings.limits import MAX_COLUMNS
 
 MAX_TOKENS_PER_KEY = 64
 """So that a token's position is an int32."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import check_flag
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.jit.launch import Launch
 from dsa_runtime.kernels.common.pages import PageLayout
@@ -15,7 +16,6 @@ from dsa_runtime.kernels.quantise.launcher import (
     launch_quantise_queries,
     launch_store_keys,
 )
-from dsa_runtime.settings.config import KernelConfig
 
 PAGE_TOKENS = 64
 """In every format, so that one page table serves them all."""

@@ -18,9 +18,9 @@ from dsa_runtime.cache.formats import MAX_PAGES, as_pages, choose_format
 from dsa_runtime.cache.key_format import PAGE_TOKENS, Quantisation
 from dsa_runtime.cache.page_book import Int32Array, PageBook, PageCopy, slots_of
 from dsa_runtime.cache.windows import Windows
+from dsa_runtime.config.limits import MAX_COLUMNS
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.settings.config import KernelConfig
-from dsa_runtime.settings.limits import MAX_COLUMNS
 from dsa_runtime.tracing import between_graphs, mark_written
 
 Counts = Mapping[Any, int]

@@ -15,8 +15,8 @@ from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.cache.page_book import slots_of
 from dsa_runtime.cache.paged import Counts, PagedKeyCache, check_counts, check_name, divide_rows
 from dsa_runtime.cache.windows import Windows
+from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.settings.limits import MAX_COLUMNS
 from dsa_runtime.tracing import between_graphs
 
 # In one launch. Views would let an idle sequence hold on to a whole batch's rows.

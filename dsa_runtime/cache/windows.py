@@ -7,8 +7,8 @@ from torch import Tensor
 
 from dsa_runtime.arguments import INDEX_DTYPES, check_integer, check_tensor
 from dsa_runtime.cache.key_format import PAGE_TOKENS
+from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.settings.limits import MAX_COLUMNS
 from dsa_runtime.topk.host_checks import check_host_mapping, pages_in_windows
 from dsa_runtime.topk.request import IndexMap, check_mapping, check_per_row
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, pages_for
 from dsa_runtime.cache.windows import Windows
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.indexer.batch import Batch
 from dsa_runtime.indexer.scorers.base import Scorer, Scoring
-from dsa_runtime.settings.config import KernelConfig
 
 # Scratch comes in a few sizes, the budget divided by powers of this, so that torch's allocator
 # reuses them and does not keep a block for every length that it has seen.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dsa_runtime.cache.grouping import Grouping
 from dsa_runtime.cache.windows import Windows, check_windows
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.kernels.expansion.launcher import (
     Expanding,
@@ -14,7 +15,6 @@ from dsa_runtime.kernels.expansion.launcher import (
     ExpansionTensors,
     launch_expansion,
 )
-from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.overlap import overlaps
 from dsa_runtime.topk.request import (

@@ -21,11 +21,11 @@ from dsa_runtime.indexer.chunks import Chunks
 from dsa_runtime.indexer.division.choice import ShardedIndexer
 from dsa_runtime.indexer.finishing import Finishing
 from dsa_runtime.indexer.native_launches import NativeLaunches
-from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.indexer.scorers.native import NativeScorer
 from dsa_runtime.indexer.scorers.registry import create_scorer
 from dsa_runtime.indexer.step import IndexerStep
-from dsa_runtime.indexer.tape import SelectionSink, SelectionSource
+from dsa_runtime.recordings.tape import SelectionSink, SelectionSource
+from dsa_runtime.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.topk.host_checks import check_inside

@@ -11,12 +11,12 @@ from dsa_runtime.arguments import check_integer, count_rows
 from dsa_runtime.cache.grouping import Grouping
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows, check_windows
+from dsa_runtime.config.limits import MAX_K, MAX_ROWS
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.batch import Batch, Rules, check_batch
 from dsa_runtime.indexer.chunks import Chunks
 from dsa_runtime.indexer.native_launches import NativeLaunches, Outputs
 from dsa_runtime.kernels.expansion.launcher import Expanding
-from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
 from dsa_runtime.sync.candidates import MergeRules
 from dsa_runtime.sync.step import DivisibleStep, RowShare, WholeRows
 from dsa_runtime.topk.backends.native import NativeBackend

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import KernelError, UnavailableError
 from dsa_runtime.jit.compiler import target_for
 from dsa_runtime.jit.libraries import import_driver
-from dsa_runtime.settings.config import KernelConfig
 
 _PORTABLE_SHARED_BYTES = 48 * 1024
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dsa_runtime.cache.grouping import Expansion, Grouping
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.indexer.reuse import LayerReuse
+from dsa_runtime.reuse import LayerReuse
 
 _Count = TypeVar("_Count", int, Tensor)
 

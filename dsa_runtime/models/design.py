@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from dsa_runtime.cache.formats import head_sizes
 from dsa_runtime.cache.pooling import Pooling
+from dsa_runtime.config.config_json import Settings, read_size
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.unfollowed import refuse_unfollowed
-from dsa_runtime.settings.config_json import Settings, read_size
 
 Parts = dict[str, nn.Module | nn.Parameter]
 USUAL_SIZES = ("index_n_heads", "index_head_dim", "index_topk")

@@ -21,12 +21,12 @@ from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.pooling import PoolingKeyCache
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.indexer import Indexer
-from dsa_runtime.indexer.reuse import MAX_LAYER
 from dsa_runtime.models.checkpoint import read_json, read_tensors
 from dsa_runtime.models.dequantise import dequantise
 from dsa_runtime.models.design import IndexerInputs
 from dsa_runtime.models.families.registry import read_design
 from dsa_runtime.models.precision import at_full_precision
+from dsa_runtime.reuse import MAX_LAYER
 from dsa_runtime.runtime import TopKRuntime
 
 # What comes before a layer in a tensor's name: in text models, multimodal ones and DeepSeek's own.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from dsa_comm.numbers import as_float, as_int
+from dsa_runtime.config.config_json import Settings, read_positive
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.settings.config_json import Settings, read_positive
 
 _NUMBERS = (
     "factor",

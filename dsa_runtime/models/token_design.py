@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from dsa_runtime.config.config_json import read_flag, read_positive, read_size
 from dsa_runtime.models.design import USUAL_SIZES, Design, IndexerInputs, Parts, apply_linear
 from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters
-from dsa_runtime.settings.config_json import read_flag, read_positive, read_size
 
 
 class TokenDesign(Design):

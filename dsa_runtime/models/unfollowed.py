@@ -6,8 +6,8 @@ heard of it or not.
 
 from collections.abc import Collection
 
+from dsa_runtime.config.config_json import Settings
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.settings.config_json import Settings
 
 # How the names of indexer settings begin, in all the model families that have an indexer.
 _PREFIXES = (

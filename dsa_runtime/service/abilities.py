@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dsa_runtime.config.settings import PHASES, RuntimeConfig
 from dsa_runtime.protocol.tensors import to_tensor
 from dsa_runtime.service.config import ServiceConfig
-from dsa_runtime.settings.config import PHASES, RuntimeConfig
 from dsa_runtime.topk.registry import backend_class
 from dsa_runtime.topk.request import Selection, check_selection
 

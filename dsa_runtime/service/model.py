@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
+from dsa_runtime.config.limits import MAX_K, TIE_BREAKS
+from dsa_runtime.config.settings import PHASES
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError
 from dsa_runtime.service.abilities import Abilities, Options
 from dsa_runtime.service.dispatch.batching import Answer
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
-from dsa_runtime.settings.config import PHASES
-from dsa_runtime.settings.limits import MAX_K, TIE_BREAKS
 
 # Work on fewer values than this takes less time than handing it to a thread.
 BULKY_VALUES = 1 << 16

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.kernels.common.candidates import QUAD_WORDS
 from dsa_runtime.kernels.merge.launcher import MergeSettings, launch_merge
-from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.topk.cpu import ordered_keys
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from dsa_comm import Broadcaster
 from dsa_runtime.arguments import check_integer
+from dsa_runtime.config.limits import MAX_COLUMNS
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.kernels.common.candidates import QUAD_WORDS, ROW_LISTS_WORDS, list_quads
 from dsa_runtime.kernels.merge.launcher import SliceSettings, launch_find_ranges, launch_pack
-from dsa_runtime.settings.config import KernelConfig
-from dsa_runtime.settings.limits import MAX_COLUMNS
 from dsa_runtime.sync.candidates import RowLists, failed_part, merge, write_lists
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.sync.step import DivisibleStep, WholeRows

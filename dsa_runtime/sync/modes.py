@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dsa_comm import Broadcaster
-from dsa_runtime.settings.config import KernelConfig
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.sync.step import RowShare, Step
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.mapping import map_gathered, map_positions

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from dsa_comm import Broadcaster
 from dsa_comm.agreement import Audit
+from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.sync.lockstep import Lockstep
 from dsa_runtime.sync.modes import AnyStep, SyncMode
 from dsa_runtime.sync.step import Step, check_phase

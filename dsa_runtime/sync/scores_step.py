@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import as_tensor, check_integer, count_rows
+from dsa_runtime.config.limits import MAX_K, MAX_ROWS
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.jit.launch import Tensors
-from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
 from dsa_runtime.sync.candidates import MergeRules
 from dsa_runtime.sync.step import DivisibleStep, RowShare, WholeRows
 from dsa_runtime.topk.base import Backend

@@ -14,9 +14,9 @@ from dsa_comm.bootstrap.members import Members, members_of, startup_seconds
 from dsa_comm.devices import resolve_device
 from dsa_comm.topology import name_ranks
 from dsa_runtime import errors
+from dsa_runtime.config.rules import check_config, check_same_settings, shared_settings
+from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import ConfigError, GroupError, UnavailableError
-from dsa_runtime.settings.config import RuntimeConfig
-from dsa_runtime.settings.rules import check_config, check_same_settings, shared_settings
 from dsa_runtime.topk.registry import Backends, backend_classes, create_backends
 
 _Exchange = Callable[[Any], list[Any]]

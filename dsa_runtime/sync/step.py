@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.settings import PHASES
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.settings.config import PHASES
 from dsa_runtime.sync.candidates import MergeRules
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.request import IndexMap

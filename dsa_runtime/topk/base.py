@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.capabilities import Capabilities
+from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.jit.launch import ByLayout, Launch
-from dsa_runtime.settings.capabilities import Capabilities
-from dsa_runtime.settings.config import RuntimeConfig
 from dsa_runtime.topk.request import Selection
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.kernels.mapping.launcher import launch_mapping
-from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.topk.host_checks import check_host_mapping
 from dsa_runtime.topk.request import IndexMap
 

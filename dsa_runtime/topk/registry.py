@@ -9,11 +9,11 @@ import torch
 
 from dsa_comm.numbers import as_int
 from dsa_runtime.arguments import check_device
+from dsa_runtime.config.capabilities import Capabilities
+from dsa_runtime.config.rules import check_values
+from dsa_runtime.config.settings import DEVICES, PHASES, RuntimeConfig, process_config
+from dsa_runtime.config.spelling import canonical, name_of, not_among
 from dsa_runtime.errors import ArgumentError, UnavailableError
-from dsa_runtime.settings.capabilities import Capabilities
-from dsa_runtime.settings.config import DEVICES, PHASES, RuntimeConfig, process_config
-from dsa_runtime.settings.rules import check_values
-from dsa_runtime.settings.spelling import canonical, name_of, not_among
 from dsa_runtime.topk.backends.custom import SelectFunction, backend_around, check_declaration
 from dsa_runtime.topk.backends.flashinfer import FlashInferBackend
 from dsa_runtime.topk.backends.native import NativeBackend

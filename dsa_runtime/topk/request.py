@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import INDEX_DTYPES, as_tensor, check_integer
+from dsa_runtime.config.limits import MAX_COLUMNS, MAX_K, SCORE_DTYPES, TIE_BREAKS
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.settings.limits import MAX_COLUMNS, MAX_K, SCORE_DTYPES, TIE_BREAKS
 from dsa_runtime.topk.overlap import overlaps, overlaps_itself
 
 

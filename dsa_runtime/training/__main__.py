@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from dsa_runtime.errors import DSAError
-from dsa_runtime.training.recording import UNKNOWN_TOKEN, Recording
+from dsa_runtime.recordings.recording import UNKNOWN_TOKEN, Recording
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import as_tensor, check_integer, check_tensor
+from dsa_runtime.config.limits import MAX_COLUMNS, SCORE_DTYPES
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.settings.limits import MAX_COLUMNS, SCORE_DTYPES
 from dsa_runtime.topk.request import check_rules
 from dsa_runtime.topk.select import select_topk
 

@@ -19,12 +19,12 @@ from dsa_runtime.arguments import (
 from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
+from dsa_runtime.config.limits import MAX_COLUMNS
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.batch import Batch
 from dsa_runtime.indexer.chunks import Chunks
 from dsa_runtime.indexer.scorers.registry import create_scorer
-from dsa_runtime.settings.config import KernelConfig
-from dsa_runtime.settings.limits import MAX_COLUMNS
 from dsa_runtime.topk.request import check_rules
 from dsa_runtime.topk.select import select_topk
 from dsa_runtime.tracing import between_graphs

@@ -8,8 +8,8 @@ import torch
 
 from bench.collectives.lone_rank import deliver, lone_ranks
 from dsa_runtime import Indexer, RuntimeConfig, TopKRuntime
-from dsa_runtime.adapters.coverage import Reach, Verdict
-from dsa_runtime.adapters.warming import builds_for, warm_up
+from dsa_runtime.adapters.engines.coverage import Reach, Verdict
+from dsa_runtime.adapters.engines.warming import builds_for, warm_up
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.jit.gpu import Gpu
 from tests.indexer.cases import FP8

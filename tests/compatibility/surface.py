@@ -40,8 +40,8 @@ PATHS = (
     "dsa_runtime.client:IndexerSequence",
     "dsa_runtime.adapters.transformers:attach",
     "dsa_runtime.adapters.transformers:Attachment",
-    "dsa_runtime.adapters.sglang_plugin:register",
-    "dsa_runtime.adapters.vllm_plugin:register",
+    "dsa_runtime.adapters.sglang.plugin:register",
+    "dsa_runtime.adapters.vllm.plugin:register",
     "dsa_runtime.topk.library:LibraryBackend",
     "dsa_comm.transports.base:Transport",
 )

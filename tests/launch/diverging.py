@@ -3,7 +3,7 @@
 import torch.distributed as dist
 
 from dsa_runtime import register_backend, select_topk
-from dsa_runtime.settings.capabilities import Capabilities
+from dsa_runtime.config.capabilities import Capabilities
 
 
 def _select(scores, lengths, k, row_starts):

@@ -191,7 +191,9 @@ def test_importing_and_inert_plugins_load_no_optional_library(tmp_path):
         (tmp_path / f"{name}.py").write_text(f"import os; print('{name} was loaded'); os._exit(1)")
     program = (
         "import torch, dsa_runtime; dsa_runtime.select_topk(torch.ones(1, 2), None, 1)\n"
-        "from dsa_runtime.adapters import sglang_plugin, transformers, vllm_plugin\n"
+        "from dsa_runtime.adapters import transformers\n"
+        "from dsa_runtime.adapters.sglang import plugin as sglang_plugin\n"
+        "from dsa_runtime.adapters.vllm import plugin as vllm_plugin\n"
         "sglang_plugin.register(); vllm_plugin.register()"
     )
     path = os.pathsep.join([str(tmp_path), *sys.path])

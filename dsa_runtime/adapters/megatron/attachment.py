@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from dsa_runtime.adapters.attaching import find
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.megatron import seams, tapes
 from dsa_runtime.adapters.megatron.passes import ForwardPass, Passes, ReplayedBatch
 from dsa_runtime.adapters.megatron.rows import BatchRows
 from dsa_runtime.adapters.megatron.scoring import RowSelector
 from dsa_runtime.arguments import check_integer
 from dsa_runtime.errors import ArgumentError, UnavailableError
-from dsa_runtime.training.recording import Recording, RecordingError
+from dsa_runtime.recordings.recording import Recording, RecordingError
 
 _UNCOVERED = ("CompressedSparseAttention", "DSGQACoreAttention")
 _PACKING_ARGUMENT = 9  # the place of `packed_seq_params` in `DSAttention.forward`

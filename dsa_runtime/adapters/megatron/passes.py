@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
-from dsa_runtime.adapters.transformers.recomputation import in_backward, may_be_checkpointed
+from dsa_runtime.adapters.trainers.recomputation import in_backward, may_be_checkpointed
 from dsa_runtime.arguments import INDEX_DTYPES
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.training.recording import Recording, RecordingError
+from dsa_runtime.recordings.recording import Recording, RecordingError
 
 
 @dataclass(eq=False)

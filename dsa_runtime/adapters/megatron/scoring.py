@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import find
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.megatron.seams import DSA
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.errors import ArgumentError, ConfigError

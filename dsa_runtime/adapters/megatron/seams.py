@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import engine_version, find
+from dsa_runtime.adapters.finding import engine_version, find
 from dsa_runtime.adapters.megatron.rows import BatchRows
 from dsa_runtime.adapters.megatron.sparse_loss import sparse_loss
 from dsa_runtime.errors import ArgumentError, UnavailableError

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.adapters.megatron.rows import BatchRows, TokenRun
-from dsa_runtime.training.contents import PackedIndices
-from dsa_runtime.training.file_format import Saved
-from dsa_runtime.training.packed_layer import PackedLayer
-from dsa_runtime.training.possible_rows import check_rows
-from dsa_runtime.training.recording import Recording, RecordingError
+from dsa_runtime.recordings.contents import PackedIndices
+from dsa_runtime.recordings.file_format import Saved
+from dsa_runtime.recordings.packed_layer import PackedLayer
+from dsa_runtime.recordings.possible_rows import check_rows
+from dsa_runtime.recordings.recording import Recording, RecordingError
 
 Sequences = tuple[int, list[TokenRun]]
 """What `BatchRows.sequences` returns."""

@@ -11,11 +11,11 @@ from dsa_runtime.adapters.recording.ring import HEADER_BYTES, code_bytes
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.families.reading import read_layers
 from dsa_runtime.models.families.registry import describe
-from dsa_runtime.training.contents import PackedIndices
-from dsa_runtime.training.file_format import Saved
-from dsa_runtime.training.packed_layer import PackedLayer
-from dsa_runtime.training.recording import Recording, RecordingError
-from dsa_runtime.training.rice import Integers
+from dsa_runtime.recordings.contents import PackedIndices
+from dsa_runtime.recordings.file_format import Saved
+from dsa_runtime.recordings.packed_layer import PackedLayer
+from dsa_runtime.recordings.recording import Recording, RecordingError
+from dsa_runtime.recordings.rice import Integers
 
 _FACTS = ("heads", "head_size", "tokens_per_key", "keep_first", "keep_last", "expansion")
 

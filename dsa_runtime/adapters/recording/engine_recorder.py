@@ -27,10 +27,10 @@ from dsa_runtime.adapters.recording.keeper import (
 )
 from dsa_runtime.adapters.recording.outbox import Outbox
 from dsa_runtime.adapters.recording.ring import CpuPacker, GpuPacker, Ring, RingShape
+from dsa_runtime.config.settings import PluginConfig
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.settings.config import PluginConfig
+from dsa_runtime.recordings.rice import Integers
 from dsa_runtime.tracing import between_graphs
-from dsa_runtime.training.rice import Integers
 
 NOT_CACHED = "it ended while its tokens were not all in the cache"
 

@@ -12,7 +12,7 @@ from dsa_comm.numbers import as_float
 from dsa_runtime.arguments import PathLike, check_path
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.files import replacing
-from dsa_runtime.training.recording import Recording, RecordingError
+from dsa_runtime.recordings.recording import Recording, RecordingError
 
 _LONGEST_NAME = 240  # with its suffix, this fits the 255 bytes that file systems allow
 _POLL_SECONDS = 0.02

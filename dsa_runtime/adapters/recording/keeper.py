@@ -17,7 +17,7 @@ from typing import NamedTuple
 from dsa_runtime.adapters.recording.assembly import KeptRow, RecordedModel, assemble
 from dsa_runtime.adapters.recording.folder import save_error, save_recording
 from dsa_runtime.adapters.recording.ring import Ring, RingShape
-from dsa_runtime.training.rice import Integers
+from dsa_runtime.recordings.rice import Integers
 
 _WRITERS = 4  # checksums and the disk leave the interpreter free; more would only queue for it
 _SWITCH_SECONDS = 1e-4  # how long a writer can keep the interpreter from emptying the ring

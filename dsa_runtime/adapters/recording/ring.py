@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import call_driver, describe_gpu
 from dsa_runtime.kernels.packing.launcher import (
     AIM_PACKING,
@@ -23,9 +24,8 @@ from dsa_runtime.kernels.packing.launcher import (
     launch_aiming,
     launch_packing,
 )
-from dsa_runtime.settings.config import KernelConfig
-from dsa_runtime.training.packed_layer import PackedLayer
-from dsa_runtime.training.rice import Integers, low_bytes
+from dsa_runtime.recordings.packed_layer import PackedLayer
+from dsa_runtime.recordings.rice import Integers, low_bytes
 
 HEADER_BYTES = 16
 _COUNTER_BYTES = 128  # before the rows, which stay aligned

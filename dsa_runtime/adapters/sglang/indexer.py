@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import check_replaceable, check_unchanged, find
-from dsa_runtime.adapters.group_indexer import GroupIndexer, Observer
+from dsa_runtime.adapters.engines.attaching import check_replaceable, check_unchanged
+from dsa_runtime.adapters.engines.group_indexer import GroupIndexer, Observer
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang.topk import TopkTransformMethod, page_table_of
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.paged import PagedKeyCache

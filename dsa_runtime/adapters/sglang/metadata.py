@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.adapters.sglang.topk import DSATopKBackend, TopkTransformMethod
-from dsa_runtime.settings.config import RuntimeConfig
+from dsa_runtime.config.settings import RuntimeConfig
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from dsa_runtime.adapters.attaching import find
-from dsa_runtime.adapters.coverage import Judge, Reach, Verdict, Verdicts, judge_model, selecting
-from dsa_runtime.adapters.group_indexer import UNKNOWN_CODE, GroupIndexer
+from dsa_runtime.adapters.engines.coverage import (
+    Judge,
+    Reach,
+    Verdict,
+    Verdicts,
+    judge_model,
+    selecting,
+)
+from dsa_runtime.adapters.engines.group_indexer import UNKNOWN_CODE, GroupIndexer
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang import pooled
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer
 from dsa_runtime.adapters.sglang.pooled_indexers import (

@@ -7,22 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import (
-    cannot_attach,
-    check_replaceable,
-    doing_without,
-    engine_version,
-    find,
-)
-from dsa_runtime.adapters.coverage import Reach, report
-from dsa_runtime.adapters.group_indexer import EngineGroups, GroupIndexer
+from dsa_runtime.adapters.engines.attaching import cannot_attach, check_replaceable, doing_without
+from dsa_runtime.adapters.engines.coverage import Reach, report
+from dsa_runtime.adapters.engines.group_indexer import EngineGroups, GroupIndexer
+from dsa_runtime.adapters.engines.warming import warm_up
+from dsa_runtime.adapters.finding import engine_version, find
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer, check_sglang_unchanged
 from dsa_runtime.adapters.sglang.models import USES_MEGAKERNEL, SGLangModels
 from dsa_runtime.adapters.sglang.recording.hooks import SGLangRecording
 from dsa_runtime.adapters.sglang.topk import DSATopKBackend
-from dsa_runtime.adapters.warming import warm_up
+from dsa_runtime.config.settings import PluginConfig, RuntimeConfig
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.settings.config import PluginConfig, RuntimeConfig
 from dsa_runtime.topk.registry import create_backend
 
 _TESTED = "1.0.1"

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import check_unchanged, find, put_in_place, replace
+from dsa_runtime.adapters.engines.attaching import check_unchanged, put_in_place, replace
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.cache.grouping import Expansion, Grouping
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.indexer.finishing import CheckedFinishing
-from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap
 from dsa_runtime.topk.select import select_topk

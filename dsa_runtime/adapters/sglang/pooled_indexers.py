@@ -12,8 +12,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import find, wrap_methods
-from dsa_runtime.adapters.group_indexer import GroupIndexer
+from dsa_runtime.adapters.engines.attaching import wrap_methods
+from dsa_runtime.adapters.engines.group_indexer import GroupIndexer
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang.pooled import expand_groups
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.paged import PagedKeyCache

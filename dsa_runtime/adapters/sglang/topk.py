@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.rules import check_values
+from dsa_runtime.config.settings import RuntimeConfig, process_config
+from dsa_runtime.config.spelling import name_of, not_among
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.settings.config import RuntimeConfig, process_config
-from dsa_runtime.settings.rules import check_values
-from dsa_runtime.settings.spelling import name_of, not_among
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.registry import backend_classes, backends_of
 from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection

@@ -24,13 +24,13 @@ from dsa_runtime.adapters.transformers.known_indexers import (
 from dsa_runtime.adapters.transformers.late_backward import LateBackwardGuard
 from dsa_runtime.adapters.transformers.selector import Select, Selector
 from dsa_runtime.arguments import INDEX_DTYPES
+from dsa_runtime.config.rules import check_config
+from dsa_runtime.config.settings import RuntimeConfig, as_config
 from dsa_runtime.errors import ArgumentError, ConfigError
+from dsa_runtime.recordings.recording import Recording, RecordingError
 from dsa_runtime.runtime import TopKRuntime
-from dsa_runtime.settings.config import RuntimeConfig, as_config
-from dsa_runtime.settings.rules import check_config
 from dsa_runtime.topk.registry import backend_classes, create_backends
 from dsa_runtime.topk.select import select_topk
-from dsa_runtime.training.recording import Recording, RecordingError
 
 # A module with one of these is given token ids: a text model, or a multimodal one around it.
 _TAKES_TOKENS = ("embed_tokens", "language_model")

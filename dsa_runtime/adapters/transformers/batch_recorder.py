@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.adapters.transformers.token_positions import QueryRows
-from dsa_runtime.training.recording import UNKNOWN_TOKEN, Recording, RecordingError
+from dsa_runtime.recordings.recording import UNKNOWN_TOKEN, Recording, RecordingError
 
 _EMBEDDING_VALUES = 8  # enough to tell one token's from another's
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dsa_runtime.adapters.transformers.recomputation import in_backward
-from dsa_runtime.training.recording import RecordingError
+from dsa_runtime.adapters.trainers.recomputation import in_backward
+from dsa_runtime.recordings.recording import RecordingError
 
 
 class LateBackwardGuard:

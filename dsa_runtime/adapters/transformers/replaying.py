@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.adapters.transformers.token_positions import QueryRows
-from dsa_runtime.training.possible_rows import check_rows
-from dsa_runtime.training.recording import Recording, RecordingError
+from dsa_runtime.recordings.possible_rows import check_rows
+from dsa_runtime.recordings.recording import Recording, RecordingError
 
 
 def check_tokens(recordings: Sequence[Recording], rows: QueryRows, token_ids: Tensor) -> None:

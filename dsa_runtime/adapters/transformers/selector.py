@@ -14,16 +14,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.transformers import replaying
-from dsa_runtime.adapters.transformers.batch_recorder import BatchRecorder
-from dsa_runtime.adapters.transformers.indexer_call import IndexerCall
-from dsa_runtime.adapters.transformers.recomputation import (
+from dsa_runtime.adapters.trainers.recomputation import (
     ForwardCalls,
     Replayed,
     in_backward,
     lost_replay,
     may_be_checkpointed,
 )
+from dsa_runtime.adapters.transformers import replaying
+from dsa_runtime.adapters.transformers.batch_recorder import BatchRecorder
+from dsa_runtime.adapters.transformers.indexer_call import IndexerCall
 from dsa_runtime.adapters.transformers.token_positions import (
     CountedRows,
     MaskedRows,

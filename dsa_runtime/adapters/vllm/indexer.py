@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import check_replaceable, check_unchanged, find
-from dsa_runtime.adapters.group_indexer import GroupIndexer, Observer
+from dsa_runtime.adapters.engines.attaching import check_replaceable, check_unchanged
+from dsa_runtime.adapters.engines.group_indexer import GroupIndexer, Observer
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.vllm.windows import decode_windows, prefill_windows
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows

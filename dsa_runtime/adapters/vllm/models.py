@@ -5,8 +5,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from dsa_runtime.adapters.coverage import Judge, Reach, Verdict, Verdicts, judge_model, selecting
-from dsa_runtime.adapters.group_indexer import UNKNOWN_CODE, GroupIndexer
+from dsa_runtime.adapters.engines.coverage import (
+    Judge,
+    Reach,
+    Verdict,
+    Verdicts,
+    judge_model,
+    selecting,
+)
+from dsa_runtime.adapters.engines.group_indexer import UNKNOWN_CODE, GroupIndexer
 from dsa_runtime.adapters.vllm import pooled
 from dsa_runtime.adapters.vllm.indexer import MODULE, VllmIndexer
 from dsa_runtime.adapters.vllm.pooled_indexer import KPOOL, PooledVllmIndexer

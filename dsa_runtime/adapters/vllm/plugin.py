@@ -7,22 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import (
+from dsa_runtime.adapters.engines.attaching import (
     cannot_attach,
     check_replaceable,
     doing_without,
-    engine_version,
-    find,
     put_in_place,
 )
-from dsa_runtime.adapters.coverage import report
-from dsa_runtime.adapters.group_indexer import EngineGroups, GroupIndexer
+from dsa_runtime.adapters.engines.coverage import report
+from dsa_runtime.adapters.engines.group_indexer import EngineGroups, GroupIndexer
+from dsa_runtime.adapters.engines.warming import warm_up
+from dsa_runtime.adapters.finding import engine_version, find
 from dsa_runtime.adapters.vllm.indexer import MODULE, SEAM, VllmIndexer, check_vllm_unchanged
 from dsa_runtime.adapters.vllm.models import VllmModels
 from dsa_runtime.adapters.vllm.recording import VllmRecording
-from dsa_runtime.adapters.warming import warm_up
+from dsa_runtime.config.settings import PluginConfig
 from dsa_runtime.errors import UnavailableError
-from dsa_runtime.settings.config import PluginConfig
 from dsa_runtime.topk.select import select_topk
 
 _TESTED = "0.35.0"

@@ -7,7 +7,8 @@ import sys
 
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import check_unchanged, find, replace
+from dsa_runtime.adapters.engines.attaching import check_unchanged, replace
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.topk.select import select_topk
 
 _BLOCKS = "vllm.model_executor.kernels.attention.dsa.candidate_blocks"

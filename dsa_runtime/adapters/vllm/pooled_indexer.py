@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.attaching import check_replaceable, find, put_in_place
-from dsa_runtime.adapters.group_indexer import GroupIndexer
+from dsa_runtime.adapters.engines.attaching import check_replaceable, put_in_place
+from dsa_runtime.adapters.engines.group_indexer import GroupIndexer
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.vllm.indexer import MODULE, VllmIndexer, count_rows, standing_in
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 

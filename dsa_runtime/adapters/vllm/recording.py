@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dsa_runtime.adapters.attaching import check_replaceable, find, wrap_methods
+from dsa_runtime.adapters.engines.attaching import check_replaceable, wrap_methods
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.engine_recorder import (
     NOT_CACHED,
     EngineRecorder,
     Unrecordable,
     recorded_model,
 )
+from dsa_runtime.config.settings import PluginConfig
 from dsa_runtime.errors import UnavailableError
-from dsa_runtime.settings.config import PluginConfig
-from dsa_runtime.training.rice import Integers
+from dsa_runtime.recordings.rice import Integers
 
 _CLIENT = "vllm.v1.engine.core_client:InprocClient"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dsa_runtime.adapters.group_indexer import GroupIndexer
+from dsa_runtime.adapters.engines.group_indexer import GroupIndexer
 from dsa_runtime.cache.windows import Windows
 
 

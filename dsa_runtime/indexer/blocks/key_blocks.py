@@ -7,11 +7,11 @@ from torch import Tensor
 
 from dsa_runtime.arguments import check_device, check_integer, check_tensor
 from dsa_runtime.cache.key_format import PAGE_TOKENS
+from dsa_runtime.config.limits import MAX_K, MAX_ROWS
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.batch import Batch
 from dsa_runtime.kernels.blocks.launcher import BlockSettings
-from dsa_runtime.settings.config import KernelConfig
-from dsa_runtime.settings.limits import MAX_K, MAX_ROWS
 
 
 class KeyBlocks(NamedTuple):

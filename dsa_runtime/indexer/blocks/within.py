@@ -13,13 +13,13 @@ from torch import Tensor
 
 from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.windows import Windows
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.indexer.batch import Batch
 from dsa_runtime.indexer.blocks.key_blocks import KeyBlocks, check_blocks
 from dsa_runtime.indexer.chunks import Chunks, query_floats, scratch_floats
 from dsa_runtime.indexer.step import IndexerStep
 from dsa_runtime.kernels.blocks.launcher import CollectTensors, launch_collecting
-from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.sync.step import RowShare, Step
 from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection
 from dsa_runtime.topk.run import run_selection

@@ -1,13 +1,13 @@
 """Chooses how a call is divided, from what a rank knows even if its tensors are wrong."""
 
 from dsa_comm import Broadcaster
+from dsa_runtime.config.settings import PHASES, RuntimeConfig
 from dsa_runtime.indexer.chunks import Chunks
 from dsa_runtime.indexer.division.keys import DividedKeys
 from dsa_runtime.indexer.division.launches import PieceLaunches
 from dsa_runtime.indexer.division.rows import DealtRows
 from dsa_runtime.indexer.step import IndexerStep
 from dsa_runtime.kernels.division.shapes import MOST_DIVIDED_ROWS, DealingShape, division_shape
-from dsa_runtime.settings.config import PHASES, RuntimeConfig
 from dsa_runtime.sync.modes import Sharded, SyncMode
 from dsa_runtime.sync.step import check_phase
 from dsa_runtime.topk.backends.native import NativeBackend

@@ -8,6 +8,7 @@ from torch import Tensor
 from dsa_comm import Broadcaster
 from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.windows import Windows
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.indexer.batch import Batch
 from dsa_runtime.indexer.division.launches import PieceLaunches
 from dsa_runtime.indexer.division.plan import RowPieces, divide_keys
@@ -15,7 +16,6 @@ from dsa_runtime.indexer.step import IndexerStep
 from dsa_runtime.kernels.common.candidates import QUAD_WORDS, ROW_LISTS_WORDS
 from dsa_runtime.kernels.division.launcher import Divided, launch_division, launch_selection
 from dsa_runtime.kernels.division.shapes import DivisionShape
-from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.sync.candidates import failed_part, merge, write_lists
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.topk.base import Backend

@@ -8,13 +8,13 @@ from torch import Tensor
 from dsa_comm import Broadcaster
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.windows import Windows
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.indexer.batch import Batch
 from dsa_runtime.indexer.division.keys import describe_windows
 from dsa_runtime.indexer.division.plan import deal_rows
 from dsa_runtime.indexer.step import IndexerStep
 from dsa_runtime.kernels.division.launcher import Divided, launch_dealing
 from dsa_runtime.kernels.division.shapes import DealingShape
-from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.sync.step import RowShare
 from dsa_runtime.topk.base import Backend

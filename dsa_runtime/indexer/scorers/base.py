@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
-from dsa_runtime.settings.config import KernelConfig
+from dsa_runtime.config.settings import KernelConfig
 
 
 class Scoring(NamedTuple):

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.cache.key_format import PAGE_TOKENS
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError, UnavailableError
 from dsa_runtime.indexer.scorers.base import Scorer, Scoring
-from dsa_runtime.settings.config import KernelConfig
 from dsa_runtime.topk.optional import import_optional
 
 # Its scheduler keeps a number for each row of a launch in shared memory.

@@ -2,11 +2,11 @@
 
 import torch
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.indexer.scorers.base import Scorer
 from dsa_runtime.indexer.scorers.deep_gemm import DeepGemmScorer
 from dsa_runtime.indexer.scorers.native import NativeScorer
-from dsa_runtime.settings.config import KernelConfig
 
 SCORERS: list[type[Scorer]] = [NativeScorer, DeepGemmScorer]
 

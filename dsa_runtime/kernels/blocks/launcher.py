@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
@@ -11,7 +12,6 @@ from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
 from dsa_runtime.kernels.common.mapping import Indices, describe_indices
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
-from dsa_runtime.settings.config import KernelConfig
 
 _MAXIMA_THREADS, _COLLECT_THREADS = 256, 128
 _MAXIMA_BLOCKS_PER_SM = 16  # twice what fits, so that long rows among short ones even out

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
@@ -31,7 +32,6 @@ from dsa_runtime.kernels.topk.plan import (
     TopkArguments,
     TopkVariant,
 )
-from dsa_runtime.settings.config import KernelConfig
 
 _DividedBatch = c_struct(
     "DividedBatch",

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from dsa_runtime.config.limits import MAX_COLUMNS
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
@@ -22,8 +24,6 @@ from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.kernels.topk import launcher as topk
 from dsa_runtime.kernels.topk.launcher import TopkSettings, TopkTensors
 from dsa_runtime.kernels.topk.plan import TopkArguments
-from dsa_runtime.settings.config import KernelConfig
-from dsa_runtime.settings.limits import MAX_COLUMNS
 
 _THREADS, _COLUMNS_A_BLOCK = 256, 1024
 _Expansion = c_struct(

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
@@ -16,7 +17,6 @@ from dsa_runtime.kernels.common.mapping import (
     is_unusual,
 )
 from dsa_runtime.kernels.common.sources import kernel_source
-from dsa_runtime.settings.config import KernelConfig
 
 _THREADS, _COLUMNS_A_BLOCK = 256, 2048
 _Arguments = c_struct(

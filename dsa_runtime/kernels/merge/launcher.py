@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dsa_runtime.config.limits import MAX_K
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
@@ -18,8 +20,6 @@ from dsa_runtime.kernels.common.mapping import (
     is_unusual,
 )
 from dsa_runtime.kernels.common.sources import kernel_source
-from dsa_runtime.settings.config import KernelConfig
-from dsa_runtime.settings.limits import MAX_K
 
 _MergeArguments = c_struct(
     "MergeArguments",

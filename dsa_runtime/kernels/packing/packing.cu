@@ -1,4 +1,4 @@
-// Packs one layer's rows as the Rice codes of training/rice.py, straight into host memory.
+// Packs one layer's rows as the Rice codes of recordings/rice.py, straight into host memory.
 //
 // A block takes a row, and each thread a run of its columns. The code is built in shared memory,
 // so that only the bytes it uses cross the bus, in whole 16-byte pieces. Where the rows go is read

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid, Kernel, KernelSource
@@ -12,7 +13,6 @@ from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
 from dsa_runtime.kernels.common.mapping import Indices, describe_indices
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
-from dsa_runtime.settings.config import KernelConfig
 
 _THREADS = 256
 _VALUES_A_THREAD = 8

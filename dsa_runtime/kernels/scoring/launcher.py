@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
@@ -20,7 +21,6 @@ from dsa_runtime.kernels.scoring.plan import (
     choose_variant,
 )
 from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap, page_map
-from dsa_runtime.settings.config import KernelConfig
 
 # The portable scorer's blocks hold one row, or this many query vectors.
 _PORTABLE_VECTORS = 512

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.structs import Struct
@@ -17,7 +18,6 @@ from dsa_runtime.kernels.common.mapping import (
     is_unusual,
 )
 from dsa_runtime.kernels.topk.plan import Form, Launches, TopkArguments, choose_geometries
-from dsa_runtime.settings.config import KernelConfig
 
 PER_CALL = ("scores", "lengths.data", "row_starts.data", *DESTINATION_ADDRESSES, "packing")
 

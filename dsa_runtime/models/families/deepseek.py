@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.cache.pooling import Pooling
-from dsa_runtime.errors import ConfigError
-from dsa_runtime.models.description import BlockRule, ModelDescription
-from dsa_runtime.models.design import USUAL_SIZES, Design, IndexerInputs, Parts, apply_linear
-from dsa_runtime.models.families.reading import layers_other_than, read_counts, read_token_model
-from dsa_runtime.models.layers import RmsNorm, gated_mean
-from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters, take_rotated
-from dsa_runtime.settings.config_json import (
+from dsa_runtime.config.config_json import (
     Settings,
     read_count,
     read_positive,
     read_section,
     read_size,
 )
+from dsa_runtime.errors import ConfigError
+from dsa_runtime.models.description import BlockRule, ModelDescription
+from dsa_runtime.models.design import USUAL_SIZES, Design, IndexerInputs, Parts, apply_linear
+from dsa_runtime.models.families.reading import layers_other_than, read_counts, read_token_model
+from dsa_runtime.models.layers import RmsNorm, gated_mean
+from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters, take_rotated
 
 _SPARSE = "compressed_sparse_attention"
 _SPARSE_RATIO = 4  # how `compress_ratios` marks the layers with an indexer

@@ -2,9 +2,9 @@
 
 import dataclasses
 
+from dsa_runtime.config.config_json import Settings, read_flag
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_token_model
-from dsa_runtime.settings.config_json import Settings, read_flag
 
 
 def _read(config: Settings) -> ModelDescription:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.cache.pooling import Pooling
+from dsa_runtime.config.config_json import Settings, read_count, read_flag
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.design import IndexerInputs, Parts
@@ -20,7 +21,6 @@ from dsa_runtime.models.families.reading import (
 )
 from dsa_runtime.models.layers import gated_mean
 from dsa_runtime.models.token_design import TokenDesign
-from dsa_runtime.settings.config_json import Settings, read_count, read_flag
 
 
 def _read_flash(config: Settings) -> ModelDescription:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from dsa_runtime.cache.grouping import Expansion
+from dsa_runtime.config.config_json import Settings, read_flag, read_size
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.indexer.reuse import LayerReuse
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_token_model
 from dsa_runtime.models.rope import rope_parameters
 from dsa_runtime.models.token_design import TokenDesign
-from dsa_runtime.settings.config_json import Settings, read_flag, read_size
+from dsa_runtime.reuse import LayerReuse
 
 # A config without a schedule means that layers 0, 1, 5, 9 and so on select.
 _SCHEDULE = {"index_topk_freq": 4, "index_skip_topk_offset": 2}

@@ -1,10 +1,10 @@
 """MiniMax M3: each head selects blocks of tokens, and always the newest ones."""
 
 from dsa_runtime.cache.grouping import Expansion
-from dsa_runtime.indexer.reuse import LayerReuse
+from dsa_runtime.config.config_json import Settings, read_count, read_section, read_size
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.families.reading import layers_other_than
-from dsa_runtime.settings.config_json import Settings, read_count, read_section, read_size
+from dsa_runtime.reuse import LayerReuse
 
 # The names in a checkpoint's `sparse_attention_config`, and transformers' for the same.
 _RENAMED = {

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.cache.pooling import Pooling
+from dsa_runtime.config.config_json import Settings, read_positive, read_size
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.indexer.reuse import LayerReuse
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.design import Design, IndexerInputs, Parts, apply_linear
 from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_groups, read_layers
 from dsa_runtime.models.layers import RmsNorm, ordered_sum
 from dsa_runtime.models.rope import Rope, rope_parameters, take_rotated
-from dsa_runtime.settings.config_json import Settings, read_positive, read_size
+from dsa_runtime.reuse import LayerReuse
 
 
 def _read(config: Settings) -> ModelDescription:

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
+from dsa_runtime.config.config_json import Settings, read_count, read_size
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.indexer.reuse import MAX_LAYER, LayerReuse
 from dsa_runtime.models.description import ModelDescription
-from dsa_runtime.settings.config_json import Settings, read_count, read_size
+from dsa_runtime.reuse import MAX_LAYER, LayerReuse
 
 INDEXED = ("indexed_attention", "deepseek_sparse_attention", "full_attention")
 """What `layer_types` calls a layer with an indexer, in a model that has no dense layers."""

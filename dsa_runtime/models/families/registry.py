@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from dsa_runtime.config.config_json import Settings, text_settings
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.design import Design
 from dsa_runtime.models.families import deepseek, dots, glm, hy, longcat, minimax, qwen
 from dsa_runtime.models.token_design import TokenDesign
-from dsa_runtime.settings.config_json import Settings, text_settings
 
 _READERS: dict[str, Callable[[Settings], ModelDescription]] = {
     model_type: reader

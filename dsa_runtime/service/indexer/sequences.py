@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.page_book import PageBook
+from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.protocol.refusal import ServiceError, quoted, too_large, unavailable
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.indexer.recent import Recent
 from dsa_runtime.service.indexer.step import SequenceStep
 from dsa_runtime.service.metrics import Metrics
-from dsa_runtime.settings.limits import MAX_COLUMNS
 
 ENDED = "has ended"
 # How many closed sequences, and owners of them, can still be told from lost ones.

@@ -9,11 +9,11 @@ import torch
 
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.cache.grouping import MAX_TOKENS_PER_KEY, Expansion, Grouping
+from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError, quoted
 from dsa_runtime.protocol.tensors import BF16, FLOATS, FP8, Array, to_array, to_floats
 from dsa_runtime.service.abilities import Options
-from dsa_runtime.settings.limits import MAX_COLUMNS
 
 SIGNATURE = Signature(
     name="indexer",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import INDEX_DTYPES
+from dsa_runtime.config.limits import MAX_COLUMNS, SCORE_DTYPES
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError
 from dsa_runtime.protocol.tensors import FLOATS, Array, to_array, to_tensor
@@ -15,7 +16,6 @@ from dsa_runtime.service.abilities import Options
 from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.model import BULKY_VALUES, Call, Model, off_loop
-from dsa_runtime.settings.limits import MAX_COLUMNS, SCORE_DTYPES
 from dsa_runtime.topk.host_checks import check_host_values
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection, check_selection

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from dsa_runtime.arguments import INDEX_DTYPES
+from dsa_runtime.config.capabilities import Capabilities
+from dsa_runtime.config.limits import MAX_K, SCORE_DTYPES, TIE_BREAKS
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.settings.capabilities import Capabilities
-from dsa_runtime.settings.limits import MAX_K, SCORE_DTYPES, TIE_BREAKS
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.host_checks import check_inside
 from dsa_runtime.topk.library import LibraryBackend, LibraryCall

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.capabilities import Capabilities
+from dsa_runtime.config.limits import TIE_BREAKS
+from dsa_runtime.config.settings import RuntimeConfig
+from dsa_runtime.config.spelling import not_among
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.settings.capabilities import Capabilities
-from dsa_runtime.settings.config import RuntimeConfig
-from dsa_runtime.settings.limits import TIE_BREAKS
-from dsa_runtime.settings.spelling import not_among
 from dsa_runtime.topk.library import (
     LibraryBackend,
     LibraryCall,

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.capabilities import Capabilities
+from dsa_runtime.config.limits import TIE_BREAKS
+from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.jit.launch import ByLayout, Launch
 from dsa_runtime.jit.libraries import import_cupy, import_driver
 from dsa_runtime.kernels.topk.launcher import TopkSettings, launch_topk
-from dsa_runtime.settings.capabilities import Capabilities
-from dsa_runtime.settings.config import RuntimeConfig
-from dsa_runtime.settings.limits import TIE_BREAKS
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.cpu import select_positions
 from dsa_runtime.topk.mapping import map_positions

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.settings.capabilities import Capabilities
-from dsa_runtime.settings.config import RuntimeConfig
+from dsa_runtime.config.capabilities import Capabilities
+from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.topk.library import (
     LibraryBackend,
     LibraryCall,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.settings.capabilities import Capabilities
+from dsa_runtime.config.capabilities import Capabilities
 from dsa_runtime.topk.library import LibraryBackend, LibraryCall
 
 

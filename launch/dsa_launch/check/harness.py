@@ -17,9 +17,9 @@ from dsa_launch.check.report import FAIL, INDEXER, SKIP, Outcome
 from dsa_launch.check.together import Mismatch
 from dsa_launch.check.trial import Trial
 from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime
+from dsa_runtime.config.capabilities import Capabilities
+from dsa_runtime.config.spelling import canonical
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.settings.capabilities import Capabilities
-from dsa_runtime.settings.spelling import canonical
 from dsa_runtime.topk.registry import backend_class, backend_names, create_backends
 
 

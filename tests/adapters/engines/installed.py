@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from dsa_runtime.adapters import attaching
+from dsa_runtime.adapters.engines import attaching
 from dsa_runtime.adapters.sglang import pooled as sglang_pooled
 from dsa_runtime.adapters.vllm import plugin as vllm_plugin
 from dsa_runtime.adapters.vllm import pooled_indexer

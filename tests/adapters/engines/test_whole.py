@@ -8,7 +8,7 @@ import pytest
 from bench.engines.protocol import Call, Setup
 from bench.engines.tiny_model import prompt, write_model
 from bench.engines.whole import ENGINES, whole_engine
-from dsa_runtime.settings.config import SYNC_MODES
+from dsa_runtime.config.settings import SYNC_MODES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 OURS = {"DSA_RUNTIME_PLUGIN": "strict", "DSA_RUNTIME_SCORER": "native"}

@@ -10,7 +10,7 @@ import torch
 from dsa_runtime.adapters.recording.ring import CpuPacker, GpuPacker, Ring, RingShape
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.kernels.packing.launcher import AIM_PACKING, PACK_ROWS
-from tests.training.rows import any_row
+from tests.recordings.rows import any_row
 
 
 def make_ring(shape):

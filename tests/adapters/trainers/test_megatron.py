@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from dsa_runtime import Recording
 from dsa_runtime.adapters.megatron import attach, seams
 from dsa_runtime.errors import ArgumentError, DSAError, UnavailableError
+from dsa_runtime.recordings.errors import RecordingError
 from dsa_runtime.training import select_packed
-from dsa_runtime.training.errors import RecordingError
 from tests.adapters.trainers.real_megatron import (
     LAYERS,
     K,

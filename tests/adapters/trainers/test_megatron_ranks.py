@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from dsa_runtime.adapters.megatron import attach
-from dsa_runtime.training.errors import RecordingError
+from dsa_runtime.recordings.errors import RecordingError
 from tests.adapters.trainers.real_megatron import (
     LAYERS,
     attended,

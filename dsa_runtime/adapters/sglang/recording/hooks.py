@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from dsa_runtime.adapters.attaching import check_replaceable, find
+from dsa_runtime.adapters.engines.attaching import check_replaceable
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.engine_recorder import (
     NOT_CACHED,
     EngineRecorder,
     Unrecordable,
     recorded_model,
 )
+from dsa_runtime.config.settings import PluginConfig
 from dsa_runtime.errors import UnavailableError
-from dsa_runtime.settings.config import PluginConfig
 
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 _RETIRER = "sglang.srt.managers.scheduler_components.request_retirer:RequestRetirer"

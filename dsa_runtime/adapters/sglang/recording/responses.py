@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import INDEX_DTYPES, check_flag, check_integer, check_tensor
+from dsa_runtime.config.limits import MAX_COLUMNS, MAX_K
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.indexer.reuse import MAX_LAYER
-from dsa_runtime.settings.limits import MAX_COLUMNS, MAX_K
-from dsa_runtime.training.possible_rows import check_rows
-from dsa_runtime.training.recording import Recording, RecordingError
+from dsa_runtime.recordings.possible_rows import check_rows
+from dsa_runtime.recordings.recording import Recording, RecordingError
+from dsa_runtime.reuse import MAX_LAYER
 
 _FIELD = "indexer_topk"
 

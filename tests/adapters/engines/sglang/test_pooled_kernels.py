@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from dsa_runtime.adapters.attaching import find
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang import pooled
 from dsa_runtime.config import KernelConfig
 from tests.selection_checks import ints, seeded

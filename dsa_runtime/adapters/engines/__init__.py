@@ -1,0 +1,1 @@
+"""What the SGLang and vLLM plug-ins share."""

@@ -1,5 +1,0 @@
-"""The entry point that SGLang loads."""
-
-from dsa_runtime.adapters.sglang.plugin import register
-
-__all__ = ["register"]

@@ -1,0 +1,1 @@
+"""What the adapters for transformers, Megatron-Core and miles share."""

@@ -1,0 +1,77 @@
+"""`Capabilities`: the devices, dtypes and k that a backend takes, and what it promises."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.config.limits import MAX_K, SCORE_DTYPES
+from dsa_runtime.config.settings import RuntimeConfig
+from dsa_runtime.errors import ArgumentError
+
+
+class Demand(Protocol):
+    """The arguments of a call that a backend may be unable to serve."""
+
+    @property
+    def scores(self) -> Tensor: ...
+    @property
+    def k(self) -> int: ...
+    @property
+    def tie_break(self) -> str | None: ...
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a backend takes and promises. The defaults take anything and promise nothing."""
+
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    dtypes: tuple[torch.dtype, ...] = SCORE_DTYPES
+    k: range = range(1, MAX_K + 1)
+    tie_breaks: tuple[str, ...] = ()
+    """The explicit values of `tie_break` that it honours."""
+    fused: bool = False
+    """On a GPU, one kernel selects and maps."""
+    exact: bool = False
+    """No score that is left out beats one that is taken."""
+    repeats: bool = False
+    """The same call gives the same bytes, on every run and rank."""
+    batch_invariant: bool = False
+    """A row's bytes depend on its window alone, not on the batch or the buffer's width."""
+
+    def describe_k(self) -> str:
+        return str(self.k[0]) if len(self.k) == 1 else f"{self.k[0]} to {self.k[-1]}"
+
+    def describe_dtypes(self) -> str:
+        return ", ".join(str(dtype).removeprefix("torch.") for dtype in self.dtypes)
+
+    def lacks_device(self, device_type: str) -> str:
+        needed = " or ".join(self.devices).upper()
+        return f"runs only on {needed}, but the device is {device_type}"
+
+    def lacks_k(self, k: int) -> str:
+        return f"takes only a k of {self.describe_k()}, got {k}"
+
+    def check(self, name: str, request: Demand) -> None:
+        """Refuse a request that the backend called `name` cannot serve."""
+        scores, tie_break = request.scores, request.tie_break
+        if scores.device.type not in self.devices:
+            lack = self.lacks_device(scores.device.type)
+        elif scores.dtype not in self.dtypes:
+            lack = f"takes only {self.describe_dtypes()} scores, got {scores.dtype}"
+        elif request.k not in self.k:
+            lack = self.lacks_k(request.k)
+        elif tie_break is not None and tie_break not in self.tie_breaks:
+            lack = f"cannot honour tie_break={tie_break!r}"
+        else:
+            return
+        raise ArgumentError(f"backend {name!r} {lack}; backend 'native' has no such limit")
+
+
+class Declaring(Protocol):
+    """A backend's class, as the start-up rules see it."""
+
+    def capabilities_with(self, config: RuntimeConfig) -> Capabilities: ...
+
+    def load(self) -> None: ...

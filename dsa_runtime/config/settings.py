@@ -1,0 +1,214 @@
+"""Settings, as frozen objects. This is the only module that reads them from the environment."""
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dsa_comm.numbers import as_int
+from dsa_runtime.arguments import check_flag, check_path
+from dsa_runtime.config.spelling import canonical, name_of, not_among
+from dsa_runtime.errors import ConfigError
+
+PHASES = ("prefill", "decode", "speculative")
+SYNC_MODES = ("broadcast", "sharded", "replicated")
+ENGINE_SCORERS = ("native", "engine")
+DEVICES = ("auto", "cpu", "cuda", "cuda:N")
+
+_TRUE, _FALSE = ("true", "1", "yes", "y", "on"), ("false", "0", "no", "n", "off")
+_BOOLEANS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
+_TIE_BREAKS = {"none": None, "small": "small", "large": "large"}
+_BROADCAST = {
+    word: {"sync": "broadcast"} if on else {"sync": "replicated", "allow_drift": True}
+    for word, on in _BOOLEANS.items()
+}
+# Each variable: the setting that overrides it, and what each of its spellings means.
+VARIABLES: dict[str, tuple[str, Mapping[str, Any]]] = {
+    "SGLANG_DSA_TOPK_BROADCAST": ("sync", _BROADCAST),
+    "SGLANG_DSA_FUSE_TOPK": ("fuse_topk", _BOOLEANS),
+    "SGLANG_DSA_TOPK_FLASHINFER_DETERMINISTIC": ("flashinfer_deterministic", _BOOLEANS),
+    "SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK": ("flashinfer_tie_break", _TIE_BREAKS),
+}
+
+
+def _default_cache_dir() -> Path:
+    if chosen := os.environ.get("DSA_RUNTIME_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dsa-runtime")
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    """How our CUDA kernels are built and launched. No field changes a result."""
+
+    cache_dir: Path = field(default_factory=_default_cache_dir)
+    """Where compiled kernels are kept."""
+    portable: bool = False
+    """Launch as on a GPU with no thread-block clusters and little shared memory."""
+
+    def __post_init__(self) -> None:
+        # Absolute, since kernels are compiled later, perhaps from another working directory.
+        object.__setattr__(self, "cache_dir", check_path("cache_dir", self.cache_dir).absolute())
+        object.__setattr__(self, "portable", check_flag("portable", self.portable))
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    """Everything that a `TopKRuntime` needs to know, which it checks when it starts.
+
+    Names may be in any letter case, with `_` or `-`.
+    """
+
+    tp: int = 1
+    """Tensor-parallel size. The job has `tp` or `tp * dp` ranks. Unused when a group is passed."""
+    dp: int = 1
+    """Number of data-parallel groups. Unused when a group is passed."""
+    backend: str = "native"
+    sync: str = "broadcast"
+    """How a group's ranks come to hold one result: "broadcast", "sharded" or "replicated"."""
+    device: str = "auto"
+    """One of "cpu", "cuda", "cuda:N", or "auto" for a GPU when there is one."""
+    shared_page_table: bool = False
+    """Every rank of a group passes the same page table, so mapped indices may travel."""
+    transport: str = "auto"
+    """What carries CUDA tensors: "auto", or the name of a transport to use for all of them."""
+    timeout: float = 300.0
+    """Seconds that a rank may keep its group waiting before every rank gives the group up."""
+    check_calls: bool = False
+    """Before each eager collective, compare the ranks' shapes and errors over gloo."""
+    audit: bool = False
+    """Keep a digest of the results on the device, for `TopKRuntime.audit` to compare."""
+    audit_every: int = 0
+    """Also audit after every this many eager selections; 0 is never. Above 0 implies `audit`."""
+    kernels: KernelConfig = field(default_factory=KernelConfig)
+    prefill_backend: str | None = None
+    """The backend for `phase="prefill"`; likewise the next two. None: `backend`."""
+    decode_backend: str | None = None
+    speculative_backend: str | None = None
+    topk: int | None = None
+    """The model's k, if known, so that a backend that lacks it is refused at start-up."""
+    tie_break: str | None = None
+    """Either "small" or "large", for calls that name none. None: each backend's own way."""
+    fuse_topk: bool = True
+    """Select and map in one kernel, where the backend can. The result is the same either way."""
+    flashinfer_deterministic: bool = False
+    """Have FlashInfer repeat its bytes, which is slower."""
+    flashinfer_tie_break: str | None = None
+    """As `tie_break`, for FlashInfer alone."""
+    allow_drift: bool = False
+    """Warn of "replicated" with a backend that does not repeat its bytes, instead of refusing."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            name = str(value) if isinstance(value, torch.device) else name_of(value)
+            if name is not None:
+                unset = setting.default is None and name in ("", "none")
+                object.__setattr__(self, setting.name, None if unset else name)
+            elif isinstance(value, np.generic):
+                object.__setattr__(self, setting.name, value.item())
+            elif (number := as_int(value)) is not None:
+                object.__setattr__(self, setting.name, number)
+
+    @classmethod
+    def from_environment(cls, **settings: Any) -> "RuntimeConfig":
+        """`settings`, and for the rest SGLang's `SGLANG_DSA_*` variables, then the defaults."""
+        config, problems = read_environment(settings)
+        if problems:
+            raise refusal(problems)
+        return config
+
+    def backend_for(self, phase: str | None) -> str:
+        """The name of the backend for one of `PHASES`, or for a call that names no phase."""
+        return self.backend if phase is None else getattr(self, f"{phase}_backend") or self.backend
+
+
+@dataclass(frozen=True)
+class PluginConfig:
+    """What the SGLang and vLLM plug-ins do. An engine has no flags for it, only variables."""
+
+    strict: bool = False
+    """Stop an engine whose indexer we do not cover, or whose functions have changed."""
+    scorer: str | None = None
+    """One of `ENGINE_SCORERS`. None: ours where it is the faster."""
+    sync: str | None = None
+    """One of `SYNC_MODES`. None: "replicated", unless the engine's own settings say otherwise."""
+    record_dir: Path | None = None
+    """Where each finished request's recording is saved."""
+    kernels: KernelConfig = field(default_factory=KernelConfig)
+
+    @classmethod
+    def from_environment(cls) -> "PluginConfig | None":
+        """The `DSA_RUNTIME_*` variables. None while the plug-ins are switched off."""
+        problems: list[str] = []
+        switch = _read_name("DSA_RUNTIME_PLUGIN", (*_BOOLEANS, "strict"), problems)
+        if not problems and switch in (None, *_FALSE):
+            return None
+        scorer = _read_name("DSA_RUNTIME_SCORER", ENGINE_SCORERS, problems)
+        sync = _read_name("DSA_RUNTIME_SYNC", SYNC_MODES, problems)
+        if problems:
+            raise refusal(problems)
+        folder = os.environ.get("DSA_RUNTIME_RECORD_DIR", "").strip()
+        record_dir = check_path("DSA_RUNTIME_RECORD_DIR", folder).absolute() if folder else None
+        return cls(switch == "strict", scorer, sync, record_dir)
+
+
+def _read_name(variable: str, names: tuple[str, ...], problems: list[str]) -> str | None:
+    """Which of `names` a variable holds. None if it is empty, or if it adds to `problems`."""
+    text = os.environ.get(variable, "")
+    if canonical(text) in names:
+        return canonical(text)
+    if text.strip():
+        problems.append(not_among(variable, text, names))
+    return None
+
+
+def as_config(config: object) -> RuntimeConfig:
+    """`config` itself. Anything of another type is refused."""
+    if not isinstance(config, RuntimeConfig):
+        raise ConfigError(f"config must be a RuntimeConfig, got {type(config).__name__}")
+    return config
+
+
+def read_environment(settings: Mapping[str, Any]) -> tuple[RuntimeConfig, list[str]]:
+    """The config that `settings` and the environment give, and the variables that make no sense."""
+    found: dict[str, Any] = {}
+    problems = []
+    for variable, (setting, meanings) in VARIABLES.items():
+        text = os.environ.get(variable, "")
+        if canonical(text) in meanings:
+            meaning = meanings[canonical(text)]
+            if setting not in settings:
+                found |= meaning if isinstance(meaning, dict) else {setting: meaning}
+        elif text.strip():
+            problems.append(not_among(variable, text, meanings))
+    return RuntimeConfig(**{**found, **settings}), problems
+
+
+@functools.cache
+def process_config() -> RuntimeConfig:
+    """The environment as it was at the first call, for entry points that are given no config."""
+    return RuntimeConfig.from_environment()
+
+
+def api_key_from_environment() -> str | None:
+    """The key that the server demands and the client sends."""
+    return os.environ.get("DSA_RUNTIME_API_KEY", "").strip() or None
+
+
+def plugin_switched_on() -> bool:
+    """Whether the SGLang and vLLM plug-ins should attach."""
+    return PluginConfig.from_environment() is not None
+
+
+def refusal(problems: list[str]) -> ConfigError:
+    """One error for everything that is wrong."""
+    if len(problems) == 1:
+        return ConfigError(problems[0])
+    listed = "".join(f"\n  - {problem}" for problem in problems)
+    return ConfigError(f"the settings have {len(problems)} problems:{listed}")

@@ -1,0 +1,1 @@
+"""Recorded selections: building, packing, storing, comparing and replaying them."""

@@ -1,0 +1,59 @@
+"""Which recorded rows can be a selection at all, so that a replay never hands out any other.
+
+A row is distinct positions, in any order, and then -1. A window of `n` tokens gives `min(n, k)` of
+them, all below `n`.
+"""
+
+from torch import Tensor
+
+from dsa_runtime.recordings.errors import RecordingError
+
+
+def malformed(rows: Tensor) -> Tensor:
+    """For `[..., k]` rows, which are no selection from any window. It waits for the device."""
+    before, after = rows[..., :-1], rows[..., 1:]
+    wrong = (rows < -1).any(-1) | ((before < 0) & (after >= 0)).any(-1)
+    # Only rows that do not ascend, as some libraries' do not, need sorting to show a repeat.
+    unordered = ((after <= before) & (after >= 0)).any(-1)
+    ordered = rows[unordered].sort().values
+    wrong[unordered] |= ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any(-1)
+    return wrong
+
+
+def check_form(name: str, rows: Tensor, layer: int, first: int, wrong: Tensor) -> None:
+    """Refuse the rows of the tokens from `first` on, if `malformed` found any to be `wrong`."""
+    if not wrong.any():
+        return
+    index = int(wrong.nonzero()[0])
+    row = rows[index]
+    positions, counts = row[row >= 0].unique(return_counts=True)
+    if row.min() < -1:
+        fault = f"holds {int(row.min())}, but padding is -1"
+    elif counts.max() > 1:
+        fault = f"holds position {int(positions[counts.argmax()])} more than once"
+    else:
+        fault = "has a position after a -1"
+    raise RecordingError(
+        f"{name} cannot be a selection: token {first + index} of layer {layer} {fault}; "
+        "a row is distinct token positions and then -1"
+    )
+
+
+def check_fit(name: str, rows: Tensor, layer: int, first: int, lengths: Tensor) -> None:
+    """Refuse rows that cannot have come from windows of `lengths`. It waits for the device."""
+    lengths = lengths.clamp(min=0)
+    found, last = (rows >= 0).sum(1), rows.amax(1)
+    wrong = (last >= lengths) | (found != lengths.clamp(max=rows.shape[1]))
+    if wrong.any():
+        row = int(wrong.nonzero()[0])
+        held = f"{int(found[row])} positions up to {int(last[row])}" if found[row] else "nothing"
+        raise RecordingError(
+            f"{name} does not match this run: token {first + row} of layer {layer} has {held}, "
+            f"but its window has {int(lengths[row])} tokens"
+        )
+
+
+def check_rows(name: str, rows: Tensor, layer: int, first: int, lengths: Tensor) -> None:
+    """Both checks."""
+    check_fit(name, rows, layer, first, lengths)
+    check_form(name, rows, layer, first, malformed(rows))

@@ -1,0 +1,150 @@
+"""`Recorder` collects selections as they are made; `Replay` hands them out again."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.arguments import INDEX_DTYPES, check_device, check_integer, check_tensor
+from dsa_runtime.config.limits import MAX_K
+from dsa_runtime.errors import ArgumentError
+from dsa_runtime.recordings.contents import DenseIndices, PackedIndices
+from dsa_runtime.recordings.errors import RecordingError
+from dsa_runtime.recordings.possible_rows import check_fit, check_form
+from dsa_runtime.recordings.recording import Recording
+from dsa_runtime.recordings.tape import SelectionSink, SelectionSource
+from dsa_runtime.reuse import MAX_LAYER
+from dsa_runtime.tracing import between_graphs
+
+_MAX_TOKENS = 2**31 - 1
+
+
+class Recorder(SelectionSink):
+    """A buffer on the device for `tokens` rows of every layer, in the order they are recorded.
+
+    Each layer's count of rows is on the device too, so recording never waits for the GPU, and a
+    captured graph appends on every replay.
+    """
+
+    def __init__(
+        self, tokens: int, layers: int, k: int, device: torch.device | str = "cpu"
+    ) -> None:
+        tokens = check_integer("tokens", tokens, 1, _MAX_TOKENS)
+        layers = check_integer("layers", layers, 1, MAX_LAYER)
+        k = check_integer("k", k, 1, MAX_K)
+        self.tokens, self.layers, self.k, self.device = tokens, layers, k, check_device(device)
+        with torch.inference_mode(False):
+            # The extra token takes the rows that do not fit.
+            self._rows = torch.empty(tokens + 1, layers, k, dtype=torch.int32, device=self.device)
+            self._counts = torch.zeros(layers, dtype=torch.int64, device=self.device)
+
+    def record(self, layer: int, positions: Tensor) -> None:
+        """Append int32 `[rows, k]` token positions, not cache slots, to a layer."""
+        layer = check_integer("layer", layer, 0, MAX_LAYER)
+        positions = check_tensor("positions", positions, (torch.int32,), ["rows", "k"], self.device)
+        _check_sizes("recorder", self, layer, positions.shape[1])
+        count, rows = self._counts[layer], len(positions)
+        if count.is_cpu:
+            self._check_room(int(count) + rows)
+        places = torch.arange(rows, device=self.device).add_(count).clamp_(max=self.tokens)
+        self._rows[:, layer].index_copy_(0, places, positions)
+        count += rows
+
+    def take(self, *, partial: bool = False) -> Recording:
+        """Wait for the current stream, return what is recorded, packed, and start again.
+
+        Args:
+            partial: after an overflow or an unfinished step, return the tokens that every layer
+                holds and drop the rest, instead of raising `RecordingError`.
+        """
+        counts = self._counts.tolist()
+        least, most = min(counts), max(counts)
+        if not partial:
+            self._check_room(most)
+            if least != most:
+                raise RecordingError(
+                    f"layer {counts.index(most)} has recorded {most} tokens but layer "
+                    f"{counts.index(least)} has {least}; finish the step, or take(partial=True)"
+                )
+        with torch.inference_mode(False):
+            recording = Recording(self._rows[: min(least, self.tokens)]).packed()
+        self.clear()
+        return recording
+
+    def clear(self) -> None:
+        """Forget what is recorded, as after warming up a graph."""
+        self._counts.zero_()
+
+    def _check_room(self, tokens: int) -> None:
+        if tokens > self.tokens:
+            raise RecordingError(
+                f"the recorder has room for {self.tokens} tokens, not {tokens}; "
+                "make it larger or take() more often; take(partial=True) returns those that fit"
+            )
+
+
+class Replay(SelectionSource):
+    """Each layer reads the recording's tokens in order, in batches of any size.
+
+    A packed recording stays packed on `device`, and each batch is unpacked there.
+    """
+
+    def __init__(self, recording: Recording, device: torch.device | str = "cpu") -> None:
+        if not isinstance(recording, Recording):
+            raise ArgumentError(f"recording must be a Recording, got {type(recording).__name__}")
+        self.device = check_device(device)
+        self._take_up(recording)
+        self._next = [0] * self.layers
+
+    @between_graphs
+    def next(self, layer: int, rows: int, k: int, lengths: Tensor | None = None) -> Tensor:
+        """The layer's next `[rows, k]` positions: a view, unless the recording is packed.
+
+        Rows that are no selection are refused. With `lengths`, it also waits for the device and
+        refuses rows that cannot have come from such windows.
+        """
+        layer = check_integer("layer", layer, 0, MAX_LAYER)
+        rows, k = check_integer("rows", rows, 0, _MAX_TOKENS), check_integer("k", k, 1, MAX_K)
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RecordingError("a graph would repeat the same tokens; replay outside the capture")
+        self._follow_edits()
+        _check_sizes("recording", self, layer, k)
+        first = self._next[layer]
+        if first + rows > self.tokens:
+            raise RecordingError(
+                f"the recording has {self.tokens} tokens, but layer {layer} asks for {rows} "
+                f"after {first}; seek() to replay tokens again"
+            )
+        positions = self._contents.rows(layer, first, first + rows, self.device)
+        if lengths is not None:
+            lengths = check_tensor("lengths", lengths, INDEX_DTYPES, [rows], self.device)
+            check_fit("the recording", positions, layer, first, lengths)
+        wrong = self._malformed[layer][first : first + rows]
+        check_form("the recording", positions, layer, first, wrong)
+        self._next[layer] += rows
+        return positions
+
+    def seek(self, token: int = 0) -> None:
+        """Make every layer go on from `token`."""
+        self._next = [check_integer("token", token, 0, self.tokens)] * self.layers
+
+    def _take_up(self, recording: Recording) -> None:
+        self._contents = recording._contents.to(self.device)
+        self.tokens, self.layers, self.k = self._contents.shape
+        # Found now and kept on the host, so that `next` need not wait for the device.
+        self._malformed = self._contents.malformed_rows()
+        # The CPU's replay shares a recording's tensor, also one that is unpacked and edited later.
+        follows = self.device.type == "cpu" and isinstance(self._contents, PackedIndices)
+        self._followed = recording if follows else None
+
+    def _follow_edits(self) -> None:
+        recording = self._followed
+        if recording is not None and isinstance(recording._contents, DenseIndices):
+            if recording.shape == self._contents.shape:
+                self._take_up(recording)
+            self._followed = None
+
+
+def _check_sizes(name: str, holder: Recorder | Replay, layer: int, k: int) -> None:
+    if layer >= holder.layers:
+        raise RecordingError(f"the {name} has {holder.layers} layers, so no layer {layer}")
+    if k != holder.k:
+        raise RecordingError(f"the {name} has k={holder.k}, but this run has k={k}")
