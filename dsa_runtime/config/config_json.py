@@ -13,10 +13,10 @@ Settings = Mapping[str, Any]
 
 def text_settings(config: object) -> Settings:
     """All that `config` sets. In a multimodal model's, the text model's settings come first."""
+    config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
         raise ConfigError(
-            "config must be a dict, such as a transformers config's to_dict(), "
-            f"got {type(config).__name__}"
+            f"config must be a dict or a transformers config, got {type(config).__name__}"
         )
     parts = config, read_section(config, "text_config")
     return {key: value for part in parts for key, value in part.items() if value is not None}

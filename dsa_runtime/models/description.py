@@ -1,10 +1,11 @@
-"""`ModelDescription`: the few ways in which sparse-attention models differ in what they select.
+"""`ModelDescription`: everything in which sparse-attention models differ in what they select.
 
-`families/` reads one from a model's `config.json`. Code that takes it needs no model's name.
+`families/` reads a description from a model's config. The front ends, the recorders and the
+adapters take the description, so none of them needs a table of models.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -13,15 +14,17 @@ from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.reuse import LayerReuse
 
 _Count = TypeVar("_Count", int, Tensor)
+_RECORDED = ("heads", "head_size", "tokens_per_key", "keep_first", "keep_last")
 
 
 class BlockRule(NamedTuple):
-    """`layer` publishes `KeyBlocks`, and the later layers that select stay within them."""
+    """Two-level selection: `layer` publishes `KeyBlocks`, and later layers select within them."""
 
     layer: int
     blocks: int
-    """How many a row keeps."""
+    """How many candidate blocks each row keeps."""
     size: int
+    """How many keys are in a block."""
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,16 @@ class ModelDescription:
     heads: int
     head_size: int
     k: int
-    """How many keys a row selects, before any expansion."""
+    """How many keys a row selects, before pooled keys are expanded to tokens."""
     reuse: LayerReuse
     tokens_per_key: int = 1
-    """If layers differ, the most."""
+    """How many tokens are pooled into one key. If layers differ, this is the largest number."""
     tokens_per_key_by_layer: tuple[int, ...] = ()
-    """Empty if they do not differ."""
+    """Empty unless layers differ."""
     sees_own_group: bool = True
-    """Whether a row that finishes a group can select it."""
+    """Whether the token that completes a pooled key can select that key."""
     sees_unfinished: bool = False
-    """Whether a group of tokens can be selected before it is complete."""
+    """Whether a pooled key can be selected before all of its tokens exist."""
     keep_first: int = 0
     keep_last: int = 0
     """How many of a row's oldest and newest keys are always selected. They count within k."""
@@ -46,21 +49,48 @@ class ModelDescription:
     by_head: bool = False
     """Whether each head selects its own keys."""
     unindexed: frozenset[int] = frozenset()
-    """The layers whose attention takes no selection: dense, sliding or linear ones."""
+    """The layers whose attention takes no selection: dense, sliding-window or linear ones."""
     key_layers: frozenset[int] | None = None
-    """The layers that have keys, which later ones score too. None: each that selects."""
+    """The layers that own keys, which later layers score too. None: every selecting layer."""
     block_rule: BlockRule | None = None
+    model_type: str = ""
+    """The config's, without a `_text` suffix."""
+
+    @property
+    def layers(self) -> int:
+        """The number of attention layers, without the layers for multi-token prediction."""
+        if self.reuse.layers is None:
+            raise ConfigError("the model's config must have num_hidden_layers")
+        return self.reuse.layers
+
+    @property
+    def sources(self) -> list[int | None]:
+        """`source(layer)` for each of the model's `layers`."""
+        return [self.source(layer) for layer in range(self.layers)]
+
+    @property
+    def selects_tokens(self) -> bool:
+        """Whether a row's selection is one list of token positions, with no pooling."""
+        return self.tokens_per_key == 1 and not self.by_head
+
+    def facts(self) -> dict[str, Any]:
+        """What a recording stores about its model, as JSON values. See `Recording.model`."""
+        sizes = {name: getattr(self, name) for name in _RECORDED}
+        return sizes | {"expansion": self.expansion.value}
 
     def keys_seen(self, tokens: _Count) -> _Count:
-        """The length of a row's window, if its sequence has `tokens` tokens up to its own."""
+        """The length of a row's window, if its sequence has `tokens` tokens up to the row's own."""
         if self.sees_unfinished:
             return (tokens + self.tokens_per_key - 1) // self.tokens_per_key
         return self.grouping().keys_seen(tokens)
 
     def grouping(self, layer: int | None = None) -> Grouping:
-        """For an `Indexer`. `layer` is needed only if layers differ."""
+        """The `Grouping` for an `Indexer`. `layer` is needed only if layers pool differently."""
         if self.by_head or self.sees_unfinished:
-            raise ConfigError("an Indexer selects neither for each head nor unfinished groups")
+            raise ConfigError(
+                f"{self.model_type} selects blocks of tokens for each head, "
+                "which an Indexer cannot do"
+            )
         size, sizes = self.tokens_per_key, self.tokens_per_key_by_layer
         if sizes:
             if layer not in range(len(sizes)) or layer is None or layer in self.unindexed:
@@ -72,32 +102,31 @@ class ModelDescription:
         return Grouping(size, self.expansion, self.sees_own_group)
 
     def key_source(self, layer: int) -> int | None:
-        """The layer whose keys the selection for `layer` is made from."""
+        """The layer that owns the keys from which the selection for `layer` is made."""
         if (source := self.source(layer)) is None or self.key_layers is None:
             return source
         return max((each for each in self.key_layers if each <= source), default=None)
 
     def source(self, layer: int) -> int | None:
-        """The layer that selects for `layer`: itself, an earlier one, or none."""
+        """The layer that selects for `layer`: itself, an earlier layer, or None if it is dense."""
         if layer in self.unindexed:
             return None
         indexed = (each for each in range(layer, -1, -1) if each not in self.unindexed)
         return next((each for each in indexed if not self.reuse.reuses(each)), None)
 
     def schedule(self) -> LayerReuse:
-        """`reuse` for an `Indexer` that the unindexed layers never call.
+        """The `reuse` argument for an `Indexer`, which knows nothing of unindexed layers.
 
-        Each of those counts as reusing if a selection has to pass through it.
+        An unindexed layer is marked as reusing if it lies between a layer that selects and a
+        layer that reuses that selection.
         """
         if not (self.reuse.shares and self.unindexed):
             return self.reuse
-        if (layers := self.reuse.layers) is None:
-            raise ConfigError("the model's config must have num_hidden_layers, for its schedule")
-        letters, passing = [], False
-        for layer in reversed(range(layers)):
+        letters, next_reuses = [], False
+        for layer in reversed(range(self.layers)):
             if layer not in self.unindexed:
-                passing = self.reuse.reuses(layer)
-            letters.append("S" if passing else "F")
-        if passing:
+                next_reuses = self.reuse.reuses(layer)
+            letters.append("S" if next_reuses else "F")
+        if next_reuses:
             raise ConfigError("the first layer with an indexer has no earlier selection to reuse")
-        return LayerReuse(pattern="".join(reversed(letters)), layers=layers)
+        return LayerReuse(pattern="".join(reversed(letters)), layers=self.layers)

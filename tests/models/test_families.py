@@ -5,7 +5,7 @@ import torch
 
 from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.models.families.registry import describe
+from dsa_runtime.models.families.registry import describe, describe_built
 
 USUAL = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "num_hidden_layers": 6}
 V4 = USUAL | {"model_type": "deepseek_v4", "compress_ratios": [0, 0, 4, 128, 4, 128]}
@@ -70,6 +70,29 @@ def test_what_a_row_sees_and_what_is_forced():
     assert (blocks.keep_first, blocks.keep_last, blocks.by_head) == (1, 2, True)
     forced = describe(USUAL | {"model_type": "axk2", "index_init_tokens": 16})
     assert (forced.keep_first, forced.keep_last, forced.by_head) == (16, 0, False)
+
+
+def test_what_a_recorder_needs():
+    model = describe({"text_config": FLASH})
+    assert (model.model_type, model.layers, model.selects_tokens) == ("glm5_next", 6, False)
+    assert model.sources == [None, 1, 1, None, 1, 5]
+    assert model.facts() == {
+        **{"heads": 64, "head_size": 128, "tokens_per_key": 4, "keep_first": 0, "keep_last": 0},
+        "expansion": "groups and tail",
+    }
+
+
+def test_a_model_that_transformers_built_ignores_the_settings_of_engines():
+    transformers = pytest.importorskip("transformers", minversion="5.17")
+    settings = {"num_hidden_layers": 4, "index_topk_freq": 4, "index_init_tokens": 2}
+    v32, glm = (
+        transformers.AutoConfig.for_model(kind, **settings)
+        for kind in ("deepseek_v32", "glm_moe_dsa")
+    )
+    assert (describe(v32).sources, describe(v32).keep_first) == ([0, 1, 1, 1], 2)
+    built = describe_built(v32, "deepseek_v32", range(4))
+    assert (built.sources, built.keep_first) == ([0, 1, 2, 3], 0)
+    assert describe_built(glm, "glm_moe_dsa", [1]).sources == [0, 1, 1, 1]
 
 
 def test_hy4_flash_fills_its_width_with_the_rows_own_group():
