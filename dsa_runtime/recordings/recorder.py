@@ -6,9 +6,11 @@ from torch import Tensor
 from dsa_runtime.arguments import INDEX_DTYPES, check_device, check_integer, check_tensor
 from dsa_runtime.config.limits import MAX_K
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.recordings.builder import RecordingBuilder
 from dsa_runtime.recordings.contents import DenseIndices, PackedIndices
 from dsa_runtime.recordings.errors import RecordingError
 from dsa_runtime.recordings.possible_rows import check_fit, check_form
+from dsa_runtime.recordings.recorded_model import RecordedModel
 from dsa_runtime.recordings.recording import Recording
 from dsa_runtime.recordings.tape import SelectionSink, SelectionSource
 from dsa_runtime.reuse import MAX_LAYER
@@ -64,10 +66,16 @@ class Recorder(SelectionSink):
                     f"layer {counts.index(most)} has recorded {most} tokens but layer "
                     f"{counts.index(least)} has {least}; finish the step, or take(partial=True)"
                 )
+        rows, sources = self._rows[: min(least, self.tokens)].unbind(1), [0]
+        for layer in range(1, self.layers):  # comparing is quicker than compressing a repeat
+            sources.append(sources[-1] if torch.equal(rows[layer], rows[layer - 1]) else layer)
+        model = RecordedModel(self.k, sources, {})
+        builder = RecordingBuilder(model)
         with torch.inference_mode(False):
-            recording = Recording(self._rows[: min(least, self.tokens)]).packed()
+            for layer in model.selecting:
+                builder.append(layer, rows[layer])
         self.clear()
-        return recording
+        return builder.finish()
 
     def clear(self) -> None:
         """Forget what is recorded, as after warming up a graph."""
