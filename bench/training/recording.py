@@ -13,7 +13,7 @@ from bench.training.sizes import GLM_LAYERS, GLM_REUSE, GLM_TOKENS, K, spread_in
 from dsa_runtime.adapters.recording import wait_for_recording
 from dsa_runtime.adapters.recording.assembly import RecordedModel
 from dsa_runtime.adapters.recording.engine_recorder import EngineRecorder
-from dsa_runtime.config.settings import PluginConfig
+from dsa_runtime.config.plugin import PluginConfig
 
 _MODEL = RecordedModel(K, [GLM_REUSE.source(layer) for layer in range(GLM_LAYERS)], {})
 _CHUNK = 8192

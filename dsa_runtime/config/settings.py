@@ -1,4 +1,4 @@
-"""Settings, as frozen objects. This is the only module that reads them from the environment."""
+"""Settings, as frozen objects. Only this module and `plugin` read the environment."""
 
 import functools
 import os
@@ -17,21 +17,20 @@ from dsa_runtime.errors import ConfigError
 
 PHASES = ("prefill", "decode", "speculative")
 SYNC_MODES = ("broadcast", "sharded", "replicated")
-ENGINE_SCORERS = ("native", "engine")
 DEVICES = ("auto", "cpu", "cuda", "cuda:N")
 
 _TRUE, _FALSE = ("true", "1", "yes", "y", "on"), ("false", "0", "no", "n", "off")
-_BOOLEANS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
+BOOLEANS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
 _TIE_BREAKS = {"none": None, "small": "small", "large": "large"}
 _BROADCAST = {
     word: {"sync": "broadcast"} if on else {"sync": "replicated", "allow_drift": True}
-    for word, on in _BOOLEANS.items()
+    for word, on in BOOLEANS.items()
 }
 # Each variable: the setting that overrides it, and what each of its spellings means.
 VARIABLES: dict[str, tuple[str, Mapping[str, Any]]] = {
     "SGLANG_DSA_TOPK_BROADCAST": ("sync", _BROADCAST),
-    "SGLANG_DSA_FUSE_TOPK": ("fuse_topk", _BOOLEANS),
-    "SGLANG_DSA_TOPK_FLASHINFER_DETERMINISTIC": ("flashinfer_deterministic", _BOOLEANS),
+    "SGLANG_DSA_FUSE_TOPK": ("fuse_topk", BOOLEANS),
+    "SGLANG_DSA_TOPK_FLASHINFER_DETERMINISTIC": ("flashinfer_deterministic", BOOLEANS),
     "SGLANG_DSA_TOPK_FLASHINFER_TIE_BREAK": ("flashinfer_tie_break", _TIE_BREAKS),
 }
 
@@ -128,46 +127,6 @@ class RuntimeConfig:
         return self.backend if phase is None else getattr(self, f"{phase}_backend") or self.backend
 
 
-@dataclass(frozen=True)
-class PluginConfig:
-    """What the SGLang and vLLM plug-ins do. An engine has no flags for it, only variables."""
-
-    strict: bool = False
-    """Stop an engine whose indexer we do not cover, or whose functions have changed."""
-    scorer: str | None = None
-    """One of `ENGINE_SCORERS`. None: ours where it is the faster."""
-    sync: str | None = None
-    """One of `SYNC_MODES`. None: "replicated", unless the engine's own settings say otherwise."""
-    record_dir: Path | None = None
-    """Where each finished request's recording is saved."""
-    kernels: KernelConfig = field(default_factory=KernelConfig)
-
-    @classmethod
-    def from_environment(cls) -> "PluginConfig | None":
-        """The `DSA_RUNTIME_*` variables. None while the plug-ins are switched off."""
-        problems: list[str] = []
-        switch = _read_name("DSA_RUNTIME_PLUGIN", (*_BOOLEANS, "strict"), problems)
-        if not problems and switch in (None, *_FALSE):
-            return None
-        scorer = _read_name("DSA_RUNTIME_SCORER", ENGINE_SCORERS, problems)
-        sync = _read_name("DSA_RUNTIME_SYNC", SYNC_MODES, problems)
-        if problems:
-            raise refusal(problems)
-        folder = os.environ.get("DSA_RUNTIME_RECORD_DIR", "").strip()
-        record_dir = check_path("DSA_RUNTIME_RECORD_DIR", folder).absolute() if folder else None
-        return cls(switch == "strict", scorer, sync, record_dir)
-
-
-def _read_name(variable: str, names: tuple[str, ...], problems: list[str]) -> str | None:
-    """Which of `names` a variable holds. None if it is empty, or if it adds to `problems`."""
-    text = os.environ.get(variable, "")
-    if canonical(text) in names:
-        return canonical(text)
-    if text.strip():
-        problems.append(not_among(variable, text, names))
-    return None
-
-
 def as_config(config: object) -> RuntimeConfig:
     """`config` itself. Anything of another type is refused."""
     if not isinstance(config, RuntimeConfig):
@@ -199,11 +158,6 @@ def process_config() -> RuntimeConfig:
 def api_key_from_environment() -> str | None:
     """The key that the server demands and the client sends."""
     return os.environ.get("DSA_RUNTIME_API_KEY", "").strip() or None
-
-
-def plugin_switched_on() -> bool:
-    """Whether the SGLang and vLLM plug-ins should attach."""
-    return PluginConfig.from_environment() is not None
 
 
 def refusal(problems: list[str]) -> ConfigError:

@@ -10,7 +10,8 @@ from dsa_comm.transports.base import gpu_obstacle
 from dsa_comm.transports.process_group import nccl_obstacle
 from dsa_comm.transports.registry import transport_class, transport_names
 from dsa_runtime import DSAError, RuntimeConfig, __version__, available_backends
-from dsa_runtime.config.settings import VARIABLES, plugin_switched_on
+from dsa_runtime.config.plugin import plugin_switched_on
+from dsa_runtime.config.settings import VARIABLES
 
 _OPTIONAL = (
     *("cupy-cuda12x", "cupy-cuda13x", "flashinfer-python", "sglang-kernel", "sgl-kernel"),

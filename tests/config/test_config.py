@@ -16,6 +16,7 @@ from dsa_runtime import (
     TopkTransformMethod,
     select_topk,
 )
+from dsa_runtime.config import plugin
 from dsa_runtime.config import settings as config
 from dsa_runtime.config.flags import FLAGS, add_runtime_arguments, runtime_config
 from dsa_runtime.errors import ConfigError
@@ -82,7 +83,7 @@ def test_booleans(monkeypatch, words, meaning):
             monkeypatch.setenv(name, word)
         found = parse()
         assert found.fuse_topk is found.flashinfer_deterministic is meaning
-        assert config.plugin_switched_on() is meaning
+        assert plugin.plugin_switched_on() is meaning
         assert found.sync == ("broadcast" if meaning else "replicated")
 
 
@@ -96,7 +97,7 @@ def test_empty_is_unset(monkeypatch):
     for name in (*config.VARIABLES, "DSA_RUNTIME_PLUGIN", "DSA_RUNTIME_API_KEY"):
         monkeypatch.setenv(name, "")
     assert parse() == RuntimeConfig.from_environment() == RuntimeConfig()
-    assert not config.plugin_switched_on()
+    assert not plugin.plugin_switched_on()
     assert config.api_key_from_environment() is None
 
 
@@ -168,7 +169,7 @@ def test_only_config_reads_settings_from_the_environment():
         if name == "comm/dsa_comm/bootstrap/job.py":
             assert not re.search("DSA_|SGLANG_", ast.unparse(tree))
         else:
-            assert bool(reads) == (name == "dsa_runtime/config/settings.py"), name
+            assert bool(reads) == (str(ROOT / name) in (config.__file__, plugin.__file__)), name
 
 
 def test_no_module_keeps_a_setting_in_a_global():
@@ -187,7 +188,8 @@ def test_no_module_keeps_a_setting_in_a_global():
 def test_the_docs_list_every_flag_and_variable():
     page = (ROOT / "docs/configuration.md").read_text()
     flags = [flag for names, _, _ in FLAGS.values() for flag in names.split()]
-    variables = re.findall(r'"([A-Z]+_[A-Z_]+)"', Path(config.__file__).read_text())
+    readers = "".join(Path(module.__file__).read_text() for module in (config, plugin))
+    variables = re.findall(r'"([A-Z]+_[A-Z_]+)"', readers)
     assert [name for name in (*flags, *FLAGS, *variables) if f"`{name}`" not in page] == []
 
 
@@ -195,21 +197,21 @@ def test_the_plug_ins_variables(monkeypatch, tmp_path):
     monkeypatch.setenv("DSA_RUNTIME_PLUGIN", "on")
     for name in ("SCORER", "SYNC", "RECORD_DIR"):
         monkeypatch.setenv(f"DSA_RUNTIME_{name}", " ")
-    assert config.PluginConfig.from_environment() == config.PluginConfig()
+    assert plugin.PluginConfig.from_environment() == plugin.PluginConfig()
     given = {"PLUGIN": " Strict", "SCORER": "ENGINE\r", "SYNC": "Sharded", "RECORD_DIR": "~/a b"}
     for name, text in given.items():
         monkeypatch.setenv(f"DSA_RUNTIME_{name}", text)
     monkeypatch.setenv("HOME", str(tmp_path))
-    expected = config.PluginConfig(True, "engine", "sharded", tmp_path / "a b")
-    assert config.PluginConfig.from_environment() == expected
-    assert config.plugin_switched_on()
+    expected = plugin.PluginConfig(True, "engine", "sharded", tmp_path / "a b")
+    assert plugin.PluginConfig.from_environment() == expected
+    assert plugin.plugin_switched_on()
 
 
 def test_the_plug_ins_mistakes_show_together_and_only_once_they_are_on(monkeypatch):
     monkeypatch.setenv("DSA_RUNTIME_SCORER", "nativ")
     monkeypatch.setenv("DSA_RUNTIME_SYNC", "shard")
     monkeypatch.setenv("DSA_RUNTIME_PLUGIN", "0")
-    assert config.PluginConfig.from_environment() is None
+    assert plugin.PluginConfig.from_environment() is None
     monkeypatch.setenv("DSA_RUNTIME_PLUGIN", "stict")
     with pytest.raises(ConfigError, match=r"(?s)mean 'strict'.*mean 'native'.*mean 'sharded'"):
-        config.PluginConfig.from_environment()
+        plugin.PluginConfig.from_environment()

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from dsa_runtime.adapters.finding import engine_version, find
-from dsa_runtime.config.settings import PluginConfig
+from dsa_runtime.config.plugin import PluginConfig
 from dsa_runtime.errors import UnavailableError
 
 _log = logging.getLogger(__name__)

@@ -15,7 +15,8 @@ from dsa_comm.bootstrap.members import Members
 from dsa_comm.torch_private import timeout_of
 from dsa_runtime.adapters.engines.attaching import check_unchanged, doing_without
 from dsa_runtime.cache.fp8 import FP8_KEYS
-from dsa_runtime.config.settings import PluginConfig, RuntimeConfig
+from dsa_runtime.config.plugin import PluginConfig
+from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.indexer.indexer import Indexer
 from dsa_runtime.runtime import TopKRuntime
 

@@ -27,7 +27,7 @@ from dsa_runtime.adapters.recording.keeper import (
 )
 from dsa_runtime.adapters.recording.outbox import Outbox
 from dsa_runtime.adapters.recording.ring import CpuPacker, GpuPacker, Ring, RingShape
-from dsa_runtime.config.settings import PluginConfig
+from dsa_runtime.config.plugin import PluginConfig
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.recordings.rice import Integers
 from dsa_runtime.tracing import between_graphs

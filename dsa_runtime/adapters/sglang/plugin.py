@@ -16,7 +16,8 @@ from dsa_runtime.adapters.sglang.indexer import SGLangIndexer, check_sglang_unch
 from dsa_runtime.adapters.sglang.models import USES_MEGAKERNEL, SGLangModels
 from dsa_runtime.adapters.sglang.recording.hooks import SGLangRecording
 from dsa_runtime.adapters.sglang.topk import DSATopKBackend
-from dsa_runtime.config.settings import PluginConfig, RuntimeConfig
+from dsa_runtime.config.plugin import PluginConfig
+from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.topk.registry import create_backend
 

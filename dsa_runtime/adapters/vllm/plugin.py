@@ -20,7 +20,7 @@ from dsa_runtime.adapters.finding import engine_version, find
 from dsa_runtime.adapters.vllm.indexer import MODULE, SEAM, VllmIndexer, check_vllm_unchanged
 from dsa_runtime.adapters.vllm.models import VllmModels
 from dsa_runtime.adapters.vllm.recording import VllmRecording
-from dsa_runtime.config.settings import PluginConfig
+from dsa_runtime.config.plugin import PluginConfig
 from dsa_runtime.errors import UnavailableError
 from dsa_runtime.topk.select import select_topk
 

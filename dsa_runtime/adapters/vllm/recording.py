@@ -19,7 +19,7 @@ from dsa_runtime.adapters.recording.engine_recorder import (
     Unrecordable,
     recorded_model,
 )
-from dsa_runtime.config.settings import PluginConfig
+from dsa_runtime.config.plugin import PluginConfig
 from dsa_runtime.errors import UnavailableError
 from dsa_runtime.recordings.rice import Integers
 

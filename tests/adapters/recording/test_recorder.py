@@ -14,7 +14,7 @@ import torch
 from dsa_runtime import DSAError, RecordingError
 from dsa_runtime.adapters.recording import engine_recorder, wait_for_recording
 from dsa_runtime.adapters.recording.engine_recorder import EngineRecorder, recorded_model
-from dsa_runtime.config.settings import PluginConfig
+from dsa_runtime.config.plugin import PluginConfig
 from tests.adapters.recording.exact_model import CONFIG, CONTEXT, K, expected, prompt
 
 pytestmark = pytest.mark.xdist_group("recorder")

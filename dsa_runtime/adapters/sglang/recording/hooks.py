@@ -14,7 +14,7 @@ from dsa_runtime.adapters.recording.engine_recorder import (
     Unrecordable,
     recorded_model,
 )
-from dsa_runtime.config.settings import PluginConfig
+from dsa_runtime.config.plugin import PluginConfig
 from dsa_runtime.errors import UnavailableError
 
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"

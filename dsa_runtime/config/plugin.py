@@ -1,0 +1,56 @@
+"""The settings of the SGLang and vLLM plug-ins, which come from environment variables."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dsa_runtime.arguments import check_path
+from dsa_runtime.config.settings import BOOLEANS, SYNC_MODES, KernelConfig, refusal
+from dsa_runtime.config.spelling import canonical, not_among
+
+ENGINE_SCORERS = ("native", "engine")
+
+
+@dataclass(frozen=True)
+class PluginConfig:
+    """What the SGLang and vLLM plug-ins do. An engine has no flags for it, only variables."""
+
+    strict: bool = False
+    """Stop an engine whose indexer we do not cover, or whose functions have changed."""
+    scorer: str | None = None
+    """One of `ENGINE_SCORERS`. None: ours where it is the faster."""
+    sync: str | None = None
+    """One of `SYNC_MODES`. None: "replicated", unless the engine's own settings say otherwise."""
+    record_dir: Path | None = None
+    """Where each finished request's recording is saved."""
+    kernels: KernelConfig = field(default_factory=KernelConfig)
+
+    @classmethod
+    def from_environment(cls) -> "PluginConfig | None":
+        """The `DSA_RUNTIME_*` variables. None while the plug-ins are switched off."""
+        problems: list[str] = []
+        switch = _read_name("DSA_RUNTIME_PLUGIN", (*BOOLEANS, "strict"), problems)
+        if not problems and (switch is None or BOOLEANS.get(switch) is False):
+            return None
+        scorer = _read_name("DSA_RUNTIME_SCORER", ENGINE_SCORERS, problems)
+        sync = _read_name("DSA_RUNTIME_SYNC", SYNC_MODES, problems)
+        if problems:
+            raise refusal(problems)
+        folder = os.environ.get("DSA_RUNTIME_RECORD_DIR", "").strip()
+        record_dir = check_path("DSA_RUNTIME_RECORD_DIR", folder).absolute() if folder else None
+        return cls(switch == "strict", scorer, sync, record_dir)
+
+
+def _read_name(variable: str, names: tuple[str, ...], problems: list[str]) -> str | None:
+    """Which of `names` a variable holds. None if it is empty, or if it adds to `problems`."""
+    text = os.environ.get(variable, "")
+    if canonical(text) in names:
+        return canonical(text)
+    if text.strip():
+        problems.append(not_among(variable, text, names))
+    return None
+
+
+def plugin_switched_on() -> bool:
+    """Whether the SGLang and vLLM plug-ins should attach."""
+    return PluginConfig.from_environment() is not None
