@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dsa_runtime.adapters.engines.attaching import wrap_methods
 from dsa_runtime.adapters.engines.group_indexer import GroupIndexer
+from dsa_runtime.adapters.engines.rows import request_of_rows
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang.pooled import expand_groups
 from dsa_runtime.cache.key_format import PAGE_TOKENS
@@ -157,8 +158,7 @@ def _v4_windows(metadata: Any, batch: Any, rows: int) -> Windows:
     known: dict[int, Windows] = vars(step).setdefault("dsa_runtime_windows", {})  # for all layers
     if rows not in known:
         ends = batch.extend_seq_lens.cumsum(0, dtype=torch.int32)
-        every_row = torch.arange(rows, dtype=torch.int32, device=ends.device)
-        owners = torch.searchsorted(ends[:-1], every_row, right=True, out_int32=True)
+        owners = request_of_rows(ends, rows)
         known[rows] = Windows(windows.page_table[ends - 1], windows.lengths, owners)
     return known[rows]
 

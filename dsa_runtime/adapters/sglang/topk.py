@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.adapters.engines.rows import request_of_rows
 from dsa_runtime.config.rules import check_values
 from dsa_runtime.config.settings import RuntimeConfig, process_config
 from dsa_runtime.config.spelling import name_of, not_among
@@ -152,8 +153,7 @@ def _table_rows(
         owners = torch.as_tensor(owners, dtype=torch.int32, device=device)
     if cu_seqlens is None or (owners is not None and len(owners) == rows):
         return owners
-    every_row = torch.arange(rows, dtype=cu_seqlens.dtype, device=device)
-    requests = torch.searchsorted(cu_seqlens[1:-1], every_row, right=True, out_int32=True)
+    requests = request_of_rows(cu_seqlens[1:], rows)
     if owners is None:
         return requests
     if len(owners) != len(cu_seqlens) - 1:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dsa_runtime.adapters.engines.group_indexer import GroupIndexer
+from dsa_runtime.adapters.engines.rows import request_of_rows
 from dsa_runtime.cache.windows import Windows
 
 
@@ -22,7 +23,7 @@ def decode_windows(decode: Any, rows: int, ranks: GroupIndexer) -> Windows:
     # Some requests have fewer rows than others, and those are their last. The rest is padding.
     ends = decode.decode_lens.cumsum(0, dtype=torch.int32)
     every_row = torch.arange(rows, dtype=torch.int32, device=table.device)
-    owners = torch.searchsorted(ends[:-1], every_row, right=True, out_int32=True)
+    owners = request_of_rows(ends, every_row)
     rows_after = ends[owners] - 1 - every_row
     own = lengths[owners, (lengths.shape[1] - 1 - rows_after).clamp_(0, lengths.shape[1] - 1)]
     return Windows(table, own.masked_fill_(rows_after < 0, 0), owners)
@@ -41,7 +42,7 @@ def prefill_windows(prefill: Any) -> list[tuple[slice, Windows]]:
         starts = torch.cat([chunk.cu_seqlen_ks for chunk in chunks])
         ends = torch.cat([chunk.cu_seqlen_ke for chunk in chunks])
         # The requests' keys are counted end to end, so a row's first key names its request.
-        owners = torch.searchsorted(first.cu_seq_lens[1:-1], starts, right=True, out_int32=True)
+        owners = request_of_rows(first.cu_seq_lens[1:], starts)
         windows = Windows(first.block_table, ends - starts, owners, first.max_seqlen_k)
         found.append((slice(first.token_start, chunks[-1].token_end), windows))
     return found
