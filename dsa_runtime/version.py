@@ -1,3 +1,3 @@
 """The version, which setup.cfg reads and a group's ranks compare at start-up."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
