@@ -1,5 +1,3 @@
-import importlib.util
-
 import pytest
 import torch
 
@@ -12,8 +10,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
-        if importlib.util.find_spec("cupy") is None:
-            pytest.skip("needs CuPy")
+        pytest.importorskip("cuda.bindings", reason="needs cuda-bindings")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,19 +1,21 @@
-"""NVRTC and the compile cache. Compiling needs no GPU.
+"""Compiles a kernel with NVRTC, and caches the cubin on disk. Compiling needs no GPU.
 
 A cache entry is one file, named by a hash of everything that decides its bytes: NVRTC's version,
-the options, and the text of the source and of every file that it includes. It holds a format
-version, a checksum and the cubin. A damaged one is compiled again.
+the options, and the text of the source and of every file that the source includes. An entry holds
+a format version, a checksum and the cubin. If an entry is damaged, the kernel is compiled again.
 """
 
 import hashlib
 import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from dsa_runtime.errors import KernelError, UnavailableError
 from dsa_runtime.files import replacing
-from dsa_runtime.jit.libraries import import_cupy
+from dsa_runtime.jit.libraries import import_nvrtc
 
 _FORMAT = b"dsa-cubin 1\n"
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b[ \t]*(.*)", re.MULTILINE)
@@ -31,15 +33,15 @@ def build_cubin(
 ) -> bytes:
     """Return `source` compiled for `arch` (such as "sm_90"), from the cache if it is there.
 
-    A file may include those beside it and those in `include_dirs`. `epilogue` is C++ that is
-    compiled after the source.
+    An `#include` may name a file in the including file's folder or in one of `include_dirs`.
+    `epilogue` is C++ that is compiled after the source.
     """
-    # No -ftz, which CuPy's own compile path adds: denormal values must not become zero.
+    # Never add --ftz or --use_fast_math: denormal scores must not be flushed to zero.
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--device-as-default-execution-space"]
     options += [f"-D{name}={int(value)}" for name, value in sorted(defines.items())]
     include_dirs = source.parent, *include_dirs
     texts = list(_with_includes(source, include_dirs).values())
-    inputs = import_cupy().cuda.nvrtc.getVersion(), options, texts, epilogue
+    inputs = _call_nvrtc("nvrtcVersion"), options, texts, epilogue
     fingerprint = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     entry = cache_dir / f"{source.stem}-{arch}-{fingerprint}.cubin"
     cubin = _read_entry(entry)
@@ -51,25 +53,24 @@ def build_cubin(
 
 
 def target_for(major: int, minor: int) -> str:
-    """What to compile for, to run on a GPU of this compute capability.
+    """Return the architecture to compile for, given a GPU's compute capability.
 
-    A cubin runs on later GPUs of its major version, so a GPU that is newer than NVRTC gets that of
-    its nearest older relative.
+    A cubin also runs on later GPUs of the same major version. So for a GPU that is newer than
+    NVRTC, this returns the latest architecture of that major version that NVRTC knows.
     """
-    nvrtc = import_cupy().cuda.nvrtc
-    family = [
-        arch for arch in nvrtc.getSupportedArchs() if 10 * major <= arch <= 10 * major + minor
-    ]
+    (supported,) = _call_nvrtc("nvrtcGetSupportedArchs")
+    family = [arch for arch in supported if 10 * major <= arch <= 10 * major + minor]
     if not family:
+        version = ".".join(map(str, _call_nvrtc("nvrtcVersion")))
         raise UnavailableError(
-            f"NVRTC {'.'.join(map(str, nvrtc.getVersion()))} cannot compile for this GPU, which is "
-            f"sm_{major}{minor}; install torch and CuPy for a CUDA release that supports it"
+            f"NVRTC {version} cannot compile for this GPU, which is sm_{major}{minor}; "
+            "install torch and cuda-bindings for a CUDA release that supports it"
         )
     return f"sm_{max(family)}"
 
 
 def _with_includes(source: Path, include_dirs: Sequence[Path]) -> dict[Path, str]:
-    """The text of `source`, and of all that it includes under any setting of the macros."""
+    """Return the text of `source` and of every file that it includes, even under a false `#if`."""
     texts: dict[Path, str] = {}
     waiting = [source]
     while waiting:
@@ -78,23 +79,41 @@ def _with_includes(source: Path, include_dirs: Sequence[Path]) -> dict[Path, str
         texts[path] = path.read_text(encoding="utf-8")
         for operand in _INCLUDE.findall(texts[path]):
             if (named := _NAMED_FILE.match(operand)) is None:
-                raise KernelError(f"{path.name} includes {operand}; the cache needs a file's name")
+                raise KernelError(
+                    f"{path.name} includes {operand}; the cache needs a file's name there, "
+                    "to notice when that file changes"
+                )
             places = (folder / (named[1] or named[2]) for folder in (path.parent, *include_dirs))
             waiting += filter(Path.is_file, places)
     return texts
 
 
 def _compile(name: str, text: str, options: list[str]) -> bytes:
-    nvrtc = import_cupy().cuda.nvrtc
-    program = nvrtc.createProgram(text, name, [], [])
+    (program,) = _call_nvrtc("nvrtcCreateProgram", text.encode(), os.fsencode(name), 0, [], [])
     try:
-        nvrtc.compileProgram(program, options)
-        return bytes(nvrtc.getCUBIN(program))
-    except nvrtc.NVRTCError as error:
-        log = nvrtc.getProgramLog(program)
+        _call_nvrtc("nvrtcCompileProgram", program, len(options), list(map(os.fsencode, options)))
+        return _read_output(program, "CUBIN")
+    except KernelError as error:
+        log = _read_output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         raise KernelError(f"{name} failed to compile with {options}:\n{log}") from error
     finally:
-        nvrtc.destroyProgram(program)
+        _call_nvrtc("nvrtcDestroyProgram", program)
+
+
+def _read_output(program: Any, kind: str) -> bytes:
+    """Return one of a compilation's outputs. NVRTC has a pair of functions for each kind."""
+    (size,) = _call_nvrtc(f"nvrtcGet{kind}Size", program)
+    output = bytearray(size)
+    _call_nvrtc(f"nvrtcGet{kind}", program, output)
+    return bytes(output)
+
+
+def _call_nvrtc(name: str, *arguments: Any) -> list[Any]:
+    """Call an NVRTC function and return its results. A failure raises `KernelError`."""
+    status, *results = getattr(import_nvrtc(), name)(*arguments)
+    if status:
+        raise KernelError(f"{name} failed with {status.name}")
+    return results
 
 
 def _header(cubin: bytes) -> bytes:
@@ -105,7 +124,7 @@ def _read_entry(entry: Path) -> bytes | None:
     try:
         stored = entry.read_bytes()
     except OSError:
-        return None  # absent or unreadable; writing it will say if the folder is at fault
+        return None  # if the folder is at fault, `_write_entry` will warn about it
     cubin = stored[len(_header(b"")) :]
     if not stored.startswith(_header(cubin)):
         _log.warning("compiling again: the cache entry %s is damaged", entry)

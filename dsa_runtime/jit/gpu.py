@@ -1,4 +1,4 @@
-"""`Gpu`: what launchers need to know of a device, and checked driver calls on it."""
+"""`Gpu` holds the device properties that launchers use; `call_driver` checks a driver call."""
 
 import contextlib
 import functools
@@ -14,26 +14,26 @@ from dsa_runtime.errors import KernelError, UnavailableError
 from dsa_runtime.jit.compiler import target_for
 from dsa_runtime.jit.libraries import import_driver
 
-_PORTABLE_SHARED_BYTES = 48 * 1024
+_PORTABLE_SHARED_BYTES = 48 * 1024  # the shared memory that every GPU gives a block
 
 
 @dataclass(frozen=True)
 class Gpu:
     index: int
     arch: str
-    """What its kernels are compiled for, such as "sm_90"."""
+    """The architecture that kernels are compiled for, such as "sm_90"."""
     multiprocessors: int
     shared_bytes: int
     """The most shared memory that a block may have."""
     hopper: bool
-    """Has thread-block clusters and programmatic dependent launch."""
+    """Whether kernels use thread-block clusters and programmatic dependent launch (sm_90 on)."""
     cache_dir: Path
     context: int
     """The device's primary context, which torch uses too."""
 
     @contextlib.contextmanager
     def made_current(self) -> Iterator[None]:
-        """For driver calls from a thread that is on another GPU, or has not used CUDA yet."""
+        """Make this GPU's context current. The thread may be on another GPU, or on none yet."""
         call_driver("cuCtxPushCurrent", import_driver().CUcontext(self.context))
         try:
             yield
@@ -64,7 +64,7 @@ def describe_gpu(index: int, config: KernelConfig) -> Gpu:
 
 
 def call_driver(name: str, *arguments: Any) -> Any:
-    """The result of a CUDA driver function, if it has one. A failure raises `KernelError`."""
+    """Call a CUDA driver function and return its result, if any. A failure raises `KernelError`."""
     status, *results = getattr(import_driver(), name)(*arguments)
     if status:
         raise KernelError(f"{name} failed with {status.name}")

@@ -1,4 +1,7 @@
-"""The optional libraries that kernels need: CuPy for NVRTC, and cuda-bindings for the driver."""
+"""Imports the two parts of cuda-bindings that the kernels need: NVRTC and the CUDA driver.
+
+cuda-bindings is optional, because the CPU path runs without it.
+"""
 
 import functools
 import threading
@@ -8,39 +11,51 @@ import torch
 
 from dsa_runtime.errors import UnavailableError
 
-# NVRTC is loaded before its library of builtins. A thread that compiles in between fails.
-_LOADING = threading.Lock()
+# cuda-bindings loads NVRTC first, and then NVRTC's library of builtins. Without this lock, a second
+# thread could start compiling between those two steps, and would fail.
+_LOADING_NVRTC = threading.Lock()
 
 
 @functools.cache
-def import_cupy() -> Any:
-    """Return the `cupy` module with NVRTC loaded, or say how to get it."""
-    try:
-        with _LOADING:
-            import cupy
+def import_nvrtc() -> Any:
+    """Return `cuda.bindings.nvrtc` with the NVRTC library loaded, or say how to install them.
 
-            cupy.cuda.nvrtc.getVersion()
+    cuda-bindings finds the library itself: a copy that torch has loaded, the wheel that torch's
+    CUDA builds depend on, or the CUDA toolkit's.
+    """
+    try:
+        with _LOADING_NVRTC:
+            from cuda.bindings import nvrtc
+
+            nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
-        raise _missing("CuPy and NVRTC", error, f"cupy-cuda{_cuda_major()}x[ctk]") from error
-    return cupy
+        raise _missing("cuda-bindings and NVRTC", error) from error
+    return nvrtc
 
 
 @functools.cache
 def import_driver() -> Any:
-    """Return `cuda.bindings.driver`, or say how to get it."""
+    """Return `cuda.bindings.driver`, or say how to install it."""
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise _missing("cuda-bindings", error, f"cuda-bindings=={_cuda_major()}.*") from error
+        raise _missing("cuda-bindings", error) from error
     return driver
 
 
-def _cuda_major() -> str:
-    return (torch.version.cuda or "13").split(".")[0]
+@functools.cache
+def import_cupy() -> Any:
+    import cupy
+
+    return cupy
 
 
-def _missing(what: str, error: Exception, requirement: str) -> UnavailableError:
+def _missing(what: str, error: Exception) -> UnavailableError:
+    if torch.version.cuda:  # this build of torch came with NVRTC
+        requirements = f"'cuda-bindings=={torch.version.cuda.split('.')[0]}.*'"
+    else:
+        requirements = "'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'"
     return UnavailableError(
         f"the CUDA kernels need {what}, which failed to load ({error}); "
-        f"run: pip install '{requirement}'"
+        f"run: pip install {requirements}"
     )

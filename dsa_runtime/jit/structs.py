@@ -2,7 +2,7 @@
 
     Row = c_struct("Row", data=POINTER, length=INT32)
 
-ctypes places the fields as C does. `checks_for` turns those places into static assertions, so a
+ctypes lays the fields out as C does. `checks_for` turns that layout into static assertions, so a
 field that is missing, moved, renamed or of another type on either side fails the compilation.
 """
 
@@ -24,10 +24,10 @@ _SCALARS = {INT32: "int", INT64: "long long"}
 
 
 def c_struct(name: str, alignment: int = 1, /, **fields: Any) -> type[Struct]:
-    """The Python side of the C++ struct `name`. A field that is not given when one is made is 0.
+    """Declare the Python side of the C++ struct `name`. Its fields default to 0.
 
     Args:
-        alignment: the struct's `alignas`, or its most aligned member's, if it has one.
+        alignment: the `alignas` of the struct, or of its most aligned member, if there is one.
         fields: in order, each `POINTER`, `INT32`, `INT64`, another struct or an array of bytes.
     """
 
@@ -40,7 +40,7 @@ def c_struct(name: str, alignment: int = 1, /, **fields: Any) -> type[Struct]:
 
 
 def offset_of(kind: type[Struct], path: str) -> int:
-    """Where the field `path`, such as "to.table.data", starts."""
+    """Return the byte offset of the field `path`, such as "to.table.data"."""
     return bytes_of(kind, path).start
 
 
@@ -53,7 +53,7 @@ def bytes_of(kind: type[Struct], path: str, start: int = 0) -> range:
 
 
 def checks_for(kernel: str, kind: type[Struct]) -> str:
-    """C++ that compiles only if `kernel` takes one struct, laid out as `kind`."""
+    """Return C++ that compiles only if `kernel` takes one struct, laid out as `kind`."""
     takes = f"same<decltype(::{kernel}), void({kind.__name__})>"
     lines = [f'static_assert({takes}, "{kernel} must take a {kind.__name__}");']
     for each in dict.fromkeys(_with_members(kind)):
@@ -83,9 +83,10 @@ def _checks(kind: type[Struct]) -> Iterator[str]:
             alike = f"sizeof({theirs}) == {ctypes.sizeof(member)}"
         else:
             alike = f"same<{theirs}, {_SCALARS.get(member, member.__name__)}>"
-        # NVRTC has no `offsetof`, and 13.0 and earlier no `__builtin_offsetof`.
+        # NVRTC has no `offsetof`, and NVRTC 13.0 and earlier have no `__builtin_offsetof` either.
         placed = f"__INTADDR__(&(({struct}*)0)->{name}) == {offset_of(kind, name)}"
         yield f'static_assert({placed} && {alike}, "{struct}::{name} differs in Python");'
-    # A member that Python lacks could hide in padding, but a binding must name every one.
+    # A C++ member that Python lacks could hide in the padding and pass the checks above.
+    # A structured binding catches that case, because it must name every member.
     names = ", ".join(fields)
     yield f"inline void count({struct}& every) {{ [[maybe_unused]] auto& [{names}] = every; }}"

@@ -1,6 +1,5 @@
 """Every kernel compiles without a GPU, and the cache survives what users' machines do to it."""
 
-import importlib.util
 import multiprocessing
 import os
 import subprocess
@@ -14,12 +13,11 @@ from dsa_runtime import DSAError
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.jit import compiler
 from dsa_runtime.jit.compiler import build_cubin
-from dsa_runtime.jit.libraries import import_cupy
+from dsa_runtime.jit.libraries import import_nvrtc
 from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS, mapping_defines
 from dsa_runtime.kernels.topk.plan import SELECT_TOPK, VARIANTS, Form
+from tests.jit.nvrtc import ELF, needs_nvrtc
 
-needs_cupy = pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs CuPy")
-ELF = b"\x7fELF"
 FORMS = [Form(torch.float32, False), Form(torch.bfloat16, True), Form(torch.float16, False)]
 
 
@@ -35,7 +33,7 @@ def build(source, cache, value=1):
     return build_cubin(source, "sm_90", {"VALUE": value}, cache)
 
 
-@needs_cupy
+@needs_nvrtc
 @pytest.mark.parametrize(("turn", "arch"), [(0, "sm_80"), (1, "sm_90"), (2, "sm_100")])
 def test_selection_kernels_compile(turn, arch, tmp_path):
     """Each variant for each architecture; the forms take turns, so that each pair occurs."""
@@ -74,7 +72,7 @@ print(len([other.result() for other in others]))
 """
 
 
-@needs_cupy
+@needs_nvrtc
 def test_a_thread_may_compile_while_another_is_loading_nvrtc(source, tmp_path):
     code = f"import sys; sys.path = {sys.path!r}{SECOND_THREAD}"
     overtaken = subprocess.check_output([sys.executable, "-c", code, source, tmp_path / "cache"])
@@ -83,21 +81,21 @@ def test_a_thread_may_compile_while_another_is_loading_nvrtc(source, tmp_path):
     assert len(list((tmp_path / "cache").iterdir())) == 2
 
 
-@needs_cupy
+@needs_nvrtc
 def test_a_cached_kernel_is_not_compiled_again(source, tmp_path, monkeypatch):
     cubin = build(source, tmp_path / "cache")
     monkeypatch.delattr(compiler, "_compile")
     assert build(source, tmp_path / "cache") == cubin
 
 
-@needs_cupy
+@needs_nvrtc
 def test_flags_and_headers_are_part_of_the_key(source, tmp_path):
     cubins = {build(source, tmp_path / "cache"), build(source, tmp_path / "cache", value=2)}
     (tmp_path / "value.cuh").write_text("constexpr int kValue = VALUE + 5;")
     assert len(cubins | {build(source, tmp_path / "cache")}) == 3
 
 
-@needs_cupy
+@needs_nvrtc
 @pytest.mark.parametrize(
     "damage",
     [lambda _: b"", lambda data: data[:-99], lambda data: data[:-1] + bytes([data[-1] ^ 1])],
@@ -113,7 +111,7 @@ def test_a_damaged_entry_is_replaced(source, tmp_path, damage, caplog):
     assert "damaged" in caplog.text
 
 
-@needs_cupy
+@needs_nvrtc
 def test_a_home_that_cannot_be_written(source, caplog):
     cache = source / ".cache"  # below a file, which stops root too
     assert build(source, cache).startswith(ELF)
@@ -125,10 +123,10 @@ def build_when_all_are_ready(source, cache, ready, results):
     results.put(build(source, cache))
 
 
-@needs_cupy
+@needs_nvrtc
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_eight_ranks_start_at_once(source, tmp_path):
-    import_cupy()
+    import_nvrtc()
     context = multiprocessing.get_context("fork")
     arguments = (source, tmp_path / "cache", context.Barrier(8), context.Queue())
     ranks = [context.Process(target=build_when_all_are_ready, args=arguments) for _ in range(8)]
@@ -142,20 +140,32 @@ def test_eight_ranks_start_at_once(source, tmp_path):
     assert entry.read_bytes().endswith(cubins.pop())
 
 
-@needs_cupy
+@needs_nvrtc
 def test_a_compile_error_shows_the_log(source, tmp_path):
     source.write_text("__global__ void f() { no_such_name(); }")
     with pytest.raises(DSAError, match="no_such_name"):
         build(source, tmp_path / "cache")
 
 
-def test_missing_cupy_gives_the_install_command(monkeypatch):
+@needs_nvrtc
+def test_compiling_needs_no_cupy(source, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(DSAError, match="pip install 'cupy-cuda1"):
-        import_cupy.__wrapped__()
+    import_nvrtc.cache_clear()
+    assert build(source, tmp_path / "cache").startswith(ELF)
 
 
-@needs_cupy
+@pytest.mark.parametrize(
+    ("torch_cuda", "command"),
+    [("12.4", r"'cuda-bindings==12\.\*'$"), (None, "'cuda-bindings==13.*'nvidia-cuda-nvrtc")],
+)
+def test_missing_cuda_bindings_gives_the_install_command(monkeypatch, torch_cuda, command):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    with pytest.raises(DSAError, match=f"pip install {command}"):
+        import_nvrtc.__wrapped__()
+
+
+@needs_nvrtc
 def test_the_key_covers_what_is_included_from_anywhere(tmp_path):
     for name in ("kernel", "common/deep"):
         (tmp_path / name).mkdir(parents=True)
@@ -172,16 +182,16 @@ def test_the_key_covers_what_is_included_from_anywhere(tmp_path):
         build(source, tmp_path / "cache")
 
 
-@needs_cupy
+@needs_nvrtc
 def test_a_gpu_that_nvrtc_does_not_know_gets_its_family_or_a_message(monkeypatch):
-    monkeypatch.setattr(import_cupy().cuda.nvrtc, "getSupportedArchs", lambda: (90, 100, 101, 120))
+    monkeypatch.setattr(import_nvrtc(), "nvrtcGetSupportedArchs", lambda: (0, [90, 100, 101, 120]))
     found = [compiler.target_for(*gpu) for gpu in ((9, 0), (10, 0), (10, 3), (12, 1))]
     assert found == ["sm_90", "sm_100", "sm_101", "sm_120"]
     with pytest.raises(DSAError, match=r"NVRTC .* cannot compile for this GPU, which is sm_110"):
         compiler.target_for(11, 0)
 
 
-@needs_cupy
+@needs_nvrtc
 @pytest.mark.parametrize("spell", [str, os.fsencode, lambda path: f"~/{path.name}"])
 def test_the_cache_folder_may_be_any_kind_of_path(source, tmp_path, monkeypatch, spell):
     monkeypatch.setenv("HOME", str(tmp_path))

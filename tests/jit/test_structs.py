@@ -5,7 +5,7 @@ import pytest
 from dsa_runtime import DSAError
 from dsa_runtime.jit.loader import KernelSource
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct, offset_of
-from tests.jit.test_compiler import ELF, needs_cupy
+from tests.jit.nvrtc import ELF, needs_nvrtc
 
 SOURCE = """
 struct Row { const float* data; int length; };
@@ -22,7 +22,7 @@ def compile_with(text, folder):
     return KernelSource(folder / "f.cu", "f", Arguments, folder).compile("sm_90", {}, folder)
 
 
-@needs_cupy
+@needs_nvrtc
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -11,12 +11,12 @@ from dsa_runtime.kernels.merge import launcher as merge
 from dsa_runtime.kernels.scoring.plan import choose_variant
 from tests.indexer.test_division import assert_undivided_bytes, check_mistaken_lengths
 from tests.indexer.tied_batches import TiedBatch
-from tests.jit.test_compiler import ELF, needs_cupy
+from tests.jit.nvrtc import ELF, needs_nvrtc
 from tests.kernels.sanitizing import assert_clean, each_tool
 from tests.sync.test_merge import check_merge, check_noise
 
 
-@needs_cupy
+@needs_nvrtc
 def test_the_kernels_compile(tmp_path):
     one_row = choose_variant(FP8_KEYS, 64, 1)
     jobs = [

@@ -14,13 +14,14 @@ from dsa_runtime.kernels.scoring import launcher as scoring
 from dsa_runtime.kernels.scoring.plan import choose_variant
 from dsa_runtime.reference import reference_topk
 from tests.indexer.cases import FP8, filled_cache, make_indexer, normal, queries_and_weights
+from tests.jit.nvrtc import needs_nvrtc
 
 
 def needs(module):
     return pytest.mark.skipif(importlib.util.find_spec(module) is None, reason=f"needs {module}")
 
 
-@needs("cupy")
+@needs_nvrtc
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 def test_the_kernels_compile(arch, tmp_path):
     builds = [(scoring.PORTABLE_SCORER, arch, scoring.portable_defines(FP8_KEYS, 32))]
