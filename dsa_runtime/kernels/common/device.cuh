@@ -1,4 +1,4 @@
-// Warp and launch primitives. With DSA_HOPPER=0 launches do not overlap, as on sm_80 and sm_89.
+// Warp, conversion and launch primitives that every kernel uses.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -10,7 +10,8 @@ DEVICE int lane_id() { return threadIdx.x & 31; }
 DEVICE int warp_id() { return threadIdx.x >> 5; }
 DEVICE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
-// Tells the compiler that a warp's lanes agree on a value, and hides how it was made.
+// Broadcasts lane 0's value. The compiler then knows that the value is warp-uniform, and keeps it
+// in a register instead of recomputing it.
 DEVICE int held_by_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 DEVICE unsigned warp_inclusive_sum(unsigned value) {
@@ -25,39 +26,45 @@ DEVICE unsigned warp_inclusive_sum(unsigned value) {
   return value;
 }
 
-// Unlike fmaxf, this keeps a NaN, as torch does.
+// Unlike fmaxf, this propagates a NaN, as torch does.
 DEVICE float max_or_nan(float a, float b) {
   float larger;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
   return larger;
 }
 
+// The kernels compile without CUDA's headers, so a 16-bit float is passed as its bits.
+DEVICE float bf16_to_float(unsigned short bits) { return __uint_as_float(unsigned{bits} << 16); }
+DEVICE float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// The first address in a shared buffer at which a swizzled matrix can start.
+// The first address in a shared buffer that is aligned for a matrix with the 128-byte swizzle.
 DEVICE unsigned matrix_address(const void* buffer) {
   return (shared_address(buffer) + 1023) & ~1023u;
 }
 
-// In later_chunks.cu, some warps only keep the others company at each barrier, until one is marked.
+// A block-wide barrier. In later_chunks.cu the producer warpgroup has no part in the top-k, but
+// must still arrive at its barriers. It loops over them until a thread passes `wake_producer`.
 #ifdef DSA_LATER_CHUNKS
-DEVICE bool sync_block(bool marked = false) { return __syncthreads_or(marked); }
+DEVICE bool sync_block(bool wake_producer = false) { return __syncthreads_or(wake_producer); }
 #else
 DEVICE void sync_block() { __syncthreads(); }
 #endif
 
+// Programmatic dependent launch (PDL): a kernel may start, and set up its shared memory, while the
+// previous kernel in the stream still runs. It must call `wait_for_previous_kernel` before it
+// writes global memory or trusts what it reads there. sm_80 and sm_89 have no PDL.
 #if DSA_HOPPER
-
-// Programmatic dependent launch: a kernel may start, and set up its shared memory, while the one
-// before it still runs. It touches no global memory before this wait.
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-
 #else
-
 DEVICE void wait_for_previous_kernel() {}
 DEVICE void let_next_kernel_start() {}
-
 #endif

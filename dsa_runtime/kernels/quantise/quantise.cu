@@ -1,15 +1,16 @@
 // Quantises keys into a cache's pages, and queries for the scorers, after an optional Hadamard
 // rotation. encodings.cuh has each key format's arithmetic.
 //
-// A lane takes eight values of a vector. Every step is exact, or one IEEE operation in the order
-// of the format's file in cache/, so the bytes are the CPU's.
+// Each lane loads eight values of a vector, rotates them with the vector's other lanes, quantises
+// them and stores them. Every step is either exact or a single IEEE operation, in the same order as
+// in the format's torch code in cache/. So the GPU and the CPU write the same bytes.
 #include "common/mapping.cuh"
 #include "encodings.cuh"
 
-// `[rows, heads, head size]` floats.
+// A float tensor `[rows, heads, head size]` with any strides.
 struct Vectors {
   const char* data;
-  long long row_stride, head_stride, step;  // in values
+  long long row_stride, head_stride, step;  // in elements; `step` is the last dimension's
   int count;                                // rows * heads
   int head_shift;                           // log2(heads)
   int aligned;                              // may be read 16 bytes at a time
@@ -38,59 +39,66 @@ DEVICE Value narrow(float value) { return value; }
 #else
 using Value = unsigned short;
 DEVICE float widen(Value value) {
-  if (DSA_BFLOAT16) return __uint_as_float(unsigned(value) << 16);
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
-  return wide;
+  return DSA_BFLOAT16 ? bf16_to_float(value) : half_to_float(value);
 }
 DEVICE Value narrow(float value) {
   Value rounded;
-  if (DSA_BFLOAT16) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
-  else asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
+  if (DSA_BFLOAT16)
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
+  else
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
   return rounded;
 }
 #endif
 
-DEVICE int vector_id() { return blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes; }
-
-DEVICE void load(const Vectors& source, int vector, float (&x)[kEach]) {
-  const int row = vector >> source.head_shift, head = vector - (row << source.head_shift);
-  const Value* first = reinterpret_cast<const Value*>(source.data) + row * source.row_stride +
-                       head * source.head_stride + part_id() * kEach * source.step;
-  struct alignas(16) Run { Value values[kEach]; } run;
-  if (source.aligned) {
-    run = *reinterpret_cast<const Run*>(first);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) run.values[i] = first[i * source.step];
-  }
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) x[i] = widen(run.values[i]);
+DEVICE int vector_id() {
+  return blockIdx.x * (blockDim.x / kLanesPerVector) + threadIdx.x / kLanesPerVector;
 }
 
-DEVICE void rotate(float (&x)[kEach]) {
+DEVICE void load(const Vectors& source, int vector, float (&x)[kValuesPerLane]) {
+  const int row = vector >> source.head_shift, head = vector - (row << source.head_shift);
+  const Value* first = reinterpret_cast<const Value*>(source.data) + row * source.row_stride +
+                       head * source.head_stride + lane_in_vector() * kValuesPerLane * source.step;
+  struct alignas(16) Loaded {
+    Value values[kValuesPerLane];
+  } loaded;
+  if (source.aligned) {
+    loaded = *reinterpret_cast<const Loaded*>(first);
+  } else {
 #pragma unroll
-  for (int distance = 1; distance < kEach; distance *= 2)
+    for (int i = 0; i < kValuesPerLane; ++i) loaded.values[i] = first[i * source.step];
+  }
 #pragma unroll
-    for (int i = 0; i < kEach; ++i)
+  for (int i = 0; i < kValuesPerLane; ++i) x[i] = widen(loaded.values[i]);
+}
+
+// The fast Walsh-Hadamard transform: butterflies within a lane, then across lanes. The result is
+// rounded to the input's dtype, as it is in the engines.
+DEVICE void rotate(float (&x)[kValuesPerLane]) {
+#pragma unroll
+  for (int distance = 1; distance < kValuesPerLane; distance *= 2)
+#pragma unroll
+    for (int i = 0; i < kValuesPerLane; ++i)
       if (!(i & distance)) {
         const float low = x[i], high = x[i + distance];
         x[i] = low + high, x[i + distance] = low - high;
       }
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2)
+  for (int distance = 1; distance < kLanesPerVector; distance *= 2)
 #pragma unroll
-    for (int i = 0; i < kEach; ++i)
-      x[i] = __shfl_xor_sync(kAllLanes, x[i], distance) + (part_id() & distance ? -x[i] : x[i]);
+    for (int i = 0; i < kValuesPerLane; ++i)
+      x[i] =
+          __shfl_xor_sync(kAllLanes, x[i], distance) + (lane_in_vector() & distance ? -x[i] : x[i]);
   static_assert(kHeadSize == 128 || kHeadSize == 256);
   constexpr float kInverseRoot = kHeadSize == 128 ? 0.08838834764831845f : 0.0625f;
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) x[i] = widen(narrow(__fmul_rn(x[i], kInverseRoot)));
+  for (int i = 0; i < kValuesPerLane; ++i) x[i] = widen(narrow(__fmul_rn(x[i], kInverseRoot)));
 }
 
-// Every lane of the warp calls this.
+// Every lane of the warp must call this. So lanes past the last vector repeat that vector, and
+// return before they store anything.
 DEVICE Quantised<kEncoding> quantise(const Vectors& source, int vector) {
-  float x[kEach];
+  float x[kValuesPerLane];
   load(source, vector, x);
   if (source.rotate) rotate(x);
   return {x, source.round_scale != 0};
@@ -104,8 +112,8 @@ extern "C" __global__ void store_keys(const __grid_constant__ StoreArguments arg
   const auto key = quantise(arguments.keys, token);
   if (token != vector_id() || slot < 0 || slot / kPageTokens >= arguments.pages) return;
   char* page = arguments.cache + slot / kPageTokens * arguments.page_stride;
-  const int place = slot % kPageTokens;
-  key.write_key(page + place * kKeyBytes, page + kScalesStart + 4 * place);
+  const int token_in_page = slot % kPageTokens;
+  key.write_key(page + token_in_page * kKeyBytes, page + kScalesStart + 4 * token_in_page);
 }
 
 extern "C" __global__ void quantise_queries(const __grid_constant__ QueryArguments arguments) {
@@ -119,6 +127,7 @@ extern "C" __global__ void quantise_queries(const __grid_constant__ QueryArgumen
   const auto query = quantise(source, vector);
   if (vector != vector_id()) return;
   using Operand = decltype(query.operand());
-  reinterpret_cast<Operand*>(arguments.out)[1ll * vector * kLanes + part_id()] = query.operand();
-  if (part_id() == 0) arguments.out_weights[vector] = weight * query.factor;
+  reinterpret_cast<Operand*>(arguments.out)[1ll * vector * kLanesPerVector + lane_in_vector()] =
+      query.operand();
+  if (lane_in_vector() == 0) arguments.out_weights[vector] = weight * query.factor;
 }

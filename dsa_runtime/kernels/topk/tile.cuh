@@ -24,12 +24,6 @@ DEVICE int key_of(float score) {
 
 DEVICE float score_of(int key) { return __int_as_float(key < 0 ? -key | 0x80000000 : key); }
 
-DEVICE float half_to_float(unsigned short bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-
 // A Quad is four neighbouring scores as they lie in memory. Padding is -inf.
 #if DSA_FLOAT32
 using Score = unsigned;
@@ -52,7 +46,7 @@ using Score = unsigned short;
 using Quad = uint2;
 #if DSA_BFLOAT16
 constexpr Score kPadding = 0xff80;
-DEVICE float widen(Score bits) { return __uint_as_float(unsigned{bits} << 16); }
+DEVICE float widen(Score bits) { return bf16_to_float(bits); }
 #else
 constexpr Score kPadding = 0xfc00;
 DEVICE float widen(Score bits) { return half_to_float(bits); }
