@@ -24,9 +24,9 @@ class LayerReuse:
     """A layer reuses when `max(layer - offset + 1, 0) % frequency != 0`."""
     offset: int = 2
     pattern: str | None = None
-    """Instead, a letter for each layer: F selects and S reuses."""
+    """In place of a frequency, a letter for each layer: F (full) selects and S (shared) reuses."""
     layers: int | None = None
-    """How many layers the schedule is for. Later ones, for multi-token prediction, select."""
+    """How many layers the schedule covers. Later layers (multi-token prediction) select."""
 
     def __post_init__(self) -> None:
         for name, least in (("frequency", 1), ("offset", 0), ("layers", 1)):
@@ -48,7 +48,7 @@ class LayerReuse:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "LayerReuse":
-        """From the contents of a Hugging Face `config.json`."""
+        """Read the schedule from the contents of a Hugging Face `config.json`."""
         config = text_settings(config)
         for key in _UNREAD_SCHEDULES:
             if config.get(key) is not None:
@@ -57,7 +57,7 @@ class LayerReuse:
                     "write it out as LayerReuse(pattern=...)"
                 )
         layers = _count_layers(config)
-        # As in SGLang, the first of the four kinds of schedule that is there counts.
+        # As in SGLang, the first of these four settings that is present decides.
         if config.get("indexer_types") is not None:
             return cls._from_pattern("indexer_types", config, layers)
         if (every := read_size(config, "cli_factor", default=1)) > 1:

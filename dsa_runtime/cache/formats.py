@@ -1,4 +1,4 @@
-"""Key formats by name, and an engine's tensor as the pages of one."""
+"""Looks up a key format by name, and views an engine's tensor as pages of that format."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from dsa_runtime.errors import ArgumentError
 MAX_PAGES = 2**31 // PAGE_TOKENS  # a slot is an int32
 _FORMATS: list[KeyFormat] = [FP8_KEYS, MXFP4_KEYS, *BF16_KEYS]
 _TENSOR_DTYPES = {"fp8": torch.float8_e4m3fn, "mxfp4": torch.int8, "bf16": torch.bfloat16}
-"""What an engine's tensor may be, besides uint8."""
+"""The dtype that an engine's tensor may have, besides uint8."""
 
 
 def head_sizes(name: str) -> list[int]:
@@ -66,7 +66,7 @@ def as_pages(
 
 
 def _named(name: str, how: Quantisation) -> list[KeyFormat]:
-    """One format for each head size."""
+    """The formats called `name`, one for each head size."""
     formats = [each for each in _FORMATS if each.name == name]
     if not formats:
         names = ", ".join(dict.fromkeys(repr(each.name) for each in _FORMATS))

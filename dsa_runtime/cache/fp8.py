@@ -1,7 +1,7 @@
 """FP8 keys, as SGLang and vLLM lay them out.
 
 A page holds 64 tokens in 8,448 bytes: key j as 128 FP8 e4m3 values at byte `128 * j`, and its
-scale at byte `8192 + 4 * j`. That is a float32, but vLLM on SM100 writes its exponent four times.
+scale at byte `8192 + 4 * j`. The scale is a float32, or for vLLM on SM100 its exponent, four times.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""`Grouping`: keys that each stand for a group of tokens. What a row sees, and what it returns."""
+"""`Grouping`: for pooled keys, which keys a row sees and what its selection lists."""
 
 import enum
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.errors import ArgumentError
 
 MAX_TOKENS_PER_KEY = 64
-"""So that a token's position is an int32."""
+"""With more, a token's position might not fit an int32."""
 
 _Count = TypeVar("_Count", int, Tensor, Int32Array)
 
@@ -27,21 +27,21 @@ class Expansion(enum.Enum):
     NONE = "none"
     """The selected keys: tokens, or entries of a compressed cache."""
     GROUPS = "groups"
-    """The tokens that they stand for."""
+    """The tokens that the selected keys pool."""
     GROUPS_AND_TAIL = "groups and tail"
-    """Those, and then the tokens after the last group that the row sees, up to its own."""
+    """The same tokens, then the tail: the tokens after the last visible key, up to the row's."""
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """Key `g` stands for tokens `g * r` to `g * r + r - 1`, and exists once all of them do."""
+    """Key `g` pools tokens `g * r` to `g * r + r - 1`, and exists once all of them do."""
 
     tokens_per_key: int = 1
-    """r."""
+    """The r above."""
     expansion: Expansion | str = Expansion.NONE
-    """A member, or its value."""
+    """An `Expansion`, or its value, such as `"groups and tail"`."""
     sees_own_group: bool = True
-    """Whether a row that finishes a group can select it. If not, that group is the row's tail."""
+    """Whether the token that completes a key can select it. If not, that key is its tail."""
 
     def __post_init__(self) -> None:
         size = check_integer("tokens_per_key", self.tokens_per_key, 1, MAX_TOKENS_PER_KEY)
@@ -64,19 +64,19 @@ class Grouping:
         return self.tokens_per_key - self.sees_own_group if has_tail else 0
 
     def result_width(self, k: int) -> int:
-        """The columns of a selection of `k` keys."""
+        """How many columns a selection of `k` keys has."""
         return k * self.tokens_per_key + self.longest_tail if self.expands else k
 
     def keys_seen(self, tokens: _Count) -> _Count:
-        """How many keys a row sees, of a sequence with `tokens` tokens up to the row's own.
+        """How many keys a row sees, if its sequence has `tokens` tokens up to the row's own.
 
-        For a padding row, which has none, it may be negative.
+        The result may be negative for a padding row, which has no tokens.
         """
         before = tokens if self.sees_own_group else tokens - 1
         return before // self.tokens_per_key
 
     def key_lengths(self, lengths: Any) -> Any:
-        """`keys_seen` for a caller's lengths. Wrong ones stay as they are, for a step to refuse."""
+        """`keys_seen` for unchecked lengths. Invalid ones are returned as they are."""
         if self.tokens_per_key == 1 and self.sees_own_group:
             return lengths
         try:
@@ -86,7 +86,7 @@ class Grouping:
         return self.keys_seen(tokens) if tokens.dtype in INDEX_DTYPES else lengths
 
     def key_windows(self, windows: Any) -> Any:
-        """`Windows` that count tokens, as the same windows in keys. Wrong ones stay wrong."""
+        """Convert `Windows` from tokens to keys. Invalid windows are returned as they are."""
         if (self.tokens_per_key == 1 and self.sees_own_group) or not isinstance(windows, Windows):
             return windows
         table, lengths, table_rows, longest = windows
@@ -103,9 +103,9 @@ class Grouping:
             )
 
     def expand(self, entries: Tensor, tokens: Tensor | None) -> Tensor:
-        """int32 `[rows, k]` keys as token positions, in plain torch. kernels/expansion agrees.
+        """Expand int32 `[rows, k]` keys to token positions. kernels/expansion does this on a GPU.
 
-        `tokens` has each row's length, if there is a tail. That takes the place of the first -1.
+        With a tail, `tokens` holds each row's length, and the tail replaces the row's first -1.
         """
         size, (rows, k), device = self.tokens_per_key, entries.shape, entries.device
         groups = torch.cat([entries, entries.new_full((rows, 1), -1)], 1)

@@ -18,7 +18,7 @@ from dsa_runtime.kernels.quantise.launcher import (
 )
 
 PAGE_TOKENS = 64
-"""In every format, so that one page table serves them all."""
+"""The keys in a page. All formats agree, so one page table serves any of them."""
 SCALE_FORMATS = ("float32", "ue8m0")
 """Those that store a scale as a float32."""
 BYTE_SCALES = "ue8m0-bytes"
@@ -71,24 +71,24 @@ class KeyFormat(PageLayout, ABC):
     """
 
     name: str
-    """What `PagedKeyCache(key_format=...)` calls it."""
+    """The format's name in `PagedKeyCache(key_format=...)`."""
     query_dtype: torch.dtype
-    """What holds quantised queries. If it is FP8, a caller may pass those too."""
+    """The dtype of quantised queries. If it is FP8, callers may pass queries in that dtype."""
     scale_dtype: torch.dtype
-    """Of the scales in a page."""
+    """The dtype of the scales in a page."""
     head_counts: tuple[int, ...] = ()
-    """The numbers of query heads that kernels/scoring takes. kernels/bf16_scoring has the rest."""
+    """The head counts that kernels/scoring takes. kernels/bf16_scoring scores the others."""
 
     @abstractmethod
     def encode(self, keys: Tensor, how: Quantisation) -> tuple[Tensor, Tensor]:
-        """`[..., head_size]` floats as their bytes, and their scales, shaped as in `split`."""
+        """Quantise `[..., head_size]` floats to bytes and scales, shaped as in `split`."""
 
     @abstractmethod
     def decode(self, keys: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """From `encode`'s result to what `PagedKeyCache.read` returns."""
+        """Convert `encode`'s result to what `PagedKeyCache.read` returns."""
 
     def operands(self, keys: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """From `encode`'s result to keys of `query_dtype`, and a float32 factor on each's score."""
+        """Convert `encode`'s result to `query_dtype` vectors, and a float32 factor for each."""
         return self.decode(keys, scales)
 
     def store(
@@ -104,7 +104,7 @@ class KeyFormat(PageLayout, ABC):
         stored_keys[place], stored_scales[place] = self.encode(keys[kept], how)
 
     def split(self, pages: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the keys' bytes and of their scales, both `[pages, page_tokens, for a key]`."""
+        """Views of the keys' bytes and of their scales, both `[pages, page_tokens, n]`."""
         keys = pages[:, : self.scales_start].unflatten(1, (self.page_tokens, self.key_bytes))
         scales = pages[:, self.scales_start :].view(self.scale_dtype)
         each = self.scale_bytes // self.scale_dtype.itemsize

@@ -2,7 +2,7 @@
 
 A page holds 64 tokens in 4,352 bytes: key j as 128 e2m1 values at byte `64 * j`, the low nibble
 first, and four scale bytes at `4096 + 4 * j`. Byte e scales a block of 32 values by
-`2 ** (e - 127)`. A value times its scale is exact in bfloat16, and is scored as that.
+`2 ** (e - 127)`. A value times its scale is exact in bfloat16, so the scorer works in bfloat16.
 """
 
 import torch

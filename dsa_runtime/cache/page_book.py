@@ -1,4 +1,4 @@
-"""`PageBook`: which pages of a key cache are free, and which each sequence holds, on the host."""
+"""`PageBook`: tracks, on the host, the free pages and each sequence's pages."""
 
 from array import array
 from collections import Counter
@@ -24,13 +24,13 @@ class PageCopy(NamedTuple):
 
 
 class PageBook:
-    """The page that was freed last is the first to be used again, so few are ever touched."""
+    """Reuses the most recently freed page first, so that little memory is ever touched."""
 
     def __init__(self, pages: int) -> None:
         self.total = pages
         self._free = array("i", range(pages - 1, -1, -1))  # taken from the end
         self._tables: dict[Hashable, array[int]] = {}
-        self._other_holders = Counter[int]()  # of the pages that several sequences share
+        self._other_holders = Counter[int]()  # a shared page's reference count, minus one
         self.lengths: dict[Hashable, int] = {}
 
     @property
@@ -43,9 +43,10 @@ class PageBook:
         return self.lengths[sequence]
 
     def grow(self, counts: Mapping[Hashable, int]) -> list[PageCopy]:
-        """Lengthen every sequence, opening new ones, or none of them.
+        """Lengthen all the sequences, opening new ones, or raise and change nothing.
 
-        A sequence that would write into a shared page gets one of its own, to be copied first.
+        A sequence that would write into a shared page gets its own page (copy on write). The
+        caller must make the copies that are returned.
         """
         ends = {name: self.lengths.get(name, 0) + count for name, count in counts.items()}
         leaving = self._writers_of_shared_pages(counts) if self._other_holders else []
@@ -57,7 +58,7 @@ class PageBook:
         return copies
 
     def fork(self, source: Hashable, sequence: Hashable) -> list[PageCopy]:
-        """Open `sequence` on the whole pages of `source`, and on a copy of its unfinished one."""
+        """Open `sequence`, sharing the full pages of `source` and copying its partial page."""
         length = self.length(source)
         if sequence in self.lengths:
             raise ArgumentError(f"the cache already holds a sequence {sequence!r}; free it first")
@@ -70,11 +71,13 @@ class PageBook:
     def resize(self, sequence: Hashable, length: int) -> None:
         table = self._tables.setdefault(sequence, array("i"))
         more = pages_for(length) - len(table)
-        giver, taker = (self._free, table) if more > 0 else (table, self._free)
+        source, target = (self._free, table) if more > 0 else (table, self._free)
         if more:
-            moved = giver[-abs(more) :][::-1]
-            taker.extend(filter(self._let_go, moved) if more < 0 and self._other_holders else moved)
-            del giver[-abs(more) :]
+            moved = source[-abs(more) :][::-1]
+            if more < 0 and self._other_holders:
+                moved = array("i", filter(self._release, moved))
+            target.extend(moved)
+            del source[-abs(more) :]
         self.lengths[sequence] = length
 
     def drop(self, sequence: Hashable) -> None:
@@ -95,7 +98,7 @@ class PageBook:
         return self.locate(spans)
 
     def locate(self, spans: Mapping[Any, range]) -> tuple[Int32Array, Int32Array, Int32Array]:
-        """The sequences' page table, and the table row and position of each token of `spans`."""
+        """The sequences' page table, and each token's row in that table and position."""
         ends = [span.stop for span in spans.values()]
         width = pages_for(max(ends, default=0))
         table = np.zeros((len(ends), width), np.int32)
@@ -115,7 +118,7 @@ class PageBook:
             )
 
     def _writers_of_shared_pages(self, counts: Mapping[Hashable, int]) -> list[Hashable]:
-        """If all holders of a page write into it, the last of them keeps it."""
+        """The sequences that need a copy. If all holders of a page write, the last keeps it."""
         writers, gone = [], Counter[int]()
         for name, count in counts.items():
             if count and self.lengths.get(name, 0) % PAGE_TOKENS:
@@ -128,11 +131,11 @@ class PageBook:
     def _own_last_page(self, sequence: Hashable) -> PageCopy:
         table = self._tables[sequence]
         shared, table[-1] = table[-1], self._free.pop()
-        self._let_go(shared)
+        self._release(shared)
         return PageCopy(shared, table[-1])
 
-    def _let_go(self, page: int) -> bool:
-        """One sequence stops holding a page. Returns whether none holds it now."""
+    def _release(self, page: int) -> bool:
+        """Drop one reference to a page, and return whether the page is now free."""
         others = self._other_holders.pop(page, 0)
         if others > 1:
             self._other_holders[page] = others - 1

@@ -30,7 +30,7 @@ Counts = Mapping[Any, int]
 class PagedKeyCache:
     """Quantised keys in pages of 64 tokens. A slot is `page * 64 + token`.
 
-    Either let it keep the books (`append`, `fork`, `truncate`, `free`), or allocate pages
+    Either let the cache allocate pages (`append`, `fork`, `truncate`, `free`), or allocate them
     yourself and use `store` and your own `Windows`.
 
     Args:
@@ -46,7 +46,7 @@ class PagedKeyCache:
     """
 
     tokens_per_key: int | None = None
-    """Set in a cache that pools, whose windows count tokens."""
+    """The tokens per key, in a cache that pools them itself. Otherwise None."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class PagedKeyCache:
                 pages, self.key_format.page_bytes, dtype=torch.uint8, device=device
             )
             """uint8 `[pages, bytes in a page]`. Bytes that no key was stored in hold anything."""
-        self._own_book: PageBook | None = PageBook(pages)
+        self._own_allocator: PageBook | None = PageBook(pages)
 
     @classmethod
     def wrap(
@@ -83,22 +83,23 @@ class PagedKeyCache:
         page_size: int = PAGE_TOKENS,
         kernels: KernelConfig | None = None,
     ) -> "PagedKeyCache":
-        """Use an engine's tensor without a copy. The engine keeps the books.
+        """Use an engine's tensor without a copy. The engine allocates the pages.
 
-        It is uint8, or of the keys' dtype. For FP8 its shape is `[pages, 8448]`, `[pages, 64, 132]`
-        or `[pages, 64, 1, 132]`, and likewise for the others. The shape gives the head size.
+        `tensor` is uint8, or has the keys' dtype. For FP8 its shape is `[pages, 8448]`,
+        `[pages, 64, 132]` or `[pages, 64, 1, 132]`, and likewise for the other formats. The shape
+        gives the head size.
         """
         cache = cls.__new__(cls)
         cache._configure(hadamard, scale_format, page_size, kernels)
         cache.data, cache.key_format = as_pages(tensor, key_format, head_size, cache.quantisation)
-        cache._own_book = None
+        cache._own_allocator = None
         return cache
 
     def with_pages(self, pages: Tensor) -> "PagedKeyCache":
         """`wrap` for uint8 `[pages, bytes in a page]` in this cache's format, without checks."""
         cache = PagedKeyCache.__new__(PagedKeyCache)
         cache.key_format, cache.quantisation = self.key_format, self.quantisation
-        cache.data, cache._kernels, cache._own_book = pages, self._kernels, None
+        cache.data, cache._kernels, cache._own_allocator = pages, self._kernels, None
         return cache
 
     @property
@@ -111,12 +112,12 @@ class PagedKeyCache:
 
     @property
     def free_pages(self) -> int:
-        return self._book.free_pages
+        return self._allocator.free_pages
 
     @property
     def sequences(self) -> dict[Hashable, int]:
         """Each open sequence's length in tokens."""
-        return dict(self._book.lengths)
+        return dict(self._allocator.lengths)
 
     @between_graphs
     def store(self, keys: Tensor, slots: Tensor) -> None:
@@ -133,7 +134,7 @@ class PagedKeyCache:
             mark_written(self.data)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """The `[tokens, head_size]` keys in `slots`, and their float32 scales. Waits for them.
+        """The `[tokens, head_size]` keys in `slots`, and their float32 scales. Waits for a GPU.
 
         FP8 and bfloat16 keys come as they are, with `[tokens]` scales, which are 1 for bfloat16.
         MXFP4's values come as FP8, which holds them exactly, with `[tokens, 4]` scales.
@@ -152,9 +153,9 @@ class PagedKeyCache:
             CacheFullError: too few pages are free. The cache is as it was.
         """
         keys = self._check_keys(keys)
-        counts = divide_rows(sequence, len(keys))
+        counts = counts_for_append(sequence, len(keys))
         with self._growing(counts):
-            table, owners, positions = self._book.last_tokens(counts)
+            table, owners, positions = self._allocator.last_tokens(counts)
             self.store(keys, self._upload(slots_of(table, owners, positions)))
             return self._windows(table, owners, positions)
 
@@ -163,13 +164,13 @@ class PagedKeyCache:
         """`append` without the keys: return the new tokens' slots, for a captured `store`."""
         counts = check_counts(counts)
         with self._growing(counts):
-            return self._upload(slots_of(*self._book.last_tokens(counts)))
+            return self._upload(slots_of(*self._allocator.last_tokens(counts)))
 
     @between_graphs
     def windows(self, counts: Counts) -> Windows:
         """The causal windows of the last `count` tokens of each sequence."""
         counts = check_counts(counts)
-        return self._windows(*self._book.last_tokens(counts))
+        return self._windows(*self._allocator.last_tokens(counts))
 
     @between_graphs
     def fork(self, source: Hashable, sequence: Hashable) -> None:
@@ -181,19 +182,19 @@ class PagedKeyCache:
             CacheFullError: no page is free for the last, unfinished one. The cache is as it was.
         """
         self._refuse_capture()
-        self._copy(self._book.fork(check_name(source), check_name(sequence)))
+        self._copy(self._allocator.fork(check_name(source), check_name(sequence)))
 
     @between_graphs
     def truncate(self, sequence: Hashable, length: int) -> None:
         """Keep only the first `length` tokens, as after a rejected draft."""
-        length = check_integer("length", length, 0, self._book.length(check_name(sequence)))
-        self._book.resize(sequence, length)
+        length = check_integer("length", length, 0, self._allocator.length(check_name(sequence)))
+        self._allocator.resize(sequence, length)
 
     @between_graphs
     def free(self, sequence: Hashable) -> None:
         """Close a sequence and give its pages back."""
-        self._book.length(check_name(sequence))
-        self._book.drop(sequence)
+        self._allocator.length(check_name(sequence))
+        self._allocator.drop(sequence)
 
     def _configure(
         self, hadamard: bool, scale_format: str, page_size: int, kernels: KernelConfig | None
@@ -204,26 +205,26 @@ class PagedKeyCache:
         self._kernels = kernels or KernelConfig()
 
     @property
-    def _book(self) -> PageBook:
-        if self._own_book is None:
+    def _allocator(self) -> PageBook:
+        if self._own_allocator is None:
             raise ArgumentError(
                 "this cache wraps an engine's tensor, so the engine allocates its pages; "
                 "use store(keys, slots) and Windows(page_table, lengths)"
             )
-        return self._own_book
+        return self._own_allocator
 
     @contextmanager
     def _growing(self, counts: Counts) -> Iterator[None]:
-        """Lengthen the sequences, and take that back if the body fails."""
-        book = self._book
+        """Lengthen the sequences, and undo that if the body raises."""
+        allocator = self._allocator
         self._refuse_capture()
-        before = {name: book.lengths.get(name) for name in counts}
-        self._copy(book.grow(counts))
+        before = {name: allocator.lengths.get(name) for name in counts}
+        self._copy(allocator.grow(counts))
         try:
             yield
         except BaseException:
             for name, length in reversed(before.items()):
-                book.drop(name) if length is None else book.resize(name, length)
+                allocator.drop(name) if length is None else allocator.resize(name, length)
             raise
 
     def _refuse_capture(self) -> None:
@@ -279,8 +280,8 @@ def check_counts(counts: object) -> Counts:
     }
 
 
-def divide_rows(sequence: Hashable | Counts, rows: int) -> Counts:
-    """`append`'s first argument, as counts that add up to the rows of its keys."""
+def counts_for_append(sequence: Hashable | Counts, rows: int) -> Counts:
+    """Turn `append`'s first argument into counts, which must add up to `rows`."""
     several = isinstance(sequence, Mapping)
     counts = check_counts(sequence if several else {check_name(sequence): rows})
     if (total := sum(counts.values())) != rows:

@@ -1,6 +1,6 @@
-"""`PoolingKeyCache`: a cache whose keys each stand for a group of tokens.
+"""`PoolingKeyCache`: a cache that pools several tokens into each key.
 
-A key exists only once its group is finished. Until then the cache keeps what the tokens add to it.
+A pooled key exists only once all its tokens do. Until then the cache keeps those tokens' inputs.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -13,13 +13,19 @@ from torch import Tensor
 from dsa_runtime.arguments import check_integer, check_tensor
 from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.cache.page_book import slots_of
-from dsa_runtime.cache.paged import Counts, PagedKeyCache, check_counts, check_name, divide_rows
+from dsa_runtime.cache.paged import (
+    Counts,
+    PagedKeyCache,
+    check_counts,
+    check_name,
+    counts_for_append,
+)
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.tracing import between_graphs
 
-# In one launch. Views would let an idle sequence hold on to a whole batch's rows.
+# Copies in one launch. With views, an idle sequence would keep a whole batch's rows alive.
 _split_copies: Callable[[Tensor, list[int]], Any] = torch.split_with_sizes_copy
 
 
@@ -31,19 +37,19 @@ class Pooling(NamedTuple):
     pool: Callable[[Tensor], Tensor]
     """From `[keys, earlier_tokens + tokens_per_key, width]` to `[keys, head size]`."""
     earlier_tokens: int = 0
-    """How many tokens before its group a key also takes. Before a sequence, rows are all -inf."""
+    """How many tokens before its own a key also pools. Before position 0, rows are all -inf."""
 
     def check_tokens(self, keys: Tensor, device: torch.device) -> Tensor:
         name = "keys (the front end's, before pooling)"
         return check_tensor(name, keys, (torch.float32,), ["tokens", self.width], device)
 
-    def lead(self, device: torch.device) -> Tensor:
-        """The rows before a sequence's first."""
+    def padding(self, device: torch.device) -> Tensor:
+        """The rows that stand in for tokens before position 0."""
         shape = self.earlier_tokens, self.width
         return torch.full(shape, -torch.inf, dtype=torch.float32, device=device)
 
     def first_needed(self, length: int) -> int:
-        """The first token of the next key, in a sequence of `length` tokens."""
+        """The first token that the next key pools, in a sequence of `length` tokens."""
         return length - length % self.tokens_per_key - self.earlier_tokens
 
     def keys_at(self, rows: Tensor, starts: Tensor) -> Tensor:
@@ -52,15 +58,15 @@ class Pooling(NamedTuple):
 
     def of_sequence(self, tokens: Tensor) -> Tensor:
         groups = torch.arange(len(tokens) // self.tokens_per_key, device=tokens.device)
-        rows = torch.cat([self.lead(tokens.device), tokens])
+        rows = torch.cat([self.padding(tokens.device), tokens])
         return self.keys_at(rows, groups * self.tokens_per_key)
 
 
 class _Tail(NamedTuple):
-    """A sequence's last rows. They are never written, so forks share them."""
+    """The inputs of a sequence's newest tokens. They are never modified, so forks share them."""
 
     length: int
-    """Of the sequence, in tokens."""
+    """The sequence's length in tokens."""
     rows: Tensor
 
     @property
@@ -69,8 +75,10 @@ class _Tail(NamedTuple):
 
 
 class PoolingKeyCache(PagedKeyCache):
-    """`append`, `windows`, `truncate` and `sequences` count tokens. Pages, slots, `store` and
-    `read` count keys. `IndexerFrontEnd.new_cache` makes one, for an indexer with its `Grouping`.
+    """The cache that `IndexerFrontEnd.new_cache` returns for a model that pools tokens.
+
+    `append`, `windows`, `truncate` and `sequences` count tokens. Pages, slots, `store` and `read`
+    count pooled keys.
 
     Args:
         max_rewind: `truncate` can go back this many tokens from a sequence's greatest length.
@@ -81,7 +89,7 @@ class PoolingKeyCache(PagedKeyCache):
     ) -> None:
         self._max_rewind = check_integer("max_rewind", max_rewind, 0, MAX_COLUMNS)
         super().__init__(pages, **options)
-        self._pooling, self._empty = pooling, _Tail(0, pooling.lead(self.device))
+        self._pooling, self._empty = pooling, _Tail(0, pooling.padding(self.device))
         self.tokens_per_key = pooling.tokens_per_key
         self._tails: dict[Hashable, _Tail] = {}
 
@@ -92,17 +100,17 @@ class PoolingKeyCache(PagedKeyCache):
     @between_graphs
     @torch.no_grad()
     def append(self, sequence: Hashable | Counts, keys: Tensor) -> Windows:
-        """Add tokens, store the keys of the groups that they finish, and return their windows."""
+        """Add tokens, store the pooled keys that they complete, and return their windows."""
         keys, group = self._pooling.check_tokens(keys, self.device), self._pooling.tokens_per_key
-        counts = divide_rows(sequence, len(keys))
+        counts = counts_for_append(sequence, len(keys))
         before = [self._tails.get(name, self._empty) for name in counts]
         sizes = list(zip(counts, before, counts.values(), strict=True))
         finished = {name: (tail.length % group + count) // group for name, tail, count in sizes}
         lengths = {name: tail.length + count for name, tail, count in sizes}
         with self._growing(finished):
-            rows, starts, kept = self._line_up(before, keys, list(counts.values()))
+            rows, starts, kept = self._concatenate(before, keys, list(counts.values()))
             if any(starts):
-                slots = self._upload(slots_of(*self._book.last_tokens(finished)))
+                slots = self._upload(slots_of(*self._allocator.last_tokens(finished)))
                 self.store(self._pooling.keys_at(rows, self._indices(starts)), slots)
             tails = _split_copies(rows[self._indices(kept)], list(map(len, kept)))
             windows = self._token_windows(lengths, counts)
@@ -111,7 +119,7 @@ class PoolingKeyCache(PagedKeyCache):
 
     def reserve(self, counts: Counts) -> Tensor:
         raise ArgumentError(
-            "a cache that pools learns on the host which groups a step finishes, so it cannot "
+            "a cache that pools learns on the host which keys a step completes, so it cannot "
             "reserve; call append() outside the graph, and capture select()"
         )
 
@@ -130,7 +138,7 @@ class PoolingKeyCache(PagedKeyCache):
 
     @between_graphs
     def truncate(self, sequence: Hashable, length: int) -> None:
-        """Keep only the first `length` tokens. The next key's tokens must still be at hand."""
+        """Keep only the first `length` tokens. The cache must still hold the next key's tokens."""
         tail, pooling = self._tail(sequence), self._pooling
         length = check_integer("length", length, 0, tail.length)
         if length and pooling.first_needed(length) < min(tail.first, length):
@@ -151,25 +159,28 @@ class PoolingKeyCache(PagedKeyCache):
         del self._tails[sequence]
 
     def _tail(self, sequence: Hashable) -> _Tail:
-        self._book.length(check_name(sequence))
+        self._allocator.length(check_name(sequence))
         return self._tails[sequence]
 
-    def _line_up(
+    def _concatenate(
         self, tails: list[_Tail], keys: Tensor, counts: list[int]
     ) -> tuple[Tensor, list[range], list[range]]:
-        """Each sequence's tail and new rows, end to end. For each sequence, also the rows there at
-        which its new keys start, and those that become its tail."""
+        """Concatenate each sequence's tail and new rows.
+
+        Also return, for each sequence, the indices at which its new keys start, and the indices of
+        the rows that become its next tail.
+        """
         first_needed, group = self._pooling.first_needed, self._pooling.tokens_per_key
-        pieces, starts, kept, taken, end = [keys[:0]], [], [], 0, 0
+        parts, starts, kept, taken, end = [keys[:0]], [], [], 0, 0
         for tail, count in zip(tails, counts, strict=True):
-            pieces += tail.rows, keys[taken : taken + count]
+            parts += tail.rows, keys[taken : taken + count]
             origin, length = end - tail.first, tail.length + count  # token t is row `origin + t`
             taken, end = taken + count, origin + length
             stop = origin + first_needed(length)
             starts.append(range(origin + first_needed(tail.length), stop, group))
             oldest = max(first_needed(max(length - self._max_rewind, 0)), tail.first)
             kept.append(range(origin + oldest, end))
-        return torch.cat(pieces), starts, kept
+        return torch.cat(parts), starts, kept
 
     def _indices(self, ranges: Sequence[range]) -> Tensor:
         parts = [np.arange(each.start, each.stop, each.step, dtype=np.int32) for each in ranges]
@@ -179,7 +190,7 @@ class PoolingKeyCache(PagedKeyCache):
         spans = {
             name: range(lengths[name] - count, lengths[name]) for name, count in counts.items()
         }
-        table, owners, positions = self._book.locate(spans)
+        table, owners, positions = self._allocator.locate(spans)
         seen = (int(positions.max(initial=-1)) + 1) // self._pooling.tokens_per_key
         used = np.ascontiguousarray(table[:, : max(pages_for(seen), 1)])
         return self._windows(used, owners, positions)

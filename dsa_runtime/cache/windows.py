@@ -16,8 +16,8 @@ from dsa_runtime.topk.request import IndexMap, check_mapping, check_per_row
 class Windows(NamedTuple):
     """Row r sees the first `lengths[r]` tokens of the sequence `page_table[table_rows[r]]`.
 
-    The tensors are int32 or int64, on the cache's device. Keep a sequence's rows together: then
-    they share the reading of its keys.
+    The tensors are int32 or int64, on the cache's device. Keep a sequence's rows adjacent, so that
+    the scorer reads the sequence's keys once for several rows.
     """
 
     page_table: Tensor
@@ -27,7 +27,7 @@ class Windows(NamedTuple):
     table_rows: Tensor | None = None
     """`[rows]`. None: row r belongs to sequence r."""
     max_length: int | None = None
-    """No length is greater. It sizes the scratch. None: all that `page_table` covers."""
+    """An upper bound on `lengths`, which sizes the scratch. None: all that `page_table` covers."""
 
     @classmethod
     def speculative(
@@ -39,7 +39,7 @@ class Windows(NamedTuple):
     ) -> "Windows":
         """The causal windows of the last `rows_each` tokens of every sequence.
 
-        `sequence_lengths` counts those tokens too. It is not read on the host.
+        `sequence_lengths` includes those tokens. Its values are not read on the host.
         """
         ends = check_tensor("sequence_lengths", sequence_lengths, INDEX_DTYPES, ["sequences"], None)
         rows_each = check_integer("rows_each", rows_each, 1, MAX_COLUMNS)
@@ -51,17 +51,17 @@ class Windows(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The longest that a window can be. On a GPU a longer one is cut to this."""
+        """The longest that a window can be. A GPU cuts a longer window to this length."""
         covered = self.page_table.shape[1] * PAGE_TOKENS
         return covered if self.max_length is None else min(covered, self.max_length)
 
     @property
     def mapping(self) -> IndexMap:
-        """From token positions to cache slots."""
+        """The map from token positions to cache slots."""
         return IndexMap(self.page_table, PAGE_TOKENS, self.table_rows)
 
     def owners(self) -> Tensor:
-        """`[rows]`: each row's row of `page_table`."""
+        """`[rows]`: the sequence of each query row, as a row of `page_table`."""
         if self.table_rows is not None:
             return self.table_rows
         return torch.arange(len(self.lengths), device=self.lengths.device)
@@ -75,7 +75,7 @@ class Windows(NamedTuple):
 
 
 def check_windows(windows: object, rows: int, device: torch.device, pages: int | None) -> Windows:
-    """`windows` in plain form, if they suit `rows` rows and any cache of `pages` pages.
+    """Check `windows` for `rows` rows and a cache of `pages` pages. Return them with tensors.
 
     Values are checked only on the CPU.
     """

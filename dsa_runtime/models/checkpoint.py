@@ -32,9 +32,9 @@ def read_tensors(folder: Path, prefixes: _Prefixes) -> dict[str, Tensor]:
     With an index, each comes from the file that the index names, and no other file is opened.
     """
     indexed = os.path.lexists(folder / _INDEX)  # a broken link is an error, not an absent index
-    places = _indexed_places(folder, prefixes) if indexed else _found_places(folder, prefixes)
+    files = (_files_from_index if indexed else _files_by_search)(folder, prefixes)
     tensors = {}
-    for name, path in places.items():
+    for name, path in files.items():
         with _opened(path) as file:
             if name not in file.keys():  # noqa: SIM118
                 raise ConfigError(
@@ -45,26 +45,26 @@ def read_tensors(folder: Path, prefixes: _Prefixes) -> dict[str, Tensor]:
     return tensors
 
 
-def _indexed_places(folder: Path, prefixes: _Prefixes) -> dict[str, Path]:
-    places = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+def _files_from_index(folder: Path, prefixes: _Prefixes) -> dict[str, Path]:
+    files = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ConfigError(f"{folder / _INDEX} must have a weight_map from tensors to file names")
-    return {name: folder / file for name, file in places.items() if name.startswith(prefixes)}
+    return {name: folder / file for name, file in files.items() if name.startswith(prefixes)}
 
 
-def _found_places(folder: Path, prefixes: _Prefixes) -> dict[str, Path]:
-    """An unsharded checkpoint is one file. Other files count only for a layer that it lacks."""
+def _files_by_search(folder: Path, prefixes: _Prefixes) -> dict[str, Path]:
+    """Without an index, `model.safetensors` decides. Other files count only if it lacks a layer."""
     if (folder / _UNSHARDED).exists() and (names := _names(folder / _UNSHARDED, prefixes)):
         return dict.fromkeys(names, folder / _UNSHARDED)
-    places: dict[str, Path] = {}
+    files: dict[str, Path] = {}
     for path in sorted(folder.glob("[!.]*.safetensors")):
         for name in _names(path, prefixes):
-            if places.setdefault(name, path) != path:
+            if files.setdefault(name, path) != path:
                 raise ConfigError(
-                    f"{name} is in both {places[name].name} and {path.name}, and {folder} has no "
+                    f"{name} is in both {files[name].name} and {path.name}, and {folder} has no "
                     f"{_INDEX} to say which counts; add it, or remove the stale file"
                 )
-    return places
+    return files
 
 
 def _names(path: Path, prefixes: _Prefixes) -> list[str]:

@@ -1,6 +1,6 @@
 """Turns a checkpoint's FP8 weights and their scales into float32, whichever tool quantised them.
 
-Every kind that loads is one rule: a weight `[out, in]` is cut into blocks, and each block is
+Every supported format follows one rule: a weight `[out, in]` is cut into blocks, and each block is
 multiplied by its scale. The tools differ in the scale tensor's name and in the block, which may
 be a tile, a run of one row, a whole row or the whole weight.
 """
@@ -18,7 +18,7 @@ _ScaleBlock = tuple[int, int]
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 _SCALES = ("weight_scale_inv", "weight_scale", "scale")
 _ACTIVATIONS = ("input_scale", "input_zero_point", "output_scale", "output_zero_point")
-# The first of these tensors that a module has gives its format away.
+# A tensor with one of these names shows that the weight has a format that we do not read.
 _REFUSED = {
     "weight_scale_2": "NVFP4",
     "weight_global_scale": "NVFP4",
@@ -31,7 +31,7 @@ _REMEDY = "use a checkpoint whose indexer is FP8, bfloat16, float16 or float32"
 
 
 def dequantise(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """`tensors`, with each quantised weight as float32 and without what described it.
+    """Return `tensors` with each FP8 weight as float32, and without scales or zero points.
 
     Activations are not quantised here, so their scales are dropped.
     """
@@ -79,7 +79,7 @@ def _multiply(values: Tensor, name: str, scales: Tensor, declared: list[_ScaleBl
 
 
 def _block(values: Tensor, name: str, scales: Tensor, declared: list[_ScaleBlock]) -> _ScaleBlock:
-    """The block that gives `scales` its shape. The config's comes first, since several may."""
+    """Infer the block from the shape of `scales`. If several fit, the config's block wins."""
     rows, columns = values.shape
     shape = [*scales.shape, 1, 1][: max(scales.dim(), 2)]
     fitting = [block for block in declared if _grid(values, block) == shape]
@@ -89,7 +89,7 @@ def _block(values: Tensor, name: str, scales: Tensor, declared: list[_ScaleBlock
             "set its weight_block_size to the indexer's"
         )
     others = [(rows, columns), (1, columns), _MXFP8_BLOCK]
-    if declared and name.endswith("_inv"):  # this name goes with the config's block alone
+    if declared and name.endswith("_inv"):  # `weight_scale_inv` always uses the config's block
         others = []
     allowed = [*(declared or [_USUAL_BLOCK]), *others]
     for block in allowed:
@@ -116,7 +116,7 @@ def _declared_blocks(config: Mapping[str, Any]) -> list[_ScaleBlock]:
 
 
 def _nested_blocks(settings: Mapping[str, Any], of_weights: bool = False) -> list[_ScaleBlock]:
-    """compressed-tensors and Quark describe weights and activations apart, for groups of layers."""
+    """The weights' blocks in a compressed-tensors or Quark config, which nests them by layer."""
     blocks = []
     for key, value in settings.items():
         if isinstance(value, Mapping):

@@ -21,17 +21,17 @@ from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.pooling import PoolingKeyCache
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.indexer import Indexer
+from dsa_runtime.models.architecture import IndexerInputs
 from dsa_runtime.models.checkpoint import read_json, read_tensors
 from dsa_runtime.models.dequantise import dequantise
-from dsa_runtime.models.design import IndexerInputs
-from dsa_runtime.models.families.registry import read_design
+from dsa_runtime.models.families.registry import read_architecture
 from dsa_runtime.models.precision import at_full_precision
 from dsa_runtime.reuse import MAX_LAYER
 from dsa_runtime.runtime import TopKRuntime
 
 # What comes before a layer in a tensor's name: in text models, multimodal ones and DeepSeek's own.
 _ROOTS = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
-_PREDICTING = ("mtp.layers.", "mtp_layers.")  # where some models keep their MTP layers
+_MTP_PREFIXES = ("mtp.layers.", "mtp_layers.")  # where some checkpoints keep MTP layers
 
 
 class IndexerFrontEnd(nn.Module):
@@ -44,7 +44,7 @@ class IndexerFrontEnd(nn.Module):
         config: the contents of a `config.json`.
     """
 
-    # The parts of a model with a key for each token. Other designs name their own.
+    # The parts of a model with a key for each token. Other architectures have other parts.
     wq_b: nn.Linear
     wk: nn.Linear
     k_norm: nn.Module
@@ -53,10 +53,10 @@ class IndexerFrontEnd(nn.Module):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
-        self._design = read_design(config)
-        self.description = model = self._design.model
+        self._architecture = read_architecture(config)
+        self.description = model = self._architecture.model
         self.reuse, self.heads, self.k = model.schedule(), model.heads, model.k
-        for name, part in self._design.parts().items():
+        for name, part in self._architecture.parts().items():
             setattr(self, name, part)
 
     @classmethod
@@ -69,7 +69,7 @@ class IndexerFrontEnd(nn.Module):
     ) -> "IndexerFrontEnd":
         """Load one layer from a folder with `config.json` and safetensors files, FP8 ones too.
 
-        `dtype` is the large projections'. The rest stays float32.
+        The large projections get `dtype`. The other parameters stay float32.
         """
         layer = check_integer("layer", layer, 0, MAX_LAYER)
         if dtype not in FLOAT_DTYPES:
@@ -79,24 +79,26 @@ class IndexerFrontEnd(nn.Module):
         with torch.inference_mode(False), torch.device("cpu"):
             module = cls(config).float()
             module._load(folder, layer)
-            for projection in map(module.get_parameter, module._design.projections):
+            for projection in map(module.get_parameter, module._architecture.projections):
                 projection.data = projection.data.to(dtype)
             return module.to(device).requires_grad_(False)
 
     def forward(self, hidden: Tensor, q_lora: Tensor | None, positions: Tensor) -> IndexerInputs:
-        """From the attention block's input, its normed low-rank query, and token positions.
+        """Compute the indexer's queries, keys and head weights.
 
-        A model that has no low-rank query takes None. One with images also takes `[3, tokens]`
-        positions.
+        Args:
+            hidden: `[tokens, hidden size]`, the attention block's input.
+            q_lora: `[tokens, rank]`, the normalised low-rank query. None if the model has none.
+            positions: `[tokens]`. A model with M-RoPE also takes `[3, tokens]`.
         """
-        design, device = self._design, self._device
+        architecture, device = self._architecture, self._device
         hidden = check_tensor(
-            "hidden", hidden, FLOAT_DTYPES, ["tokens", design.hidden_size], device
+            "hidden", hidden, FLOAT_DTYPES, ["tokens", architecture.hidden_size], device
         )
-        tokens, axes = len(hidden), design.position_axes
-        if design.takes_q_lora:
+        tokens, axes = len(hidden), architecture.position_axes
+        if architecture.takes_q_lora:
             q_lora = check_tensor(
-                "q_lora", q_lora, FLOAT_DTYPES, [tokens, design.query_rank], device
+                "q_lora", q_lora, FLOAT_DTYPES, [tokens, architecture.query_rank], device
             )
         elif q_lora is not None:
             raise ArgumentError("q_lora must be None: this model projects its queries from hidden")
@@ -104,33 +106,33 @@ class IndexerFrontEnd(nn.Module):
         shape = [axes, tokens] if by_axis else [tokens]
         positions = check_tensor("positions", positions, INDEX_DTYPES, shape, device)
         inputs = hidden, q_lora, positions.expand(axes, tokens)
-        return at_full_precision(device, design.project, self, *inputs)
+        return at_full_precision(device, architecture.project, self, *inputs)
 
     def new_cache(self, pages: int, **options: Any) -> PagedKeyCache:
-        """A cache for this layer's keys, on its device. If the model pools, the cache does that.
+        """A cache for this layer's keys, on its device. If the model pools, the cache pools.
 
         Args:
             options: `PagedKeyCache`'s, and for a model that pools, `max_rewind`.
         """
-        size, key_format = self.description.head_size, self._design.key_format
+        size, key_format = self.description.head_size, self._architecture.key_format
         options = {"device": self._device, "key_format": key_format, "head_size": size, **options}
-        if (pooling := self._design.pooling(self)) is None:
+        if (pooling := self._architecture.pooling(self)) is None:
             return PagedKeyCache(pages, **options)
         return PoolingKeyCache(pooling, pages, **options)
 
     def new_indexer(self, runtime: TopKRuntime, **options: Any) -> Indexer:
-        """An indexer for all the model's layers: with its k, forced keys, grouping and reuse."""
+        """One indexer for all layers, with the model's k, forced keys, grouping and reuse."""
         model = self.description
         own: dict[str, Any] = {"k": self.k, "reuse": self.reuse, "grouping": model.grouping()}
         own |= {"keep_first": model.keep_first, "keep_last": model.keep_last}
         return Indexer(runtime, **own | options)
 
     def pool(self, keys: Tensor) -> Tensor:
-        """The `[finished groups, head size]` keys of one whole sequence, from `forward`'s `keys`.
+        """Turn `forward`'s `keys` for one whole sequence into `[pooled keys, head size]`.
 
-        They are not quantised, and have gradients. A model that does not pool gets `keys` back.
+        The result is not quantised, and has gradients. A model that does not pool gets `keys` back.
         """
-        if (pooling := self._design.pooling(self)) is None:
+        if (pooling := self._architecture.pooling(self)) is None:
             return keys
         return pooling.of_sequence(pooling.check_tokens(keys, self._device))
 
@@ -139,11 +141,11 @@ class IndexerFrontEnd(nn.Module):
         return next(self.parameters()).device
 
     def _load(self, folder: Path, layer: int) -> None:
-        design, places = self._design, self._design.places(layer)
+        architecture, places = self._architecture, self._architecture.tensor_prefixes(layer)
         if (layers := self.reuse.layers) is not None and layer >= layers:
-            places += [f"{each}{layer - layers}.self_attn.indexer." for each in _PREDICTING]
+            places += [f"{each}{layer - layers}.self_attn.indexer." for each in _MTP_PREFIXES]
         prefixes = tuple(root + place for root in _ROOTS for place in places)
-        stored = dequantise(read_tensors(folder, prefixes), design.config)
+        stored = dequantise(read_tensors(folder, prefixes), architecture.config)
         if not stored:
             if (source := self.description.source(layer)) == layer:
                 raise ConfigError(f"no safetensors file in {folder} holds {prefixes[0]}*")
@@ -154,8 +156,8 @@ class IndexerFrontEnd(nn.Module):
         names: dict[str, str] = {}
         for name in stored:
             own = name.removeprefix(prefix := next(filter(name.startswith, prefixes)))
-            if (old := next(filter(own.startswith, design.renamed), None)) is not None:
-                own = design.renamed[old] + own.removeprefix(old)
+            if (old := next(filter(own.startswith, architecture.renamed), None)) is not None:
+                own = architecture.renamed[old] + own.removeprefix(old)
             if names.setdefault(own, name) != name:
                 raise ConfigError(f"{folder} holds both {names[own]} and {name}; remove one")
         try:

@@ -1,7 +1,7 @@
-"""Norms and pooling whose bits do not depend on how many vectors they are given.
+"""Batch-invariant norms and pooling.
 
-torch's reductions choose their order by the shape. These add in one order, so a key is the same
-whether a prefill or a decode step finishes its group.
+torch's reductions choose their order of addition by the tensor's shape. The functions here always
+add in one order, so a pooled key has the same bits whether a prefill or a decode step completes it.
 """
 
 import torch
@@ -24,7 +24,7 @@ class RmsNorm(nn.Module):
 
 
 def gated_mean(values: Tensor, gates: Tensor) -> Tensor:
-    """Over the tokens of `[groups, tokens, channels]`, by each channel's softmax of the gates.
+    """Average `[keys, tokens, channels]` over tokens, weighted by each channel's softmax of gates.
 
     A token whose gate is -inf is left out, whatever its value.
     """
@@ -33,7 +33,7 @@ def gated_mean(values: Tensor, gates: Tensor) -> Tensor:
 
 
 def ordered_sum(values: Tensor, dim: int) -> Tensor:
-    """Adds the second half to the first until one entry is left."""
+    """Sum over `dim` by adding the second half to the first until one entry is left."""
     while (size := values.shape[dim]) > 1:
         first, second, odd = values.split([size // 2, size // 2, size % 2], dim)
         values = torch.cat([first + second, odd], dim) if size % 2 else first + second

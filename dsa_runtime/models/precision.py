@@ -1,4 +1,4 @@
-"""Running an indexer's layers in their own dtypes, whatever precision torch is set to.
+"""Runs an indexer's layers in their own dtypes, whatever precision torch is set to.
 
 Autocast and TF32 round the operands of a float32 matrix product. Most layers tolerate that, but in
 an indexer it changes which tokens are selected, so a trainer would disagree with its rollout.
@@ -33,10 +33,10 @@ def is_autocasting(device: torch.device) -> bool:
 
 
 class _FullFloat32:
-    """While any thread is inside, float32 products use all their bits.
+    """A context in which float32 matrix products do not use TF32 or bfloat16.
 
-    torch has only a process-wide setting for this. So the first thread in changes it, if it has
-    to, and the last one out puts it back.
+    torch's setting for this is process-wide. The first thread to enter therefore changes the
+    setting, if necessary, and the last thread to leave restores it.
     """
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class _FullFloat32:
 
 
 _FULL_FLOAT32 = _FullFloat32()
-# From torch 2.9 on, each library has a setting beside the one for all of them.
+# From torch 2.9 on, cuBLAS and oneDNN each have a setting in addition to the global one.
 _LIBRARIES: list[Any] = (
     [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
     if hasattr(torch.backends.mkldnn, "matmul")
@@ -68,7 +68,7 @@ def _raise_precision(undo: contextlib.ExitStack) -> None:
     before = [library.fp32_precision for library in _LIBRARIES]
     try:
         overall = torch.get_float32_matmul_precision()
-    except RuntimeError:  # it has no value once the libraries were set one by one
+    except RuntimeError:  # torch refuses to answer once a library's own setting has been used
         overall = "highest"
     if overall == "highest" and set(before) <= {"none", "ieee"}:
         return
@@ -81,14 +81,14 @@ def _raise_precision(undo: contextlib.ExitStack) -> None:
 
 
 def _restore(library: Any, precision: str) -> None:
-    """A library that inherited its setting from `torch.backends` goes on inheriting it."""
+    """Restore a library's setting. If it was inherited from `torch.backends`, it stays so."""
     library.fp32_precision = "none"
     if library.fp32_precision != precision:
         library.fp32_precision = precision
 
 
 class _CompiledProducts(TorchFunctionMode):
-    """A compiled graph cannot change a setting, so its float32 products go to an operator."""
+    """A compiled graph cannot change torch's settings, so float32 products use a custom op."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.matmul and not kwargs and args[0].dtype == torch.float32:

@@ -1,4 +1,4 @@
-"""Rotary position embedding, plain or stretched by YaRN, as a model's config describes it."""
+"""Rotary position embedding, plain or with YaRN scaling, as a model's config describes it."""
 
 import math
 from collections.abc import Mapping
@@ -28,9 +28,9 @@ _KNOWN = {
 
 
 class Rope(nn.Module):
-    """Rotates the first `size` values of each vector, or the `last`. Each stays in its place.
+    """Rotates the first `size` channels of each vector, or the `last` ones. No channel moves.
 
-    A pair is two neighbours if `interleaved`, and otherwise values `size / 2` apart.
+    A pair is two neighbouring channels if `interleaved`, or else two that are `size / 2` apart.
 
     Args:
         rope: from `rope_parameters`. With an `mrope_section`, a position has three axes.
@@ -59,7 +59,7 @@ class Rope(nn.Module):
 
 
 def rope_parameters(config: Settings, sections: list[int] | None = None) -> dict[str, Any]:
-    """A model's RoPE settings in one place, wherever its config has them.
+    """Collect a model's RoPE settings from the several places where configs keep them.
 
     Args:
         sections: for a model whose positions have three axes, its default `mrope_section`.
@@ -70,7 +70,7 @@ def rope_parameters(config: Settings, sections: list[int] | None = None) -> dict
     rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
     rope |= {key: value for key, value in given.items() if value is not None}
     if (trained := config.get("original_max_position_embeddings")) is not None:
-        rope["original_max_position_embeddings"] = trained  # it wins in transformers too
+        rope["original_max_position_embeddings"] = trained  # transformers also prefers this one
     for key in (key for key in _NUMBERS if key in rope):
         if (number := as_float(rope[key])) is None or not 0 <= number < math.inf:
             raise ConfigError(
@@ -79,16 +79,15 @@ def rope_parameters(config: Settings, sections: list[int] | None = None) -> dict
         rope[key] = number
     if sections is not None:
         rope.setdefault("mrope_section", sections)
-        if rope.get("mrope_interleaved") is True:  # the one layout that we follow
+        if rope.get("mrope_interleaved") is True:  # the only layout that we support
             del rope["mrope_interleaved"]
     elif "mrope_section" in rope:
-        raise _not_followed(rope, "mrope_section")
+        raise _unsupported(rope, "mrope_section")
     return rope
 
 
 def take_rotated(rope: dict[str, Any], attention_head: int, head_size: int) -> int:
-    """For a model that rotates a share of its attention's head: remove that from `rope`, and
-    return the number of values."""
+    """Remove `partial_rotary_factor` from `rope`, and return how many channels it rotates."""
     size = int(attention_head * read_positive(rope, "partial_rotary_factor", 1))
     rope.pop("partial_rotary_factor", None)
     return check_rotated("head_dim times partial_rotary_factor", size, head_size)
@@ -101,8 +100,10 @@ def check_rotated(name: str, size: int, head_size: int) -> int:
 
 
 def _by_axis(frequencies: Tensor, sections: Any) -> Tensor:
-    """`[axes, pairs]`, zero but on a pair's own axis. Time, height and width take pairs in turn,
-    the last two until they have their sections."""
+    """Frequencies as `[axes, pairs]`, for interleaved M-RoPE. Each pair belongs to one axis.
+
+    Time, height and width take pairs in turn. Once an axis has its section, time takes its pairs.
+    """
     if sections is None:
         return frequencies[None]
     counts = list(map(as_int, sections)) if isinstance(sections, list | tuple) else []
@@ -113,15 +114,15 @@ def _by_axis(frequencies: Tensor, sections: Any) -> Tensor:
     return frequencies * frequencies.new_tensor([[axis == a for a in own] for axis in range(3)])
 
 
-def _not_followed(rope: Settings, key: str) -> ConfigError:
+def _unsupported(rope: Settings, key: str) -> ConfigError:
     return ConfigError(
-        f"the front end does not follow the RoPE parameter {key} ({rope[key]!r}); "
+        f"the front end does not support the RoPE parameter {key} ({rope[key]!r}); "
         "remove it only if the model's indexer does not depend on it"
     )
 
 
 def _frequencies(rope: Settings, size: int) -> tuple[Tensor, float]:
-    """Each pair's radians a token, and the factor on the rotated values."""
+    """Each pair's angle per token, and the factor that scales the rotated channels."""
     theta = rope.get("rope_theta")
     if (base := as_float(theta)) is None or not 1 < base < math.inf:
         raise ConfigError(f"the model's config must have a rope_theta above 1, got {theta!r}")
@@ -135,7 +136,7 @@ def _frequencies(rope: Settings, size: int) -> tuple[Tensor, float]:
     if kind not in ("default", "yarn"):
         raise ConfigError(f"the model's rope_type must be 'default' or 'yarn', got {kind!r}")
     if unknown := [key for key in rope if key not in _KNOWN]:
-        raise _not_followed(rope, unknown[0])
+        raise _unsupported(rope, unknown[0])
     if kind == "default":
         return plain, 1.0
     for key in ("factor", "original_max_position_embeddings"):

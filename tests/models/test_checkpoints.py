@@ -173,7 +173,7 @@ def test_a_rope_parameter_that_would_be_ignored_is_refused_by_name(rope):
         IndexerFrontEnd(CONFIG | {"rope_parameters": rope})
 
 
-def test_settings_that_are_followed_or_change_nothing_are_accepted():
+def test_settings_that_are_supported_or_change_nothing_are_accepted():
     harmless = {"index_kpool": 1, "index_init_tokens": None, "index_share_for_mtp_iteration": True}
     module = IndexerFrontEnd(CONFIG | harmless | {"index_k_norm_eps": 1e-3, "cli_factor": 2})
     assert module.k_norm.eps == 1e-3

@@ -1,1 +1,1 @@
-"""One file for each family of models: its description, and the design of its front end."""
+"""One file for each family of models: how its config is read, and its indexer's architecture."""

@@ -1,4 +1,4 @@
-"""DeepSeek V3.2, V4 and V4.1, and the models that took V3.2's indexer: AXK2, Mistral Large 4."""
+"""DeepSeek V3.2, V4 and V4.1, and the models with V3.2's indexer: AXK2 and Mistral Large 4."""
 
 import dataclasses
 from functools import partial
@@ -16,8 +16,14 @@ from dsa_runtime.config.config_json import (
     read_size,
 )
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.models.architecture import (
+    USUAL_SIZES,
+    Architecture,
+    IndexerInputs,
+    Parts,
+    apply_linear,
+)
 from dsa_runtime.models.description import BlockRule, ModelDescription
-from dsa_runtime.models.design import USUAL_SIZES, Design, IndexerInputs, Parts, apply_linear
 from dsa_runtime.models.families.reading import layers_other_than, read_counts, read_token_model
 from dsa_runtime.models.layers import RmsNorm, gated_mean
 from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters, take_rotated
@@ -26,8 +32,8 @@ _SPARSE = "compressed_sparse_attention"
 _SPARSE_RATIO = 4  # how `compress_ratios` marks the layers with an indexer
 
 
-def _read_v4(config: Settings) -> ModelDescription:
-    """Attention runs on the compressed entries, so a selection is never expanded."""
+def read_v4(config: Settings) -> ModelDescription:
+    """V4 attends to compressed entries, so its selection is never expanded to tokens."""
     if config.get("layer_types") is None:
         unindexed = layers_other_than(config, "compress_ratios", [_SPARSE_RATIO])
     else:
@@ -40,8 +46,8 @@ def _read_v4(config: Settings) -> ModelDescription:
     )
 
 
-def _read_v41(config: Settings) -> ModelDescription:
-    """Some layers have keys, some select on the latest of those, and the rest reuse."""
+def read_v41(config: Settings) -> ModelDescription:
+    """Some layers own keys. Some select, from the nearest owner's keys. The others reuse."""
     ratios = read_counts(config, "compress_ratios")
     selecting = read_counts(config, "index_source_layer_ids")
     with_keys = read_counts(config, "kv_source_layer_ids")
@@ -74,7 +80,7 @@ def _read_block_rule(config: Settings, selecting: tuple[int, ...]) -> BlockRule 
 
 
 class _Compressor(nn.Module):
-    """A token has two values and two gates: for the next group's key, and then for its own."""
+    """Each token has a value and a gate for the next pooled key, then a pair for its own key."""
 
     def __init__(self, hidden_size: int, model: ModelDescription, epsilon: float) -> None:
         super().__init__()
@@ -85,10 +91,10 @@ class _Compressor(nn.Module):
         self.norm = RmsNorm(model.head_size, epsilon)
 
 
-class V4Design(Design):
-    """A key pools its group and the one before, and is rotated at its group's first token."""
+class V4Architecture(Architecture):
+    """A key pools its own r tokens and the r before. RoPE uses its own first token's position."""
 
-    followed = (
+    supported = (
         *USUAL_SIZES,
         *("compress_ratios", "compress_rates", "compress_rate_csa", "compress_rate_hca"),
         "compress_rope_theta",
@@ -120,7 +126,7 @@ class V4Design(Design):
         group, width = self.model.tokens_per_key, 4 * self.model.head_size + 1
         return Pooling(group, width, partial(self._pool, front), earlier_tokens=group)
 
-    def places(self, layer: int) -> list[str]:
+    def tensor_prefixes(self, layer: int) -> list[str]:
         modules = "self_attn.indexer", "attn.indexer", "self_attn.compressor.indexer"
         return [f"layers.{layer}.{module}." for module in modules]
 
@@ -134,7 +140,7 @@ class V4Design(Design):
         return rotated[:, 0].to(front.wq_b.weight.dtype)
 
     def _rope(self) -> Rope:
-        """The compressed attention's. A checkpoint gives its base apart, and its YaRN no gain."""
+        """The compressed attention's RoPE, which has its own base, and YaRN without a gain."""
         config, head_size = self.config, self.model.head_size
         rope = rope_parameters(config)
         if "compress" in rope:  # as transformers saves it
@@ -148,12 +154,3 @@ class V4Design(Design):
             size = read_size(config, "qk_rope_head_dim")
             check_rotated("qk_rope_head_dim", size, head_size)
         return Rope(rope, size, interleaved=True, last=True)
-
-
-READERS = {
-    "deepseek_v32": read_token_model,
-    "axk2": read_token_model,
-    "mistral_large4": read_token_model,
-    "deepseek_v4": _read_v4,
-    "deepseek_v41": _read_v41,
-}

@@ -7,12 +7,9 @@ from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_token_model
 
 
-def _read(config: Settings) -> ModelDescription:
+def read(config: Settings) -> ModelDescription:
     # transformers saves `per_layer_config` in place of `use_dsa`, and then "full" means dense.
     full_selects = read_flag(config, "use_dsa", "per_layer_config" not in config)
     kinds = [kind for kind in INDEXED if full_selects or kind != "full_attention"]
     unindexed = layers_other_than(config, "layer_types", kinds)
     return dataclasses.replace(read_token_model(config), unindexed=unindexed)
-
-
-READERS = {"dots3_note": _read}

@@ -1,4 +1,4 @@
-"""GLM-5, with a key for each token, and GLM-5.3-Flash, which pools them between linear layers."""
+"""GLM-5, with a key for each token, and GLM-5.3-Flash, with pooled keys and linear layers."""
 
 import dataclasses
 from functools import partial
@@ -11,8 +11,8 @@ from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.cache.pooling import Pooling
 from dsa_runtime.config.config_json import Settings, read_count, read_flag
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.models.architecture import IndexerInputs, Parts
 from dsa_runtime.models.description import ModelDescription
-from dsa_runtime.models.design import IndexerInputs, Parts
 from dsa_runtime.models.families.reading import (
     INDEXED,
     layers_other_than,
@@ -20,10 +20,10 @@ from dsa_runtime.models.families.reading import (
     read_token_model,
 )
 from dsa_runtime.models.layers import gated_mean
-from dsa_runtime.models.token_design import TokenDesign
+from dsa_runtime.models.token_keys import TokenArchitecture
 
 
-def _read_flash(config: Settings) -> ModelDescription:
+def read_flash(config: Settings) -> ModelDescription:
     k, group = read_groups(config, "index_topk", "index_kpool")
     tail = read_flag(config, "index_kpool_always_select_tail", True)
     return dataclasses.replace(
@@ -35,18 +35,18 @@ def _read_flash(config: Settings) -> ModelDescription:
     )
 
 
-class GlmDesign(TokenDesign):
+class GlmArchitecture(TokenArchitecture):
     interleaved = True
 
 
-class GlmFlashDesign(TokenDesign):
+class GlmFlashArchitecture(TokenArchitecture):
     """A key is a gated mean of its tokens' keys. There is no RoPE."""
 
-    followed = (
-        *TokenDesign.followed,
+    supported = (
+        *TokenArchitecture.supported,
         *("index_kpool", "index_kpool_always_select_tail", "index_kpool_compress"),
     )
-    projections = (*TokenDesign.projections, "index_kpool_compress_gate")
+    projections = (*TokenArchitecture.projections, "index_kpool_compress_gate")
 
     def project(self, front: Any, hidden: Tensor, q_lora: Any, positions: Tensor) -> IndexerInputs:
         queries, weights = self._queries_and_weights(front, hidden, q_lora)
@@ -64,16 +64,13 @@ class GlmFlashDesign(TokenDesign):
         return gated_mean(values, gates + front.index_kpool_compress_ape).to(front.wk.weight.dtype)
 
     def _position_parts(self) -> Parts:
-        """A gate for each token, and a bias for its place in the group."""
+        """In place of RoPE: a gate for each token, and a bias for its place in the pooled key."""
         if rotated := read_count(self.config, "qk_rope_head_dim"):
             raise ConfigError(f"qk_rope_head_dim must be 0 where keys are pooled, got {rotated}")
         if not read_flag(self.config, "index_kpool_compress", True):
-            raise ConfigError("the front end does not follow index_kpool_compress (False)")
+            raise ConfigError("the front end does not support index_kpool_compress (False)")
         size, group = self.model.head_size, self.model.tokens_per_key
         return {
             "index_kpool_compress_gate": nn.Parameter(torch.zeros(size, self.hidden_size)),
             "index_kpool_compress_ape": nn.Parameter(torch.zeros(group, size, dtype=torch.float32)),
         }
-
-
-READERS = {"glm_moe_dsa": read_token_model, "glm5_next": _read_flash}

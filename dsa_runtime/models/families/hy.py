@@ -8,7 +8,7 @@ from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_token_model
 from dsa_runtime.models.rope import rope_parameters
-from dsa_runtime.models.token_design import TokenDesign
+from dsa_runtime.models.token_keys import TokenArchitecture
 from dsa_runtime.reuse import LayerReuse
 
 # A config without a schedule means that layers 0, 1, 5, 9 and so on select.
@@ -20,12 +20,12 @@ _FLASH_FLAGS = {
 }
 
 
-def _read(config: Settings) -> ModelDescription:
+def read(config: Settings) -> ModelDescription:
     return read_token_model({**_SCHEDULE, **config})
 
 
-def _read_flash(config: Settings) -> ModelDescription:
-    """One of the `group_topk` groups is the row's own, which is not scored."""
+def read_flash(config: Settings) -> ModelDescription:
+    """`group_topk` includes the pooled key of the row's own token, which is never scored."""
     for key, usual in _FLASH_FLAGS.items():
         if read_flag(config, key, usual) != usual:
             raise ConfigError(f"we do not know how HY4-Flash selects with {key}={not usual}")
@@ -44,16 +44,13 @@ def _read_flash(config: Settings) -> ModelDescription:
     )
 
 
-class HyDesign(TokenDesign):
+class HyArchitecture(TokenArchitecture):
     interleaved = rotates_last = True
-    epsilons = (*TokenDesign.epsilons, "rms_norm_eps")
+    epsilons = (*TokenArchitecture.epsilons, "rms_norm_eps")
 
 
-class HyVisionDesign(HyDesign):
+class HyVisionArchitecture(HyArchitecture):
     position_axes = 3
 
     def _rope_parameters(self) -> dict[str, Any]:
         return rope_parameters(self.config, sections=[12, 10, 10])
-
-
-READERS = {"hy_v4": _read, "hy_v4_vl": _read, "hy_v4_flash": _read_flash}

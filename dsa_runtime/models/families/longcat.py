@@ -6,18 +6,17 @@ Attention i of the checkpoint's layer l counts as layer `2 * l + i`, as in SGLan
 from torch import nn
 
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.models.families.reading import read_token_model
 from dsa_runtime.models.layers import RmsNorm
-from dsa_runtime.models.token_design import TokenDesign
+from dsa_runtime.models.token_keys import TokenArchitecture
 
 
-class LongcatDesign(TokenDesign):
-    followed = (
-        *TokenDesign.followed,
+class LongcatArchitecture(TokenArchitecture):
+    supported = (
+        *TokenArchitecture.supported,
         *("index_k_norm_type", "index_init_tokens", "index_local_tokens"),
     )
 
-    def places(self, layer: int) -> list[str]:
+    def tensor_prefixes(self, layer: int) -> list[str]:
         return [f"layers.{layer // 2}.self_attn.{layer % 2}.indexer."]
 
     def _key_norm(self) -> nn.Module:
@@ -27,6 +26,3 @@ class LongcatDesign(TokenDesign):
         if kind == "rms":
             return RmsNorm(self.model.head_size, self._epsilon())
         return super()._key_norm()
-
-
-READERS = {"longcat_flash": read_token_model}

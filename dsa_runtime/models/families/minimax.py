@@ -16,7 +16,7 @@ _RENAMED = {
 }
 
 
-def _read(config: Settings) -> ModelDescription:
+def read(config: Settings) -> ModelDescription:
     sparse = read_section(config, "sparse_attention_config")
     config = {**config, **{new: sparse[old] for old, new in _RENAMED.items() if old in sparse}}
     if config.get("layer_types") is None and sparse:
@@ -36,6 +36,3 @@ def _read(config: Settings) -> ModelDescription:
         by_head=True,
         unindexed=unindexed,
     )
-
-
-READERS = {"minimax_m3_vl": _read}

@@ -1,4 +1,4 @@
-"""Qwen's QSA: a key is the mean of a group of tokens, and most layers are linear."""
+"""Qwen's QSA: a pooled key is the mean of its tokens' keys, and most layers are linear."""
 
 from functools import partial
 from typing import Any
@@ -10,15 +10,15 @@ from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.cache.pooling import Pooling
 from dsa_runtime.config.config_json import Settings, read_positive, read_size
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.models.architecture import Architecture, IndexerInputs, Parts, apply_linear
 from dsa_runtime.models.description import ModelDescription
-from dsa_runtime.models.design import Design, IndexerInputs, Parts, apply_linear
 from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_groups, read_layers
 from dsa_runtime.models.layers import RmsNorm, ordered_sum
 from dsa_runtime.models.rope import Rope, rope_parameters, take_rotated
 from dsa_runtime.reuse import LayerReuse
 
 
-def _read(config: Settings) -> ModelDescription:
+def read(config: Settings) -> ModelDescription:
     k, group = read_groups(config, "indexer_budget", "indexer_compress_ratio")
     return ModelDescription(
         heads=read_size(config, "indexer_n_heads"),
@@ -38,10 +38,10 @@ def _linear_layers(config: Settings) -> frozenset[int]:
     return frozenset(layer for layer in read_layers(config) if (layer + 1) % interval)
 
 
-class QwenDesign(Design):
+class QwenArchitecture(Architecture):
     """One projection gives the queries and a raw key. Every head has the same weight."""
 
-    followed = (
+    supported = (
         *("indexer_n_heads", "indexer_kv_heads", "indexer_head_dim"),
         *("indexer_budget", "indexer_compress_ratio"),
     )
@@ -75,11 +75,8 @@ class QwenDesign(Design):
         return Pooling(self.model.tokens_per_key, width, partial(self._pool, front))
 
     def _pool(self, front: Any, groups: Tensor) -> Tensor:
-        """The mean, normed and then rotated at the group's first token."""
+        """Take the mean, normalise it, and apply RoPE at the position of the first token."""
         values, positions = groups.split([self.model.head_size, self.position_axes], 2)
         mean = (ordered_sum(values, 1) / values.shape[1]).to(front.index_qk_proj.weight.dtype)
         keys: Tensor = front.rope(front.k_layernorm(mean)[:, None], positions[:, 0].T)
         return keys[:, 0]
-
-
-READERS = {"qwen4": _read, "qwen4_moe": _read, "qwen4_exp": _read}

@@ -24,7 +24,7 @@ def read_token_model(config: Settings) -> ModelDescription:
 
 
 def read_groups(config: Settings, budget_key: str, group_key: str) -> tuple[int, int]:
-    """How many groups a budget of tokens buys, and the tokens in each."""
+    """Turn a budget in tokens into k, in pooled keys. Also return the tokens per key."""
     budget, group = read_size(config, budget_key), read_size(config, group_key)
     if budget % group:
         raise ConfigError(f"{budget_key} ({budget}) must be a multiple of {group_key} ({group})")

@@ -1,30 +1,41 @@
-"""From a `config.json` to its model's description and its front end's design, by `model_type`."""
+"""The table of models: `model_type` chooses how a config is read, and the front end."""
 
 import dataclasses
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from dsa_runtime.config.config_json import Settings, text_settings
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.models.architecture import Architecture
 from dsa_runtime.models.description import ModelDescription
-from dsa_runtime.models.design import Design
 from dsa_runtime.models.families import deepseek, dots, glm, hy, longcat, minimax, qwen
-from dsa_runtime.models.token_design import TokenDesign
+from dsa_runtime.models.families.reading import read_token_model
+from dsa_runtime.models.token_keys import TokenArchitecture
 
-_READERS: dict[str, Callable[[Settings], ModelDescription]] = {
-    model_type: reader
-    for family in (deepseek, dots, glm, hy, longcat, minimax, qwen)
-    for model_type, reader in family.READERS.items()
-}
-_DESIGNS: dict[str, type[Design]] = {
-    "deepseek_v32": TokenDesign,
-    "glm_moe_dsa": glm.GlmDesign,
-    "glm5_next": glm.GlmFlashDesign,
-    "deepseek_v4": deepseek.V4Design,
-    "axk2": TokenDesign,
-    "hy_v4": hy.HyDesign,
-    "hy_v4_vl": hy.HyVisionDesign,
-    "longcat_flash": longcat.LongcatDesign,
-    **dict.fromkeys(qwen.READERS, qwen.QwenDesign),
+
+class _Family(NamedTuple):
+    read: Callable[[Settings], ModelDescription]
+    architecture: type[Architecture] | None = None
+    """None if we have no front end for the model."""
+
+
+_FAMILIES = {
+    "deepseek_v32": _Family(read_token_model, TokenArchitecture),
+    "glm_moe_dsa": _Family(read_token_model, glm.GlmArchitecture),
+    "glm5_next": _Family(glm.read_flash, glm.GlmFlashArchitecture),
+    "deepseek_v4": _Family(deepseek.read_v4, deepseek.V4Architecture),
+    "deepseek_v41": _Family(deepseek.read_v41),
+    "axk2": _Family(read_token_model, TokenArchitecture),
+    "mistral_large4": _Family(read_token_model),
+    "dots3_note": _Family(dots.read),
+    "hy_v4": _Family(hy.read, hy.HyArchitecture),
+    "hy_v4_vl": _Family(hy.read, hy.HyVisionArchitecture),
+    "hy_v4_flash": _Family(hy.read_flash),
+    "longcat_flash": _Family(read_token_model, longcat.LongcatArchitecture),
+    "minimax_m3_vl": _Family(minimax.read),
+    "qwen4": _Family(qwen.read, qwen.QwenArchitecture),
+    "qwen4_moe": _Family(qwen.read, qwen.QwenArchitecture),
+    "qwen4_exp": _Family(qwen.read, qwen.QwenArchitecture),
 }
 # The engines follow these settings, but transformers' modules do not.
 _ENGINE_SETTINGS = (
@@ -40,12 +51,12 @@ def describe(config: object) -> ModelDescription:
     A multimodal model is described by its text model.
     """
     settings = text_settings(config)
-    if (reader := _READERS.get(model_type := _model_type(settings))) is None:
+    if (family := _FAMILIES.get(model_type := _model_type(settings))) is None:
         raise ConfigError(
             f"we do not know how model_type {settings.get('model_type')!r} selects; "
-            f"we know {', '.join(_READERS)}"
+            f"we know {', '.join(_FAMILIES)}"
         )
-    return dataclasses.replace(reader(settings), model_type=model_type)
+    return dataclasses.replace(family.read(settings), model_type=model_type)
 
 
 def describe_built(config: object, model_type: str, selecting: Collection[int]) -> ModelDescription:
@@ -70,11 +81,12 @@ def describe_built(config: object, model_type: str, selecting: Collection[int]) 
     return describe(settings | built)
 
 
-def read_design(config: object) -> Design:
+def read_architecture(config: object) -> Architecture:
     config = text_settings(config)
-    if (kind := _DESIGNS.get(_model_type(config))) is None:
+    known = {name: each.architecture for name, each in _FAMILIES.items() if each.architecture}
+    if (kind := known.get(_model_type(config))) is None:
         raise ConfigError(
-            f"for a front end, model_type must be {' or '.join(_DESIGNS)}, "
+            f"for a front end, model_type must be {' or '.join(known)}, "
             f"got {config.get('model_type')!r}"
         )
     return kind(config, describe(config))

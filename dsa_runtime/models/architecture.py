@@ -1,7 +1,7 @@
-"""`Design`: the layers with which one kind of indexer makes its queries, keys and head weights.
+"""`Architecture`: how one family of models computes its indexer's queries, keys and head weights.
 
-A design holds a model's settings and no weights. `IndexerFrontEnd` holds the `parts` that it names,
-and is passed back to it as `front`.
+An architecture holds a model's settings but no weights. `IndexerFrontEnd` owns the modules that
+`parts` creates, and passes itself to the architecture's methods as `front`.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ from dsa_runtime.cache.pooling import Pooling
 from dsa_runtime.config.config_json import Settings, read_size
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.description import ModelDescription
-from dsa_runtime.models.unfollowed import refuse_unfollowed
+from dsa_runtime.models.unsupported import refuse_unsupported
 
 Parts = dict[str, nn.Module | nn.Parameter]
 USUAL_SIZES = ("index_n_heads", "index_head_dim", "index_topk")
@@ -26,26 +26,26 @@ class IndexerInputs(NamedTuple):
     queries: Tensor
     """`[tokens, heads, head size]`, for `Indexer.select`."""
     keys: Tensor
-    """`[tokens, head size]`, for the cache. A model that pools has wider, float32 rows here: what
-    each token adds to its group's key."""
+    """`[tokens, head size]`, for the cache. A model that pools tokens has wider, float32 rows here,
+    which its cache turns into pooled keys."""
     weights: Tensor
     """float32 `[tokens, heads]`, for `Indexer.select`."""
 
 
-class Design(ABC):
-    followed: ClassVar[tuple[str, ...]]
-    """The indexer's settings that it, or the model's description, follows. Others are refused."""
+class Architecture(ABC):
+    supported: ClassVar[tuple[str, ...]]
+    """The indexer settings that this class or the description reads. Any other is refused."""
     projections: ClassVar[tuple[str, ...]]
-    """The parameters in the model's dtype, the queries' first. The others are float32."""
+    """The parameters that take the model's dtype. All others are float32."""
     key_format: ClassVar[str] = "fp8"
     head_size_key: ClassVar[str] = "index_head_dim"
     takes_q_lora: ClassVar[bool] = True
     position_axes: ClassVar[int] = 1
     renamed: ClassVar[Mapping[str, str]] = {}
-    """Other beginnings that its parameters' names have in some checkpoints."""
+    """Maps the start of a parameter's name in some checkpoints to the start of our name."""
 
     def __init__(self, config: Settings, model: ModelDescription) -> None:
-        refuse_unfollowed(config, self.followed)
+        refuse_unsupported(config, self.supported)
         if model.head_size not in (sizes := head_sizes(self.key_format)):
             listed = " or ".join(map(str, sizes))
             raise ConfigError(f"{self.head_size_key} must be {listed}, got {model.head_size}")
@@ -59,18 +59,18 @@ class Design(ABC):
 
     @abstractmethod
     def project(self, front: Any, hidden: Tensor, q_lora: Any, positions: Tensor) -> IndexerInputs:
-        """`positions` is `[position_axes, tokens]`."""
+        """The forward pass. `positions` is `[position_axes, tokens]`."""
 
     def pooling(self, front: Any) -> Pooling | None:
-        """None if each token has a key of its own."""
+        """How tokens are pooled into keys. None if each token has a key of its own."""
         return None
 
-    def places(self, layer: int) -> list[str]:
-        """How the names of a layer's tensors may begin, after the model's own prefix."""
+    def tensor_prefixes(self, layer: int) -> list[str]:
+        """How the names of a layer's tensors may begin, after a prefix such as `model.`."""
         return [f"layers.{layer}.self_attn.indexer."]
 
     def _query_parts(self) -> Parts:
-        """For `_queries_and_weights`."""
+        """The projections that `_queries_and_weights` uses."""
         heads, size = self.model.heads, self.model.head_size
         return {
             "wq_b": nn.Linear(self.query_rank, heads * size, bias=False),
@@ -80,13 +80,13 @@ class Design(ABC):
     def _queries_and_weights(
         self, front: Any, hidden: Tensor, q_lora: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """As in DeepSeek V3.2, before RoPE."""
+        """Queries before RoPE, and head weights, as in DeepSeek V3.2."""
         heads, size = self.model.heads, self.model.head_size
         queries = apply_linear(front.wq_b, q_lora).view(-1, heads, size)
         return queries, apply_linear(front.weights_proj, hidden).float() * (heads * size) ** -0.5
 
 
 def apply_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """In the layer's own dtype."""
+    """Apply `layer` in its own dtype, whatever the dtype of `inputs`."""
     result: Tensor = layer(inputs.to(layer.weight.dtype))
     return result

@@ -1,7 +1,7 @@
-"""Refusing the settings that a front end does not follow.
+"""Refuses the indexer settings that a front end does not implement.
 
-Such a setting would change which tokens are selected, so it is refused by name, whether we have
-heard of it or not.
+Ignoring such a setting could change which tokens are selected. It is therefore refused by name,
+even if we have never seen it.
 """
 
 from collections.abc import Collection
@@ -14,13 +14,13 @@ _PREFIXES = (
     *("index_", "indexer_", "compressed_indexer_", "dsa_", "candidate_"),
     *("compress_", "kv_source_", "sparse_attention_"),
 )
-_ALWAYS_FOLLOWED = {
+_ALWAYS_SUPPORTED = {
     *("indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"),
     # These say how an engine runs the layer, or in which draft steps, and not what it computes.
     *("index_k_norm_fp32", "index_wk_unquantized", "index_fused_neox_rope"),
     *("index_share_for_mtp_iteration", "dsa_mtp_cli"),
 }
-# The values at which other models' settings ask for nothing.
+# Other families' settings, and the values at which they change nothing.
 _NO_EFFECT = {
     "index_k_norm_type": ("layer", "layernorm"),
     "index_init_tokens": (0,),
@@ -36,12 +36,12 @@ _SET_ELSEWHERE = {
 }
 
 
-def refuse_unfollowed(config: Settings, followed: Collection[str]) -> None:
+def refuse_unsupported(config: Settings, supported: Collection[str]) -> None:
     for key, value in config.items():
-        if not str(key).startswith(_PREFIXES) or key in _ALWAYS_FOLLOWED or key in followed:
+        if not str(key).startswith(_PREFIXES) or key in _ALWAYS_SUPPORTED or key in supported:
             continue
         if value not in _NO_EFFECT.get(key, ()):
             remedy = "remove it only if the model's indexer does not depend on it"
             if key in _SET_ELSEWHERE:
                 remedy = f"remove it from the config, and pass it as {_SET_ELSEWHERE[key]}"
-            raise ConfigError(f"the front end does not follow {key} ({value!r}); {remedy}")
+            raise ConfigError(f"the front end does not support {key} ({value!r}); {remedy}")

@@ -153,7 +153,7 @@ def test_it_compiles_whole_and_every_parameter_has_a_gradient(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_unknown_setting_is_refused_in_every_family(kind):
-    with pytest.raises(DSAError, match="does not follow index_novelty"):
+    with pytest.raises(DSAError, match="does not support index_novelty"):
         IndexerFrontEnd(config_of(kind, index_novelty=1))
 
 
@@ -165,7 +165,7 @@ QWEN_ROPE = config_of("qwen4")["text_config"]["rope_parameters"]
     [
         ("deepseek_v4", {"compress_rope_theta": None}, "compress_rope_theta must be a positive"),
         ("deepseek_v4", {"index_source_layer_ids": [1]}, "index_source_layer_ids"),
-        ("deepseek_v4", {"indexer_rope_interleave": False}, "follow indexer_rope_interleave"),
+        ("deepseek_v4", {"indexer_rope_interleave": False}, "support indexer_rope_interleave"),
         ("deepseek_v4", {"partial_rotary_factor": 0.5}, "at most 128, got 256"),
         ("glm5_next", {"qk_rope_head_dim": 64}, "qk_rope_head_dim must be 0"),
         ("glm5_next", {"index_kpool_compress": False}, "index_kpool_compress"),
@@ -179,7 +179,7 @@ QWEN_ROPE = config_of("qwen4")["text_config"]["rope_parameters"]
         ("longcat_flash", {"index_topk": None}, "positive integer index_topk"),
     ],
 )
-def test_a_setting_that_is_not_followed_is_refused_by_name(kind, changes, message):
+def test_a_setting_that_is_not_supported_is_refused_by_name(kind, changes, message):
     with pytest.raises(DSAError, match=message):
         IndexerFrontEnd(config_of(kind, **changes))
 

@@ -1,4 +1,4 @@
-"""DeepSeek V3.2's front end, which most models took over: a normed key for each token."""
+"""DeepSeek V3.2's indexer, which most models adopted: a normalised key for each token."""
 
 from typing import Any, ClassVar
 
@@ -6,18 +6,25 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.config.config_json import read_flag, read_positive, read_size
-from dsa_runtime.models.design import USUAL_SIZES, Design, IndexerInputs, Parts, apply_linear
+from dsa_runtime.models.architecture import (
+    USUAL_SIZES,
+    Architecture,
+    IndexerInputs,
+    Parts,
+    apply_linear,
+)
 from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters
 
 
-class TokenDesign(Design):
+class TokenArchitecture(Architecture):
     epsilons: ClassVar[tuple[str, ...]] = ("index_k_norm_eps", "indexer_norm_eps")
-    """The first of these that a config has is the norm's."""
-    followed: ClassVar[tuple[str, ...]] = (*USUAL_SIZES, *epsilons, "indexer_rope_interleave")
+    """The key norm's epsilon is the first of these settings that the config has."""
+    supported: ClassVar[tuple[str, ...]] = (*USUAL_SIZES, *epsilons, "indexer_rope_interleave")
     projections: ClassVar[tuple[str, ...]] = ("wq_b.weight", "wk.weight")
     interleaved: ClassVar[bool] = False
-    """Whether RoPE pairs neighbours, if the config does not say."""
+    """Whether RoPE pairs neighbouring channels, if the config does not say."""
     rotates_last: ClassVar[bool] = False
+    """Whether RoPE applies to a head's last channels instead of its first."""
 
     def parts(self) -> Parts:
         queries = self._query_parts()
