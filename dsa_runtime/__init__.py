@@ -3,7 +3,7 @@
 from dsa_runtime.adapters.sglang.metadata import DSAIndexerMetadata
 from dsa_runtime.adapters.sglang.topk import DSATopKBackend, TopkTransformMethod
 from dsa_runtime.cache.grouping import Grouping
-from dsa_runtime.cache.page_book import CacheFullError
+from dsa_runtime.cache.page_allocator import CacheFullError
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.client import Client

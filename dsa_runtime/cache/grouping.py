@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dsa_comm.numbers import as_int
 from dsa_runtime.arguments import INDEX_DTYPES, as_tensor, check_flag, check_integer
-from dsa_runtime.cache.page_book import Int32Array
+from dsa_runtime.cache.page_allocator import Int32Array
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.config.limits import MAX_COLUMNS

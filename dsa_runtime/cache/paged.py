@@ -16,7 +16,7 @@ from dsa_runtime.arguments import (
 )
 from dsa_runtime.cache.formats import MAX_PAGES, as_pages, choose_format
 from dsa_runtime.cache.key_format import PAGE_TOKENS, Quantisation
-from dsa_runtime.cache.page_book import Int32Array, PageBook, PageCopy, slots_of
+from dsa_runtime.cache.page_allocator import Int32Array, PageAllocator, PageCopy, slots_of
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.config.settings import KernelConfig
@@ -69,7 +69,7 @@ class PagedKeyCache:
                 pages, self.key_format.page_bytes, dtype=torch.uint8, device=device
             )
             """uint8 `[pages, bytes in a page]`. Bytes that no key was stored in hold anything."""
-        self._own_allocator: PageBook | None = PageBook(pages)
+        self._own_allocator: PageAllocator | None = PageAllocator(pages)
 
     @classmethod
     def wrap(
@@ -205,7 +205,7 @@ class PagedKeyCache:
         self._kernels = kernels or KernelConfig()
 
     @property
-    def _allocator(self) -> PageBook:
+    def _allocator(self) -> PageAllocator:
         if self._own_allocator is None:
             raise ArgumentError(
                 "this cache wraps an engine's tensor, so the engine allocates its pages; "

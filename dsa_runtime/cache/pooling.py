@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsa_runtime.arguments import check_integer, check_tensor
 from dsa_runtime.cache.key_format import pages_for
-from dsa_runtime.cache.page_book import slots_of
+from dsa_runtime.cache.page_allocator import slots_of
 from dsa_runtime.cache.paged import (
     Counts,
     PagedKeyCache,

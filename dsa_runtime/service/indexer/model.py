@@ -13,7 +13,7 @@ import torch
 
 from dsa_runtime.cache.grouping import Grouping
 from dsa_runtime.cache.key_format import pages_for
-from dsa_runtime.cache.page_book import slots_of
+from dsa_runtime.cache.page_allocator import slots_of
 from dsa_runtime.protocol.messages import InferRequest
 from dsa_runtime.protocol.refusal import ServiceError, quoted
 from dsa_runtime.protocol.tensors import FP8, Array, to_tensor

@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
-from dsa_runtime.cache.page_book import PageBook
+from dsa_runtime.cache.page_allocator import PageAllocator
 from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.protocol.refusal import ServiceError, quoted, too_large, unavailable
 from dsa_runtime.service.config import ServiceConfig
@@ -55,7 +55,7 @@ class OpenSequence:
     name: str
     opening: Opening
     group: int
-    book: PageBook
+    book: PageAllocator
     """The group's. Each layer that has tokens stands in it as `(name, layer)`, with its keys."""
     held: dict[int, Held] = field(default_factory=dict)
     """For each layer that has tokens."""
@@ -114,7 +114,7 @@ class Sequences:
 
     def __init__(self, groups: int, config: ServiceConfig, metrics: Metrics) -> None:
         self._config = config
-        self._books = [PageBook(config.cache_pages) for _ in range(groups)]
+        self._books = [PageAllocator(config.cache_pages) for _ in range(groups)]
         self._counts = [0] * groups
         self._open: OrderedDict[str, OpenSequence] = OrderedDict()  # the longest idle first
         self._fates = Recent[str](_REMEMBERED)

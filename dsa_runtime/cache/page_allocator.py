@@ -1,4 +1,4 @@
-"""`PageBook`: tracks, on the host, the free pages and each sequence's pages."""
+"""`PageAllocator`: tracks, on the host, the free pages and each sequence's pages."""
 
 from array import array
 from collections import Counter
@@ -23,7 +23,7 @@ class PageCopy(NamedTuple):
     target: int
 
 
-class PageBook:
+class PageAllocator:
     """Reuses the most recently freed page first, so that little memory is ever touched."""
 
     def __init__(self, pages: int) -> None:
