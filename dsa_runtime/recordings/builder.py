@@ -7,13 +7,11 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dsa_runtime.recordings.contents import PackedIndices
 from dsa_runtime.recordings.errors import RecordingError
-from dsa_runtime.recordings.file_format import Saved
 from dsa_runtime.recordings.packed_layer import PackedLayer
 from dsa_runtime.recordings.recorded_model import RecordedModel
 from dsa_runtime.recordings.recording import Recording
@@ -46,9 +44,9 @@ class RecordingBuilder:
                 last = parts.pop()
                 self.counts[layer] -= _length(last)
                 if (kept := tokens - self.counts[layer]) > 0:
-                    self.append(layer, _first_rows(last, kept))
+                    self.append(layer, last[:kept])
 
-    def finish(self, token_ids: Tensor | None = None) -> Recording:
+    def finish(self, token_ids: Tensor | None = None, start: int = 0) -> Recording:
         """The compressed recording. `token_ids` is int64 `[tokens]`, on the CPU.
 
         A layer that reuses a selection repeats its source. A layer whose source was given no
@@ -69,15 +67,13 @@ class RecordingBuilder:
                 nothing = torch.tensor(-1, dtype=torch.int32).expand(tokens, self._model.k)
                 given |= dict.fromkeys(absent, PackedLayer.pack(nothing))
         contents = PackedIndices.of(given[source] for source in self._model.sources)
-        return Recording._holding(Saved(contents, token_ids, dict(self._model.facts) or None))
+        return Recording.from_contents(contents, token_ids, dict(self._model.facts) or None, start)
 
     def _joined(self, parts: list[Tensor | PackedLayer]) -> PackedLayer:
         packed = list(_compressed(parts or [torch.empty(0, self._model.k, dtype=torch.int32)]))
         if len(packed) == 1:
             return packed[0]
-        streams = zip(*(each.streams for each in packed), strict=True)
-        table = np.concatenate([each.table for each in packed], 1)
-        return PackedLayer(table, *map(torch.cat, streams))
+        return PackedLayer.join(packed)
 
 
 def _compressed(parts: list[Tensor | PackedLayer]) -> Iterator[PackedLayer]:
@@ -90,12 +86,4 @@ def _compressed(parts: list[Tensor | PackedLayer]) -> Iterator[PackedLayer]:
 
 
 def _length(rows: Tensor | PackedLayer) -> int:
-    return len(rows) if isinstance(rows, Tensor) else int(rows.table.shape[1])
-
-
-def _first_rows(rows: Tensor | PackedLayer, count: int) -> Tensor:
-    if isinstance(rows, Tensor):
-        return rows[:count]
-    out = torch.empty(count, rows.k, dtype=torch.int32, device="cpu")
-    rows.unpack(0, out)
-    return out
+    return len(rows) if isinstance(rows, Tensor) else rows.tokens

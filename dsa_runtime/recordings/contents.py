@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_runtime.recordings.errors import RecordingError
+from dsa_runtime.recordings.errors import needing_memory
 from dsa_runtime.recordings.packed_layer import PackedLayer, blocks
 from dsa_runtime.recordings.possible_rows import malformed
 from dsa_runtime.tracing import between_graphs
@@ -24,6 +24,9 @@ class DenseIndices(NamedTuple):
     def nbytes(self) -> int:
         return self.tensor.nbytes
 
+    def between(self, start: int, stop: int) -> "DenseIndices":
+        return DenseIndices(self.tensor[start:stop])
+
     def to(self, device: torch.device) -> "DenseIndices":
         return DenseIndices(self.tensor.to(device))
 
@@ -32,7 +35,7 @@ class DenseIndices(NamedTuple):
         return self.tensor[start:stop, layer].to(device)
 
     def malformed_rows(self) -> Sequence[Tensor]:
-        """For each layer, bool `[tokens]` on the CPU: which rows are no selection."""
+        """For each layer, bool `[tokens]` on the CPU: which rows cannot be a selection."""
         tokens, layers, k = self.shape
         wrong = torch.empty(tokens, layers, dtype=torch.bool, device="cpu")
         for block in blocks(0, tokens, layers * k, self.tensor.device):
@@ -43,14 +46,14 @@ class DenseIndices(NamedTuple):
         return self
 
     def packed(self) -> "PackedIndices":
-        """In host memory. It waits for the tensor's device."""
+        """A packed copy in host memory. This waits for the tensor's device."""
         if not self.shape[1]:
             return PackedIndices(self.shape, [], {})
         return PackedIndices.of(self._packed_layers())
 
     def _packed_layers(self) -> Iterator[PackedLayer]:
         for layer, rows in enumerate(self.tensor.unbind(1)):
-            # The usual way to repeat is found without packing.
+            # A layer that reuses a selection equals the one before it, and is not packed again.
             if not (layer and torch.equal(rows, self.tensor[:, layer - 1])):
                 own = PackedLayer.pack(rows)
             yield own
@@ -59,7 +62,7 @@ class DenseIndices(NamedTuple):
 class PackedIndices(NamedTuple):
     shape: torch.Size
     sources: Sequence[int]
-    """For each layer, the first that has the same rows."""
+    """For each layer, the stored layer that has its rows: itself or an earlier one."""
     stored: Mapping[int, PackedLayer]
     """The layers that are their own source."""
 
@@ -77,11 +80,28 @@ class PackedIndices(NamedTuple):
                     source, stored[layer] = layer, own
             sources.append(source)
             previous = own
-        return cls(torch.Size((own.table.shape[1], len(sources), own.k)), sources, stored)
+        return cls(torch.Size((own.tokens, len(sources), own.k)), sources, stored)
+
+    @classmethod
+    def join(cls, parts: Sequence[tuple["PackedIndices", slice]]) -> "PackedIndices":
+        """A copy of the given tokens of each part. A layer repeats only if it does in all parts."""
+        stored: dict[int, PackedLayer] = {}
+        first_with: dict[tuple[int, ...], int] = {}
+        sources = []
+        for layer, own in enumerate(zip(*(part.sources for part, _ in parts), strict=True)):
+            sources.append(first_with.setdefault(own, layer))
+            if sources[layer] == layer:
+                views = [part.stored[part.sources[layer]][rows] for part, rows in parts]
+                stored[layer] = PackedLayer.join(views)
+        tokens = sum(len(range(part.shape[0])[rows]) for part, rows in parts)
+        return cls(torch.Size((tokens, *parts[0][0].shape[1:])), sources, stored)
 
     @property
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.stored.values())
+
+    def between(self, start: int, stop: int) -> "PackedIndices":
+        return PackedIndices.join([(self, slice(start, stop))])
 
     def to(self, device: torch.device) -> "PackedIndices":
         return self._replace(stored={n: layer.to(device) for n, layer in self.stored.items()})
@@ -101,14 +121,10 @@ class PackedIndices(NamedTuple):
 
     @between_graphs
     def unpacked(self) -> DenseIndices:
-        with torch.inference_mode(False):  # so that it can be edited in any mode
-            try:
-                tensor = torch.empty(self.shape, dtype=torch.int32, device="cpu")
-            except RuntimeError as error:
-                raise RecordingError(
-                    f"there is no memory to unpack a recording of shape {tuple(self.shape)}; "
-                    "read a part at a time with rows()"
-                ) from error
+        purpose = f"unpack a recording of shape {tuple(self.shape)}; read parts with rows()"
+        # Outside inference mode, so that the caller can edit the tensor in any mode.
+        with torch.inference_mode(False), needing_memory(purpose):
+            tensor = torch.empty(self.shape, dtype=torch.int32, device="cpu")
             for layer, source in enumerate(self.sources):
                 if source == layer:
                     self.stored[layer].unpack(0, tensor[:, layer])
@@ -124,7 +140,7 @@ Contents = DenseIndices | PackedIndices
 
 
 def _checksum(layer: PackedLayer) -> int:
-    checksum = zlib.crc32(layer.table.data)
+    checksum = zlib.crc32(layer.table.tobytes())
     for stream in layer.streams:
         checksum = zlib.crc32(stream.numpy().reshape(-1).data, checksum)
     return checksum

@@ -1,141 +1,226 @@
-"""A recording as the metadata and tensors of a safetensors file. docs/replay.md specifies it.
+"""A recording's stored form, a safetensors file. docs/recordings.md specifies it.
 
-Version 2 is written, and versions 1 and 2 are read. A reader trusts no size in the header: each is
-compared with what the file holds, and none is used to allocate.
+Version 1 is only read. Version 2 holds a recording that starts at token 0. Version 3 adds `start`,
+for a later part: a reader of version 2 refuses it, where it would ignore a new metadata key.
 """
 
+import io
 import json
 import re
-import sys
 import zlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import safetensors.numpy
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dsa_runtime.config.limits import MAX_COLUMNS, MAX_ROWS
 from dsa_runtime.recordings.contents import Contents, DenseIndices, PackedIndices
-from dsa_runtime.recordings.errors import RecordingError
+from dsa_runtime.recordings.errors import RecordingError, needing_memory
 from dsa_runtime.recordings.packed_layer import PackedLayer
+from dsa_runtime.reuse import MAX_LAYER
 
 SIZES = ("tokens", "layers", "k")
-_FORMAT, _VERSION = "dsa-runtime-indices", "2"
+MAX_MODEL_BYTES = 2**20
+UNKNOWN_TOKEN = -1
+_LIMITS = {"tokens": MAX_ROWS, "layers": MAX_LAYER, "k": MAX_COLUMNS, "start": MAX_ROWS}
+_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_FORMAT, _VERSIONS = "dsa-runtime-indices", ("1", "2", "3")
+_DTYPE_NAMES = {torch.int32: "I32", torch.uint8: "U8"}
 
 Metadata = Mapping[str, str]
 Tensors = Mapping[str, Tensor]
 
 
-class Saved(NamedTuple):
-    """All that a file holds."""
+class StoredRecording(NamedTuple):
+    """Everything that a file holds."""
 
     contents: Contents
     token_ids: Tensor | None = None
     model: dict[str, Any] | None = None
+    start: int = 0
 
 
-def write(saved: Saved) -> tuple[dict[str, str], dict[str, Tensor]]:
-    """The metadata and the tensors of version 2."""
-    packed = saved.contents.packed()
-    metadata = {"format": _FORMAT, "version": _VERSION}
+def write(recording: StoredRecording) -> list[bytes | memoryview]:
+    """The file's bytes, in consecutive chunks. The large ones are views of the packed layers."""
+    packed = recording.contents.packed()
+    metadata = {"format": _FORMAT, "version": "2"}
     metadata |= zip(SIZES, map(str, packed.shape), strict=True)
-    if saved.model is not None:
-        metadata["model"] = json.dumps(saved.model)
+    if recording.start:
+        metadata |= {"version": "3", "start": str(recording.start)}
+    _sizes(metadata)  # never write a file that `read` would refuse
+    if recording.model is not None:
+        metadata["model"] = json.dumps(recording.model)
     tensors = {"sources": torch.tensor(packed.sources, dtype=torch.int32, device="cpu")}
-    if saved.token_ids is not None:
-        tensors["token_ids"] = _deflate(saved.token_ids.numpy().astype("<i8"))
+    if recording.token_ids is not None:
+        tensors["token_ids"] = _deflate(recording.token_ids.numpy().astype("<i8"))
     for number, layer in packed.stored.items():
-        steps = np.diff(layer.table, prepend=0).astype("<i4")
-        parts = _deflate(steps), *layer.streams
-        tensors |= zip(_names(number), parts, strict=True)
-    return metadata | {"crc32": _checksum(metadata, tensors)}, tensors
+        differences = np.diff(layer.table, prepend=0).astype("<i4")
+        tensors |= zip(_names(number), (_deflate(differences), *layer.streams), strict=True)
+    return _as_safetensors(metadata | {"crc32": _checksum(metadata, tensors)}, tensors)
 
 
-def check_version(name: str, metadata: Metadata) -> None:
-    """Refuse what is no recording, or a later one, before its tensors are read."""
+def read(name: str, source: Path | bytes, wanted: Mapping[str, int]) -> StoredRecording:
+    """Read a file or its bytes. The header is checked before any tensor is read or inflated.
+
+    Args:
+        name: what error messages call the source, such as "the recording a.safetensors".
+        wanted: any of `SIZES` that the recording must have.
+    """
+    with needing_memory(f"load {name}"), torch.inference_mode(False), torch.device("cpu"):
+        try:
+            with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as stream:
+                metadata = _read_metadata(name, stream)
+            sizes = _check_header(name, metadata, wanted)
+            tensors = _read_tensors(name, source)
+        except OSError as error:
+            raise RecordingError(f"cannot read {name}: {error}") from error
+        try:
+            if metadata["version"] == "1":
+                recording = _read_version_1(metadata, tensors)
+            else:
+                recording = _read_packed(metadata, sizes, tensors)
+        except RecordingError as error:
+            raise RecordingError(f"{name} is damaged: {error}") from None
+    _check_wanted(name, dict(zip(SIZES, recording.contents.shape, strict=True)), wanted)
+    return recording
+
+
+def _as_safetensors(metadata: Metadata, tensors: Tensors) -> list[bytes | memoryview]:
+    """The library orders metadata at random, and equal recordings should have equal bytes."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        offsets = end, (end := end + tensor.nbytes)
+        dtype = _DTYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little"), text, *(_bytes_of(tensors[name]) for name in names)]
+
+
+def _read_metadata(name: str, stream: BinaryIO) -> Metadata:
+    """The library gives metadata only for a path, and only after mapping the whole file."""
+    try:
+        if (size := int.from_bytes(stream.read(8), "little")) > _MAX_HEADER_BYTES:
+            raise ValueError(f"its header would take {size} bytes")
+        metadata = json.loads(stream.read(size)).get("__metadata__") or {}
+        return {key: str(value) for key, value in metadata.items()}
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise RecordingError(f"{name} is cut off, or is no safetensors file: {error}") from None
+
+
+def _read_tensors(name: str, source: Path | bytes) -> Tensors:
+    """The library refuses a header whose tensors are not exactly the rest of the file."""
+    try:
+        if isinstance(source, bytes):
+            arrays = safetensors.numpy.load(source)
+            return {key: torch.from_numpy(each) for key, each in arrays.items()}
+        # Copies, because the library returns views of a file that may change.
+        return {key: each.clone() for key, each in safetensors.torch.load_file(source).items()}
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise RecordingError(f"{name} is cut off, or is no safetensors file: {error}") from None
+
+
+def _check_header(name: str, metadata: Metadata, wanted: Mapping[str, int]) -> dict[str, int]:
+    """Returns the header's sizes. Version 1 has none, and nothing to inflate."""
     if (found := metadata.get("format")) != _FORMAT:
         raise RecordingError(f"{name} is not a recording: its format is {found!r}, not {_FORMAT!r}")
-    if (found := metadata.get("version")) not in _READERS:
+    if (version := metadata.get("version")) not in _VERSIONS:
         raise RecordingError(
-            f"the recording {name} has format version {found}, "
-            f"and this release of dsa-runtime reads versions {' and '.join(_READERS)}"
+            f"{name} has format version {version}, "
+            f"and this release of dsa-runtime reads versions 1 to {_VERSIONS[-1]}"
         )
-
-
-def read(name: str, metadata: Metadata, tensors: Tensors) -> Saved:
-    """What the CPU `tensors` hold, which it keeps. `name` is for messages."""
-    check_version(name, metadata)
     try:
-        return _READERS[metadata["version"]](metadata, tensors)
+        sizes = {} if version == "1" else _sizes(metadata)
     except RecordingError as error:
-        raise RecordingError(f"the recording {name} is damaged: {error}") from None
+        raise RecordingError(f"{name} is damaged: {error}") from None
+    _check_wanted(name, sizes, wanted)
+    return sizes
 
 
-def _read_version_1(metadata: Metadata, tensors: Tensors) -> Saved:
+def _sizes(metadata: Metadata) -> dict[str, int]:
+    """`SIZES`, and `start` in version 3, each within its limit."""
+    sizes = {}
+    for key in _LIMITS if metadata["version"] == "3" else SIZES:
+        if not re.fullmatch("[0-9]{1,18}", metadata.get(key, "")):
+            raise RecordingError(f"its header gives {key} as {metadata.get(key)!r}, no size")
+        sizes[key] = int(metadata[key])
+        if sizes[key] > _LIMITS[key]:
+            raise RecordingError(f"{key}={sizes[key]} is over the format's limit, {_LIMITS[key]}")
+    return sizes
+
+
+def _check_wanted(name: str, sizes: Mapping[str, int], wanted: Mapping[str, int]) -> None:
+    for key, size in wanted.items():
+        if sizes.get(key, size) != size:
+            raise RecordingError(f"{name} has {key}={sizes[key]}, not {size}")
+
+
+def _read_version_1(metadata: Metadata, tensors: Tensors) -> StoredRecording:
     indices = _tensor(tensors, "indices", torch.int32, SIZES)
+    _sizes({"version": "1"} | dict(zip(SIZES, map(str, indices.shape), strict=True)))
     _check_checksum(metadata, _checksum({}, {"indices": indices}))
-    return Saved(DenseIndices(indices))
+    return StoredRecording(DenseIndices(indices))
 
 
-def _read_version_2(metadata: Metadata, tensors: Tensors) -> Saved:
-    tokens, layers, k = (_size(metadata, name) for name in SIZES)
-    sources = _tensor(tensors, "sources", torch.int32, (layers,))
-    stored, expected = [], {"sources", "token_ids"}
-    for number in map(int, np.flatnonzero(sources.numpy() == np.arange(layers))):
-        *streams, verbatim = names = _names(number)
-        for name in streams:
-            _tensor(tensors, name, torch.uint8, ("bytes",))
-        _tensor(tensors, verbatim, torch.int32, ("rows", k))
-        stored.append(number)
-        expected.update(names)
+def _read_packed(metadata: Metadata, sizes: Mapping[str, int], tensors: Tensors) -> StoredRecording:
+    """Versions 2 and 3. Every check that needs no memory comes before anything is inflated."""
+    tokens, layers, k = (sizes[key] for key in SIZES)
+    sources = _tensor(tensors, "sources", torch.int32, (layers,)).tolist()
+    stored = []
+    for layer, source in enumerate(sources):
+        if not 0 <= source <= layer or sources[source] != source:
+            raise RecordingError(f"layer {layer} repeats {source}, no stored layer before it")
+        if source == layer:
+            *byte_streams, verbatim = _names(layer)
+            for name in byte_streams:
+                _tensor(tensors, name, torch.uint8, ("bytes",))
+            _tensor(tensors, verbatim, torch.int32, ("rows", k))
+            stored.append(layer)
     if "token_ids" in tensors:
         _tensor(tensors, "token_ids", torch.uint8, ("bytes",))
-    if unknown := set(tensors) - expected:
+    if unknown := set(tensors).difference(("sources", "token_ids"), *map(_names, stored)):
         raise RecordingError(f"it holds a tensor {min(unknown)!r}, which nothing refers to")
     _check_checksum(metadata, _checksum(metadata, tensors))
+    model = _model(metadata)
 
-    packed = {number: _layer(tensors, number, tokens) for number in stored}
-    for layer, source in enumerate(listed := sources.tolist()):
-        if source > layer or source not in packed:
-            raise RecordingError(
-                f"layer {layer} repeats {source}, which is no stored layer before it"
-            )
+    packed = {layer: _layer(tensors, layer, tokens) for layer in stored}
     token_ids = None
     if "token_ids" in tensors:
         ids = _inflate(tensors, "token_ids", tokens, 8).view("<i8")
         token_ids = torch.from_numpy(ids.astype(np.int64))
-    contents = PackedIndices(torch.Size((tokens, layers, k)), listed, packed)
-    return Saved(contents, token_ids, _model(metadata))
+    contents = PackedIndices(torch.Size((tokens, layers, k)), sources, packed)
+    return StoredRecording(contents, token_ids, model, sizes.get("start", 0))
 
 
-_READERS = {"1": _read_version_1, "2": _read_version_2}
-
-
-def _names(layer: int) -> list[str]:
-    return [f"{layer}.{part}" for part in ("table", "low", "high", "verbatim")]
+def _names(layer: int) -> Iterator[str]:
+    return (f"{layer}.{part}" for part in ("table", "low", "high", "verbatim"))
 
 
 def _layer(tensors: Tensors, number: int, tokens: int) -> PackedLayer:
     table, *streams = _names(number)
-    steps = _inflate(tensors, table, tokens, 12).view("<i4").reshape(3, tokens)
-    layer = PackedLayer(steps.cumsum(1, dtype=np.int32), *(tensors[name] for name in streams))
+    differences = _inflate(tensors, table, tokens, 12).view("<i4").reshape(3, tokens)
+    layer = PackedLayer(differences.cumsum(1, dtype=np.int32), *(tensors[name] for name in streams))
     if fault := layer.fault():
         raise RecordingError(f"in layer {number}, {fault}")
     return layer
 
 
-def _size(metadata: Metadata, name: str) -> int:
-    if not re.fullmatch("[0-9]{1,18}", metadata.get(name, "")):
-        raise RecordingError(f"its header gives {name} as {metadata.get(name)!r}, which is no size")
-    return int(metadata[name])
-
-
 def _model(metadata: Metadata) -> dict[str, Any] | None:
-    if "model" not in metadata:
+    if (text := metadata.get("model")) is None:
         return None
+    if len(text) > MAX_MODEL_BYTES:
+        raise RecordingError(f"its model takes {len(text)} bytes; the limit is {MAX_MODEL_BYTES}")
     try:
-        model = json.loads(metadata["model"])
+        model = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise RecordingError(f"its model is no JSON: {error}") from None
     if not isinstance(model, dict):
@@ -146,7 +231,7 @@ def _model(metadata: Metadata) -> dict[str, Any] | None:
 def _tensor(
     tensors: Tensors, name: str, dtype: torch.dtype, shape: tuple[int | str, ...]
 ) -> Tensor:
-    """A name in `shape` stands for any size."""
+    """The tensor `name`, checked. A string in `shape` stands for any size."""
     if (tensor := tensors.get(name)) is None:
         raise RecordingError(f"it lacks the tensor {name!r}")
     sizes = zip(shape, tensor.shape, strict=False)
@@ -164,10 +249,10 @@ def _deflate(values: NDArray[Any]) -> Tensor:
 
 
 def _inflate(tensors: Tensors, name: str, tokens: int, token_bytes: int) -> NDArray[np.uint8]:
-    """The buffer grows as the stream delivers, and stops just past the promised size."""
+    """Memory grows only as the zlib stream delivers, and stops just past the promised size."""
     inflater, size = zlib.decompressobj(), tokens * token_bytes
     try:
-        data = inflater.decompress(tensors[name].numpy().data, min(size + 1, sys.maxsize))
+        data = inflater.decompress(_bytes_of(tensors[name]), size + 1)
     except zlib.error as error:
         raise RecordingError(f"{name!r} is no zlib stream: {error}") from None
     if len(data) != size or not inflater.eof or inflater.unused_data:
@@ -176,11 +261,15 @@ def _inflate(tensors: Tensors, name: str, tokens: int, token_bytes: int) -> NDAr
     return np.frombuffer(data, np.uint8)
 
 
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.numpy().reshape(-1).view(np.uint8).data
+
+
 def _checksum(metadata: Metadata, tensors: Tensors) -> str:
     lines = (f"{key}={metadata[key]}\n" for key in sorted(metadata) if key != "crc32")
     checksum = zlib.crc32("".join(lines).encode())
     for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].numpy().reshape(-1).data, checksum)
+        checksum = zlib.crc32(_bytes_of(tensors[name]), checksum)
     return f"{checksum:08x}"
 
 

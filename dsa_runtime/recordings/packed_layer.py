@@ -1,6 +1,6 @@
-"""`PackedLayer`: one layer's rows, each in the smallest of three forms.
+"""`PackedLayer`: one layer's rows, compressed. In this package "packed" always means compressed.
 
-A table has three numbers for each row:
+Each row is stored in the smallest of three forms, and a table has three numbers for each row:
 
 | row                                | count     | width    | size            | also stored     |
 | 0, 1, 2 and so on, and then -1     | positions | 0        | 0               | nothing         |
@@ -8,7 +8,8 @@ A table has three numbers for each row:
 | anything else                      | -1        | 0        | 0               | the row, as is  |
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -19,20 +20,20 @@ from dsa_runtime.recordings.rice import Integers, RiceRows
 
 _VERBATIM = -1
 _CODED_BELOW = 2**24  # positions; this keeps every width and count within the format's limits
-# Positions handled at once. The CPU's stay in its cache; a GPU needs more to hide its launches.
+# Positions handled at once. A CPU block fits the cache; a GPU needs more to hide its launches.
 _CPU_BLOCK, _GPU_BLOCK = 2**18, 2**24
-_MARK_EVERY = 1024  # rows; fewer takes more memory, more takes longer to find a row
+_OFFSET_EVERY = 1024  # rows between cached stream offsets: trades memory against lookup time
 _ONES_IN_BYTE = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 
 def blocks(start: int, stop: int, k: int, device: torch.device) -> Iterator[slice]:
-    """Cut a range of rows so that the scratch for one part is small."""
+    """Cut a range of rows into blocks that each need little scratch memory."""
     step = max((_CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK) // max(k, 1), 1)
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
 class PackedLayer:
-    """Never changed once made.
+    """An immutable layer of `tokens` rows.
 
     Args:
         table: int32 `[3, tokens]` counts, widths and sizes. It stays on the host.
@@ -42,14 +43,12 @@ class PackedLayer:
 
     def __init__(self, table: Integers, low: Tensor, high: Tensor, verbatim: Tensor) -> None:
         self.table, self.low, self.high, self.verbatim = table, low, high, verbatim
+        self.tokens: int = table.shape[1]
         self.k = verbatim.shape[1]
-        marks = range(0, table.shape[1], _MARK_EVERY)
-        extents = [_extent(table[:, first : first + _MARK_EVERY]) for first in marks]
-        self._marks = np.cumsum([np.zeros(3, np.int64), *extents], 0)
 
     @classmethod
     def pack(cls, rows: Tensor) -> "PackedLayer":
-        """Pack int32 `[tokens, k]` on their device, which it waits for, into host memory."""
+        """Compress int32 `[tokens, k]` on their device into host memory. This waits for the GPU."""
         tokens, k = rows.shape
         table = np.zeros((3, tokens), np.int32)
         nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -57,6 +56,18 @@ class PackedLayer:
         if k:
             parts += [_pack(rows[b], table[:, b]) for b in blocks(0, tokens, k, rows.device)]
         return cls(table, *(torch.cat(each) for each in zip(*parts, strict=True)))
+
+    @classmethod
+    def join(cls, parts: Sequence["PackedLayer"]) -> "PackedLayer":
+        """The rows of all `parts`, in order. Rows start on whole bytes, so nothing is decoded."""
+        streams = zip(*(part.streams for part in parts), strict=True)
+        return cls(np.concatenate([part.table for part in parts], 1), *map(torch.cat, streams))
+
+    def __getitem__(self, rows: slice) -> "PackedLayer":
+        """A view of consecutive rows. `join` makes a copy that holds no other rows' memory."""
+        start, stop, _ = rows.indices(self.tokens)
+        rows = slice(start, max(start, stop))
+        return PackedLayer(self.table[:, rows], *self._streams_of(rows))
 
     @property
     def streams(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,7 +90,7 @@ class PackedLayer:
         return np.array_equal(self.table, other.table) and all(same_streams)
 
     def unpack(self, start: int, out: Tensor) -> None:
-        """Fill `[rows, k]` with the rows from `start` on. With the streams there, no wait."""
+        """Fill `out` with the rows from `start` on. No wait if the streams are on its device."""
         device, k = out.device, self.k
         for block in blocks(start, start + len(out), k, device):
             target, table = out[block.start - start : block.stop - start], self.table[:, block]
@@ -96,15 +107,15 @@ class PackedLayer:
                 _place(target, np.flatnonzero(table[0] == _VERBATIM), verbatim)
 
     def fault(self) -> str | None:
-        """Why parts that came from a file cannot be unpacked; None if they can."""
-        tokens, cpu = self.table.shape[1], torch.device("cpu")
+        """Why a layer that was read from a file cannot be unpacked; None if it can."""
+        tokens, cpu = self.tokens, torch.device("cpu")
         for block in blocks(0, tokens, 1, cpu):
             if len(wrong := np.flatnonzero(~_is_possible(self.table[:, block], self.k))):
                 token = block.start + int(wrong[0])
                 count, width, size = self.table[:, token]
                 return f"token {token} cannot have count {count}, width {width} and size {size}"
         names = "low bytes", "high bytes", "verbatim rows"
-        for name, promised, stream in zip(names, self._marks[-1], self.streams, strict=True):
+        for name, promised, stream in zip(names, self._offsets(tokens), self.streams, strict=True):
             if promised != len(stream):
                 return f"its table promises {promised} {name}, but it holds {len(stream)}"
         for block in blocks(0, tokens, self.k // 8, cpu):
@@ -123,15 +134,22 @@ class PackedLayer:
 
     def _offsets(self, token: int) -> list[int]:
         """Where a token's row starts in each stream."""
-        mark, rest = divmod(token, _MARK_EVERY)
-        return list(map(int, self._marks[mark] + _extent(self.table[:, token - rest : token])))
+        number, rest = divmod(token, _OFFSET_EVERY)
+        before = _stream_sizes(self.table[:, token - rest : token]).sum(1)
+        return list(map(int, before + (self._cached_offsets[:, number - 1] if number else 0)))
+
+    @functools.cached_property
+    def _cached_offsets(self) -> Integers:
+        """`[3, n]`: where each run of `_OFFSET_EVERY` rows ends in each stream."""
+        firsts = np.arange(0, self.tokens, _OFFSET_EVERY)
+        offsets: Integers = np.add.reduceat(_stream_sizes(self.table), firsts, 1).cumsum(1)
+        return offsets
 
 
-def _extent(table: Integers) -> Integers:
-    """How much of each stream some rows take."""
+def _stream_sizes(table: Integers) -> Integers:
+    """int64 `[3, rows]`: how much of each stream each row takes."""
     counts, widths, sizes = table
-    taken = rice.low_bytes(counts, widths), sizes, counts == _VERBATIM
-    return np.array([each.sum(dtype=np.int64) for each in taken])
+    return np.stack([rice.low_bytes(counts, widths), sizes, counts == _VERBATIM])
 
 
 def _is_possible(table: Integers, k: int) -> Integers:
@@ -146,7 +164,7 @@ def _is_possible(table: Integers, k: int) -> Integers:
 
 
 def _pack(rows: Tensor, table: Integers) -> tuple[Tensor, Tensor, Tensor]:
-    """Fill in the rows' `table`, and return their streams, on the CPU."""
+    """Fill in the rows' `table`, and return their three streams in host memory."""
     device, k = rows.device, rows.shape[1]
     gaps = rows.diff(prepend=torch.full_like(rows[:, :1], -1)).sub_(1)
     least, last = rows.amin(1), rows.amax(1)

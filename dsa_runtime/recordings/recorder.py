@@ -135,7 +135,7 @@ class Replay(SelectionSource):
         self._next = [check_integer("token", token, 0, self.tokens)] * self.layers
 
     def _take_up(self, recording: Recording) -> None:
-        self._contents = recording._contents.to(self.device)
+        self._contents = recording.contents.to(self.device)
         self.tokens, self.layers, self.k = self._contents.shape
         # Found now and kept on the host, so that `next` need not wait for the device.
         self._malformed = self._contents.malformed_rows()
@@ -145,7 +145,7 @@ class Replay(SelectionSource):
 
     def _follow_edits(self) -> None:
         recording = self._followed
-        if recording is not None and isinstance(recording._contents, DenseIndices):
+        if recording is not None and isinstance(recording.contents, DenseIndices):
             if recording.shape == self._contents.shape:
                 self._take_up(recording)
             self._followed = None

@@ -84,7 +84,7 @@ def _range(k: int, device: torch.device) -> Tensor:
 
 
 def _columns(counts: Integers, k: int, device: torch.device) -> Tensor:
-    """Each column's number. Padding takes its row's last, and so stays inside the row's bits."""
+    """Each column's index. Padding repeats its row's last index, to stay inside the row's bits."""
     columns = _range(k, device)
     return columns if counts.min() == k else columns.minimum(_column(counts - 1, device))
 
@@ -94,7 +94,7 @@ def _starts(sizes: Integers) -> Integers:
 
 
 def _spill(width: int) -> range:
-    """The bytes after its first that a field can reach."""
+    """The offsets of the bytes after its first that a field of `width` bits can reach."""
     return range(1, (width + 14) // 8)
 
 
@@ -110,7 +110,7 @@ def _write_fields(fields: Tensor, bits: Tensor, widest: int, size: int) -> Tenso
 
 
 def _read_fields(stream: Tensor, bits: Tensor, widest: int) -> Tensor:
-    """At least `widest` bits of `stream` from each of `bits` on. It overwrites `bits`."""
+    """At least `widest` bits of `stream` from each offset in `bits`, which is overwritten."""
     padded = torch.nn.functional.pad(stream, (0, 1)).int()
     words = padded.clone()
     for byte in _spill(widest):
@@ -128,6 +128,6 @@ def _find_ones(stream: Tensor, count: int) -> Tensor:
 
 
 def find_ones_in_torch(stream: Tensor, count: int) -> Tensor:
-    """On the CPU, NumPy does this several times faster."""
+    """`_find_ones` for a GPU. On the CPU, NumPy is several times faster."""
     masks = 1 << torch.arange(8, dtype=torch.uint8, device=stream.device)
     return torch.nonzero_static((stream[:, None] & masks).flatten(), size=count)[:, 0].int()

@@ -43,11 +43,34 @@ def test_any_recordings_compare_as_their_tensors_do(device, monkeypatch):
 def test_another_order_or_length_differs_with_a_whole_overlap():
     reordered = INDICES.clone()
     reordered[20, 2] = reordered[20, 2].flip(0)
-    for other, place in [(reordered, (20, 2)), (INDICES[:39], (39, 0)), (reordered[:30], (20, 2))]:
+    for other, place in [(reordered, (20, 2)), (INDICES[:38], (38, 0)), (reordered[:30], (20, 2))]:
         for a, b in [(INDICES, other), (other, INDICES)]:
             difference = Recording(a).compare(Recording(b))
             assert (difference.token, difference.layer) == place
             assert difference.overlap.tolist() == [1, 1, 1]
+
+
+def test_a_rollout_equals_a_trainer_that_also_has_the_last_token(tmp_path, capsys):
+    rollout, trainer = Recording(INDICES[:-1]).packed(), Recording(INDICES)
+    for a, b in [(rollout, trainer), (trainer.packed(), rollout), (rollout[9:], trainer[9:])]:
+        assert a.compare(b) is None
+        a.save(tmp_path / "a")
+        b.save(tmp_path / "b")
+        assert main(["compare", str(tmp_path / "a"), str(tmp_path / "b")]) == 0
+    assert "equal: 39 tokens" in capsys.readouterr().out
+    other = INDICES.clone()
+    other[38, 1] = other[37, 1]
+    assert rollout.compare(Recording(other)).token == 38
+
+
+def test_parts_are_compared_at_the_same_positions():
+    other = INDICES.clone()
+    other[30, 2] = other[29, 2]
+    theirs = Recording(other).packed()
+    for ours in (Recording(INDICES), Recording(INDICES).packed()):
+        assert ours[20:].compare(theirs[20:]).token == 30
+        difference = ours[5:25].compare(theirs[6:26])
+        assert (difference.token, difference.overlap.tolist()) == (5, [1, 1, 1])
 
 
 def test_what_cannot_be_compared_is_named():

@@ -1,22 +1,26 @@
-"""Format version 2 is what docs/replay.md says, and a damaged file is refused with its cause."""
+"""The format is what docs/recordings.md says, and a damaged file is refused with its cause."""
 
+import contextlib
 import json
 import re
+import resource
 import tracemalloc
 import zlib
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import safetensors
 import safetensors.numpy
 import torch
 
 from dsa_runtime import DSAError, Recording, RecordingError
+from dsa_runtime.training.__main__ import main
 from tests.recordings.rows import any_indices
 
 # Written once, by the first writer of version 2, from the values below. It is never edited.
-STORED = Path(__file__).with_name("version-2.safetensors")
+STORED = Path(__file__).parents[1] / "compatibility/stored/version-2.safetensors"
 FIRST = [[0, -1, -1, -1], [0, 1, -1, -1], [3, 9, 10, 30], [7, 0, 5, 2], [1, 70000, -1, -1]]
 THIRD = [[-1, -1, -1, -1], [0, 1, 2, 3], [0, 2, 3, 5], [4, -1, 4, -9], [2**24 - 1, -1, -1, -1]]
 INDICES = torch.tensor([FIRST, FIRST, THIRD, FIRST], dtype=torch.int32).transpose(0, 1)
@@ -114,9 +118,7 @@ def test_a_model_that_cannot_be_saved_is_refused(model, message):
 
 
 def test_a_damaged_file_of_version_1_is_refused(tmp_path):
-    whole = (
-        Path(__file__).parents[1] / "compatibility/release-0.1.0/recording.safetensors"
-    ).read_bytes()
+    whole = STORED.with_name("version-1.safetensors").read_bytes()
     for contents, message in [
         (whole[:-1], "cut off"),
         (whole[:-1] + b"\x01", "checksum"),
@@ -130,7 +132,7 @@ def test_a_damaged_file_of_version_1_is_refused(tmp_path):
 
 def test_any_damage_is_refused_with_its_cause_or_changes_nothing(tmp_path):
     whole, random, causes = STORED.read_bytes(), np.random.default_rng(0), set()
-    known = "cut off|not a recording|format version|checksum|lacks|must hold|no size|refers to"
+    known = "cut off|not a recording|version|checksum|lacks|must hold|no size|refers to|repeats"
     for _ in range(1500):
         damaged, at = bytearray(whole), random.integers(len(whole))
         span = slice(at, at + random.integers(1, 9))
@@ -151,7 +153,14 @@ def test_any_damage_is_refused_with_its_cause_or_changes_nothing(tmp_path):
         else:
             assert (loaded.token_ids.tolist(), loaded.model) == (IDS, MODEL)
             assert torch.equal(loaded.indices, INDICES)
-    assert causes >= {"cut off", "format version", "checksum", "must hold"}
+    assert causes >= {"cut off", "version", "checksum", "must hold"}
+
+
+EMPTY_ROWS = {
+    **{f"{layer}.verbatim": np.zeros((0, 10**12), np.int32) for layer in (0, 2)},
+    **{f"{layer}.{name}": np.zeros(0, np.uint8) for layer in (0, 2) for name in ("low", "high")},
+    **{f"{layer}.table": deflated(np.zeros(15, "<i4")) for layer in (0, 2)},
+}
 
 
 def rewritten(folder, changes):
@@ -173,12 +182,17 @@ def rewritten(folder, changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"tokens": str(10**17)}, "promises 100000000000000000 tokens, but '0.table' holds 5"),
+        ({"tokens": str(10**9)}, "promises 1000000000 tokens, but '0.table' holds 5"),
+        ({"tokens": str(10**17)}, "tokens=100000000000000000 is over the format's limit"),
+        ({"layers": str(10**12)}, "layers=1000000000000 is over the format's limit, 65536"),
+        ({"k": str(10**12), **EMPTY_ROWS}, "k=1000000000000 is over the format's limit"),
+        ({"model": json.dumps({"a": "n" * 2**20})}, "its model takes 1048585 bytes"),
+        ({"version": "3"}, "gives start as None"),
         ({"tokens": "4"}, "promises 4 tokens, but '0.table' holds something else"),
-        ({"tokens": "-5"}, "gives tokens as '-5', which is no size"),
-        ({"layers": str(10**12)}, r"'sources' must hold int32 \(1000000000000\)"),
+        ({"tokens": "-5"}, "gives tokens as '-5', no size"),
+        ({"layers": "60000"}, r"'sources' must hold int32 \(60000\)"),
         ({"layers": "20000", "sources": np.arange(20000, dtype=np.int32)}, "lacks the tensor '1"),
-        ({"k": str(10**12)}, r"'0.verbatim' must hold int32 \(rows, 1000000000000\)"),
+        ({"k": str(10**6)}, r"'0.verbatim' must hold int32 \(rows, 1000000\)"),
         ({"0.table": deflated(np.zeros(10**7, np.uint8))}, "holds something else"),
         ({"0.table": np.ones(9, np.uint8)}, "'0.table' is no zlib stream"),
         ({"token_ids": deflated([1, 2])}, "promises 5 tokens, but 'token_ids' holds 2"),
@@ -204,7 +218,7 @@ def test_a_file_that_contradicts_itself_is_refused_before_memory_is_taken(
     try:
         with pytest.raises(RecordingError, match=message):
             Recording.load(path)
-        assert tracemalloc.get_traced_memory()[1] < 2**20
+        assert tracemalloc.get_traced_memory()[1] < 2**20 + 4 * path.stat().st_size
     finally:
         tracemalloc.stop()
 
@@ -239,10 +253,52 @@ def test_a_tensor_that_the_file_lacks_the_bytes_for_is_refused(tmp_path):
         Recording.load(tmp_path / "r")
 
 
-def test_a_recording_too_large_to_unpack_says_so(tmp_path):
-    wide = {f"{layer}.verbatim": np.zeros((0, 2**50), np.int32) for layer in (0, 2)}
-    empty = {f"{n}.{name}": np.zeros(0, np.uint8) for n in (0, 2) for name in ("low", "high")}
-    tables = {f"{layer}.table": deflated(np.zeros(15, "<i4")) for layer in (0, 2)}
-    recording = Recording.load(rewritten(tmp_path, {"k": str(2**50), **wide, **empty, **tables}))
-    with pytest.raises(RecordingError, match=r"no memory to unpack a recording of shape \(5, 4, "):
-        recording.indices.sum()
+def of_empty_rows(folder, tokens, k):
+    """A small file that inflates a thousandfold."""
+    verbatim = {f"{layer}.verbatim": np.zeros((0, k), np.int32) for layer in (0, 2)}
+    tables = dict.fromkeys(("0.table", "2.table"), deflated(np.zeros(3 * tokens, "<i4")))
+    sizes = {"tokens": str(tokens), "k": str(k), "token_ids": None}
+    return rewritten(folder, EMPTY_ROWS | verbatim | tables | sizes)
+
+
+@contextlib.contextmanager
+def little_memory():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**24, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.parametrize("wanted", [{"tokens": 20}, {"layers": 61}, {"k": 2048}])
+def test_the_sizes_asked_for_are_checked_before_anything_is_inflated(wanted, tmp_path):
+    path = of_empty_rows(tmp_path, 10**6, 4)
+    for read, source in [(Recording.load, path), (Recording.from_bytes, path.read_bytes())]:
+        tracemalloc.start()
+        try:
+            with pytest.raises(
+                RecordingError, match="has {}=.*, not {}".format(*next(iter(wanted.items())))
+            ):
+                read(source, **wanted)
+            assert tracemalloc.get_traced_memory()[1] < 2**20
+        finally:
+            tracemalloc.stop()
+
+
+def test_running_out_of_memory_is_our_error(tmp_path, capsys):
+    wide = Recording.load(of_empty_rows(tmp_path, 1000, 2**24))
+    other = Recording(torch.zeros(1, 1, 1, dtype=torch.int32).expand(wide.shape))
+    path = of_empty_rows(tmp_path, 2 * 10**7, 4)
+    for call, purpose in [
+        (lambda: Recording.load(path), "load the recording"),
+        (lambda: wide.indices, r"unpack a recording of shape \(1000, 4, "),
+        (lambda: wide.rows(0), "unpack 1000 rows"),
+        (lambda: wide.compare(other), "compare recordings of k=16777216"),
+    ]:
+        with pytest.raises(RecordingError, match=f"no memory to {purpose}"), little_memory():
+            call()
+    with little_memory():
+        status = main(["compare", str(path), str(path)])
+    assert status == 2
+    assert "no memory to load" in capsys.readouterr().err

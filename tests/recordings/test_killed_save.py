@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 
 from dsa_runtime import Recording, RecordingError
+from dsa_runtime.files import remove_leftovers
 
 OLD, NEW = (torch.full((1, 1, 1), value, dtype=torch.int32) for value in (-1, 0))
 
@@ -32,9 +32,7 @@ def save_and_die(path, module, function):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
 
 
-@pytest.mark.parametrize(
-    ("module", "function"), [(Path, "mkdir"), (safetensors.torch, "save_file"), (os, "replace")]
-)
+@pytest.mark.parametrize(("module", "function"), [(Path, "mkdir"), (os, "fsync"), (os, "replace")])
 @pytest.mark.parametrize("name", ["r", "[a]*" + "n" * 251], ids=["short", "long"])
 def test_the_next_save_removes_what_a_killed_one_left(tmp_path, module, function, name):
     Recording(OLD).save(tmp_path / name)
@@ -62,11 +60,21 @@ def test_a_save_neither_waits_for_a_live_writer_nor_disturbs_it(tmp_path, monkey
         try:
             written.wait()
             Recording(OLD).save(tmp_path / "r")
+            remove_leftovers(tmp_path)
         finally:
             resume.set()
         slow.result()
     assert torch.equal(Recording.load(tmp_path / "r").indices, NEW)
     assert os.listdir(tmp_path) == ["r"]
+
+
+def test_a_save_never_lists_the_folder_so_its_cost_does_not_grow_with_it(tmp_path, monkeypatch):
+    listed = []
+    for name in ("scandir", "listdir"):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda at, real=real: listed.append(os.stat(at)) or real(at))
+    Recording(OLD).save(tmp_path / "r")
+    assert not any(os.path.samestat(each, tmp_path.stat()) for each in listed)
 
 
 def test_a_save_makes_no_folder(tmp_path):

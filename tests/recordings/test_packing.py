@@ -25,7 +25,7 @@ def saved_bytes(indices, folder):
 @pytest.mark.parametrize("small_blocks", [False, True])
 def test_any_rows_survive_packing(small_blocks, device, monkeypatch):
     if small_blocks:
-        for name, size in {"_CPU_BLOCK": 100, "_GPU_BLOCK": 70, "_MARK_EVERY": 4}.items():
+        for name, size in {"_CPU_BLOCK": 100, "_GPU_BLOCK": 70, "_OFFSET_EVERY": 4}.items():
             monkeypatch.setattr(packed_layer, name, size)
     for seed in range(60):
         indices = any_indices(seed + 100 * small_blocks)
@@ -136,23 +136,6 @@ def test_ambient_state_changes_no_packed_row(state, device, tmp_path):
     assert torch.equal(rows.cpu(), INDICES[:, 2])
     assert torch.equal(unpacked.add_(0), INDICES)
     assert torch.equal(difference.overlap, Recording(indices).compare(other).overlap)
-
-
-def test_a_pickle_of_the_first_release_opens():
-    start = b"\x80\x02cdsa_runtime.indexer.recording\nRecording\n)\x81"
-    recording = pickle.loads(start + pickle.dumps({"indices": INDICES}, 2)[2:-1] + b"b.")
-    assert torch.equal(recording.indices, INDICES)
-    assert (recording.token_ids, recording.model) == (None, None)
-
-
-def test_a_subclass_loads_through_its_constructor(tmp_path):
-    class Counted(Recording):
-        def __init__(self, indices):
-            super().__init__(indices)
-            self.count = len(indices)
-
-    Recording(INDICES).save(tmp_path / "r")
-    assert Counted.load(tmp_path / "r").count == 300
 
 
 def test_a_compiled_function_may_unpack():

@@ -110,7 +110,7 @@ def test_a_file_cut_anywhere_or_changed_is_refused(tmp_path):
             Recording.load(path)
     for contents, message in [
         (whole[:-1] + b"\x01", "checksum"),
-        (whole.replace(b'"version":"2"', b'"version":"3"'), "format version 3"),
+        (whole.replace(b'"version":"2"', b'"version":"4"'), "format version 4"),
         (whole.replace(b"I32", b"F32"), "must hold int32"),
         (safetensors.torch.save({"indices": INDICES}), "not a recording"),
     ]:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from dsa_runtime.adapters.megatron.rows import BatchRows, TokenRun
 from dsa_runtime.recordings.contents import PackedIndices
-from dsa_runtime.recordings.file_format import Saved
 from dsa_runtime.recordings.packed_layer import PackedLayer
 from dsa_runtime.recordings.possible_rows import check_rows
 from dsa_runtime.recordings.recording import Recording, RecordingError
@@ -88,7 +87,7 @@ class BatchTape:
             tokens = next(iter(own.values())).table.shape[1]
             nothing = PackedLayer.pack(torch.tensor(-1, dtype=torch.int32).expand(tokens, self._k))
             layers = [nothing if each is None else own.get(each, nothing) for each in sources]
-            found.append(Recording._holding(Saved(PackedIndices.of(layers), ids)))
+            found.append(Recording.from_contents(PackedIndices.of(layers), ids))
         return found
 
 

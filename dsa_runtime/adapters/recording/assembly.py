@@ -12,7 +12,6 @@ from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.families.reading import read_layers
 from dsa_runtime.models.families.registry import describe
 from dsa_runtime.recordings.contents import PackedIndices
-from dsa_runtime.recordings.file_format import Saved
 from dsa_runtime.recordings.packed_layer import PackedLayer
 from dsa_runtime.recordings.recording import Recording, RecordingError
 from dsa_runtime.recordings.rice import Integers
@@ -69,7 +68,7 @@ def assemble(
     sources = [unindexed if source is None else source for source in model.sources]
     contents = PackedIndices(torch.Size((tokens, len(sources), k)), sources, stored)
     ids = torch.from_numpy(token_ids.astype(np.int64))
-    return Recording._holding(Saved(contents, ids, dict(model.facts)))
+    return Recording.from_contents(contents, ids, dict(model.facts))
 
 
 def _records_of(token_ids: Integers, rows: Sequence[KeptRow | None]) -> list[bytes]:
