@@ -1,46 +1,20 @@
 """`assemble`: a request's recording from the rows that its cache slots hold, each one checked."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from dsa_runtime.adapters.recording.ring import HEADER_BYTES, code_bytes
-from dsa_runtime.errors import ConfigError
-from dsa_runtime.models.families.reading import read_layers
-from dsa_runtime.models.families.registry import describe
-from dsa_runtime.recordings.contents import PackedIndices
+from dsa_runtime.recordings.builder import RecordingBuilder
+from dsa_runtime.recordings.errors import RecordingError
 from dsa_runtime.recordings.packed_layer import PackedLayer
-from dsa_runtime.recordings.recording import Recording, RecordingError
+from dsa_runtime.recordings.recorded_model import RecordedModel
+from dsa_runtime.recordings.recording import Recording
 from dsa_runtime.recordings.rice import Integers
-
-_FACTS = ("heads", "head_size", "tokens_per_key", "keep_first", "keep_last", "expansion")
 
 KeptRow = tuple[int, int, bytes | None]
 """A token's id, its position, and its records. None: the ring had no room for them."""
-
-
-class RecordedModel(NamedTuple):
-    k: int
-    sources: Sequence[int | None]
-    """For each layer, the one that selects for it."""
-    facts: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "RecordedModel":
-        """From the `config.json` of a text model."""
-        model = describe(config)
-        if model.tokens_per_key != 1 or model.by_head:
-            raise ConfigError(f"{config.get('model_type')} selects pools or blocks, not tokens")
-        layers = read_layers(config)
-        facts = dataclasses.asdict(model) | {"expansion": model.expansion.value}
-        return cls(model.k, list(map(model.source, layers)), {name: facts[name] for name in _FACTS})
-
-    @property
-    def selecting(self) -> list[int]:
-        return [layer for layer, source in enumerate(self.sources) if source == layer]
 
 
 def assemble(
@@ -53,7 +27,7 @@ def assemble(
     for token, own in enumerate(records):
         headers[token] = np.frombuffer(own, np.uint8).reshape(len(selecting), -1)[:, :HEADER_BYTES]
     widths = np.array([len(own) for own in records], np.int64) // len(selecting)
-    stored = {}
+    builder = RecordingBuilder(model)
     for column, layer in enumerate(selecting):
         checked = _checked(headers[:, column].view(np.int32), layer, k)
         low_sizes, high_sizes = code_bytes(checked)
@@ -61,14 +35,8 @@ def assemble(
         starts = widths * column + HEADER_BYTES
         low = _joined(records, starts, low_sizes)
         high = _joined(records, starts + low_sizes, high_sizes)
-        stored[layer] = PackedLayer(checked[:, :3].T.copy(), low, high, verbatim)
-    unindexed = next((n for n, source in enumerate(model.sources) if source is None), -1)
-    if unindexed >= 0:
-        stored[unindexed] = PackedLayer.pack(torch.tensor(-1, dtype=torch.int32).expand(tokens, k))
-    sources = [unindexed if source is None else source for source in model.sources]
-    contents = PackedIndices(torch.Size((tokens, len(sources), k)), sources, stored)
-    ids = torch.from_numpy(token_ids.astype(np.int64))
-    return Recording.from_contents(contents, ids, dict(model.facts))
+        builder.append(layer, PackedLayer(checked[:, :3].T.copy(), low, high, verbatim))
+    return builder.finish(torch.from_numpy(token_ids.astype(np.int64)))
 
 
 def _records_of(token_ids: Integers, rows: Sequence[KeptRow | None]) -> list[bytes]:

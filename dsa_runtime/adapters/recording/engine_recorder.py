@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.recording.assembly import RecordedModel
 from dsa_runtime.adapters.recording.keeper import (
     KeeperSettings,
     RequestDone,
@@ -29,6 +28,8 @@ from dsa_runtime.adapters.recording.outbox import Outbox
 from dsa_runtime.adapters.recording.ring import CpuPacker, GpuPacker, Ring, RingShape
 from dsa_runtime.config.plugin import PluginConfig
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.models.families.registry import describe
+from dsa_runtime.recordings.recorded_model import RecordedModel
 from dsa_runtime.recordings.rice import Integers
 from dsa_runtime.tracing import between_graphs
 
@@ -54,7 +55,9 @@ def recorded_model(
     try:
         if found := [name for name, present in obstacles.items() if present]:
             raise ConfigError(f"it does not work with {' or '.join(found)}")
-        return RecordedModel.of(model)
+        if not (description := describe(model)).selects_tokens:
+            raise ConfigError(f"{description.model_type} selects pools or blocks, not tokens")
+        return RecordedModel.of(description)
     except ConfigError as error:
         reason = f"dsa-runtime cannot record for DSA_RUNTIME_RECORD_DIR: {error}"
     if config.strict:
