@@ -112,6 +112,6 @@ def _inputs(case: Case, ends: Tensor) -> Inputs:
         torch.randn(case.batch.rows, case.heads, device="cuda")
         * (case.heads * FP8_KEYS.head_size) ** -0.5
     )
-    values, scales = quantise(queries, cache.quantisation)
+    values, scales = quantise(queries, cache.quantisation.queries)
     out = torch.empty(case.batch.rows, case.k, dtype=torch.int32, device="cuda")
     return Inputs(queries, weights, values, weights * scales, cache, windows, out)

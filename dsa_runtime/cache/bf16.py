@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, Quantisation
+from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, rotated
 from dsa_runtime.kernels.common.pages import Encoding
+from dsa_runtime.kernels.quantise.launcher import Quantiser
 
 
 class Bf16Format(KeyFormat):
-    def encode(self, keys: Tensor, how: Quantisation) -> tuple[Tensor, Tensor]:
-        values = how.rotated(keys).bfloat16().contiguous().view(torch.uint8)
+    def encode(self, vectors: Tensor, how: Quantiser) -> tuple[Tensor, Tensor]:
+        values = rotated(vectors, how).bfloat16().contiguous().view(torch.uint8)
         return values, values[..., :0]
 
     def decode(self, keys: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import as_tensor, check_device, check_integer
+from dsa_runtime.cache.arithmetic import Arithmetic
 from dsa_runtime.cache.bf16 import BF16_KEYS
 from dsa_runtime.cache.fp8 import FP8_KEYS, FP8_KEYS_WITH_BYTE_SCALES
-from dsa_runtime.cache.key_format import BYTE_SCALES, PAGE_TOKENS, KeyFormat, Quantisation
+from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat
 from dsa_runtime.cache.mxfp4 import MXFP4_KEYS
 from dsa_runtime.errors import ArgumentError
 
@@ -16,24 +17,25 @@ _TENSOR_DTYPES = {"fp8": torch.float8_e4m3fn, "mxfp4": torch.int8, "bf16": torch
 """The dtype that an engine's tensor may have, besides uint8."""
 
 
-def head_sizes(name: str) -> list[int]:
-    return [each.head_size for each in _named(name, Quantisation())]
+def head_sizes(key_format: str) -> list[int]:
+    return [each.head_size for each in _FORMATS if each.name == key_format]
 
 
-def choose_format(name: str, head_size: int, how: Quantisation) -> KeyFormat:
+def choose_format(how: Arithmetic, head_size: int) -> KeyFormat:
     head_size = check_integer("head_size", head_size, 1, 2**31)
-    for each in _named(name, how):
+    for each in _formats_for(how):
         if each.head_size == head_size:
             return each
-    sizes = " or ".join(map(str, head_sizes(name)))
-    raise ArgumentError(f"with key_format={name!r}, head_size must be {sizes}, got {head_size}")
+    sizes = " or ".join(map(str, head_sizes(how.key_format)))
+    raise ArgumentError(
+        f"with key_format={how.key_format!r}, head_size must be {sizes}, got {head_size}"
+    )
 
 
-def as_pages(
-    given: Tensor, name: str, head_size: int | None, how: Quantisation
-) -> tuple[Tensor, KeyFormat]:
-    """A view of `given` as uint8 `[pages, page_bytes]`. Its shape says what the head size is."""
-    formats = _named(name, how) if head_size is None else [choose_format(name, head_size, how)]
+def as_pages(given: Tensor, how: Arithmetic, head_size: int | None) -> tuple[Tensor, KeyFormat]:
+    """View `given` as uint8 `[pages, page_bytes]`. Its shape says what the head size is."""
+    formats = _formats_for(how) if head_size is None else [choose_format(how, head_size)]
+    name = how.key_format
     tensor = as_tensor("the cache", given, written=True)
     if tensor.dtype not in (torch.uint8, own := _TENSOR_DTYPES[name]):
         raise ArgumentError(
@@ -65,14 +67,8 @@ def as_pages(
     return tensor.detach().view(shape[0], size // width).view(torch.uint8), by_shape[page]
 
 
-def _named(name: str, how: Quantisation) -> list[KeyFormat]:
-    """The formats called `name`, one for each head size."""
-    formats = [each for each in _FORMATS if each.name == name]
-    if not formats:
-        names = ", ".join(dict.fromkeys(repr(each.name) for each in _FORMATS))
-        raise ArgumentError(f"key_format must be one of {names}, got {name!r}")
-    if how.rounds_scales and not formats[0].scale_bytes:
-        raise ArgumentError(f"{name} keys have no scales, so no scale_format={how.scale_format!r}")
-    if formats[0] is FP8_KEYS and how.scale_format == BYTE_SCALES:
+def _formats_for(how: Arithmetic) -> list[KeyFormat]:
+    """One format for each head size."""
+    if how.byte_scales:
         return [FP8_KEYS_WITH_BYTE_SCALES]
-    return formats
+    return [each for each in _FORMATS if each.name == how.key_format]

@@ -9,17 +9,17 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, Quantisation, powers_of_two
+from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, powers_of_two, rotated
 from dsa_runtime.kernels.common.pages import Encoding
+from dsa_runtime.kernels.quantise.launcher import Quantiser
 
 _FP8 = torch.float8_e4m3fn
 _FP8_MAX = 448.0
-_SMALLEST_AMAX = 1e-4
 
 
 class Fp8Format(KeyFormat):
-    def encode(self, keys: Tensor, how: Quantisation) -> tuple[Tensor, Tensor]:
-        values, scales = quantise(keys, how)
+    def encode(self, vectors: Tensor, how: Quantiser) -> tuple[Tensor, Tensor]:
+        values, scales = quantise(vectors, how)
         scales = scales[..., None]
         if self.encoding is Encoding.FP8_BYTE_SCALES:
             scales = (scales.view(torch.int32) >> 23).byte().repeat_interleave(self.scale_bytes, -1)
@@ -46,12 +46,14 @@ FP8_KEYS_WITH_BYTE_SCALES = dataclasses.replace(
 )
 
 
-def quantise(vectors: Tensor, how: Quantisation) -> tuple[Tensor, Tensor]:
-    """`[..., head_size]` floats as FP8 values and float32 `[...]` scales, in plain torch."""
-    values = how.rotated(vectors)
-    amax = values.abs().amax(-1).clamp(min=_SMALLEST_AMAX)
-    scales = amax / torch.full_like(amax, _FP8_MAX)  # a scalar divisor may become a product
-    if how.rounds_scales:
+def quantise(vectors: Tensor, how: Quantiser) -> tuple[Tensor, Tensor]:
+    """Quantise `[..., head_size]` floats to FP8 values and float32 `[...]` scales, in torch."""
+    values = rotated(vectors, how)
+    amax = values.abs().amax(-1).clamp(min=how.least_amax)
+    scales = amax / torch.full_like(amax, _FP8_MAX)  # torch may turn `/ 448` into a product
+    if how.power_of_two:
         rounded = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
         scales = torch.where(scales.isnan(), scales, rounded)
-    return (values / scales[..., None]).to(_FP8), scales
+    divisors = scales[..., None]
+    scaled = values * divisors.reciprocal() if how.reciprocal else values / divisors
+    return scaled.to(_FP8), scales

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dsa_runtime.arguments import check_flag
+from dsa_runtime.cache.arithmetic import Arithmetic
 from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.jit.launch import Launch
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.quantise.launcher import (
+    Quantiser,
     Quantising,
     launch_quantise_queries,
     launch_store_keys,
@@ -19,48 +20,12 @@ from dsa_runtime.kernels.quantise.launcher import (
 
 PAGE_TOKENS = 64
 """The keys in a page. All formats agree, so one page table serves any of them."""
-SCALE_FORMATS = ("float32", "ue8m0")
-"""Those that store a scale as a float32."""
-BYTE_SCALES = "ue8m0-bytes"
 _HEADS = (4, 8, 16, 32, 64)
 _BLOCK_VECTORS = 4096  # the CPU quantises this many queries at once: 2 MB of float32
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
-
-
-@dataclass(frozen=True)
-class Quantisation:
-    """What a model or an engine chooses about quantising, within a format."""
-
-    hadamard: bool = False
-    """Rotate first, which keeps dot products and spreads outliers over all the values."""
-    scale_format: str = "float32"
-    """"float32" leaves an FP8 scale as it is; the others round it up to a power of two."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "hadamard", check_flag("hadamard", self.hadamard))
-        if self.scale_format not in (*SCALE_FORMATS, BYTE_SCALES):
-            raise ArgumentError(
-                f"scale_format must be 'float32', 'ue8m0' or 'ue8m0-bytes', "
-                f"got {self.scale_format!r}"
-            )
-
-    @property
-    def rounds_scales(self) -> bool:
-        return self.scale_format != "float32"
-
-    def rotated(self, vectors: Tensor) -> Tensor:
-        """`vectors` as float32, after the Hadamard transform if there is one."""
-        values = vectors.detach().float()
-        if not self.hadamard:
-            return values
-        size = values.shape[-1]
-        for level in range(size.bit_length() - 1):  # the order of the additions is the kernel's
-            low, high = values.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
-            values = torch.stack([low + high, low - high], -2).flatten(-3)
-        return values.mul(size**-0.5).to(vectors.dtype).float()  # engines round here too
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +45,7 @@ class KeyFormat(PageLayout, ABC):
     """The head counts that kernels/scoring takes. kernels/bf16_scoring scores the others."""
 
     @abstractmethod
-    def encode(self, keys: Tensor, how: Quantisation) -> tuple[Tensor, Tensor]:
+    def encode(self, vectors: Tensor, how: Quantiser) -> tuple[Tensor, Tensor]:
         """Quantise `[..., head_size]` floats to bytes and scales, shaped as in `split`."""
 
     @abstractmethod
@@ -92,16 +57,16 @@ class KeyFormat(PageLayout, ABC):
         return self.decode(keys, scales)
 
     def store(
-        self, keys: Tensor, slots: Tensor, pages: Tensor, how: Quantisation, config: KernelConfig
+        self, keys: Tensor, slots: Tensor, pages: Tensor, how: Arithmetic, config: KernelConfig
     ) -> None:
         """Quantise `[tokens, head_size]` keys into their slots; skip negative slots."""
         if pages.is_cuda:
-            launch_store_keys((keys, slots, pages), self._quantising(how, config))
+            launch_store_keys((keys, slots, pages), Quantising(self, how.keys, config))
             return
         kept = slots >= 0
         place = slots[kept] // self.page_tokens, slots[kept] % self.page_tokens
         stored_keys, stored_scales = self.split(pages)
-        stored_keys[place], stored_scales[place] = self.encode(keys[kept], how)
+        stored_keys[place], stored_scales[place] = self.encode(keys[kept], how.keys)
 
     def split(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the keys' bytes and of their scales, both `[pages, page_tokens, n]`."""
@@ -121,19 +86,21 @@ class KeyFormat(PageLayout, ABC):
         queries: Tensor,
         weights: Tensor,
         into: tuple[Tensor, Tensor],
-        how: Quantisation,
+        how: Arithmetic,
         config: KernelConfig,
     ) -> None:
-        """Write `[rows, heads, head_size]` queries as `query_dtype`, and float32 weights times
-        the queries' factors, to two contiguous tensors."""
+        """Quantise `[rows, heads, head_size]` queries, and fold their scales into their weights.
+
+        `into` holds two contiguous outputs: `query_dtype` queries and float32 weights.
+        """
         if queries.is_cuda:
             tensors = queries, weights.float(), *into
-            launch_quantise_queries(tensors, self._quantising(how, config))
+            launch_quantise_queries(tensors, Quantising(self, how.queries, config))
             return
         step = _BLOCK_VECTORS // queries.shape[1]
         for first in range(0, len(queries), step):
             rows = slice(first, first + step)
-            into[0][rows], factors = self.operands(*self.encode(queries[rows], how))
+            into[0][rows], factors = self.operands(*self.encode(queries[rows], how.queries))
             torch.mul(weights[rows].detach().float(), factors, out=into[1][rows])
 
     def prepare_queries(
@@ -141,12 +108,12 @@ class KeyFormat(PageLayout, ABC):
         queries: Tensor,
         weights: Tensor,
         into: tuple[Tensor, Tensor],
-        how: Quantisation,
+        how: Arithmetic,
         config: KernelConfig,
     ) -> Launch:
         """`quantise_queries` on a GPU, for float32 weights, as a launch on the four tensors."""
         tensors = queries, weights, *into
-        return launch_quantise_queries.prepare(tensors, self._quantising(how, config))
+        return launch_quantise_queries.prepare(tensors, Quantising(self, how.queries, config))
 
     def check_heads(self, heads: int) -> None:
         if heads not in _HEADS:
@@ -154,8 +121,18 @@ class KeyFormat(PageLayout, ABC):
             listed = f"{', '.join(map(str, fewer))} or {most}"
             raise ArgumentError(f"queries must have {listed} heads, got {heads}")
 
-    def _quantising(self, how: Quantisation, config: KernelConfig) -> Quantising:
-        return Quantising(self, how.hadamard, how.rounds_scales, config)
+
+def rotated(vectors: Tensor, how: Quantiser) -> Tensor:
+    """Return `vectors` as float32, after the Hadamard transform if `how` asks for one."""
+    values = vectors.detach().float()
+    if not how.hadamard:
+        return values
+    size = values.shape[-1]
+    for level in range(size.bit_length() - 1):  # adds in the same order as the kernel
+        low, high = values.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
+        values = torch.stack([low + high, low - high], -2).flatten(-3)
+    values = values.mul(size**-0.5)
+    return values.to(vectors.dtype).float() if how.rounds_rotated else values
 
 
 def powers_of_two(exponents: Tensor) -> Tensor:

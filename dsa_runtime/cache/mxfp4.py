@@ -8,24 +8,27 @@ first, and four scale bytes at `4096 + 4 * j`. Byte e scales a block of 32 value
 import torch
 from torch import Tensor
 
-from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, Quantisation, powers_of_two
+from dsa_runtime.cache.key_format import PAGE_TOKENS, KeyFormat, powers_of_two, rotated
 from dsa_runtime.kernels.common.pages import Encoding
+from dsa_runtime.kernels.quantise.launcher import Quantiser
 
 _BLOCK = 32
-_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low bits; 8 is the sign
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low 3 bits
 _NAN_SCALE = 255
 
 
 class Mxfp4Format(KeyFormat):
-    def encode(self, keys: Tensor, how: Quantisation) -> tuple[Tensor, Tensor]:
-        blocks = how.rotated(keys).unflatten(-1, (-1, _BLOCK))
-        amax = blocks.abs().amax(-1)
+    def encode(self, vectors: Tensor, how: Quantiser) -> tuple[Tensor, Tensor]:
+        blocks = rotated(vectors, how).unflatten(-1, (-1, _BLOCK))
+        amax = blocks.abs().amax(-1).clamp_(min=how.least_amax)
         # amax / 6, rounded up to a power of two. 6 is 1.5 * 4, so a mantissa over 1.5 carries.
         exponents = ((amax.view(torch.int32) + 0x3FFFFF >> 23) - 2).clamp_(min=1)
         scales = exponents.where(amax.isfinite(), _NAN_SCALE).byte()
-        sizes = blocks.abs() / powers_of_two(scales)[..., None]
-        # Codes are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart. A tie goes to the even.
-        codes = (2 * sizes).round_().minimum(sizes.round() + 2).minimum((sizes / 2).round_() + 4)
+        magnitudes = blocks.abs() / powers_of_two(scales)[..., None]
+        # Codes are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
+        nearest = _round_ties_down if how.ties_to_zero else torch.round
+        codes = nearest(2 * magnitudes).minimum(nearest(magnitudes) + 2)
+        codes = codes.minimum(nearest(magnitudes / 2) + 4)
         codes = (codes + 8 * blocks.signbit()).nan_to_num_(0).byte().flatten(-2)
         return codes[..., 0::2] | codes[..., 1::2] << 4, scales
 
@@ -49,7 +52,11 @@ MXFP4_KEYS = Mxfp4Format(
 )
 
 
+def _round_ties_down(values: Tensor) -> Tensor:
+    return (values - 0.5).ceil_()
+
+
 def _values(pairs: Tensor) -> Tensor:
-    table = [*_SIZES, *(-size for size in _SIZES)]
+    table = [*_MAGNITUDES, *(-each for each in _MAGNITUDES)]
     codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
     return torch.tensor(table, dtype=torch.float32, device=pairs.device)[codes.int()]

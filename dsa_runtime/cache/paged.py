@@ -14,8 +14,9 @@ from dsa_runtime.arguments import (
     check_integer,
     check_tensor,
 )
+from dsa_runtime.cache.arithmetic import choose_arithmetic
 from dsa_runtime.cache.formats import MAX_PAGES, as_pages, choose_format
-from dsa_runtime.cache.key_format import PAGE_TOKENS, Quantisation
+from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.page_allocator import Int32Array, PageAllocator, PageCopy, slots_of
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.config.limits import MAX_COLUMNS
@@ -36,11 +37,14 @@ class PagedKeyCache:
     Args:
         pages: how many to allocate.
         device: "cpu", "cuda" or "cuda:N".
-        key_format: "fp8" (132 bytes a key), "mxfp4" (68) or "bf16".
+        arithmetic: the name of an engine's way to quantise, such as "sglang-fused". It implies
+            `key_format`, `hadamard` and `scale_format`. docs/key-formats.md lists the names.
+        key_format: "fp8" (132 bytes a key; the default), "mxfp4" (68) or "bf16".
         head_size: 128, or for "bf16" also 256.
-        hadamard: rotate keys, and the queries scored against them, before quantising.
-        scale_format: for FP8, "float32" (SGLang's), "ue8m0" (vLLM's) for powers of two, or
-            "ue8m0-bytes" (vLLM's on SM100) to store those as exponents. MXFP4's always are.
+        hadamard: rotate keys, and the queries scored against them, before quantising. Beside an
+            `arithmetic` that rotates, False says that the caller has already rotated them.
+        scale_format: for FP8, "float32" (the default), "ue8m0" for powers of two, or
+            "ue8m0-bytes" to store those as exponents, as vLLM does on SM100.
         page_size: only 64 is supported.
         kernels: how the CUDA kernel is built. None: the defaults.
     """
@@ -53,16 +57,18 @@ class PagedKeyCache:
         pages: int,
         device: torch.device | str = "cpu",
         *,
-        key_format: str = "fp8",
+        arithmetic: str | None = None,
+        key_format: str | None = None,
         head_size: int = 128,
-        hadamard: bool = False,
-        scale_format: str = "float32",
+        hadamard: bool | None = None,
+        scale_format: str | None = None,
         page_size: int = PAGE_TOKENS,
         kernels: KernelConfig | None = None,
     ) -> None:
         pages = check_integer("pages", pages, 1, MAX_PAGES)
-        self._configure(hadamard, scale_format, page_size, kernels)
-        self.key_format = choose_format(key_format, head_size, self.quantisation)
+        self._configure(page_size, kernels)
+        self.quantisation = choose_arithmetic(arithmetic, key_format, hadamard, scale_format)
+        self.key_format = choose_format(self.quantisation, head_size)
         device = check_device(device)
         with torch.inference_mode(False):  # so that it can be written in any mode
             self.data = torch.empty(
@@ -76,10 +82,11 @@ class PagedKeyCache:
         cls,
         tensor: Tensor,
         *,
-        key_format: str = "fp8",
+        arithmetic: str | None = None,
+        key_format: str | None = None,
         head_size: int | None = None,
-        hadamard: bool = False,
-        scale_format: str = "float32",
+        hadamard: bool | None = None,
+        scale_format: str | None = None,
         page_size: int = PAGE_TOKENS,
         kernels: KernelConfig | None = None,
     ) -> "PagedKeyCache":
@@ -90,8 +97,9 @@ class PagedKeyCache:
         gives the head size.
         """
         cache = cls.__new__(cls)
-        cache._configure(hadamard, scale_format, page_size, kernels)
-        cache.data, cache.key_format = as_pages(tensor, key_format, head_size, cache.quantisation)
+        cache._configure(page_size, kernels)
+        cache.quantisation = choose_arithmetic(arithmetic, key_format, hadamard, scale_format)
+        cache.data, cache.key_format = as_pages(tensor, cache.quantisation, head_size)
         cache._own_allocator = None
         return cache
 
@@ -196,12 +204,9 @@ class PagedKeyCache:
         self._allocator.length(check_name(sequence))
         self._allocator.drop(sequence)
 
-    def _configure(
-        self, hadamard: bool, scale_format: str, page_size: int, kernels: KernelConfig | None
-    ) -> None:
+    def _configure(self, page_size: int, kernels: KernelConfig | None) -> None:
         if page_size != PAGE_TOKENS:
             raise ArgumentError(f"page_size must be {PAGE_TOKENS}, got {page_size!r}")
-        self.quantisation = Quantisation(hadamard, scale_format)
         self._kernels = kernels or KernelConfig()
 
     @property

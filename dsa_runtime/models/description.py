@@ -4,13 +4,18 @@
 adapters take the description, so none of them needs a table of models.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from dsa_runtime.cache.arithmetic import ARITHMETICS, check_arithmetic
 from dsa_runtime.cache.grouping import Expansion, Grouping
+from dsa_runtime.config.spelling import name_of, not_among
 from dsa_runtime.errors import ArgumentError, ConfigError
+from dsa_runtime.recordings.errors import RecordingError
+from dsa_runtime.recordings.recording import Recording
 from dsa_runtime.reuse import LayerReuse
 
 _Count = TypeVar("_Count", int, Tensor)
@@ -27,6 +32,13 @@ class BlockRule(NamedTuple):
     """How many keys are in a block."""
 
 
+class EngineArithmetics(NamedTuple):
+    """The name of each engine's arithmetic for a model, under the engine's default settings."""
+
+    sglang: str
+    vllm: str
+
+
 @dataclass(frozen=True)
 class ModelDescription:
     heads: int
@@ -34,6 +46,7 @@ class ModelDescription:
     k: int
     """How many keys a row selects, before pooled keys are expanded to tokens."""
     reuse: LayerReuse
+    engines: EngineArithmetics
     tokens_per_key: int = 1
     """How many tokens are pooled into one key. If layers differ, this is the largest number."""
     tokens_per_key_by_layer: tuple[int, ...] = ()
@@ -53,6 +66,8 @@ class ModelDescription:
     key_layers: frozenset[int] | None = None
     """The layers that own keys, which later layers score too. None: every selecting layer."""
     block_rule: BlockRule | None = None
+    declares_ue8m0: bool = False
+    """Whether the checkpoint's `quantization_config` asks for scales that are powers of two."""
     model_type: str = ""
     """The config's, without a `_text` suffix."""
 
@@ -77,6 +92,26 @@ class ModelDescription:
         """What a recording stores about its model, as JSON values. See `Recording.model`."""
         sizes = {name: getattr(self, name) for name in _RECORDED}
         return sizes | {"expansion": self.expansion.value}
+
+    def arithmetic(self, rollout: str | Recording | None = None) -> str:
+        """The name of the arithmetic with which `rollout` quantised this model's keys and queries.
+
+        Args:
+            rollout: a recording, "sglang", "vllm", or the name of an arithmetic. With None, or a
+                recording that names no arithmetic, the checkpoint decides: if it asks for UE8M0
+                scales it gets them, and otherwise it gets SGLang's arithmetic.
+        """
+        if isinstance(rollout, Recording):
+            return self._recorded_arithmetic(rollout.model or {})
+        if rollout is None:
+            usual = ARITHMETICS[self.engines.sglang]
+            if self.declares_ue8m0 and usual.key_format == "fp8" and not usual.keys.power_of_two:
+                return "rotated-ue8m0" if usual.rotates else "vllm-v3.2"
+            return self.engines.sglang
+        names = self.engines._asdict() | {name: name for name in ARITHMETICS}
+        if (name := names.get(name_of(rollout) or "")) is None:
+            raise ArgumentError(not_among("arithmetic, if it is no Recording,", rollout, names))
+        return str(name)
 
     def keys_seen(self, tokens: _Count) -> _Count:
         """The length of a row's window, if its sequence has `tokens` tokens up to the row's own."""
@@ -130,3 +165,13 @@ class ModelDescription:
         if next_reuses:
             raise ConfigError("the first layer with an indexer has no earlier selection to reuse")
         return LayerReuse(pattern="".join(reversed(letters)), layers=self.layers)
+
+    def _recorded_arithmetic(self, recorded: Mapping[str, Any]) -> str:
+        for name, own in self.facts().items():
+            if recorded.get(name, own) != own:
+                raise RecordingError(
+                    f"the recording is of a model with {name}={recorded[name]!r}, but this model "
+                    f"has {name}={own!r}; pass a recording of this model"
+                )
+        name = recorded.get("arithmetic")
+        return self.arithmetic() if name is None else check_arithmetic(name)

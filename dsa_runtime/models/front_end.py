@@ -26,12 +26,14 @@ from dsa_runtime.models.checkpoint import read_json, read_tensors
 from dsa_runtime.models.dequantise import dequantise
 from dsa_runtime.models.families.registry import read_architecture
 from dsa_runtime.models.precision import at_full_precision
+from dsa_runtime.recordings.recording import Recording
 from dsa_runtime.reuse import MAX_LAYER
 from dsa_runtime.runtime import TopKRuntime
 
 # What comes before a layer in a tensor's name: in text models, multimodal ones and DeepSeek's own.
 _ROOTS = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
 _MTP_PREFIXES = ("mtp.layers.", "mtp_layers.")  # where some checkpoints keep MTP layers
+_BY_HAND = ("key_format", "hadamard", "scale_format")
 
 
 class IndexerFrontEnd(nn.Module):
@@ -108,14 +110,23 @@ class IndexerFrontEnd(nn.Module):
         inputs = hidden, q_lora, positions.expand(axes, tokens)
         return at_full_precision(device, architecture.project, self, *inputs)
 
-    def new_cache(self, pages: int, **options: Any) -> PagedKeyCache:
+    def new_cache(
+        self, pages: int, *, arithmetic: str | Recording | None = None, **options: Any
+    ) -> PagedKeyCache:
         """A cache for this layer's keys, on its device. If the model pools, the cache pools.
 
         Args:
+            arithmetic: whose way of quantising to repeat: a rollout's `Recording`, "sglang",
+                "vllm", or an arithmetic's name. None means the checkpoint's, unless `options`
+                describe one by hand with `key_format`, `hadamard` or `scale_format`.
             options: `PagedKeyCache`'s, and for a model that pools, `max_rewind`.
         """
-        size, key_format = self.description.head_size, self._architecture.key_format
-        options = {"device": self._device, "key_format": key_format, "head_size": size, **options}
+        own: dict[str, Any] = {"device": self._device, "head_size": self.description.head_size}
+        if arithmetic is None and any(options.get(name) is not None for name in _BY_HAND):
+            own["key_format"] = self._architecture.key_format
+        else:
+            own["arithmetic"] = self.description.arithmetic(arithmetic)
+        options = own | options
         if (pooling := self._architecture.pooling(self)) is None:
             return PagedKeyCache(pages, **options)
         return PoolingKeyCache(pooling, pages, **options)

@@ -19,7 +19,11 @@ from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters
 class TokenArchitecture(Architecture):
     epsilons: ClassVar[tuple[str, ...]] = ("index_k_norm_eps", "indexer_norm_eps")
     """The key norm's epsilon is the first of these settings that the config has."""
-    supported: ClassVar[tuple[str, ...]] = (*USUAL_SIZES, *epsilons, "indexer_rope_interleave")
+    supported: ClassVar[tuple[str, ...]] = (
+        *USUAL_SIZES,
+        *epsilons,
+        *("indexer_rope_interleave", "index_apply_hadamard"),
+    )
     projections: ClassVar[tuple[str, ...]] = ("wq_b.weight", "wk.weight")
     interleaved: ClassVar[bool] = False
     """Whether RoPE pairs neighbouring channels, if the config does not say."""

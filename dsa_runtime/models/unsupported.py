@@ -32,7 +32,6 @@ _NO_EFFECT = {
 _SET_ELSEWHERE = {
     "index_init_tokens": "Indexer(keep_first=...)",
     "index_local_tokens": "Indexer(keep_last=...)",
-    "index_apply_hadamard": "PagedKeyCache(hadamard=...)",
 }
 
 

@@ -3,7 +3,8 @@
 import argparse
 from dataclasses import dataclass, field, fields
 
-from dsa_runtime.cache.key_format import SCALE_FORMATS, pages_for
+from dsa_runtime.cache.arithmetic import SCALE_FORMATS
+from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.config.limits import MAX_COLUMNS, MAX_K
 from dsa_runtime.errors import ConfigError
 

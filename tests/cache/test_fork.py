@@ -48,7 +48,7 @@ def test_a_write_never_reaches_another_sequence(device, seed):
                 counts = {each: chance.choice([0, 1, 64, 150]) for each in (name, other)}
                 keys = normal(step, sum(counts.values()), 128, dtype=torch.float32)
                 cache.append(counts, keys.to(device))
-                scales = quantise(keys, cache.quantisation)[1].split(list(counts.values()))
+                scales = quantise(keys, cache.quantisation.keys)[1].split(list(counts.values()))
                 for each, new in zip(counts, scales, strict=True):
                     expected[each] = torch.cat([expected.get(each, new[:0]), new])
         except CacheFullError:

@@ -8,8 +8,8 @@ import torch
 
 from dsa_runtime import CacheFullError, DSAError, PagedKeyCache
 from dsa_runtime.cache.fp8 import quantise
-from dsa_runtime.cache.key_format import Quantisation
 from dsa_runtime.config import KernelConfig
+from dsa_runtime.kernels.quantise.launcher import Quantiser
 from tests.indexer.cases import FP8, normal
 
 
@@ -41,7 +41,7 @@ def test_a_key_and_its_scale_lie_where_engines_read_them(device, scale_format):
 def test_the_rotation_is_the_orthonormal_hadamard_matrix():
     signs = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(128)] for i in range(128)])
     keys = normal(0, 50, 128, dtype=torch.float32)
-    values, scales = quantise(keys, Quantisation(hadamard=True))
+    values, scales = quantise(keys, Quantiser(hadamard=True))
     rotated = keys @ signs / math.sqrt(128)
     torch.testing.assert_close(scales, rotated.abs().amax(1) / 448)
     torch.testing.assert_close(values.float() * scales[:, None], rotated, rtol=1 / 16, atol=1e-4)
@@ -89,7 +89,7 @@ def test_random_appends_truncations_and_frees_keep_every_key(device):
         assert cache.sequences == {name: len(keys) for name, keys in held.items()}
         assert cache.free_pages == 8 - sum(-(-len(keys) // 64) for keys in held.values())
         if name in held:
-            values, scales = quantise(held[name], Quantisation())
+            values, scales = quantise(held[name], Quantiser())
             assert all(map(torch.equal, stored_keys(cache, name), (values.float(), scales)))
     assert refused
 
@@ -131,7 +131,7 @@ def test_a_cache_made_in_inference_mode_is_written_outside_it():
     with torch.inference_mode():
         cache = PagedKeyCache(1)
     cache.append(0, normal(0, 3, 128))
-    assert torch.equal(stored_keys(cache, 0)[1], quantise(normal(0, 3, 128), Quantisation())[1])
+    assert torch.equal(stored_keys(cache, 0)[1], quantise(normal(0, 3, 128), Quantiser())[1])
 
 
 def pages(*shape):

@@ -74,7 +74,7 @@ def test_float_queries_are_quantised_as_the_keys_are(device, options, dtype):
     indexer, cache = make_indexer(device), filled_cache([200], device, **options)
     queries, weights = queries_and_weights(2, 14, 32, device, dtype)
     queries, weights, windows = queries[::2], weights[::2], cache.windows({0: 7})
-    values, scales = (t.to(device) for t in quantise(queries.cpu(), cache.quantisation))
+    values, scales = (t.to(device) for t in quantise(queries.cpu(), cache.quantisation.queries))
     assert same_bits(
         indexer.scores(queries, weights, cache, windows),
         indexer.scores(values, weights * scales, cache, windows),

@@ -93,7 +93,7 @@ def test_the_cpu_never_widens_a_whole_chunk_of_queries():
     with Allocations() as made:
         indices = indexer.select(queries, weights, cache, windows)
     assert 2 * queries.nbytes not in made.sizes
-    values, scales = quantise(queries, cache.quantisation)
+    values, scales = quantise(queries, cache.quantisation.queries)
     assert torch.equal(indices, indexer.select(values, weights * scales, cache, windows))
 
 

@@ -150,7 +150,6 @@ def test_without_an_index_a_stray_file_never_wins(tmp_path):
         ("index_init_tokens", 16),
         ("index_local_tokens", 1024),
         ("index_kpool", 4),
-        ("index_apply_hadamard", False),
         ("indexer_nope_layer_flags", [True]),
         ("index_not_yet_invented", 0),
         ("candidate_topk_blocks", 2048),

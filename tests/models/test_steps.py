@@ -82,7 +82,8 @@ def test_batches_drafts_and_forks_keep_every_unfinished_group(device, kind):
             del held[name], greatest[name]
         assert cache.sequences == {n: len(rows) for n, rows in held.items()}
         if len(keys := front.pool(held.get(name, supply[:0]))):
-            plain = PagedKeyCache.wrap(cache.data.clone(), key_format=cache.key_format.name)
+            arithmetic = front.description.arithmetic()
+            plain = PagedKeyCache.wrap(cache.data.clone(), arithmetic=arithmetic)
             plain.store(keys, slots := torch.arange(len(keys), device=device))
             values, scales = plain.read(slots)
             expected = values.view(torch.uint8).cpu().numpy().tobytes(), scales.tolist()

@@ -10,6 +10,12 @@
 
 constexpr int kValuesPerLane = 8, kLanesPerVector = kHeadSize / kValuesPerLane;
 
+// The choices within a format. `Quantiser` in launcher.py explains each field.
+struct Quantiser {
+  int hadamard, rounds_rotated, power_of_two, reciprocal, ties_to_zero;
+  int least_amax_bits;  // a float32
+};
+
 // This lane's index among the lanes that share a vector.
 DEVICE int lane_in_vector() { return threadIdx.x % kLanesPerVector; }
 
@@ -61,14 +67,23 @@ struct Quantised {
   uint2 bytes;
   float factor;
 
-  DEVICE Quantised(const float (&x)[kValuesPerLane], bool round_scale) {
-    factor = __fdiv_rn(warp_amax<kLanesPerVector>(x, 1e-4f), 448.0f);
-    if (round_scale && factor == factor)  // round up to a power of two, unless it is NaN
+  DEVICE Quantised(const float (&x)[kValuesPerLane], const Quantiser& how) {
+    factor = __fdiv_rn(warp_amax<kLanesPerVector>(x, __int_as_float(how.least_amax_bits)), 448.0f);
+    if (how.power_of_two && factor == factor)  // round up to a power of two, unless it is NaN
       factor = __uint_as_float((__float_as_uint(factor) + 0x7fffff) & 0x7f800000);
+    float scaled[kValuesPerLane];
+    if (how.reciprocal) {
+      const float inverse = __fdiv_rn(1.0f, factor);
+#pragma unroll
+      for (int i = 0; i < kValuesPerLane; ++i) scaled[i] = __fmul_rn(x[i], inverse);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kValuesPerLane; ++i) scaled[i] = __fdiv_rn(x[i], factor);
+    }
     unsigned pairs[kValuesPerLane / 2];
 #pragma unroll
     for (int i = 0; i < kValuesPerLane / 2; ++i)
-      pairs[i] = to_fp8_pair(__fdiv_rn(x[2 * i], factor), __fdiv_rn(x[2 * i + 1], factor));
+      pairs[i] = to_fp8_pair(scaled[2 * i], scaled[2 * i + 1]);
     bytes = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
   }
 
@@ -82,6 +97,11 @@ struct Quantised {
   }
 };
 
+// The integer nearest to `value`, which is not negative.
+DEVICE unsigned nearest(float value, const Quantiser& how) {
+  return how.ties_to_zero ? __float2uint_ru(value - 0.5f) : __float2uint_rn(value);
+}
+
 // MXFP4: each block of 32 values (four lanes) has one UE8M0 scale. A block that contains an
 // infinity or a NaN gets scale 255, which means NaN.
 template <>
@@ -91,19 +111,20 @@ struct Quantised<Encoding::kMxfp4> {
   unsigned codes = 0;
   int exponent;
 
-  DEVICE Quantised(const float (&x)[kValuesPerLane], bool) {
+  DEVICE Quantised(const float (&x)[kValuesPerLane], const Quantiser& how) {
     // The scale is amax / 6, rounded up to a power of two. 6 is 1.5 * 4, so the addition carries
     // into the exponent when the mantissa is over 1.5.
-    const unsigned amax = __float_as_uint(warp_amax<kBlockLanes>(x, 0));
+    const float least_amax = __int_as_float(how.least_amax_bits);
+    const unsigned amax = __float_as_uint(warp_amax<kBlockLanes>(x, least_amax));
     exponent = amax < 0x7f800000 ? max(int((amax + 0x3fffff) >> 23) - 2, 1) : kNan;
     if (exponent == kNan) return;
     const float inverse = __uint_as_float((254 - exponent) << 23);
 #pragma unroll
     for (int i = 0; i < kValuesPerLane; ++i) {
-      // E2M1 values are 0.5 apart up to 2, 1 apart up to 4, then 2 apart. Ties round to even.
+      // E2M1 values are 0.5 apart up to 2, 1 apart up to 4, then 2 apart.
       const float magnitude = fabsf(x[i]) * inverse;
-      const unsigned code = min(min(__float2uint_rn(2 * magnitude), __float2uint_rn(magnitude) + 2),
-                                __float2uint_rn(0.5f * magnitude) + 4);
+      const unsigned code = min(min(nearest(2 * magnitude, how), nearest(magnitude, how) + 2),
+                                nearest(0.5f * magnitude, how) + 4);
       codes |= (code | (__float_as_uint(x[i]) >> 28 & 8)) << 4 * i;
     }
   }
@@ -132,7 +153,7 @@ struct Quantised<Encoding::kBf16> {
   static constexpr float factor = 1;
   uint4 pairs;
 
-  DEVICE Quantised(const float (&x)[kValuesPerLane], bool) : pairs(to_bf16(x)) {}
+  DEVICE Quantised(const float (&x)[kValuesPerLane], const Quantiser&) : pairs(to_bf16(x)) {}
   DEVICE uint4 operand() const { return pairs; }
   DEVICE void write_key(char* values, char*) const {
     reinterpret_cast<uint4*>(values)[lane_in_vector()] = pairs;

@@ -1,5 +1,6 @@
 """Launches quantise.cu."""
 
+import struct
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,17 @@ from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
 
 _THREADS = 256
-_VALUES_A_THREAD = 8
+_VALUES_PER_THREAD = 8
 
+_Quantiser = c_struct(
+    "Quantiser",
+    hadamard=INT32,
+    rounds_rotated=INT32,
+    power_of_two=INT32,
+    reciprocal=INT32,
+    ties_to_zero=INT32,
+    least_amax_bits=INT32,
+)
 _Vectors = c_struct(
     "Vectors",
     data=POINTER,
@@ -26,8 +36,7 @@ _Vectors = c_struct(
     count=INT32,
     head_shift=INT32,
     aligned=INT32,
-    rotate=INT32,
-    round_scale=INT32,
+    quantiser=_Quantiser,
 )
 _StoreArguments = c_struct(
     "StoreArguments", keys=_Vectors, slots=Indices, cache=POINTER, page_stride=INT64, pages=INT64
@@ -45,11 +54,26 @@ STORE_KEYS = kernel_source("quantise/quantise.cu", "store_keys", _StoreArguments
 QUANTISE_QUERIES = kernel_source("quantise/quantise.cu", "quantise_queries", _QueryArguments)
 
 
+class Quantiser(NamedTuple):
+    """How a key or a query is quantised within its format. The CUDA struct has the same order."""
+
+    hadamard: bool = False
+    """Rotate first, which keeps dot products and spreads outliers over all the channels."""
+    rounds_rotated: bool = True
+    """Round the rotated values back to the input's dtype."""
+    power_of_two: bool = False
+    """Round the scale up to a power of two. MXFP4 always does."""
+    reciprocal: bool = False
+    """FP8 only: multiply by `1 / scale` instead of dividing by the scale."""
+    ties_to_zero: bool = False
+    """MXFP4 only: round a tie towards zero instead of to the even code."""
+    least_amax: float = 1e-4
+    """The scale is computed from the largest magnitude, or from this value if that is smaller."""
+
+
 class Quantising(NamedTuple):
     layout: PageLayout
-    rotate: bool
-    round_scale: bool
-    """Up to a power of two."""
+    quantiser: Quantiser
     config: KernelConfig
 
 
@@ -68,8 +92,10 @@ def launch_store_keys(tensors: tuple[Tensor, Tensor, Tensor], how: Quantising) -
 def launch_quantise_queries(
     tensors: tuple[Tensor, Tensor, Tensor, Tensor], how: Quantising
 ) -> Launch:
-    """From `[rows, heads, head_size]` queries and float32 `[rows, heads]` weights, write the
-    quantised queries, and the weights times FP8's scales, to two contiguous tensors."""
+    """Quantise `[rows, heads, head_size]` queries, and fold their scales into their weights.
+
+    `tensors` holds the queries, float32 `[rows, heads]` weights, and a contiguous output for each.
+    """
     queries, weights, _, _ = tensors
     kernel, grid, vectors = _prepare(QUANTISE_QUERIES, queries, how)
     arguments = _QueryArguments(
@@ -90,6 +116,7 @@ def defines(layout: PageLayout, dtype: torch.dtype) -> dict[str, int]:
 def _prepare(source: KernelSource, values: Tensor, how: Quantising) -> tuple[Kernel, Grid, Struct]:
     (rows, heads, size), (row_stride, head_stride, step) = values.shape, values.stride()
     starts = values.data_ptr() | (row_stride | head_stride) * values.element_size()
+    *flags, least_amax = how.quantiser
     vectors = _Vectors(
         row_stride=row_stride,
         head_stride=head_stride,
@@ -97,10 +124,9 @@ def _prepare(source: KernelSource, values: Tensor, how: Quantising) -> tuple[Ker
         count=rows * heads,
         head_shift=heads.bit_length() - 1,
         aligned=step == 1 and starts % 16 == 0,
-        rotate=how.rotate,
-        round_scale=how.round_scale,
+        quantiser=_Quantiser(*flags, *struct.unpack("i", struct.pack("f", least_amax))),
     )
     gpu = describe_gpu(values.get_device(), how.config)
     kernel = source.load(gpu, defines(how.layout, values.dtype))
-    blocks = -(-rows * heads * size // (_THREADS * _VALUES_A_THREAD))
+    blocks = -(-rows * heads * size // (_THREADS * _VALUES_PER_THREAD))
     return kernel, Grid(blocks, _THREADS), vectors

@@ -3,7 +3,7 @@
 //
 // Each lane loads eight values of a vector, rotates them with the vector's other lanes, quantises
 // them and stores them. Every step is either exact or a single IEEE operation, in the same order as
-// in the format's torch code in cache/. So the GPU and the CPU write the same bytes.
+// in the format's torch code in cache/. The GPU and the CPU therefore write the same bytes.
 #include "common/mapping.cuh"
 #include "encodings.cuh"
 
@@ -14,7 +14,7 @@ struct Vectors {
   int count;                                // rows * heads
   int head_shift;                           // log2(heads)
   int aligned;                              // may be read 16 bytes at a time
-  int rotate, round_scale;
+  Quantiser quantiser;
 };
 
 struct StoreArguments {
@@ -72,9 +72,8 @@ DEVICE void load(const Vectors& source, int vector, float (&x)[kValuesPerLane]) 
   for (int i = 0; i < kValuesPerLane; ++i) x[i] = widen(loaded.values[i]);
 }
 
-// The fast Walsh-Hadamard transform: butterflies within a lane, then across lanes. The result is
-// rounded to the input's dtype, as it is in the engines.
-DEVICE void rotate(float (&x)[kValuesPerLane]) {
+// The fast Walsh-Hadamard transform: butterflies within a lane, then across lanes.
+DEVICE void rotate(float (&x)[kValuesPerLane], bool round_to_input_dtype) {
 #pragma unroll
   for (int distance = 1; distance < kValuesPerLane; distance *= 2)
 #pragma unroll
@@ -92,7 +91,10 @@ DEVICE void rotate(float (&x)[kValuesPerLane]) {
   static_assert(kHeadSize == 128 || kHeadSize == 256);
   constexpr float kInverseRoot = kHeadSize == 128 ? 0.08838834764831845f : 0.0625f;
 #pragma unroll
-  for (int i = 0; i < kValuesPerLane; ++i) x[i] = widen(narrow(__fmul_rn(x[i], kInverseRoot)));
+  for (int i = 0; i < kValuesPerLane; ++i) {
+    const float rotated = __fmul_rn(x[i], kInverseRoot);
+    x[i] = round_to_input_dtype ? widen(narrow(rotated)) : rotated;
+  }
 }
 
 // Every lane of the warp must call this. So lanes past the last vector repeat that vector, and
@@ -100,8 +102,8 @@ DEVICE void rotate(float (&x)[kValuesPerLane]) {
 DEVICE Quantised<kEncoding> quantise(const Vectors& source, int vector) {
   float x[kValuesPerLane];
   load(source, vector, x);
-  if (source.rotate) rotate(x);
-  return {x, source.round_scale != 0};
+  if (source.quantiser.hadamard) rotate(x, source.quantiser.rounds_rotated);
+  return {x, source.quantiser};
 }
 
 extern "C" __global__ void store_keys(const __grid_constant__ StoreArguments arguments) {

@@ -23,13 +23,17 @@ from dsa_runtime.models.architecture import (
     Parts,
     apply_linear,
 )
-from dsa_runtime.models.description import BlockRule, ModelDescription
+from dsa_runtime.models.description import BlockRule, EngineArithmetics, ModelDescription
 from dsa_runtime.models.families.reading import layers_other_than, read_counts, read_token_model
 from dsa_runtime.models.layers import RmsNorm, gated_mean
 from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters, take_rotated
 
 _SPARSE = "compressed_sparse_attention"
 _SPARSE_RATIO = 4  # how `compress_ratios` marks the layers with an indexer
+
+
+def read_mistral(config: Settings) -> ModelDescription:
+    return read_token_model(config, interleaved=True, vllm="vllm-hy4")
 
 
 def read_v4(config: Settings) -> ModelDescription:
@@ -41,6 +45,7 @@ def read_v4(config: Settings) -> ModelDescription:
     rate = read_size(read_section(config, "compress_rates"), _SPARSE, default=_SPARSE_RATIO)
     return dataclasses.replace(
         read_token_model(config),
+        engines=EngineArithmetics("sglang-v4", "vllm-v3.2"),
         tokens_per_key=read_size(config, "compress_rate_csa", default=rate),
         unindexed=unindexed,
     )
@@ -62,6 +67,7 @@ def read_v41(config: Settings) -> ModelDescription:
     schedule = {"text_config": None, "index_source_layer_ids": None, "indexer_types": pattern}
     return dataclasses.replace(
         read_token_model({**config, **schedule}),
+        engines=EngineArithmetics("sglang-v4.1", "vllm-v3.2"),
         tokens_per_key=max(ratios),
         tokens_per_key_by_layer=ratios,
         unindexed=frozenset(range(len(ratios))).difference(indexed),

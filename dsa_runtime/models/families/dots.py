@@ -12,4 +12,5 @@ def read(config: Settings) -> ModelDescription:
     full_selects = read_flag(config, "use_dsa", "per_layer_config" not in config)
     kinds = [kind for kind in INDEXED if full_selects or kind != "full_attention"]
     unindexed = layers_other_than(config, "layer_types", kinds)
-    return dataclasses.replace(read_token_model(config), unindexed=unindexed)
+    model = read_token_model(config, interleaved=True, vllm="vllm-hy4")
+    return dataclasses.replace(model, unindexed=unindexed)

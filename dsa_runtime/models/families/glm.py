@@ -11,8 +11,8 @@ from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.cache.pooling import Pooling
 from dsa_runtime.config.config_json import Settings, read_count, read_flag
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.models.architecture import IndexerInputs, Parts
-from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.models.architecture import USUAL_SIZES, IndexerInputs, Parts
+from dsa_runtime.models.description import EngineArithmetics, ModelDescription
 from dsa_runtime.models.families.reading import (
     INDEXED,
     layers_other_than,
@@ -23,12 +23,17 @@ from dsa_runtime.models.layers import gated_mean
 from dsa_runtime.models.token_keys import TokenArchitecture
 
 
+def read(config: Settings) -> ModelDescription:
+    return read_token_model(config, interleaved=True)
+
+
 def read_flash(config: Settings) -> ModelDescription:
     k, group = read_groups(config, "index_topk", "index_kpool")
     tail = read_flag(config, "index_kpool_always_select_tail", True)
     return dataclasses.replace(
         read_token_model(config),
         k=k,
+        engines=EngineArithmetics("rotated-ue8m0", "rotated-ue8m0"),
         tokens_per_key=group,
         expansion=Expansion.GROUPS_AND_TAIL if tail else Expansion.GROUPS,
         unindexed=layers_other_than(config, "layer_types", INDEXED),
@@ -43,7 +48,9 @@ class GlmFlashArchitecture(TokenArchitecture):
     """A key is a gated mean of its tokens' keys. There is no RoPE."""
 
     supported = (
-        *TokenArchitecture.supported,
+        *USUAL_SIZES,
+        *TokenArchitecture.epsilons,
+        "indexer_rope_interleave",
         *("index_kpool", "index_kpool_always_select_tail", "index_kpool_compress"),
     )
     projections = (*TokenArchitecture.projections, "index_kpool_compress_gate")

@@ -5,7 +5,7 @@ from typing import Any
 from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.config.config_json import Settings, read_flag, read_size
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.models.description import EngineArithmetics, ModelDescription
 from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_token_model
 from dsa_runtime.models.rope import rope_parameters
 from dsa_runtime.models.token_keys import TokenArchitecture
@@ -21,7 +21,7 @@ _FLASH_FLAGS = {
 
 
 def read(config: Settings) -> ModelDescription:
-    return read_token_model({**_SCHEDULE, **config})
+    return read_token_model({**_SCHEDULE, **config}, interleaved=True, vllm="vllm-hy4")
 
 
 def read_flash(config: Settings) -> ModelDescription:
@@ -36,6 +36,7 @@ def read_flash(config: Settings) -> ModelDescription:
         heads=read_size(config, "compressed_indexer_num_attention_heads"),
         head_size=read_size(config, "compressed_indexer_head_dim", default=128),
         k=groups - 1,
+        engines=EngineArithmetics("hy4-flash", "hy4-flash"),
         reuse=LayerReuse(layers=read_size(config, "num_hidden_layers")),
         tokens_per_key=read_size(config, "compressed_indexer_compress_ratio"),
         sees_own_group=False,

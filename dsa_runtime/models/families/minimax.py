@@ -2,7 +2,7 @@
 
 from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.config.config_json import Settings, read_count, read_section, read_size
-from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.models.description import EngineArithmetics, ModelDescription
 from dsa_runtime.models.families.reading import layers_other_than
 from dsa_runtime.reuse import LayerReuse
 
@@ -28,6 +28,7 @@ def read(config: Settings) -> ModelDescription:
         head_size=read_size(config, "index_head_dim"),
         k=read_size(config, "index_topk_blocks"),
         reuse=LayerReuse.from_config(config),
+        engines=EngineArithmetics("bf16", "bf16"),
         tokens_per_key=read_size(config, "index_block_size"),
         sees_unfinished=True,
         keep_first=read_count(sparse, "sparse_init_block"),

@@ -11,7 +11,7 @@ from dsa_runtime.cache.pooling import Pooling
 from dsa_runtime.config.config_json import Settings, read_positive, read_size
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.architecture import Architecture, IndexerInputs, Parts, apply_linear
-from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.models.description import EngineArithmetics, ModelDescription
 from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_groups, read_layers
 from dsa_runtime.models.layers import RmsNorm, ordered_sum
 from dsa_runtime.models.rope import Rope, rope_parameters, take_rotated
@@ -25,6 +25,7 @@ def read(config: Settings) -> ModelDescription:
         head_size=read_size(config, "indexer_head_dim"),
         k=k,
         reuse=LayerReuse.from_config(config),
+        engines=EngineArithmetics("bf16", "bf16"),
         tokens_per_key=group,
         expansion=Expansion.GROUPS_AND_TAIL,
         unindexed=_linear_layers(config),

@@ -2,19 +2,32 @@
 
 from collections.abc import Collection, Sequence
 
-from dsa_runtime.config.config_json import Settings, read_count, read_size
+from dsa_runtime.cache.arithmetic import sglang_token_arithmetic
+from dsa_runtime.config.config_json import Settings, read_count, read_flag, read_size
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.models.description import EngineArithmetics, ModelDescription
 from dsa_runtime.reuse import MAX_LAYER, LayerReuse
 
 INDEXED = ("indexed_attention", "deepseek_sparse_attention", "full_attention")
 """What `layer_types` calls a layer with an indexer, in a model that has no dense layers."""
 
 
-def read_token_model(config: Settings) -> ModelDescription:
-    """The usual names, with a key for each token and a selection in every layer."""
+def read_token_model(
+    config: Settings, interleaved: bool = False, vllm: str = "vllm-v3.2"
+) -> ModelDescription:
+    """Read the usual names, for a model with a key for each token and a selection in every layer.
+
+    Args:
+        interleaved: whether the indexer's RoPE pairs neighbours, if the config does not say.
+        vllm: the name of vLLM's arithmetic for the model.
+    """
+    # SGLang chooses its kernels by the RoPE layout. The fused ones rotate only for NeoX RoPE.
+    neox = not read_flag(config, "indexer_rope_interleave", interleaved)
+    fused = not neox or read_flag(config, "index_fused_neox_rope", False)
+    rotated = neox if fused else read_flag(config, "index_apply_hadamard", True)
     return ModelDescription(
         reuse=LayerReuse.from_config(config),
+        engines=EngineArithmetics(sglang_token_arithmetic(fused=fused, rotated=rotated), vllm),
         heads=read_size(config, "index_n_heads"),
         head_size=read_size(config, "index_head_dim"),
         k=read_size(config, "index_topk"),

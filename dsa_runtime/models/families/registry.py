@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from dsa_runtime.config.config_json import Settings, text_settings
+from dsa_runtime.config.config_json import Settings, read_section, text_settings
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.architecture import Architecture
 from dsa_runtime.models.description import ModelDescription
@@ -21,12 +21,12 @@ class _Family(NamedTuple):
 
 _FAMILIES = {
     "deepseek_v32": _Family(read_token_model, TokenArchitecture),
-    "glm_moe_dsa": _Family(read_token_model, glm.GlmArchitecture),
+    "glm_moe_dsa": _Family(glm.read, glm.GlmArchitecture),
     "glm5_next": _Family(glm.read_flash, glm.GlmFlashArchitecture),
     "deepseek_v4": _Family(deepseek.read_v4, deepseek.V4Architecture),
     "deepseek_v41": _Family(deepseek.read_v41),
     "axk2": _Family(read_token_model, TokenArchitecture),
-    "mistral_large4": _Family(read_token_model),
+    "mistral_large4": _Family(deepseek.read_mistral),
     "dots3_note": _Family(dots.read),
     "hy_v4": _Family(hy.read, hy.HyArchitecture),
     "hy_v4_vl": _Family(hy.read, hy.HyVisionArchitecture),
@@ -56,7 +56,8 @@ def describe(config: object) -> ModelDescription:
             f"we do not know how model_type {settings.get('model_type')!r} selects; "
             f"we know {', '.join(_FAMILIES)}"
         )
-    return dataclasses.replace(family.read(settings), model_type=model_type)
+    ue8m0 = read_section(settings, "quantization_config").get("scale_fmt") == "ue8m0"
+    return dataclasses.replace(family.read(settings), model_type=model_type, declares_ue8m0=ue8m0)
 
 
 def describe_built(config: object, model_type: str, selecting: Collection[int]) -> ModelDescription:
