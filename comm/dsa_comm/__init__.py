@@ -1,4 +1,4 @@
-"""Moves tensors between the ranks of a group, eagerly or in a CUDA graph, and never hangs."""
+"""Collectives for a process group that work in CUDA graphs, and raise if a rank dies or stalls."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ __all__ = ["Broadcaster", "CommError", "DivergenceError", "PeerError", "SetupErr
 
 
 def __getattr__(name: str) -> Any:
-    """Load torch only when it is needed: a launcher wants just `Topology`."""
+    """Import torch only for `Broadcaster`. The launchers need just `Topology`."""
     if name != "Broadcaster":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from dsa_comm.broadcaster import Broadcaster

@@ -9,10 +9,10 @@ from dsa_comm.broadcaster import Broadcaster
 from dsa_comm.errors import DivergenceError, PeerError
 from dsa_comm.topology import name_ranks, ranks_by_value
 
-# Odd multipliers with well-mixed bits. int64 products wrap, alike on every device.
+# Odd multipliers with well-mixed bits. int64 products wrap in the same way on every device.
 _SCATTER = 0x2545F4914F6CDD1D
 _CHAIN = 0x5851F42D4C957F2D
-# How long after a failed call an audit can still leave it out. Each takes 8 bytes on the device.
+# An audit can leave out a failed call that lies this many calls back. Each takes 8 device bytes.
 _REMEMBERED_CALLS = 1 << 17
 
 _log = logging.getLogger(__name__)
@@ -21,8 +21,8 @@ _log = logging.getLogger(__name__)
 def compare_calls(group: Broadcaster, call: str, error: str | None) -> None:
     """Raise `PeerError` if another rank has an error or describes its `call` differently.
 
-    A rank that passes an error is expected to raise that itself. Either way no rank goes on to the
-    collective, so the group stays in step.
+    A rank that passes an `error` must raise it itself. No rank then starts the collective, so all
+    have still made the same number of collectives.
     """
     headers = group.exchange([call, error])
     if error is not None:
@@ -39,10 +39,10 @@ def compare_calls(group: Broadcaster, call: str, error: str | None) -> None:
 
 
 class Audit:
-    """A running digest of results and a count of them, kept on the device so that replays count.
+    """A running digest and count of results, kept on the device so that graph replays add to it.
 
-    A call that failed on any rank is left out on all of them. The others may not know of it until
-    they compare, so each keeps what its latest calls added to the digest.
+    A call that failed on any rank is left out on all ranks. Its peers may learn of the failure only
+    in `compare`, so each rank keeps the terms that its latest calls added to the digest.
     """
 
     def __init__(self, group: Broadcaster) -> None:
@@ -54,7 +54,7 @@ class Audit:
             self._terms = self._state.new_zeros(_REMEMBERED_CALLS)
 
     def record(self, result: Tensor | None) -> None:
-        """Fold in an int32 tensor: its values, their order, and the order of the calls.
+        """Add an int32 result to the digest, which depends on the order of values and of calls.
 
         None stands for a call that failed on this rank.
         """
@@ -84,14 +84,14 @@ class Audit:
         if failed := {call for state in states for call in state["failed"]}:
             mine = self._without(failed, *mine)
             states = self._group.exchange({"audit": mine})
-        sides = ranks_by_value(self._group.ranks, [tuple(state["audit"]) for state in states])
-        if len(sides) == 1:
+        holders = ranks_by_value(self._group.ranks, [tuple(state["audit"]) for state in states])
+        if len(holders) == 1:
             return int(mine[1])
-        majority = max(sides.values(), key=len)  # in a draw, the side that comes first
+        majority = max(holders.values(), key=len)  # in a draw, the leader's value
         outliers = tuple(rank for rank in self._group.ranks if rank not in majority)
         listed = (
             f"{name_ranks(ranks)}: {count} calls, digest {digest % 2**64:016x}"
-            for (digest, count), ranks in sides.items()
+            for (digest, count), ranks in holders.items()
         )
         raise DivergenceError(
             f"{name_ranks(outliers)} diverged from {name_ranks(majority)} since the last audit "

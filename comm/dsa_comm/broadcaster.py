@@ -1,7 +1,6 @@
-"""`Broadcaster`: one group's collectives, over the right transport, with a watchdog."""
+"""`Broadcaster`: one process group's collectives, with a choice of transport and a watchdog."""
 
 import contextlib
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -21,17 +20,17 @@ from dsa_comm.waiting import await_stream
 
 
 class Broadcaster:
-    """One group's collectives, eagerly or inside a CUDA graph capture.
+    """One process group's collectives, which run eagerly or inside a CUDA graph capture.
 
-    Every rank of the group, and no other, creates one, outside any capture, and then makes the
-    same calls in the same order, from one thread at a time. CUDA tensors travel on the current
-    stream and the host does not wait for them.
+    Each rank of the group creates a `Broadcaster`, outside any capture; other ranks take no part.
+    The ranks then make the same calls in the same order, from one thread at a time. Collectives on
+    CUDA tensors are queued on the current stream, and the host does not wait for them.
 
     Args:
         group: a `ProcessGroup`, or an engine's coordinator. It is never destroyed or aborted.
-        device: where the tensors live. None: the current GPU for a NCCL group, else the CPU.
-        transport: "auto", or the name of the one that is to carry every tensor on `device`.
-        timeout: seconds that a rank may keep the others waiting before the group is given up.
+        device: where the tensors live. By default the current GPU for a NCCL group, else the CPU.
+        transport: "auto", or the name of the transport to use for every tensor on `device`.
+        timeout: seconds that a rank may keep the others waiting before the group counts as lost.
     """
 
     def __init__(
@@ -68,7 +67,7 @@ class Broadcaster:
             watchdog.start()
 
     def transport(self, capturing: bool = False) -> str:
-        """The name of what carries tensors on `device`; "none" for a group of one."""
+        """The name of the transport for tensors on `device`; "none" for a group of one."""
         if self.size == 1:
             return "none"
         return (self._routes.captured if capturing else self._routes.eager).name
@@ -87,17 +86,17 @@ class Broadcaster:
         """Overwrite `tensor`, of any dtype and strides, with that of group-local rank `src`."""
         if not isinstance(tensor, Tensor):
             raise SetupError(f"tensor must be a tensor, got {type(tensor).__name__}")
-        source = src if type(src) is int else as_int(src)  # spares the usual case a call
+        source = src if type(src) is int else as_int(src)  # saves a call in the usual case
         if source is None or not 0 <= source < self.size:
             raise SetupError(f"src is a rank within the group, 0 to {self.size - 1}, got {src!r}")
         if self.size == 1 or not tensor.numel():
             return tensor
-        packed = tensor.contiguous()
-        data = packed if packed.dtype is torch.int32 else _bytes(packed)
+        dense = tensor.contiguous()
+        data = dense if dense.dtype is torch.int32 else _bytes(dense)
         self._collective("broadcast", data, source)
-        increment_version(tensor)  # on the source too, so that every rank's backward fails alike
-        if packed is not tensor and self.rank_in_group != source:
-            tensor.copy_(packed)
+        increment_version(tensor)  # on the source too, so that autograd treats all ranks alike
+        if dense is not tensor and self.rank_in_group != source:
+            tensor.copy_(dense)
         return tensor
 
     def all_gather(self, part: Tensor) -> Tensor:
@@ -124,7 +123,7 @@ class Broadcaster:
         return tensor
 
     def exchange(self, message: Any) -> list[Any]:
-        """Give a JSON value and get every rank's, in group order. Blocks the host."""
+        """All-gather one JSON value from each rank, in group order. Blocks the host."""
         try:  # before the call is counted, or the others would seem to be behind
             encode(message)
         except (TypeError, ValueError) as error:
@@ -146,13 +145,13 @@ class Broadcaster:
             return is_current_stream_capturing()
 
     def watch(self) -> None:
-        """Have the watchdog time what is now queued on the current stream, such as a replay."""
+        """Apply the timeout to the work now queued on the current stream, such as a replay."""
         if self.size > 1 and self._watchdog.progress is not None and not self.capturing():
             with torch.cuda.device(self.device):
                 self._watchdog.progress.mark()
 
     def synchronize(self) -> None:
-        """Wait for the current stream, and raise instead if the group is lost first."""
+        """Wait for the current stream. Raises `CommError` if the group is lost meanwhile."""
         if self.capturing():
             raise SetupError("the host cannot wait for a stream that is capturing a CUDA graph")
         if self.device.type == "cuda":
@@ -163,9 +162,9 @@ class Broadcaster:
     def report(self, text: str | None, joining: bool) -> None:
         """Tell the other ranks that this one had an error before the next collective.
 
-        `joining` says whether it will take part in that collective all the same. The others raise
-        `PeerError` once they have made it, unless they had an error too. With no `text`, for an
-        error that does not touch their results, they are told nothing.
+        `joining` says whether this rank will still take part in that collective. After it, the
+        other ranks raise `PeerError`, unless they had an error too. Pass `text=None` for an error
+        that does not affect their results: nothing is then sent.
         """
         if self.size > 1 and not self._closed:
             self._own_errors.add((self._watchdog.calls + 1, joining))
@@ -198,28 +197,26 @@ class Broadcaster:
         self.raise_reports()
 
     def close(self) -> None:
-        """Free what this object created. Safe to repeat, after a failure, and with graphs alive."""
+        """Free what this object created. Safe to repeat, after a failure, or while graphs exist."""
         if self._closed:
             return
-        drained = False
+        idle = False
         try:
             with contextlib.suppress(RuntimeError):  # a lost group or a failed device still closes
                 if self.size > 1:
                     self.synchronize()
-                drained = True
+                idle = True
         finally:
             self._closed = True
             if self.size > 1:
                 self._watchdog.stop()
-                self._routes.close(drained)
+                self._routes.close(idle)
             self._control.close()
 
     def __enter__(self) -> "Broadcaster":
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def _collective(self, name: str, tensor: Tensor, argument: Tensor | int) -> None:

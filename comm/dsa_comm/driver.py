@@ -28,12 +28,12 @@ def _call(name: str, *arguments: object) -> None:
 
 
 def ignore_other_threads_captures() -> None:
-    """Let this thread query events without spoiling a capture that another thread is making."""
+    """Let this thread query events without invalidating a capture that another thread is making."""
     _call("cuThreadExchangeStreamCaptureMode", byref(c_int(_CAPTURE_MODE_RELAXED)))
 
 
 class LiveGraphs:
-    """Counts the graphs that captured a communicator and still exist. It adds no node to them.
+    """Counts the graphs that captured a communicator and still exist. Adds no node to a graph.
 
     NCCL waits for ever to free a communicator that a graph refers to. Each graph is given a user
     object whose destructor is `sem_post`: the driver may call that from any thread at any time,
@@ -43,7 +43,7 @@ class LiveGraphs:
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
         self._libc.malloc.restype = c_void_p
-        self._destroyed = c_void_p(self._libc.malloc(_SEMAPHORE_BYTES))  # may outlive us
+        self._destroyed = c_void_p(self._libc.malloc(_SEMAPHORE_BYTES))  # never freed
         self._libc.sem_init(self._destroyed, 0, 0)
         self._captures: set[int] = set()
 
@@ -59,9 +59,9 @@ class LiveGraphs:
         _call("cuGraphRetainUserObject", graph, marker, 1, _MOVE_REFERENCE)
         self._captures.add(capture.value)
 
-    def any_alive(self, patience: float = 0.3) -> bool:
-        """The driver runs destructors a little late, so wait up to `patience` seconds for them."""
-        deadline = time.monotonic() + patience
+    def any_alive(self, seconds: float = 0.3) -> bool:
+        """The driver runs destructors a little late, so wait up to `seconds` for them."""
+        deadline = time.monotonic() + seconds
         destroyed = c_int()
         while True:
             self._libc.sem_getvalue(self._destroyed, byref(destroyed))

@@ -2,15 +2,15 @@
 
 
 class CommError(RuntimeError):
-    """A rank died or stalled, or a transport failed. Raised as itself, the group is lost."""
+    """A rank died or stalled, or a transport failed. Only the subclasses leave the group usable."""
 
 
 class SetupError(CommError, ValueError):
-    """The sizes, group, transport or tensor that was given cannot work."""
+    """A size, process group, transport or tensor that the caller passed cannot work."""
 
 
 class PeerError(CommError):
-    """One call failed on another rank, or differed between ranks. The group can go on."""
+    """One call failed on another rank, or differed between ranks. The group stays usable."""
 
 
 class DivergenceError(CommError):

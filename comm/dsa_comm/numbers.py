@@ -29,7 +29,7 @@ def as_float(value: Any) -> float | None:
 
 
 def index_below(name: str, value: Any, end: int) -> int:
-    """`value` as a plain `int` from 0 up to, but without, `end`. The error calls it `name`."""
+    """`value` as a plain `int` from 0 to `end - 1`. The error calls it `name`."""
     number = as_int(value)
     if number is None or not 0 <= number < end:
         raise SetupError(f"{name} must be from 0 to {end - 1}, got {value!r}")

@@ -12,7 +12,7 @@ _V = TypeVar("_V", bound=Hashable)
 
 @dataclass(frozen=True)
 class Topology:
-    """`dp` groups, each a run of neighbouring ranks led by its first.
+    """`dp` process groups of consecutive ranks. The first rank of each is its leader.
 
     `world_size` is `tp` (data-parallel attention inside one tensor-parallel group, so `dp` must
     divide `tp`) or `tp * dp` (`dp` replicas).
@@ -37,6 +37,7 @@ class Topology:
 
     @property
     def group_size(self) -> int:
+        """The number of ranks in each group."""
         return self.world_size // self.dp
 
     @property

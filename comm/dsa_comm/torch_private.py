@@ -11,17 +11,12 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-def _public_raw_stream(device_index: int) -> int:
-    return int(torch.cuda.current_stream(device_index).cuda_stream)
-
-
 raw_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", _public_raw_stream
+    torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
 )
 """The handle of a GPU's current stream. A CPU build of torch lacks the private function.
 
-Every launch and collective asks for it. It takes 0.1 us, and the public way 2.2 us.
+Every launch and collective needs the handle. This takes 0.1 us, and the public function 2.2 us.
 """
 
 
@@ -33,7 +28,7 @@ _is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dis
 def is_intercepted() -> bool:
     """Whether `torch.jit.trace`, a transform or a dispatch mode sees this thread's operators.
 
-    Every eager call asks. The public ways cover only some of these, and take microseconds.
+    Every eager call checks this. The public functions cover only some cases, and take microseconds.
     """
     return bool(
         _is_jit_tracing() or is_transformed() or _dispatch_modes() or is_in_torch_dispatch_mode()
@@ -41,7 +36,7 @@ def is_intercepted() -> bool:
 
 
 def without_dynamo(function: _Function) -> _Function:
-    """`torch.compiler.disable`, which would add two seconds of imports to every process."""
+    """Like `torch.compiler.disable`, whose imports would cost every process two seconds."""
     return cast(_Function, _disable_dynamo(function))
 
 
@@ -66,9 +61,9 @@ def store_of(process_group: Any) -> Any:
 
 
 def timeout_of(process_group: Any, device: torch.device) -> float:
-    """The seconds that a group allows a collective on `device`. torch has only setters in public.
+    """The seconds that a group allows a collective on `device`. torch has no public getter.
 
-    For a backend that keeps no timeout where torch's own do, this is torch's default.
+    For a third-party backend whose options have no timeout, this is torch's default.
     """
     options = getattr(_backend_of(process_group, device), "options", None)
     return getattr(options, "_timeout", dist.constants.default_pg_timeout).total_seconds()
@@ -96,7 +91,7 @@ def gloo_options_beside_default_group(timeout: timedelta) -> Any:
 def is_forward_mode_off() -> bool:
     """True in inference mode and in an `autograd.Function`'s forward, but not under `no_grad`.
 
-    Nothing public tells reentrant checkpointing from a pass that wants no gradients.
+    No public function distinguishes reentrant checkpointing from a pass that wants no gradients.
     """
     return not torch._C._is_fwd_grad_enabled()
 

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from dsa_comm.errors import CommError
 
 _T = TypeVar("_T")
-# Between slices, signal handlers run and the watchdog's findings are seen.
+# We wait in slices. Between them, signal handlers run and the watchdog's state is checked.
 _SLICE = timedelta(seconds=0.25)
-# A short wait for the GPU spins, to end on time; a long one naps, to free the core.
+# A short wait for the GPU spins, so that it ends on time. A long one sleeps, to free the core.
 _SPIN_SECONDS = 0.002
-_NAP_SECONDS = 0.0002
+_SLEEP_SECONDS = 0.0002
 
 
 def keep_until_exit(holder: object) -> None:
@@ -54,7 +54,7 @@ def await_stream(stream: Any, check: Callable[[], None]) -> None:
     while not stream.query():
         check()
         if time.monotonic() - started > _SPIN_SECONDS:
-            time.sleep(_NAP_SECONDS)
+            time.sleep(_SLEEP_SECONDS)
 
 
 def call_within(seconds: float, what: str, action: Callable[[], _T]) -> _T:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 _COMMANDS = {
     "serve": ("dsa_launch.serve", "start the server under torchrun and supervise it"),
-    "check": ("dsa_launch.check.command", "prove a split on this hardware; exit 0 or 1"),
+    "check": ("dsa_launch.check.command", "check that all ranks of a TP/DP split select alike"),
     "doctor": ("dsa_launch.doctor", "show what this machine can run, and why not the rest"),
 }
 

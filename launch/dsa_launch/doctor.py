@@ -6,16 +6,16 @@ from importlib import metadata
 
 import torch
 
-from dsa_comm.transports.base import gpu_obstacle
-from dsa_comm.transports.process_group import nccl_obstacle
+from dsa_comm.transports.base import why_no_gpu
+from dsa_comm.transports.process_group import why_no_nccl
 from dsa_comm.transports.registry import transport_class, transport_names
 from dsa_runtime import DSAError, RuntimeConfig, __version__, available_backends
 from dsa_runtime.config.plugin import plugin_switched_on
 from dsa_runtime.config.settings import VARIABLES
 
 _OPTIONAL = (
-    *("cupy-cuda12x", "cupy-cuda13x", "flashinfer-python", "sglang-kernel", "sgl-kernel"),
-    *("sglang", "vllm", "transformers"),
+    *("cuda-bindings", "cupy-cuda12x", "cupy-cuda13x", "flashinfer-python", "sglang-kernel"),
+    *("sgl-kernel", "sglang", "vllm", "transformers"),
 )
 
 
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
         settings = {"refused": str(error)}
     _print("settings from the environment", settings)
     backends = available_backends()
-    _print("backends", {name: _verdict(reason) for name, reason in backends.items()})
+    _print("backends", {name: _usability(reason) for name, reason in backends.items()})
     _print("transports", _transports())
     return int("refused" in settings or backends["native"] is not None)
 
@@ -46,8 +46,8 @@ def _print(heading: str, rows: dict[str, str]) -> None:
     print(heading, *lines, sep="\n", flush=True)
 
 
-def _verdict(obstacle: str | None) -> str:
-    return "usable" if obstacle is None else f"not usable: {obstacle}"
+def _usability(reason: str | None) -> str:
+    return "usable" if reason is None else f"not usable: {reason}"
 
 
 def _versions() -> dict[str, str]:
@@ -56,7 +56,7 @@ def _versions() -> dict[str, str]:
         "python": platform.python_version(),
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
     }
-    if nccl_obstacle() is None:
+    if why_no_nccl() is None:
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     for name in _OPTIONAL:
         try:
@@ -68,8 +68,8 @@ def _versions() -> dict[str, str]:
 
 def _devices() -> dict[str, str]:
     devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
-    if obstacle := gpu_obstacle():
-        return {**devices, "cuda": _verdict(obstacle)}
+    if reason := why_no_gpu():
+        return {**devices, "cuda": _usability(reason)}
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         size = f"{gpu.total_memory / 2**30:.0f} GiB"
@@ -78,5 +78,5 @@ def _devices() -> dict[str, str]:
 
 
 def _transports() -> dict[str, str]:
-    surveys = (transport_class(name).survey() for name in reversed(transport_names()))
-    return {label: _verdict(obstacle) for survey in surveys for label, obstacle in survey.items()}
+    variants = (transport_class(name).availability() for name in reversed(transport_names()))
+    return {label: _usability(reason) for each in variants for label, reason in each.items()}

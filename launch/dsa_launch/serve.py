@@ -1,4 +1,4 @@
-"""`python -m dsa_launch serve`: the server under torchrun, supervised."""
+"""`python -m dsa_launch serve`: runs the server under torchrun, and cleans up after it."""
 
 import argparse
 import shlex
@@ -8,7 +8,7 @@ from dsa_comm import SetupError
 from dsa_launch import torchrun
 from dsa_launch.supervisor import supervise
 
-# As long as torchrun itself would wait between SIGTERM and SIGKILL.
+# The ranks get as long to stop as torchrun itself would give them after SIGTERM.
 _GRACE_SECONDS = 30.0
 
 
@@ -27,11 +27,11 @@ def main(argv: list[str]) -> int:
     if arguments.max_restarts < 0:
         parser.error(f"--max-restarts must be 0 or more, got {arguments.max_restarts}")
     try:
-        split = torchrun.split_of(arguments)
+        split = torchrun.topology_for(arguments.tp, arguments.dp, arguments.replicas)
         program = ["-m", "dsa_runtime.serve", "--tp", str(split.tp), "--dp", str(split.dp)]
         if arguments.max_restarts:
             program = ["--max-restarts", str(arguments.max_restarts), *program]
-        launch = torchrun.nodes_of(arguments).launch(split.world_size, program + server_flags)
+        launch = torchrun.node_commands(arguments, split.world_size, program + server_flags)
     except SetupError as error:
         parser.error(str(error))
     line = shlex.join(launch.torchrun)

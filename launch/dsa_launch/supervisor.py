@@ -16,7 +16,7 @@ from dsa_launch.torchrun import NodeCommands
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.1
-# Short enough that a rank which torchrun starts during a stop is killed before it imports anything.
+# If torchrun restarts a rank while we stop the job, we must kill it before it imports anything.
 _STOPPING_POLL_SECONDS = 0.01
 
 
@@ -28,11 +28,11 @@ class Ending(NamedTuple):
 
 
 def supervise(launch: NodeCommands, grace: float, stdout: IO[str] | None = None) -> Ending:
-    """Run torchrun to its end, and then kill whatever it left. For a process of its own.
+    """Run torchrun to its end. Then kill every descendant that this process still has.
 
     The first SIGINT, SIGTERM or SIGHUP asks the ranks to stop; a second one, or `grace` seconds,
-    kills them. torchrun puts each rank in a session of its own and would orphan them if it were
-    killed, so this process adopts them. If this process is killed, torchrun gets SIGTERM.
+    kills them. torchrun puts each rank in a session of its own, so the ranks outlive a killed
+    torchrun, and this process adopts them. If this process is killed, torchrun gets SIGTERM.
     """
     adopt_orphans()
     with _stop_signals() as received:
@@ -40,11 +40,11 @@ def supervise(launch: NodeCommands, grace: float, stdout: IO[str] | None = None)
         seen: set[psutil.Process] = set()  # for systems where orphans cannot be adopted
         restarted = False
         try:
-            lookout = launch.until_ranks_start and _start(launch.until_ranks_start, stdout)
+            logger = launch.log_absent_nodes and _start(launch.log_absent_nodes, stdout)
             while not received and job.poll() is None:
                 time.sleep(_POLL_SECONDS)
-                if lookout and lookout.poll() is None and _ranks_of(job):
-                    lookout.kill()
+                if logger and logger.poll() is None and _ranks_of(job):
+                    logger.kill()
                 if sys.platform != "linux":
                     seen.update(psutil.Process().children(recursive=True))
             if job.poll() is None:
@@ -61,7 +61,7 @@ def supervise(launch: NodeCommands, grace: float, stdout: IO[str] | None = None)
 def _start(command: Sequence[str], stdout: IO[str] | None) -> "subprocess.Popen[bytes]":
     launcher = os.getpid()
 
-    def follow_launcher() -> None:
+    def in_the_child() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # our handler would swallow it until the exec
         end_with_parent()
         if os.getppid() != launcher:
@@ -69,12 +69,12 @@ def _start(command: Sequence[str], stdout: IO[str] | None) -> "subprocess.Popen[
 
     environment = {"OMP_NUM_THREADS": "1", **os.environ}  # torchrun's default, without its warning
     return subprocess.Popen(
-        command, stdout=stdout, env=environment, start_new_session=True, preexec_fn=follow_launcher
+        command, stdout=stdout, env=environment, start_new_session=True, preexec_fn=in_the_child
     )
 
 
 def _ranks_of(job: "subprocess.Popen[bytes]") -> set[psutil.Process]:
-    """torchrun's children that lead a session. Others are programs that an import runs."""
+    """The ranks are torchrun's children that lead a session. An import may start other children."""
     ranks = set()
     with contextlib.suppress(psutil.NoSuchProcess):
         for child in psutil.Process(job.pid).children():
@@ -87,8 +87,8 @@ def _ranks_of(job: "subprocess.Popen[bytes]") -> set[psutil.Process]:
 def _stop(job: "subprocess.Popen[bytes]", grace: float, received: list[int]) -> bool:
     """Ask the job to stop and wait for it. Returns True, early, if torchrun starts another rank.
 
-    The ranks are signalled, not torchrun, which would report a clean stop as a failure. But a rank
-    that is still starting, or that fails as it stops, does fail, and torchrun may restart it.
+    The signal goes to the ranks, because torchrun reports its own SIGTERM as a failure. A rank that
+    is still starting exits with an error, though, and torchrun may then restart it.
     """
     asked = _ranks_of(job)
     for rank in asked:

@@ -8,7 +8,7 @@ from typing import Any
 
 from dsa_comm.bootstrap.members import members_of
 from dsa_comm.topology import describe_group
-from dsa_launch.check.harness import Harness
+from dsa_launch.check.cases import CaseRunner
 from dsa_launch.check.plan import IndexerLoad, Plan
 from dsa_launch.check.report import Outcome, Report
 from dsa_runtime import RuntimeConfig
@@ -45,8 +45,8 @@ def assert_group(
     """
     __tracebackhide__ = True
     label = describe_group(members_of(group).ranks)
-    harness = Harness(label, config or RuntimeConfig.from_environment(), plan or Plan(), group)
-    report = Report(list(harness.outcomes()), [harness.hardware])
+    runner = CaseRunner(label, config or RuntimeConfig.from_environment(), plan or Plan(), group)
+    report = Report(list(runner.outcomes()), [runner.hardware])
     if not report.passed:
         raise AssertionError(f"the check failed:\n{report.table()}")
     return report

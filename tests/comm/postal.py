@@ -16,7 +16,7 @@ class PostalTransport(Transport):
         self._exchange = exchange
 
     @classmethod
-    def obstacle(cls, setup):
+    def why_unusable(cls, setup):
         return cls.strike
 
     @classmethod

@@ -60,8 +60,12 @@ def _offers(wanted="auto", engine=(None, None), cupy=(None, None)):
     return [Offer(wanted, "cuda", {"pynccl": theirs, "cupy": ours}) for theirs, ours in pairs]
 
 
-ABSENT = pynccl.obstacle(None)
-UNAVAILABLE = pynccl.obstacle(SimpleNamespace(available=False))
+def _why_not_pynccl(communicator):
+    members = SimpleNamespace(coordinator=SimpleNamespace(pynccl_comm=communicator))
+    return pynccl.PyNcclTransport.why_unusable(SimpleNamespace(members=members))
+
+
+ABSENT, UNAVAILABLE = map(_why_not_pynccl, [None, SimpleNamespace(available=False)])
 
 
 @pytest.mark.parametrize(
@@ -95,7 +99,7 @@ def test_a_transport_asked_for_by_name_never_falls_back():
 def test_two_nccl_libraries_rule_cupy_out(monkeypatch):
     monkeypatch.setattr(cupy_nccl, "_load", lambda: None)
     monkeypatch.setattr(cupy_nccl, "loaded_libraries", lambda: ["/a/libnccl.so", "/b/libnccl.so"])
-    assert "more than one NCCL library (/a/libnccl.so, /b/libnccl.so)" in cupy_nccl.obstacle()
+    assert "more than one NCCL library (/a/libnccl.so, /b/libnccl.so)" in cupy_nccl.why_no_cupy()
 
 
 def test_only_ranks_that_share_a_gpu_change_nccls_settings(monkeypatch):

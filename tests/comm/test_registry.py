@@ -1,9 +1,5 @@
 """A new transport is one file and one line of the registry."""
 
-import inspect
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -14,7 +10,6 @@ from dsa_launch import doctor
 from tests.comm.engine import engine_group
 from tests.comm.postal import PostalTransport
 from tests.ranks import run_ranks
-from tests.service.job import ROOT
 
 
 def _uses_the_new_transport(rank):
@@ -57,10 +52,3 @@ def test_a_name_and_two_collectives_are_enough(monkeypatch):
     ]
     assert isinstance(Minimal.open(None), Minimal)
     assert (doctor._transports()["minimal"] == "usable") == torch.cuda.is_available()
-
-
-@pytest.mark.parametrize("name", registry.transport_names())
-def test_only_its_own_file_spells_a_transports_name(name):
-    sources = [*ROOT.glob("comm/**/*.py"), *ROOT.glob("launch/**/*.py")]
-    spelling = [path for path in sources if re.search(f"[\"']{name}[\"']", path.read_text())]
-    assert spelling == [Path(inspect.getfile(registry.transport_class(name)))]

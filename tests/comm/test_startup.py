@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from dsa_comm import Broadcaster, CommError
-from dsa_comm.bootstrap import members, notices
+from dsa_comm.bootstrap import members, slow_waits
 from dsa_comm.bootstrap.control import Control
 from dsa_comm.bootstrap.job import Job
-from dsa_comm.bootstrap.roll_call import call_roll
+from dsa_comm.bootstrap.rendezvous import rendezvous
 from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime
 from tests.ranks import run_ranks
 from tests.service.job import free_port
@@ -28,7 +28,7 @@ def _side_store():
 def _hold_back(rank, late, line, step):
     """Make `step`, on rank `late` only after every other rank has logged `line`."""
     store, size = _side_store(), int(os.environ["WORLD_SIZE"])
-    notices._FIRST_SECONDS = notices._LATER_SECONDS = 0.05
+    slow_waits._FIRST_SECONDS = slow_waits._LATER_SECONDS = 0.05
     if rank == late:
         store.wait([f"{line}/{other}" for other in range(size) if other != late])
 
@@ -108,7 +108,7 @@ def test_a_life_that_ended_half_way_through_start_up_misleads_nobody(earlier):
 
     def life(places, seconds):
         with ThreadPoolExecutor(len(ranks)) as pool:
-            return [pool.submit(call_roll, store, ranks, place, seconds) for place in places]
+            return [pool.submit(rendezvous, store, ranks, place, seconds) for place in places]
 
     names = [{each.result() for each in life(range(3), 30)}]
     absent = sorted({0, 1, 2} - set(earlier))

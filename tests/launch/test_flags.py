@@ -1,4 +1,4 @@
-"""From the launcher's flags to torchrun's, and from outcomes to a verdict."""
+"""From the launcher's flags to torchrun's, and from outcomes to a report."""
 
 import shlex
 import subprocess
@@ -9,9 +9,10 @@ import torch
 from torch.distributed.run import get_args_parser
 
 from dsa_launch.__main__ import main
-from dsa_launch.check.plan import Plan
-from dsa_launch.check.problem import OwnPages, Problem, Promise
+from dsa_launch.check.flags import make_parser, plan_of, splits_of
+from dsa_launch.check.plan import IndexerLoad, Plan
 from dsa_launch.check.report import FAIL, INDEXER, PASS, SKIP, Outcome, Report, worst
+from dsa_launch.check.score_batch import Guarantee, ScoreBatch, ShuffledPages
 from dsa_runtime.reference import reference_topk
 
 
@@ -21,6 +22,12 @@ def dry_run(line, capsys):
     commands = [shlex.split(text) for text in capsys.readouterr().out.splitlines()]
     assert all(words[:3] == [sys.executable, "-m", "torch.distributed.run"] for words in commands)
     return [get_args_parser().parse_args(words[3:]) for words in commands]
+
+
+def as_a_rank_reads(job):
+    """The plan and the splits that the ranks of a check's job run."""
+    flags = make_parser().parse_args(job.training_script_args)
+    return plan_of(flags), list(splits_of(flags)[int(job.nproc_per_node)])
 
 
 def test_serve_starts_tp_ranks_and_passes_other_flags_on(capsys):
@@ -44,10 +51,9 @@ def test_replicas_are_shared_among_the_nodes(address, host, port, capsys):
 def test_a_sweep_makes_one_job_for_each_world_size(capsys):
     jobs = dry_run("check --sweep 4,1 2x1 4,2 4,2 --rendezvous here:5000 --sync SHARDED", capsys)
     assert [(job.nproc_per_node, job.master_port) for job in jobs] == [("4", 5000), ("2", 5001)]
-    assert "--sync sharded" in " ".join(jobs[0].training_script_args)
-    assert "--split 4,1 4,2 --writer" in " ".join(jobs[0].training_script_args)
+    assert as_a_rank_reads(jobs[0]) == (Plan(syncs=("sharded",)), ["tp=4 dp=1", "tp=4 dp=2"])
     (job,) = dry_run("check --tp 6 --sweep", capsys)
-    assert "--split 6,1 6,2 6,3 6,6 --writer" in " ".join(job.training_script_args)
+    assert as_a_rank_reads(job)[1] == [f"tp=6 dp={dp}" for dp in (1, 2, 3, 6)]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +93,7 @@ def test_a_wrong_line_starts_nothing(line, message, capsys):
 @pytest.mark.parametrize("context", ["131072", "128K", "128k", "131,072", "131_072"])
 def test_a_context_is_read_as_people_write_it(context, capsys):
     (job,) = dry_run(f"check --tp 2 --batch 3 --context {context} --query-rows 2", capsys)
-    assert "--batch 3 --context 131072 --query-rows 2" in " ".join(job.training_script_args)
+    assert as_a_rank_reads(job)[0].indexer == IndexerLoad(3, 131072, 2)
 
 
 def test_the_advice_names_the_fastest_mode_that_passed_in_each_split():
@@ -119,22 +125,22 @@ def test_a_report_passes_only_if_something_ran_and_nothing_failed():
     assert worst([good, bad, skipped]).status == FAIL
 
 
-def test_the_judge_holds_each_backend_to_its_promise():
+def test_each_guarantee_refuses_the_results_that_break_it():
     plan = Plan(rows=4, cols=512, k=64)
-    problem = Problem(plan, seed=1, tied=True)
+    batch = ScoreBatch(plan, seed=1, tied=True)
 
     def kept(positions):
-        return [promise for promise in Promise if problem.fault_in(positions, promise) is None]
+        return [each for each in Guarantee if batch.find_error(each, positions) is None]
 
     def with_entry(value):
-        return problem.expected.index_put((torch.tensor(0), torch.tensor(0)), value.int())
+        return batch.expected.index_put((torch.tensor(0), torch.tensor(0)), value.int())
 
-    other_ties = reference_topk(problem.scores, problem.lengths, 64, tie_break="large")
-    assert kept(problem.expected) == list(Promise)
-    assert kept(other_ties) == [Promise.SCORES, Promise.WINDOW]
-    assert kept(with_entry(problem.scores[0].argmin())) == [Promise.WINDOW]
-    assert kept(with_entry(problem.expected[0, 1])) == kept(with_entry(torch.tensor(512))) == []
-    mine, theirs = OwnPages(plan, 0), OwnPages(plan, 1)
-    slots = reference_topk(problem.scores, problem.lengths, 64, page_table=mine.table)
-    assert kept(mine.positions_of(slots)) == list(Promise)
+    other_ties = reference_topk(batch.scores, batch.lengths, 64, tie_break="large")
+    assert kept(batch.expected) == list(Guarantee)
+    assert kept(other_ties) == [Guarantee.SCORES, Guarantee.WINDOW]
+    assert kept(with_entry(batch.scores[0].argmin())) == [Guarantee.WINDOW]
+    assert kept(with_entry(batch.expected[0, 1])) == kept(with_entry(torch.tensor(512))) == []
+    mine, theirs = ShuffledPages(4, 512, 0), ShuffledPages(4, 512, 1)
+    slots = reference_topk(batch.scores, batch.lengths, 64, page_table=mine.table)
+    assert kept(mine.positions_of(slots)) == list(Guarantee)
     assert kept(theirs.positions_of(slots)) == []

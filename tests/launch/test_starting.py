@@ -69,7 +69,7 @@ def test_the_checkers_ranks_end_with_their_torchrun(stage):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     job = {"RANK": "1", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
-    worker = (sys.executable, "-m", "dsa_launch.check.worker", "--split", "2,1")
+    worker = (sys.executable, "-m", "dsa_launch.check.worker", "--tp", "2")
     settings = [f"{name}={value}" for name, value in job.items()]
     with started("tests.launch.parent_of", "env", *settings, *worker) as (torchrun, family):
         (rank,) = wait_until(lambda: ranks_of(torchrun, family), 100, "a rank")

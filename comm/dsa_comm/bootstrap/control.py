@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from dsa_comm.bootstrap.members import Members
-from dsa_comm.bootstrap.notices import Wait
+from dsa_comm.bootstrap.slow_waits import SlowWait
 from dsa_comm.errors import CommError
 from dsa_comm.topology import name_ranks
 from dsa_comm.torch_private import all_gather_options
 from dsa_comm.waiting import await_work
 
-# A call's header fits one round of this size; a longer message takes a second round.
+# Most messages fit one all-gather of this size. A longer message takes a second all-gather.
 _FIRST_ROUND_BYTES = 256
 _LENGTH_BYTES = 4
 
@@ -35,7 +35,7 @@ _ENCODER = json.JSONEncoder(default=_plain_scalar)
 
 
 class Control:
-    """A gloo group of its own, so that its messages never mix with the ranks' other collectives."""
+    """Uses a private gloo group, so that messages never mix with the ranks' other collectives."""
 
     def __init__(self, members: Members, timeout: float) -> None:
         self._members, self._size = members, members.size
@@ -48,10 +48,10 @@ class Control:
     def exchange(
         self, message: Any, timeout: float, check: Callable[[], None] | None = None
     ) -> list[Any]:
-        """Give one message and get every rank's, in group order. A collective.
+        """All-gather one message from each rank, in group order.
 
-        `check` may end the wait by raising. Without one, as at start-up, when no watchdog runs
-        yet, a long wait is logged with the ranks that it is for.
+        `check` may end the wait by raising. At start-up no watchdog runs yet and there is no
+        `check`; a long wait then logs which ranks are late.
         """
         body = encode(message)
         if self._size == 1:
@@ -72,39 +72,29 @@ class Control:
         if self._gloo is None:
             raise CommError("the group is closed")
         mine = torch.frombuffer(bytearray(frame[:size].ljust(size)), dtype=torch.uint8)
-        with torch.inference_mode(False):  # gloo's own thread writes to them
+        with torch.inference_mode(False):  # gloo's own thread writes to these tensors
             parts = [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(self._size)]
         options = all_gather_options()
         options.timeout = timedelta(seconds=timeout + 1)
         self._rounds += 1
-        late = _LateRanks(self._members, self._store, self._rounds)
+        members, late = self._members, list[int]()
+        wait = SlowWait(f"rank {members.rank}")
+
+        def log_late_ranks() -> None:
+            """Each rank that has waited long writes a key. The ranks without one are late."""
+            if wait.is_long:
+                keys = {rank: f"waiting/{self._rounds}/{rank}" for rank in members.ranks}
+                self._store.set(keys[members.rank], "")
+                late[:] = [rank for rank, key in keys.items() if not self._store.check([key])]
+                if late:
+                    wait.log_if_due(f"a message from {name_ranks(late)}")
+
         try:
             work = self._gloo.allgather([parts], [mine], options)
-            await_work(self._gloo, work, timeout, check or late.look)
+            await_work(self._gloo, work, timeout, check or log_late_ranks)
         except CommError:
             raise
         except (RuntimeError, TimeoutError) as error:
-            raise CommError(
-                f"the ranks could not exchange a message: {error}{late.remark}"
-            ) from error
+            who = f" (the wait was for {name_ranks(late)})" if late else ""
+            raise CommError(f"the ranks could not exchange a message: {error}{who}") from error
         return [part.numpy().tobytes() for part in parts]
-
-
-class _LateRanks:
-    """Finds the ranks that have not reached a round: those that have waited long say so."""
-
-    def __init__(self, members: Members, store: Any, round_number: int) -> None:
-        self._members, self._store, self._round = members, store, round_number
-        self._me = members.ranks[members.index]
-        self._wait = Wait(f"rank {self._me}")
-        self.remark = ""
-        """For the end of an error's message."""
-
-    def look(self) -> None:
-        if not self._wait.is_long:
-            return
-        keys = {rank: f"waiting/{self._round}/{rank}" for rank in self._members.ranks}
-        self._store.set(keys[self._me], "")
-        if late := [rank for rank, key in keys.items() if not self._store.check([key])]:
-            self.remark = f" (the wait was for {name_ranks(late)})"
-            self._wait.note(f"a message from {name_ranks(late)}")

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from dsa_comm.bootstrap.members import Members, startup_seconds
-from dsa_comm.bootstrap.notices import blocking_wait
+from dsa_comm.bootstrap.slow_waits import log_if_slow
 from dsa_comm.bootstrap.store import check_torchrun_lives, open_store, prefixed
 from dsa_comm.errors import CommError, SetupError
 from dsa_comm.topology import Topology
@@ -27,7 +27,7 @@ def world_size() -> int:
 
 
 def local_gpu() -> torch.device:
-    """This rank's GPU. With fewer GPUs than local ranks, they are dealt out in turn."""
+    """This rank's GPU. With fewer GPUs than local ranks, the ranks take them round-robin."""
     local_rank = _number("LOCAL_RANK")
     if local_rank is None:
         return torch.device("cuda", torch.cuda.current_device())
@@ -55,8 +55,8 @@ def allow_shared_gpus(rank: int, identities: Sequence[Sequence[str]]) -> bool:
 
 
 @contextmanager
-def nccl_errors_left_to_us() -> Iterator[None]:
-    """Groups made here do not have torch end the process when a peer dies; our watchdog raises."""
+def without_torchs_nccl_error_handling() -> Iterator[None]:
+    """torch would end the process when a peer dies. For groups made here, our watchdog raises."""
     name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     before = os.environ.get(name)
     os.environ[name] = "0"
@@ -72,21 +72,21 @@ def nccl_errors_left_to_us() -> Iterator[None]:
 class Job:
     """The torchrun job that this process is in. It starts torch.distributed if nobody has.
 
-    What we started is shut down when the last `Job` closes; anything else is left alone.
+    If we started torch.distributed, the last `Job` to close shuts it down. Otherwise none does.
     """
 
-    _holders = 0
+    _holders = 0  # open `Job`s that use a default process group which we started
 
     def __init__(self, timeout: float) -> None:
         self._holding = False
         self.world = Members((0,), 0)
-        if not dist.is_initialized():
-            if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-                return
+        if dist.is_initialized():
+            self._holding = Job._holders > 0
+        elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             _start_default_group(timeout)
             self._holding = True
-        elif Job._holders:
-            self._holding = True
+        else:
+            return
         Job._holders += self._holding
         store = store_of(dist.group.WORLD)
         ranks = tuple(range(dist.get_world_size()))
@@ -98,7 +98,7 @@ class Job:
         return self.members(topology.groups[topology.group_of(self.world.index)])
 
     def members(self, ranks: tuple[int, ...]) -> Members:
-        """Some ranks of the job, this one among them."""
+        """The given ranks of the job, which must include this rank."""
         if len(ranks) == 1:
             return Members(ranks, 0)
         store = prefixed(f"dsa_comm/{'-'.join(map(str, ranks))}", self.world.store)
@@ -119,27 +119,27 @@ def _start_default_group(timeout: float) -> None:
         if not 0 <= rank < size:
             raise ValueError(f"RANK must be from 0 to WORLD_SIZE - 1 = {size - 1}, got {rank}")
         world = Members(tuple(range(size)), rank, _job_store(rank, seconds))
-        store, patience = world.fresh_store("world", timeout), timedelta(seconds=seconds)
+        store, limit = world.fresh_store("world", timeout), timedelta(seconds=seconds)
         with world.connecting("gloo"):
-            dist.init_process_group("gloo", None, patience, size, rank, store)
+            dist.init_process_group("gloo", None, limit, size, rank, store)
     except (RuntimeError, ValueError) as error:
         raise CommError(f"could not join the job that the environment names: {error}") from error
 
 
 def _job_store(rank: int, seconds: float) -> Any:
-    """The store that `env://` names. torch's own rank 0 would wait for the rest in silence."""
+    """The store that `env://` names. We open it, since torch logs nothing while it waits."""
     host, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT")
     if not host or port is None or port >= 2**16:
         raise ValueError(
             f"MASTER_ADDR and MASTER_PORT must be a host and a port, got {host!r} and {port}"
         )
-    torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if torchruns:
+    under_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if under_torchrun:
         check_torchrun_lives(host, port)
-    owner = "torchrun" if torchruns else "rank 0"
-    with blocking_wait(f"rank {rank}", f"{owner} to answer at {host}:{port}"):
+    owner = "torchrun" if under_torchrun else "rank 0"
+    with log_if_slow(f"rank {rank}", f"{owner} to answer at {host}:{port}"):
         libuv = os.environ.get("USE_LIBUV", "1") == "1"
-        return open_store(host, port, seconds, serve=rank == 0 and not torchruns, libuv=libuv)
+        return open_store(host, port, seconds, serve=rank == 0 and not under_torchrun, libuv=libuv)
 
 
 def _number(name: str) -> int | None:

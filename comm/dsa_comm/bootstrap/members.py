@@ -8,8 +8,8 @@ from typing import Any
 import torch.distributed as dist
 
 from dsa_comm import torch_private
-from dsa_comm.bootstrap.notices import blocking_wait
-from dsa_comm.bootstrap.roll_call import call_roll
+from dsa_comm.bootstrap.rendezvous import rendezvous
+from dsa_comm.bootstrap.slow_waits import log_if_slow
 from dsa_comm.bootstrap.store import prefixed
 from dsa_comm.errors import CommError, SetupError
 from dsa_comm.topology import name_ranks
@@ -30,15 +30,20 @@ class Members:
     index: int
     store: Any = None
     process_group: Any = None
-    """Someone else's group: used, never destroyed. None: we make our own."""
+    """The caller's process group, which we use but never destroy. If None, we make our own."""
     coordinator: Any = None
     """The engine's object that held `process_group`. It may hold communicators of its own."""
     default_is_ours: bool = False
-    """We started torch's default group, on gloo."""
+    """True if we started torch's default process group, and it runs on gloo."""
 
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    @property
+    def rank(self) -> int:
+        """This process's global rank."""
+        return self.ranks[self.index]
 
     @property
     def on_nccl(self) -> bool:
@@ -59,31 +64,29 @@ class Members:
         """Wait for every rank, then return a part of the store that nobody has written to."""
         store = prefixed(f"dsa_comm/{purpose}", self.store)
         try:
-            name = call_roll(store, self.ranks, self.index, startup_seconds(timeout))
+            prefix = rendezvous(store, self.ranks, self.index, startup_seconds(timeout))
         except CommError:
             raise
         except RuntimeError as error:
             raise CommError(
-                f"the job's store failed, as when its torchrun or rank 0 has ended: {error}"
+                f"the job's store failed; its torchrun or rank 0 may have ended: {error}"
             ) from error
-        return prefixed(f"{name}/group", store)
+        return prefixed(f"{prefix}/group", store)
 
     def connecting(self, over: str) -> AbstractContextManager[None]:
         """Wraps a wait for connections between the ranks, to log it if it takes long."""
-        me = self.ranks[self.index]
-        others = name_ranks([rank for rank in self.ranks if rank != me])
-        return blocking_wait(f"rank {me}", f"its {over} connections to {others}")
+        others = name_ranks([rank for rank in self.ranks if rank != self.rank])
+        return log_if_slow(f"rank {self.rank}", f"its {over} connections to {others}")
 
     def open_gloo(self, purpose: str, timeout: float) -> Any:
         """A private gloo group. Unlike `new_group`, it needs no rank outside `ranks`."""
         return self.connect_gloo(self.fresh_store(purpose, timeout), timeout)
 
     def connect_gloo(self, fresh_store: Any, timeout: float) -> Any:
-        patience = timedelta(seconds=startup_seconds(timeout))
+        options: Any = timedelta(seconds=startup_seconds(timeout))
         try:
-            options: Any = patience
             if self.default_is_ours:
-                options = torch_private.gloo_options_beside_default_group(patience)
+                options = torch_private.gloo_options_beside_default_group(options)
             with self.connecting("gloo"):
                 return dist.ProcessGroupGloo(fresh_store, self.index, self.size, options)
         except RuntimeError as error:

@@ -12,16 +12,16 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def end_with_parent() -> None:
-    """Have SIGTERM sent to this process when its parent dies. Check after that it still lives."""
+    """Ask for SIGTERM when the parent dies. The caller must check that it has not died already."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def end_with_torchrun(module: str) -> None:
-    """For a rank that runs `module`: end when its torchrun dies, or now if that has happened.
+    """Make a rank that runs `module` exit when its torchrun dies, or now if torchrun is dead.
 
-    A rank's imports take seconds, in which torchrun may die and leave it to another parent.
+    A rank's imports take seconds, and if torchrun dies meanwhile, the rank gets another parent.
     """
-    import torch.distributed as dist  # a launcher, which uses the rest, starts without torch
+    import torch.distributed as dist  # the launchers import this module, and must not load torch
 
     if sys.platform == "linux" and dist.is_torchelastic_launched():
         end_with_parent()
@@ -31,7 +31,7 @@ def end_with_torchrun(module: str) -> None:
 
 
 def _could_have_started(parent: psutil.Process, module: str) -> bool:
-    """Whether it names the module, is a script that torchrun started, or has loaded torch."""
+    """Whether `parent` has `module` among its arguments, ran under torchrun, or loaded torch."""
     about = Path(f"/proc/{parent.pid}")
     try:
         return (
@@ -39,7 +39,7 @@ def _could_have_started(parent: psutil.Process, module: str) -> bool:
             or b"TORCHELASTIC_RUN_ID=" in (about / "environ").read_bytes()
             or b"libtorch" in (about / "maps").read_bytes()
         )
-    except (psutil.Error, OSError):  # another user's, such as init
+    except (psutil.Error, OSError):  # another user's process, such as init
         return False
 
 

@@ -20,7 +20,7 @@ def prefixed(prefix: str, store: Any) -> Any:
 
 
 def open_store(host: str, port: int, seconds: float, *, serve: bool, libuv: bool = True) -> Any:
-    """Connect to the store at `host:port`, or `serve` it. A server waits for no client."""
+    """Connect to the store at `host:port`, or `serve` it. Serving does not wait for clients."""
     options = {"wait_for_workers": False, "multi_tenant": True, "use_libuv": libuv}
     return _stores.TCPStore(host, port, None, serve, timedelta(seconds=seconds), **options)
 
@@ -28,7 +28,7 @@ def open_store(host: str, port: int, seconds: float, *, serve: bool, libuv: bool
 def check_torchrun_lives(host: str, port: int) -> None:
     """torchrun opens its store before it starts a rank, so a closed port means that it has ended.
 
-    torch would dial it until the timeout, which leaves orphans when torchrun is killed early.
+    torch would retry until the timeout, and the ranks of a killed torchrun would linger that long.
     """
     with contextlib.suppress(OSError):  # torch's own attempt retries and reports any other failure
         try:

@@ -17,22 +17,22 @@ _WIRE = struct.Struct("<Bq1015s")
 class State(enum.IntEnum):
     RUNNING = 0
     REPORTING = 1
-    """Running, with a report as the text."""
+    """The rank is running, and the text is an error report."""
     CLOSED = 2
     FAILED = 3
-    """The text is the cause."""
+    """The rank has given up on the group, and the text says why."""
     LOST = 4
-    """Never sent: it stands for a pulse that did not come."""
+    """Never sent. It stands for a heartbeat that did not arrive."""
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     state: State
     calls: int
     text: str = ""
 
 
-class Heartbeat:
-    """Used from one thread. A peer is dropped after its last pulse, or when none comes."""
+class HeartbeatChannel:
+    """For one thread. A peer is dropped once it has closed or failed, or sends nothing."""
 
     def __init__(self, members: Members, timeout: float) -> None:
         self._gloo = members.open_gloo("heartbeat", timeout)
@@ -41,9 +41,9 @@ class Heartbeat:
             index: rank for index, rank in enumerate(members.ranks) if index != members.index
         }
 
-    def beat(self, pulse: Pulse) -> dict[int, Pulse]:
-        """Send `pulse` to each peer and return theirs, by global rank."""
-        packed = _WIRE.pack(pulse.state, pulse.calls, pulse.text.encode(errors="replace"))
+    def exchange(self, mine: Heartbeat) -> dict[int, Heartbeat]:
+        """Send our heartbeat to each peer, and return the peers' heartbeats by global rank."""
+        packed = _WIRE.pack(mine.state, mine.calls, mine.text.encode(errors="replace"))
         outgoing = torch.frombuffer(bytearray(packed), dtype=torch.uint8)
         inboxes = {index: bytearray(_WIRE.size) for index in self._peers}
         transfers: dict[int, list[Any]] = {}
@@ -53,30 +53,30 @@ class Heartbeat:
                 transfers[index] = [self._gloo.recv([incoming], index, 0)]
                 transfers[index].append(self._gloo.send([outgoing], index, 0))
         deadline = time.monotonic() + self._timeout
-        pulses = {}
+        theirs = {}
         for index, inbox in inboxes.items():
             rank = self._peers[index]
-            if _finish(transfers.get(index, []), deadline):
+            if _completed(transfers.get(index, []), deadline):
                 state, calls, text = _WIRE.unpack(inbox)
-                pulses[rank] = Pulse(
+                theirs[rank] = Heartbeat(
                     State(state), calls, text.rstrip(b"\0").decode(errors="ignore")
                 )
             elif time.monotonic() < deadline:
-                pulses[rank] = Pulse(State.LOST, 0, "died or lost its connection")
+                theirs[rank] = Heartbeat(State.LOST, 0, "died or lost its connection")
             else:
                 # gloo closes every connection after a timeout, so the rest would tell us nothing.
                 self._peers.clear()
-                silence = f"stopped: it gave no sign of life for {self._timeout:g} s"
-                return {rank: Pulse(State.LOST, 0, silence)}
-            if pulses[rank].state >= State.CLOSED:
+                silence = f"stopped: it sent no heartbeat for {self._timeout:g} s"
+                return {rank: Heartbeat(State.LOST, 0, silence)}
+            if theirs[rank].state >= State.CLOSED:
                 del self._peers[index]
-        return pulses
+        return theirs
 
     def close(self) -> None:
         self._gloo = None
 
 
-def _finish(transfers: list[Any], deadline: float) -> bool:
+def _completed(transfers: list[Any], deadline: float) -> bool:
     try:
         for transfer in transfers:
             transfer.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.05))

@@ -6,10 +6,10 @@ import torch
 
 
 class StreamProgress:
-    """The caller marks its stream after each collective; the watchdog times one mark at a time.
+    """The caller records an event after each collective, and the watchdog times one at a time.
 
-    There are two events. While the watchdog times one, the caller records over the other, so a
-    mark costs one record and a busy stream is not taken for a stuck one.
+    There are two events. While the watchdog waits for one, the caller keeps re-recording the other.
+    A `mark` therefore costs one record, and a busy stream is not mistaken for a stuck one.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -22,7 +22,7 @@ class StreamProgress:
         self._marks += 1
 
     def waited(self) -> float:
-        """For how many seconds the timed mark has not been reached."""
+        """For how many seconds the event that is being timed has been pending."""
         if self._since is not None and self._timed.query():
             self._since = None
         if self._since is None and self._marks != self._marks_taken:

@@ -1,1 +1,1 @@
-"""Transports: the libraries that carry a group's tensors, one a file, and the choice among them."""
+"""Transports, the libraries that run a process group's collectives, and the choice among them."""

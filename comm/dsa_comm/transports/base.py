@@ -19,31 +19,31 @@ class GroupSetup(NamedTuple):
     device: device
     timeout: float
     by_name: bool
-    """The user named the transport; otherwise it is a candidate for "auto"."""
+    """True if the user named this transport, and False if "auto" is considering it."""
     exchange: Callable[[Any], list[Any]]
-    """Give a JSON value and get every rank's, in group order. A collective: for `open` only."""
+    """All-gathers one JSON value from each rank. Only `open` may call it."""
 
 
 class Transport(ABC):
-    """Collectives on contiguous tensors. CUDA tensors travel on the current stream."""
+    """Collectives on contiguous tensors. Those on CUDA tensors use the current stream."""
 
     name: str
     needs_cuda = True
-    """False: a group on the CPU can ask for it too."""
+    """If False, a process group on the CPU can use the transport too."""
     needs_engine = False
-    """It borrows an engine's communicator, so a job of our own never has it."""
+    """If True, the transport borrows an engine's communicator, and works only inside an engine."""
     can_capture = True
     owned = False
-    """It holds a communicator that we made, and may therefore abort and must free."""
+    """If True, we made the communicator, so we may abort it and must free it."""
 
     @classmethod
-    def survey(cls) -> dict[str, str | None]:
+    def availability(cls) -> dict[str, str | None]:
         """For `doctor`: each variant's label, with why this machine cannot run it, or None."""
-        return {cls.name: gpu_obstacle() if cls.needs_cuda else None}
+        return {cls.name: why_no_gpu() if cls.needs_cuda else None}
 
     @classmethod
-    def obstacle(cls, setup: GroupSetup) -> str | None:
-        """Why this rank cannot use it for this group, or None. The ranks compare their answers."""
+    def why_unusable(cls, setup: GroupSetup) -> str | None:
+        """Why this rank cannot use the transport for this group, or None if it can."""
         return None
 
     @classmethod
@@ -62,7 +62,7 @@ class Transport(ABC):
     def all_reduce(self, tensor: Tensor, size: int) -> None:
         """Overwrite flat int32 `tensor` with its sum over the group's `size` ranks.
 
-        Override it if the library can add: this way moves `size` times the bytes.
+        Override it if the library can add: this default moves `size` times the bytes.
         """
         import torch
 
@@ -74,10 +74,10 @@ class Transport(ABC):
         """End kernels that wait for a peer. May block."""
 
     def release(self) -> None:  # noqa: B027
-        """Let go of the communicator. May block."""
+        """Free the communicator. May block."""
 
 
-def gpu_obstacle() -> str | None:
+def why_no_gpu() -> str | None:
     """Why this process has no GPU, or None."""
     import torch
 

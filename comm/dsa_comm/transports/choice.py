@@ -10,11 +10,11 @@ from dsa_comm.transports.registry import AUTO, DEFAULT, needs_cuda, transport_cl
 
 
 class Offer(NamedTuple):
-    """What one rank asked for, and what stands in the way of each candidate there."""
+    """The transport that one rank asked for, and why that rank cannot use each candidate."""
 
     wanted: str
     device_type: str
-    obstacles: dict[str, str | None]
+    reasons: dict[str, str | None]
 
 
 class Choice(NamedTuple):
@@ -24,10 +24,10 @@ class Choice(NamedTuple):
 
 
 def make_offer(wanted: str, setup: GroupSetup) -> Offer:
-    """This rank's offer. Only candidates are asked, since asking may import a library."""
+    """This rank's offer. Only the candidates are probed, since probing may import a library."""
     names = _candidates(wanted, setup.device.type)
-    obstacles = {name: transport_class(name).obstacle(setup) for name in names}
-    return Offer(wanted, setup.device.type, obstacles)
+    reasons = {name: transport_class(name).why_unusable(setup) for name in names}
+    return Offer(wanted, setup.device.type, reasons)
 
 
 def choose(ranks: Sequence[int], offers: Sequence[Offer]) -> Choice:
@@ -43,20 +43,20 @@ def choose(ranks: Sequence[int], offers: Sequence[Offer]) -> Choice:
             raise SetupError(f"transport {wanted!r} needs CUDA, but the device is cpu; use 'auto'")
         if wanted in (AUTO, DEFAULT):
             return Choice(DEFAULT, DEFAULT, "CPU tensors travel over gloo")
-    obstacles = {
-        name: _first_obstacle(ranks, [offer.obstacles[name] for offer in offers])
+    reasons = {
+        name: _first_reason(ranks, [offer.reasons[name] for offer in offers])
         for name in _candidates(wanted, device_type)
     }
     if wanted != AUTO:
-        if obstacle := obstacles[wanted]:
-            raise SetupError(f"transport {wanted!r} cannot be used: {obstacle}; use 'auto'")
+        if reason := reasons[wanted]:
+            raise SetupError(f"transport {wanted!r} cannot be used: {reason}; use 'auto'")
         return Choice(wanted, wanted, "as configured")
-    passed_over: list[str] = []
-    for name, obstacle in obstacles.items():
-        if obstacle is None:
-            return Choice(DEFAULT, name, "; ".join([*passed_over, f"every rank has {name}"]))
-        passed_over.append(obstacle)
-    return Choice(DEFAULT, DEFAULT, "; ".join(passed_over))
+    rejected: list[str] = []
+    for name, reason in reasons.items():
+        if reason is None:
+            return Choice(DEFAULT, name, "; ".join([*rejected, f"every rank has {name}"]))
+        rejected.append(reason)
+    return Choice(DEFAULT, DEFAULT, "; ".join(rejected))
 
 
 def _candidates(wanted: str, device_type: str) -> tuple[str, ...]:
@@ -66,9 +66,9 @@ def _candidates(wanted: str, device_type: str) -> tuple[str, ...]:
     return () if device_type == "cpu" else names[: names.index(DEFAULT)]
 
 
-def _first_obstacle(ranks: Sequence[int], obstacles: Sequence[str | None]) -> str | None:
-    first = next(filter(None, obstacles), None)
-    if first is None or all(obstacle == first for obstacle in obstacles):
+def _first_reason(ranks: Sequence[int], reasons: Sequence[str | None]) -> str | None:
+    first = next(filter(None, reasons), None)
+    if first is None or all(reason == first for reason in reasons):
         return first
-    held = [rank for rank, obstacle in zip(ranks, obstacles, strict=True) if obstacle == first]
-    return f"on {name_ranks(held)}, {first}"
+    holders = [rank for rank, reason in zip(ranks, reasons, strict=True) if reason == first]
+    return f"on {name_ranks(holders)}, {first}"

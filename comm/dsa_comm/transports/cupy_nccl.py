@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dsa_comm.transports.base import GroupSetup, Transport, gpu_obstacle
+from dsa_comm.transports.base import GroupSetup, Transport, why_no_gpu
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +29,7 @@ def loaded_libraries() -> list[str]:
     return sorted({line.split(maxsplit=5)[-1] for line in lines if "/libnccl.so" in line})
 
 
-def obstacle() -> str | None:
+def why_no_cupy() -> str | None:
     """Why this process cannot use CuPy's NCCL, or None."""
     try:
         _load()
@@ -59,20 +59,20 @@ class CupyTransport(Transport):
         self._raw_stream = raw_stream
 
     @classmethod
-    def survey(cls) -> dict[str, str | None]:
-        return {cls.name: gpu_obstacle() or obstacle()}
+    def availability(cls) -> dict[str, str | None]:
+        return {cls.name: why_no_gpu() or why_no_cupy()}
 
     @classmethod
-    def obstacle(cls, setup: GroupSetup) -> str | None:
+    def why_unusable(cls, setup: GroupSetup) -> str | None:
         # Ranks of a gloo group may share a GPU, where NCCL would refuse to start.
         if not setup.by_name and not setup.members.on_nccl:
             return "the group is not a NCCL group"
-        return obstacle()
+        return why_no_cupy()
 
     @classmethod
     def open(cls, setup: GroupSetup) -> Transport:
         members = setup.members
-        # The communicator's id travels as a message and never enters a store, so it is never stale.
+        # The id is sent as a message. In a store, a restarted job could read the previous id.
         mine = list(_load().get_unique_id()) if members.index == 0 else None
         return cls(setup.exchange(mine)[0], members.index, members.size, setup.device.index)
 

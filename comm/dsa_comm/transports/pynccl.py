@@ -4,21 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from dsa_comm.transports.base import GroupSetup, Transport, gpu_obstacle
+from dsa_comm.transports.base import GroupSetup, Transport, why_no_gpu
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-def obstacle(communicator: Any) -> str | None:
-    """Why `communicator` cannot be used, or None."""
-    if communicator is None:
-        return "the group has no pynccl_comm"
-    if not getattr(communicator, "available", False):
-        return "the group's pynccl_comm is not available"
-    if not hasattr(communicator, "change_state"):
-        return "the group's pynccl_comm has no change_state"
-    return None
 
 
 class PyNcclTransport(Transport):
@@ -31,12 +20,19 @@ class PyNcclTransport(Transport):
         self._communicator = communicator
 
     @classmethod
-    def survey(cls) -> dict[str, str | None]:
-        return {cls.name: gpu_obstacle() or "it needs an engine's group that has a pynccl_comm"}
+    def availability(cls) -> dict[str, str | None]:
+        return {cls.name: why_no_gpu() or "it needs an engine's group that has a pynccl_comm"}
 
     @classmethod
-    def obstacle(cls, setup: GroupSetup) -> str | None:
-        return obstacle(getattr(setup.members.coordinator, "pynccl_comm", None))
+    def why_unusable(cls, setup: GroupSetup) -> str | None:
+        communicator = getattr(setup.members.coordinator, "pynccl_comm", None)
+        if communicator is None:
+            return "the group has no pynccl_comm"
+        if not getattr(communicator, "available", False):
+            return "the group's pynccl_comm is not available"
+        if not hasattr(communicator, "change_state"):
+            return "the group's pynccl_comm has no change_state"
+        return None
 
     @classmethod
     def open(cls, setup: GroupSetup) -> Transport:

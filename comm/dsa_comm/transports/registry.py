@@ -7,20 +7,16 @@ its own library inside the functions that use them.
 from dsa_comm.errors import SetupError
 from dsa_comm.transports.base import Transport
 from dsa_comm.transports.cupy_nccl import CupyTransport
-from dsa_comm.transports.process_group import NcclTransport
+from dsa_comm.transports.process_group import ProcessGroupTransport
 from dsa_comm.transports.pynccl import PyNcclTransport
 
 AUTO = "auto"
-DEFAULT = NcclTransport.name
+DEFAULT = ProcessGroupTransport.name
 """Every group has this one, and "auto" uses it outside a capture."""
 
-# In a capture, "auto" takes the first that every rank has. So one below the default is used only
-# when it is asked for by name.
-_TRANSPORTS: list[type[Transport]] = [
-    PyNcclTransport,
-    CupyTransport,
-    NcclTransport,
-]
+# In a capture, "auto" takes the first transport that every rank has. One that is listed after the
+# default is therefore used only when it is asked for by name.
+_TRANSPORTS: list[type[Transport]] = [PyNcclTransport, CupyTransport, ProcessGroupTransport]
 
 
 def transport_names() -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Opens the transports that a group's ranks agree on, tries them, and aborts or frees them."""
+"""Opens the transports that a group's ranks agree on, warms them up, and aborts or frees them."""
 
 import logging
 import threading
@@ -15,20 +15,20 @@ from dsa_comm.driver import LiveGraphs, ignore_other_threads_captures
 from dsa_comm.errors import CommError, SetupError
 from dsa_comm.transports.base import GroupSetup, Transport
 from dsa_comm.transports.choice import Offer, choose, make_offer
-from dsa_comm.transports.gloo import GlooTransport
+from dsa_comm.transports.process_group import GlooTransport
 from dsa_comm.transports.registry import AUTO, DEFAULT, transport_class
 from dsa_comm.waiting import call_within, keep_until_exit
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 # NCCL connects on first use, and small and large messages take different paths.
-_WARM_ENTRIES = (4, 1 << 18)
-# How long closing waits for the other ranks, and then for NCCL, before it leaves NCCL be.
+_WARM_UP_SIZES = (4, 1 << 18)
+# How long closing waits for the other ranks, and then for NCCL, before it leaks the communicator.
 _CLOSE_SECONDS = 10.0
 
 
 class GroupRoutes:
-    """`host` carries CPU tensors; `eager` and `captured` carry those on `device`."""
+    """A group's open transports: `host` for CPU tensors, `eager` and `captured` for `device`."""
 
     def __init__(
         self,
@@ -40,11 +40,11 @@ class GroupRoutes:
         check: Callable[[], None],
     ) -> None:
         self._members, self._control, self._device = members, control, device
-        self._patience = startup_seconds(timeout)
+        self._seconds = startup_seconds(timeout)
         self._owned: list[Transport] = []
         self._aborted = False
         self._graphs = LiveGraphs()
-        exchange = partial(control.exchange, timeout=self._patience)
+        exchange = partial(control.exchange, timeout=self._seconds)
         setup = GroupSetup(members, device, timeout, wanted != AUTO, exchange)
         offers = [Offer(*offer) for offer in exchange(make_offer(wanted, setup))]
         self.choice = choose(members.ranks, offers)
@@ -74,18 +74,18 @@ class GroupRoutes:
         return self.captured
 
     def abort(self) -> None:
-        """End the kernels of our own communicators. NCCL then waits for their graphs; we do not."""
+        """End our communicators' kernels. On threads, as NCCL's abort blocks while graphs exist."""
         self._aborted = True
         for transport in self._owned:
             work = partial(self._on_device, transport.abort)
             threading.Thread(target=work, name="dsa_comm abort", daemon=True).start()
 
-    def close(self, drained: bool) -> None:
-        """Free our communicators if no rank can still be using them. `drained`: we are not."""
+    def close(self, idle: bool) -> None:
+        """Free our communicators if all ranks are `idle` and no graph still refers to them."""
         self._gloo.release()
         if not self._owned or self._aborted:
             return
-        vote = "free" if drained and not self._graphs.any_alive() else "keep"
+        vote = "free" if idle and not self._graphs.any_alive() else "keep"
         try:
             if all(each == "free" for each in self._control.exchange(vote, _CLOSE_SECONDS)):
                 for transport in self._owned:
@@ -110,14 +110,14 @@ class GroupRoutes:
 
         try:
             with self._members.connecting(name):
-                return call_within(self._patience, "connecting", partial(self._on_device, start))
+                return call_within(self._seconds, "connecting", partial(self._on_device, start))
         except RuntimeError as error:
             raise CommError(f"the {name} transport did not start: {error}") from error
 
     def _warm(self, transport: Transport) -> None:
         """Make the first collectives now, outside any capture, and see that data arrives."""
         size, index = self._members.size, self._members.index
-        for entries in _WARM_ENTRIES:
+        for entries in _WARM_UP_SIZES:
             part = torch.full((entries,), index + 1, dtype=torch.int32, device=self._device)
             gathered: Tensor = part.new_zeros(size * entries)
             transport.all_gather(gathered, part)

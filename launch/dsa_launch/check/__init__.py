@@ -1,1 +1,1 @@
-"""The split checker: every backend, sync mode and transport against the reference."""
+"""The split checker: every backend, sync mode and transport, compared with the reference."""

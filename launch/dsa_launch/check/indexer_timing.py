@@ -1,95 +1,75 @@
 """Times whole `Indexer.select` calls, with their collective, on the batch that the user names."""
 
-import os
-import statistics
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import psutil
 import torch
+from torch import Tensor
 
+from dsa_launch.check.collective import CheckedCall, CheckFailed, on_every_rank
+from dsa_launch.check.indexer_batch import IndexerBatch
 from dsa_launch.check.plan import IndexerLoad, Plan
-from dsa_launch.check.problem import digest
-from dsa_launch.check.together import Mismatch, agree_on, capture, on_every_rank
-from dsa_launch.check.workload import Workload
+from dsa_launch.check.score_batch import compare_bytes
 from dsa_runtime import Indexer, PagedKeyCache, TopKRuntime
-from dsa_runtime.cache.fp8 import FP8_KEYS
-from dsa_runtime.cache.key_format import pages_for
 
+_BYTES_PER_KEY = 132
 _DISTINCT_PAGES = 2048
-_CALLS_A_GRAPH = 8
-# A graph's calls read different copies of the keys, up to this many bytes, so that L2 keeps no
-# more of a rank's share than it would from one layer of a model to the next.
+_CALLS_PER_GRAPH = 8
+# A graph's calls read different copies of the keys, up to this many bytes in all. The GPU's L2
+# cache then keeps no more keys between calls than it would between the layers of a model.
 _BYTES_OF_COPIES = 2 << 30
 
 
 class IndexerTiming:
-    """Creating it and `microseconds` are collectives, and raise `Mismatch` on every rank."""
+    """The constructor and `microseconds` are collectives, and raise `CheckFailed` on all ranks."""
 
     def __init__(self, base: TopKRuntime, load: IndexerLoad, plan: Plan) -> None:
-        self._base, self._load, self._plan = base, load, plan
-        self._on_gpu = base.device.type == "cuda"
-        self._first: tuple[str, str] | None = None  # a mode, and the digest of its result
-        on_every_rank(base, "making the indexer's keys", self._make_inputs)
+        self._base, self._plan, self._on_gpu = base, plan, base.device.type == "cuda"
+        self._first: tuple[str, Tensor] | None = None  # the first sync mode, and its positions
+        on_every_rank(base, "making the indexer's keys", partial(self._make_inputs, load))
 
     def microseconds(self, sync: str) -> float:
-        """The slowest rank's median for one call. Every mode must give the same positions."""
+        """The slowest rank's median for one call. Every sync mode must give the same positions."""
         config = replace(self._base.config, backend="native", sync=sync)
         with TopKRuntime(config, self._base.group) as runtime:
-            step: Callable[[], None] = partial(self._select, Indexer(runtime, self._plan.k))
+            select = partial(self._select, Indexer(runtime, self._plan.k))
+            call = CheckedCall(runtime, select, self._out, self._batch.pages.positions_of)
             if self._on_gpu:
-                step = capture(runtime, step)
-            agree_on(runtime, "the timed batch", partial(self._solve, runtime, step))
-            seconds = max(on_every_rank(runtime, "timing", partial(self._time, runtime, step)))
-        return float(seconds) * 1e6 / len(self._caches)
+                call.capture()
+            call.verify("the timed batch", partial(self._compare_with_first_mode, sync))
+            total = call.microseconds(self._plan.repeats, partial(self._seconds, call))
+        return total / len(self._caches)
 
-    def _make_inputs(self) -> None:
-        base, load = self._base, self._load
-        size = load.batch * pages_for(load.context) * FP8_KEYS.page_bytes
-        if not self._on_gpu and size * base.group.size > _host_memory() // 2:
-            raise Mismatch(f"{size:,} bytes for each rank do not fit; lower --batch or --context")
-        self._work = Workload(base, load, _DISTINCT_PAGES)
-        self._caches = caches = [self._work.cache]
-        while self._on_gpu and len(caches) < _CALLS_A_GRAPH:
+    def _make_inputs(self, load: IndexerLoad) -> None:
+        base, size = self._base, load.batch * load.context * _BYTES_PER_KEY
+        if not self._on_gpu and size * base.group.size > psutil.virtual_memory().total // 2:
+            raise CheckFailed(f"{size:,} bytes per rank do not fit; lower --batch or --context")
+        self._batch = IndexerBatch(base, load, _DISTINCT_PAGES)
+        self._caches = caches = [self._batch.cache]
+        while self._on_gpu and len(caches) < _CALLS_PER_GRAPH:
             fits = (len(caches) + 1) * size <= _BYTES_OF_COPIES
             data = caches[0].data.clone() if fits else caches[0].data
             caches.append(PagedKeyCache.wrap(data, kernels=base.config.kernels))
         self._out = torch.empty(load.rows, self._plan.k, dtype=torch.int32, device=base.device)
 
     def _select(self, indexer: Indexer) -> None:
-        queries, weights, _, windows = self._work.arguments
+        batch, out = self._batch, self._out
         for cache in self._caches:
-            indexer.select(queries, weights, cache, windows, slots=True, out=self._out)
+            indexer.select(batch.queries, batch.weights, cache, batch.windows, slots=True, out=out)
 
-    def _solve(self, runtime: TopKRuntime, step: Callable[[], None]) -> str:
-        self._out.fill_(-2)
-        step()
-        runtime.synchronize()
-        found = digest(self._work.positions_of(self._out))
-        self._first = self._first or (runtime.config.sync, found)
-        if found != self._first[1]:
-            raise Mismatch(f"the positions are not those that sync {self._first[0]!r} gave")
-        return found
+    def _compare_with_first_mode(self, sync: str, positions: Tensor) -> str | None:
+        first_sync, expected = self._first = self._first or (sync, positions)
+        return compare_bytes(expected, positions, f"those that sync {first_sync!r} gave")
 
-    def _time(self, runtime: TopKRuntime, step: Callable[[], None]) -> float:
-        seconds = []
-        for _ in range(self._plan.repeats):
-            runtime.group.exchange(None)
-            if not self._on_gpu:
-                started = time.perf_counter()
-                step()
-                seconds.append(time.perf_counter() - started)
-                continue
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            step()  # its collectives bring the GPUs together, and it hides the next launch
-            start.record()
-            step()
-            end.record()
-            runtime.synchronize()
-            seconds.append(start.elapsed_time(end) / 1e3)
-        return statistics.median(seconds)
-
-
-def _host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    def _seconds(self, call: CheckedCall) -> float:
+        call.runtime.group.exchange(None)  # a barrier
+        if not self._on_gpu:
+            return call.host_seconds()
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        call.run()  # its collectives line the GPUs up, and it hides the launch of the timed replay
+        start.record()
+        call.run()
+        end.record()
+        call.runtime.synchronize()
+        return float(start.elapsed_time(end)) / 1e3

@@ -13,7 +13,11 @@ _HEADINGS = ("split", "backend", "sync", "transport", "execution", "result", "me
 
 @dataclass(frozen=True)
 class Outcome:
-    """One case. `microseconds` is a whole call on the slowest rank; `detail` says why not."""
+    """The result of one case: a backend, sync mode and transport, run eagerly or captured.
+
+    `status` is "pass", "fail" or "skip", and `detail` gives the reason for the last two.
+    `microseconds` is the median time of a whole call on the slowest rank.
+    """
 
     split: str
     backend: str = "-"
@@ -26,11 +30,17 @@ class Outcome:
 
     @property
     def case(self) -> tuple[str, ...]:
+        """The split, backend, sync mode, transport and execution. "-" means that none applies."""
         return self.split, self.backend, self.sync, self.transport, self.execution
+
+    @property
+    def name(self) -> str:
+        """The case in one line."""
+        return " ".join(part for part in self.case if part != "-")
 
 
 def worst(outcomes: Sequence[Outcome]) -> Outcome:
-    """One outcome for a case that several groups ran."""
+    """Merge the outcomes that several ranks found for one case: a failure, else the slowest."""
     for status in (FAIL, SKIP):
         if details := [each.detail for each in outcomes if each.status == status]:
             detail = "; ".join(dict.fromkeys(details))
@@ -40,13 +50,15 @@ def worst(outcomes: Sequence[Outcome]) -> Outcome:
 
 @dataclass
 class Report:
+    """The `outcomes` of a check, one for each case."""
+
     outcomes: list[Outcome] = field(default_factory=list)
     hardware: list[str] = field(default_factory=list)
     """For each split, what it ran on."""
 
     @property
     def passed(self) -> bool:
-        """Nothing failed, and something ran."""
+        """True if at least one case passed and none failed."""
         statuses = {outcome.status for outcome in self.outcomes}
         return FAIL not in statuses and PASS in statuses
 
@@ -56,6 +68,7 @@ class Report:
         return {split: timed[0].sync for split, timed in self._indexer_times().items()}
 
     def table(self) -> str:
+        """The text that `python -m dsa_launch check` prints."""
         rows: list[tuple[str, ...]] = [_HEADINGS]
         for each in self._having(PASS, FAIL):
             time = "-" if each.microseconds is None else f"{each.microseconds:,.1f}"
@@ -65,15 +78,16 @@ class Report:
             "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])])
             for row in rows
         ]
-        notes = [f"FAIL {_name(each)}: {each.detail}" for each in self._having(FAIL)]
+        notes = [f"FAIL {each.name}: {each.detail}" for each in self._having(FAIL)]
         notes += dict.fromkeys(f"skipped: {each.detail}" for each in self._having(SKIP))
         notes += map(_advice, self._indexer_times().values())
         passed, failed, skipped = (len(self._having(status)) for status in (PASS, FAIL, SKIP))
-        verdict = "PASSED" if self.passed else "FAILED"
-        summary = f"{verdict}: {passed} passed, {failed} failed, {skipped} skipped"
+        result = "PASSED" if self.passed else "FAILED"
+        summary = f"{result}: {passed} passed, {failed} failed, {skipped} skipped"
         return "\n".join([*lines, "", *self.hardware, *notes, summary])
 
     def as_json(self) -> dict[str, Any]:
+        """The document that `--json` writes."""
         return {
             "version": _FORMAT_VERSION,
             "passed": self.passed,
@@ -84,10 +98,11 @@ class Report:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Report":
+        """The inverse of `as_json`."""
         return cls([Outcome(**case) for case in document["cases"]], document["hardware"])
 
     def _indexer_times(self) -> dict[str, list[Outcome]]:
-        """By split, the fastest first."""
+        """For each split with several timed sync modes, their outcomes, fastest first."""
         timed: dict[str, list[Outcome]] = {}
         for each in self._having(PASS):
             if each.backend == INDEXER:
@@ -112,11 +127,3 @@ def _advice(timed: list[Outcome]) -> str:
     if best.sync == "replicated":
         advice += f"; or {others[0].sync}, if the ranks' queries and keys may differ in a bit"
     return advice
-
-
-def progress_line(outcome: Outcome) -> str:
-    return f"{outcome.status}  {_name(outcome)}"
-
-
-def _name(outcome: Outcome) -> str:
-    return " ".join(part for part in outcome.case if part != "-")

@@ -1,4 +1,4 @@
-"""Log lines that say whom a start-up is waiting for, once it has waited longer than is usual."""
+"""Logs what start-up is waiting for, once the wait has become unusually long."""
 
 import logging
 import threading
@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _log = logging.getLogger(__name__)
-# Healthy ranks reach start-up some seconds apart, which deserves no line.
+# Healthy ranks reach start-up some seconds apart, and that is not worth a log line.
 _FIRST_SECONDS = 10.0
 _LATER_SECONDS = 30.0
 _TICK_SECONDS = 0.25
 
 
-class Wait:
-    """One wait of `waiter`, which polls and calls `note` each time that it is still waiting."""
+class SlowWait:
+    """For a polling loop, which calls `log_if_due` each time it finds that it must wait on."""
 
     def __init__(self, waiter: str) -> None:
         self._waiter, self._started, self._due = waiter, time.monotonic(), _FIRST_SECONDS
@@ -25,26 +25,25 @@ class Wait:
 
     @property
     def is_long(self) -> bool:
-        """Half of the time to the first line has passed."""
+        """True from halfway to the first log line."""
         return self.seconds > _FIRST_SECONDS / 2
 
-    def note(self, awaited: str) -> None:
-        """Log what is awaited, if a line is due."""
+    def log_if_due(self, awaited: str) -> None:
         if (seconds := self.seconds) > self._due:
             self._due = seconds + _LATER_SECONDS
             _log.warning("%s has waited %.0f s for %s", self._waiter, seconds, awaited)
 
 
 @contextmanager
-def blocking_wait(waiter: str, awaited: str) -> Iterator[None]:
-    """A `Wait` around a call that does not return to Python meanwhile. A thread logs the lines."""
-    wait, over = Wait(waiter), threading.Event()
+def log_if_slow(waiter: str, awaited: str) -> Iterator[None]:
+    """A `SlowWait` for a blocking call. A background thread writes the log lines."""
+    wait, over = SlowWait(waiter), threading.Event()
 
-    def keep_noting() -> None:
+    def keep_logging() -> None:
         while not over.wait(_TICK_SECONDS):
-            wait.note(awaited)
+            wait.log_if_due(awaited)
 
-    thread = threading.Thread(target=keep_noting, name="dsa_comm notices", daemon=True)
+    thread = threading.Thread(target=keep_logging, name="dsa_comm slow wait", daemon=True)
     thread.start()
     try:
         yield
