@@ -1,7 +1,7 @@
 """What the public API accepts as an integer, a flag, a path, a tensor or a device.
 
-NumPy's scalars and arrays stand for Python's and torch's. Each function returns the plain form,
-which the caller goes on with, or raises an `ArgumentError` that names the argument.
+NumPy scalars are accepted as Python numbers, and NumPy arrays as CPU tensors. Each function
+returns the converted value, or raises an `ArgumentError` that names the argument.
 """
 
 import os
@@ -26,7 +26,7 @@ PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 def check_integer(name: str, value: object, least: int, most: int) -> int:
-    """Any type of integer, from `least` to `most`. `True` and `8.0` are none."""
+    """Accept any type of integer from `least` to `most`, but not `True` or `8.0`."""
     number = value if type(value) is int or isinstance(value, torch.SymInt) else as_int(value)
     if number is None:
         raise ArgumentError(f"{name} must be an int, got {value!r} ({type(value).__name__})")
@@ -51,7 +51,7 @@ def check_path(name: str, value: object) -> Path:
 
 
 def check_device(device: torch.device | str) -> torch.device:
-    """The CPU, or a GPU that is there, with its index filled in."""
+    """The CPU, or a GPU that exists, with its index filled in."""
     try:
         return resolve_device(device)
     except SetupError as error:
@@ -61,8 +61,8 @@ def check_device(device: torch.device | str) -> torch.device:
 def as_tensor(name: str, values: Any, *, written: bool = False) -> Tensor:
     """A tensor as it is, or a NumPy array as a CPU tensor.
 
-    An array is copied only if torch cannot use its memory. One that is to be `written` is refused
-    instead, since the caller would not see the result.
+    An array whose memory torch cannot use is copied. If the array is to be `written`, it is
+    refused instead, since the caller would not see what is written to the copy.
     """
     if isinstance(values, Tensor):
         return values
@@ -70,8 +70,8 @@ def as_tensor(name: str, values: Any, *, written: bool = False) -> Tensor:
         traced = isinstance(values, torch.fx.Proxy)
         hint = "; torch.fx cannot trace this call, so mark it with torch.fx.wrap" if traced else ""
         raise ArgumentError(f"{name} must be a tensor, got {type(values).__name__}{hint}")
-    whole_steps = all(step >= 0 and not step % (values.itemsize or 1) for step in values.strides)
-    if not (values.flags.behaved and values.dtype.isnative and whole_steps):
+    usable_strides = all(step >= 0 and not step % (values.itemsize or 1) for step in values.strides)
+    if not (values.flags.behaved and values.dtype.isnative and usable_strides):
         if written:
             raise ArgumentError(
                 f"{name} is an array that torch cannot write in place: it is read-only, reversed, "
@@ -99,7 +99,7 @@ def check_tensor(
     shape: Sequence[int | str],
     device: torch.device | None,
 ) -> Tensor:
-    """`as_tensor`, of one of `dtypes`. A name in `shape` stands for any size."""
+    """Like `as_tensor`, and check dtype, shape and device. A string in `shape` allows any size."""
     tensor = as_tensor(name, values)
     if tensor.dtype not in dtypes:
         names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)

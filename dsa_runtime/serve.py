@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from dsa_comm.bootstrap.parent import end_with_torchrun
 from dsa_runtime.config.flags import add_runtime_arguments, runtime_config
-from dsa_runtime.config.settings import api_key_from_environment
+from dsa_runtime.config.settings import read_api_key
 from dsa_runtime.errors import DSAError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.config import add_service_arguments, service_config
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
     _start_logging(flags.log_level, None)
     try:
-        service = service_config(flags, api_key_from_environment())
+        service = service_config(flags, read_api_key())
         runtime = TopKRuntime(runtime_config(flags, backend_classes()), relay_errors=False)
     except DSAError as error:
         _log.error("%s", error)

@@ -1,14 +1,14 @@
-"""How our calls meet `torch.compile`, torch's tracers and autograd.
+"""How our entry points behave under `torch.compile`, torch's tracers and autograd.
 
-Our kernels and NumPy write through raw pointers, which none of those can see. So an entry point
-is one of two kinds:
+Our kernels and NumPy write through raw pointers, which torch cannot see. Each entry point is
+therefore one of two kinds:
 
-- One that depends on its arguments alone (`select_topk`) becomes a registered operator whenever
-  `is_traced()`. Eager calls go around the dispatcher, which would double their host time.
-- One with state or a collective is marked `@between_graphs`. A compiler may reorder, merge or drop
-  operators, and a trace outlives the objects, so it never enters a graph.
+- A pure function (`select_topk`) runs as a registered operator whenever `is_traced()`. Eager calls
+  bypass torch's dispatcher, which would double their host time.
+- A call with state or a collective is marked `@between_graphs`, and never enters a graph. A
+  compiler may reorder, merge or drop operators, and a trace outlives the objects with the state.
 
-Either kind calls `mark_written` on what it overwrites.
+Both kinds call `mark_written` on each tensor that they overwrite.
 """
 
 import functools
@@ -26,7 +26,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 mark_written: Callable[[torch.Tensor], None] = increment_version
-"""Autograd then refuses a backward pass that needs the tensor's earlier values."""
+"""Tell autograd that a tensor changed, so that it refuses a backward pass that needs old values."""
 
 
 def is_traced() -> bool:
@@ -35,7 +35,7 @@ def is_traced() -> bool:
 
 
 def between_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`torch.compile` breaks its graph to call `function`. A tracer that cannot is refused."""
+    """Make `torch.compile` break its graph to call `function`. Under other tracers, it raises."""
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -49,7 +49,7 @@ def between_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 @without_dynamo
 def call_untraced(function: Callable[..., _R], args: Any, kwargs: Any) -> _R:
-    """Call `function` on real tensors, out of the sight of `torch.compile`."""
+    """Call `function` on real tensors, with `torch.compile` disabled."""
     if tracer := _recording_tracer():
         raise ArgumentError(
             f"{function.__qualname__} cannot run under {tracer}, which would not see its work; "
@@ -60,7 +60,7 @@ def call_untraced(function: Callable[..., _R], args: Any, kwargs: Any) -> _R:
 
 
 def _recording_tracer() -> str | None:
-    """None for a mode that only watches, such as a FLOP counter or selective checkpointing."""
+    """Name the active tracer. A mode that only observes, such as a FLOP counter, gives None."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # takes a second to import
 
     if torch.jit.is_tracing():  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The frozen config, its flags and variables, and the rules that it must satisfy at start-up."""
+"""The frozen config, its flags and variables, and the checks that run on it at start-up."""
 
 from dsa_runtime.config.settings import KernelConfig, RuntimeConfig
 

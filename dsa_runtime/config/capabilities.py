@@ -11,7 +11,7 @@ from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import ArgumentError
 
 
-class Demand(Protocol):
+class SelectionArguments(Protocol):
     """The arguments of a call that a backend may be unable to serve."""
 
     @property
@@ -36,7 +36,7 @@ class Capabilities:
     exact: bool = False
     """No score that is left out beats one that is taken."""
     repeats: bool = False
-    """The same call gives the same bytes, on every run and rank."""
+    """It is deterministic: the same call gives the same bytes, on every run and rank."""
     batch_invariant: bool = False
     """A row's bytes depend on its window alone, not on the batch or the buffer's width."""
 
@@ -53,7 +53,7 @@ class Capabilities:
     def lacks_k(self, k: int) -> str:
         return f"takes only a k of {self.describe_k()}, got {k}"
 
-    def check(self, name: str, request: Demand) -> None:
+    def check(self, name: str, request: SelectionArguments) -> None:
         """Refuse a request that the backend called `name` cannot serve."""
         scores, tie_break = request.scores, request.tie_break
         if scores.device.type not in self.devices:
@@ -69,8 +69,8 @@ class Capabilities:
         raise ArgumentError(f"backend {name!r} {lack}; backend 'native' has no such limit")
 
 
-class Declaring(Protocol):
-    """A backend's class, as the start-up rules see it."""
+class BackendType(Protocol):
+    """The part of a backend's class that the start-up checks use."""
 
     def capabilities_with(self, config: RuntimeConfig) -> Capabilities: ...
 

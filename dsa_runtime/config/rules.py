@@ -1,4 +1,4 @@
-"""What a config must satisfy before a group forms, as one table of rules."""
+"""The checks on a config that run before any process group is formed."""
 
 import dataclasses
 import logging
@@ -12,7 +12,7 @@ import torch
 from dsa_comm import SetupError, Topology
 from dsa_comm.topology import name_ranks, ranks_by_value
 from dsa_comm.transports.registry import AUTO, needs_cuda, transport_names
-from dsa_runtime.config.capabilities import Capabilities, Declaring
+from dsa_runtime.config.capabilities import BackendType, Capabilities
 from dsa_runtime.config.limits import MAX_K, TIE_BREAKS
 from dsa_runtime.config.settings import (
     DEVICES,
@@ -31,14 +31,14 @@ _BACKEND_SETTINGS = ("backend", *(f"{phase}_backend" for phase in PHASES))
 _RANGES = {"tp": (1, None), "dp": (1, None), "audit_every": (0, None), "topk": (1, MAX_K)}
 _PER_RANK_SETTINGS = ("device", "kernels")
 
-Registered = Mapping[str, Declaring]
-"""The backends that there are, by name."""
+Registered = Mapping[str, BackendType]
+"""The registered backends, by name."""
 
 _log = logging.getLogger(__name__)
 
 
-class _Start(NamedTuple):
-    """What the rules judge. `backends` holds each known backend that is chosen, by its label."""
+class _Context(NamedTuple):
+    """What each rule looks at. `backends` has each chosen backend, by its label for messages."""
 
     config: RuntimeConfig
     registered: Registered
@@ -47,25 +47,25 @@ class _Start(NamedTuple):
     backends: dict[str, tuple[str, Capabilities]]
 
 
-def _names_are_known(start: _Start) -> Iterator[str]:
+def _names_are_known(context: _Context) -> Iterator[str]:
     choices = {
-        **dict.fromkeys(_BACKEND_SETTINGS, tuple(start.registered)),
+        **dict.fromkeys(_BACKEND_SETTINGS, tuple(context.registered)),
         "sync": SYNC_MODES,
         "transport": (AUTO, *transport_names()),
         "tie_break": TIE_BREAKS,
         "flashinfer_tie_break": TIE_BREAKS,
     }
     for setting, names in choices.items():
-        value = getattr(start.config, setting)
+        value = getattr(context.config, setting)
         if value not in names and not _left_unset(setting, value):
             yield not_among(setting, value, names)
-    device = start.config.device
+    device = context.config.device
     if not (isinstance(device, str) and re.fullmatch("auto|cpu|cuda(:[0-9]+)?", device)):
         yield not_among("device", device, DEVICES)
 
 
-def _values_are_in_range(start: _Start) -> Iterator[str]:
-    config = start.config
+def _values_are_in_range(context: _Context) -> Iterator[str]:
+    config = context.config
     for setting, (least, most) in _RANGES.items():
         value = getattr(config, setting)
         if not (_in_range(setting, value) or _left_unset(setting, value)):
@@ -81,57 +81,57 @@ def _values_are_in_range(start: _Start) -> Iterator[str]:
         yield f"kernels must be a KernelConfig, got {config.kernels!r}"
 
 
-def _split_fits_the_job(start: _Start) -> Iterator[str]:
-    tp, dp = start.config.tp, start.config.dp
-    if start.world_size is not None and _in_range("tp", tp) and _in_range("dp", dp):
+def _split_fits_the_job(context: _Context) -> Iterator[str]:
+    tp, dp = context.config.tp, context.config.dp
+    if context.world_size is not None and _in_range("tp", tp) and _in_range("dp", dp):
         try:
-            Topology(start.world_size, tp, dp)
+            Topology(context.world_size, tp, dp)
         except SetupError as error:
             yield str(error)
 
 
-def _backends_run_on_the_device(start: _Start) -> Iterator[str]:
-    kind = "cpu" if start.on_cpu else "cuda"
-    for label, (name, able) in start.backends.items():
-        if kind not in able.devices:
-            problem = f"{label} {able.lacks_device(kind)}: change device, or use 'native'"
+def _backends_run_on_the_device(context: _Context) -> Iterator[str]:
+    kind = "cpu" if context.on_cpu else "cuda"
+    for label, (name, capabilities) in context.backends.items():
+        if kind not in capabilities.devices:
+            problem = f"{label} {capabilities.lacks_device(kind)}: change device, or use 'native'"
             try:
-                start.registered[name].load()
+                context.registered[name].load()
             except UnavailableError as error:
                 problem += f". Also, {error}"
             yield problem
 
 
-def _transport_runs_on_the_device(start: _Start) -> Iterator[str]:
-    name = start.config.transport
-    if start.on_cpu and name in transport_names() and needs_cuda(name):
+def _transport_runs_on_the_device(context: _Context) -> Iterator[str]:
+    name = context.config.transport
+    if context.on_cpu and name in transport_names() and needs_cuda(name):
         yield f"transport {name!r} needs CUDA, but the device is cpu; use 'auto'"
 
 
-def _backends_have_k(start: _Start) -> Iterator[str]:
-    k = start.config.topk
-    for label, (_, able) in start.backends.items():
-        if k is not None and _in_range("topk", k) and k not in able.k:
-            yield f"{label} {able.lacks_k(k)}: change topk, or use 'native'"
+def _backends_have_k(context: _Context) -> Iterator[str]:
+    k = context.config.topk
+    for label, (_, capabilities) in context.backends.items():
+        if k is not None and _in_range("topk", k) and k not in capabilities.k:
+            yield f"{label} {capabilities.lacks_k(k)}: change topk, or use 'native'"
 
 
-def _backends_honour_the_tie_break(start: _Start) -> Iterator[str]:
-    wanted, theirs = start.config.tie_break, start.config.flashinfer_tie_break
+def _backends_honour_the_tie_break(context: _Context) -> Iterator[str]:
+    wanted, theirs = context.config.tie_break, context.config.flashinfer_tie_break
     if wanted not in TIE_BREAKS:
         return
-    for label, (name, able) in start.backends.items():
-        if wanted not in able.tie_breaks:
+    for label, (name, capabilities) in context.backends.items():
+        if wanted not in capabilities.tie_breaks:
             yield f"{label} cannot honour tie_break={wanted!r}: leave it unset, or use 'native'"
         elif name == "flashinfer" and theirs in TIE_BREAKS and theirs != wanted:
             yield f"tie_break={wanted!r} contradicts flashinfer_tie_break={theirs!r}: set only one"
 
 
-def _replicas_agree(start: _Start) -> Iterator[str]:
-    if not start.config.allow_drift:
-        yield from _drift(start)
+def _replicas_agree(context: _Context) -> Iterator[str]:
+    if not context.config.allow_drift:
+        yield from _nondeterministic_replicas(context)
 
 
-_RULES: tuple[Callable[[_Start], Iterator[str]], ...] = (
+_RULES: tuple[Callable[[_Context], Iterator[str]], ...] = (
     _names_are_known,
     _values_are_in_range,
     _split_fits_the_job,
@@ -152,11 +152,11 @@ def violations(
     """Everything that is wrong with `config`, each with its remedy.
 
     Args:
-        world_size: the job that `tp` and `dp` split. None: a group is given, so they are unused.
-        device_type: "cpu" or "cuda", if a given group decides it. None: as `config.device` says.
+        world_size: the ranks that `tp` and `dp` split, or None if a process group is given.
+        device_type: "cpu" or "cuda" if that process group decides it, or None for `config.device`.
     """
-    start = _describe(config, registered, world_size, device_type)
-    return [problem for rule in _RULES for problem in rule(start)]
+    context = _describe(config, registered, world_size, device_type)
+    return [problem for rule in _RULES for problem in rule(context)]
 
 
 def check_config(
@@ -165,27 +165,27 @@ def check_config(
     world_size: int | None = None,
     device_type: str | None = None,
 ) -> None:
-    """Raise one `ConfigError` for all `violations`, and log what is allowed but doubtful."""
+    """Raise one `ConfigError` for all `violations`, and warn of settings that are doubtful."""
     if problems := violations(config, registered, world_size, device_type):
         raise refusal(problems)
-    start = _describe(config, registered, world_size, device_type)
-    for warning in _drift(start):
+    context = _describe(config, registered, world_size, device_type)
+    for warning in _nondeterministic_replicas(context):
         _log.warning("%s", warning)
-    if all(name != "flashinfer" for name, _ in start.backends.values()):
+    if all(name != "flashinfer" for name, _ in context.backends.values()):
         for setting in ("flashinfer_deterministic", "flashinfer_tie_break"):
             if getattr(config, setting):
                 _log.warning("%s has no effect, since no backend is 'flashinfer'", setting)
 
 
 def check_values(config: object, registered: Registered) -> None:
-    """Refuse misspelt and mistyped settings, where no runtime starts that would."""
-    start = _Start(as_config(config), registered, None, False, {})
-    if problems := [*_names_are_known(start), *_values_are_in_range(start)]:
+    """Refuse misspelt and mistyped settings, for entry points that start no `TopKRuntime`."""
+    context = _Context(as_config(config), registered, None, False, {})
+    if problems := [*_names_are_known(context), *_values_are_in_range(context)]:
         raise refusal(problems)
 
 
 def shared_settings(config: RuntimeConfig) -> dict[str, Any]:
-    """What all ranks must have in common, as JSON can carry it."""
+    """The settings that must be equal on all ranks, as JSON values."""
     names = (each.name for each in dataclasses.fields(config))
     settings = {name: getattr(config, name) for name in names if name not in _PER_RANK_SETTINGS}
     return {"dsa-runtime version": __version__, **settings}
@@ -195,9 +195,9 @@ def check_same_settings(ranks: Sequence[int], settings: Sequence[dict[str, Any]]
     """Refuse ranks whose `shared_settings` differ, naming the ranks and the setting."""
     problems = []
     for name in dict.fromkeys(name for each in settings for name in each):
-        holders = ranks_by_value(ranks, [each.get(name) for each in settings])
-        if len(holders) > 1:
-            listed = "; ".join(f"{value!r} on {name_ranks(who)}" for value, who in holders.items())
+        by_value = ranks_by_value(ranks, [each.get(name) for each in settings])
+        if len(by_value) > 1:
+            listed = "; ".join(f"{value!r} on {name_ranks(who)}" for value, who in by_value.items())
             problems.append(f"every rank must have the same {name}, but it is {listed}")
     if problems:
         raise refusal(problems)
@@ -205,7 +205,7 @@ def check_same_settings(ranks: Sequence[int], settings: Sequence[dict[str, Any]]
 
 def _describe(
     config: RuntimeConfig, registered: Registered, world_size: int | None, device_type: str | None
-) -> _Start:
+) -> _Context:
     if device_type is None:
         no_gpu = config.device == "auto" and not torch.cuda.is_available()
         device_type = "cpu" if config.device == "cpu" or no_gpu else "cuda"
@@ -214,15 +214,15 @@ def _describe(
         name = getattr(config, setting)
         if name in tuple(registered) and all(name != seen for seen, _ in backends.values()):
             backends[f"{setting} {name!r}"] = name, registered[name].capabilities_with(config)
-    return _Start(config, registered, world_size, device_type == "cpu", backends)
+    return _Context(config, registered, world_size, device_type == "cpu", backends)
 
 
-def _drift(start: _Start) -> Iterator[str]:
-    for label, (name, able) in start.backends.items():
-        if start.config.sync == "replicated" and not able.repeats:
+def _nondeterministic_replicas(context: _Context) -> Iterator[str]:
+    for label, (name, capabilities) in context.backends.items():
+        if context.config.sync == "replicated" and not capabilities.repeats:
             fix = "set flashinfer_deterministic" if name == "flashinfer" else "backend 'native'"
             yield (
-                f"sync is 'replicated', but {label} does not repeat its bytes, so ranks may "
+                f"sync is 'replicated', but {label} is not deterministic, so ranks may "
                 f"attend to different tokens: use sync 'broadcast' or 'sharded', or {fix}"
             )
 

@@ -26,7 +26,7 @@ _BROADCAST = {
     word: {"sync": "broadcast"} if on else {"sync": "replicated", "allow_drift": True}
     for word, on in BOOLEANS.items()
 }
-# Each variable: the setting that overrides it, and what each of its spellings means.
+# For each variable: the setting that overrides it, and the meaning of each value that it takes.
 VARIABLES: dict[str, tuple[str, Mapping[str, Any]]] = {
     "SGLANG_DSA_TOPK_BROADCAST": ("sync", _BROADCAST),
     "SGLANG_DSA_FUSE_TOPK": ("fuse_topk", BOOLEANS),
@@ -58,49 +58,52 @@ class KernelConfig:
 
 @dataclass(frozen=True)
 class RuntimeConfig:
-    """Everything that a `TopKRuntime` needs to know, which it checks when it starts.
+    """The settings of a `TopKRuntime`, which checks them when it starts.
 
-    Names may be in any letter case, with `_` or `-`.
+    A value that is a name, such as "sgl-kernel", may be in any letter case, with `_` or `-`.
     """
 
     tp: int = 1
-    """Tensor-parallel size. The job has `tp` or `tp * dp` ranks. Unused when a group is passed."""
+    """Tensor-parallel size. The job has `tp` or `tp * dp` ranks. Unused if you pass a group."""
     dp: int = 1
-    """Number of data-parallel groups. Unused when a group is passed."""
+    """Number of data-parallel groups. Unused if you pass a process group."""
     backend: str = "native"
+    """Whose top-k runs: "native", "torch", "flashinfer", "sgl-kernel" or a registered name."""
     sync: str = "broadcast"
-    """How a group's ranks come to hold one result: "broadcast", "sharded" or "replicated"."""
+    """How the ranks of a group share the work: "broadcast", "sharded" or "replicated"."""
     device: str = "auto"
     """One of "cpu", "cuda", "cuda:N", or "auto" for a GPU when there is one."""
     shared_page_table: bool = False
-    """Every rank of a group passes the same page table, so mapped indices may travel."""
+    """Every rank of a group passes the same page table, so cache slots can be broadcast."""
     transport: str = "auto"
-    """What carries CUDA tensors: "auto", or the name of a transport to use for all of them."""
+    """The library that sends CUDA tensors between ranks, or "auto" to choose for each call."""
     timeout: float = 300.0
-    """Seconds that a rank may keep its group waiting before every rank gives the group up."""
+    """Seconds that a rank may keep its group waiting before every rank raises an error."""
     check_calls: bool = False
     """Before each eager collective, compare the ranks' shapes and errors over gloo."""
     audit: bool = False
-    """Keep a digest of the results on the device, for `TopKRuntime.audit` to compare."""
+    """Keep a checksum of the results on the device, for `TopKRuntime.audit` to compare."""
     audit_every: int = 0
     """Also audit after every this many eager selections; 0 is never. Above 0 implies `audit`."""
     kernels: KernelConfig = field(default_factory=KernelConfig)
     prefill_backend: str | None = None
-    """The backend for `phase="prefill"`; likewise the next two. None: `backend`."""
+    """The backend for `phase="prefill"`, if it differs from `backend`."""
     decode_backend: str | None = None
+    """The backend for `phase="decode"`, if it differs from `backend`."""
     speculative_backend: str | None = None
+    """The backend for `phase="speculative"`, if it differs from `backend`."""
     topk: int | None = None
-    """The model's k, if known, so that a backend that lacks it is refused at start-up."""
+    """The model's k, if known, so that start-up can refuse a backend that does not support it."""
     tie_break: str | None = None
-    """Either "small" or "large", for calls that name none. None: each backend's own way."""
+    """Which position wins a tie by default: "small" or "large". None leaves it to the backend."""
     fuse_topk: bool = True
     """Select and map in one kernel, where the backend can. The result is the same either way."""
     flashinfer_deterministic: bool = False
-    """Have FlashInfer repeat its bytes, which is slower."""
+    """Run FlashInfer's top-k in its deterministic mode, which is slower."""
     flashinfer_tie_break: str | None = None
     """As `tie_break`, for FlashInfer alone."""
     allow_drift: bool = False
-    """Warn of "replicated" with a backend that does not repeat its bytes, instead of refusing."""
+    """Allow "replicated" with a backend that is not deterministic, with only a warning."""
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -116,7 +119,7 @@ class RuntimeConfig:
 
     @classmethod
     def from_environment(cls, **settings: Any) -> "RuntimeConfig":
-        """`settings`, and for the rest SGLang's `SGLANG_DSA_*` variables, then the defaults."""
+        """A config from `settings`, then SGLang's `SGLANG_DSA_*` variables, then the defaults."""
         config, problems = read_environment(settings)
         if problems:
             raise refusal(problems)
@@ -128,14 +131,14 @@ class RuntimeConfig:
 
 
 def as_config(config: object) -> RuntimeConfig:
-    """`config` itself. Anything of another type is refused."""
+    """Return `config`, after checking that it is a `RuntimeConfig`."""
     if not isinstance(config, RuntimeConfig):
         raise ConfigError(f"config must be a RuntimeConfig, got {type(config).__name__}")
     return config
 
 
 def read_environment(settings: Mapping[str, Any]) -> tuple[RuntimeConfig, list[str]]:
-    """The config that `settings` and the environment give, and the variables that make no sense."""
+    """The config that `settings` and the environment give, and a message for each bad variable."""
     found: dict[str, Any] = {}
     problems = []
     for variable, (setting, meanings) in VARIABLES.items():
@@ -155,13 +158,17 @@ def process_config() -> RuntimeConfig:
     return RuntimeConfig.from_environment()
 
 
-def api_key_from_environment() -> str | None:
-    """The key that the server demands and the client sends."""
-    return os.environ.get("DSA_RUNTIME_API_KEY", "").strip() or None
+def read_api_key(given: str | None = None) -> str | None:
+    """The key that the server demands and the client sends: `given`, or else the variable's."""
+    key = (os.environ.get("DSA_RUNTIME_API_KEY", "") if given is None else given).strip()
+    if not (key.isascii() and key.isprintable()):
+        name = "DSA_RUNTIME_API_KEY" if given is None else "api_key"
+        raise ConfigError(f"{name} must be printable ASCII, since an API key is an HTTP header")
+    return key or None
 
 
 def refusal(problems: list[str]) -> ConfigError:
-    """One error for everything that is wrong."""
+    """One error that lists all of `problems`."""
     if len(problems) == 1:
         return ConfigError(problems[0])
     listed = "".join(f"\n  - {problem}" for problem in problems)

@@ -6,19 +6,24 @@ from enum import Enum
 
 
 def canonical(name: str) -> str:
-    """`SGL_Kernel` and `sgl-kernel` are one name."""
+    """The spelling in which names are compared: `SGL_Kernel` becomes `sgl-kernel`."""
     return name.strip().lower().replace("_", "-")
 
 
 def name_of(value: object) -> str | None:
-    """The canonical name in a string or in an enum's member. None: `value` is no name."""
+    """The canonical form of a string, or of an enum member's value. None for anything else."""
     text = value.value if isinstance(value, Enum) else value
     return canonical(text) if isinstance(text, str) else None
 
 
 def not_among(what: str, value: object, choices: Iterable[str]) -> str:
-    """The message for a `value` that is none of `choices`, with the nearest one."""
+    """The error message for a `value` that is not one of `choices`."""
     choices = list(choices)
-    nearest = difflib.get_close_matches(canonical(str(value)), choices, n=1, cutoff=0.5)
-    hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
-    return f"{what} must be one of {', '.join(choices)}, got {value!r}{hint}"
+    return f"{what} must be one of {', '.join(choices)}, got {value!r}{suggestion(value, choices)}"
+
+
+def suggestion(value: object, choices: Iterable[str], cutoff: float = 0.5) -> str:
+    """The ending "; did you mean ...?" for a message. Empty if no choice is close to `value`."""
+    spellings = {canonical(choice): choice for choice in choices}
+    nearest = difflib.get_close_matches(canonical(str(value)[:64]), spellings, 1, cutoff)
+    return f"; did you mean {spellings[nearest[0]]!r}?" if nearest else ""

@@ -13,10 +13,10 @@ Text = bytes | bytearray
 MAX_DEPTH = 16
 MAX_CONTAINERS = 1 << 20
 # Above this size the parser calls back into Python for each number. That halves its speed, but
-# lets other threads run: left alone it would hold the interpreter for seconds.
+# lets other threads run; otherwise the parser would hold the GIL for seconds.
 _LONG_TEXT = 1 << 20
-# The most memory that each mark of the text stands for. After a comma comes a value: a Python
-# number, its place in two lists and in two arrays. The others make strings, lists and dicts.
+# The most memory that parsing takes for each of these characters. A comma means a value: a Python
+# number, with a place in two lists and two arrays. The others mean strings and containers.
 _BYTES_FOR_EACH = {b",": 72, b'"': 64, b"[": 128, b"{": 256, b":": 160}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _NESTING = np.zeros(256, np.int8)
@@ -24,7 +24,7 @@ _NESTING[list(b"[{")], _NESTING[list(b"]}")] = 1, -1
 
 
 def parsed_bytes(text: Text) -> int:
-    """At least the memory that parsing `text` and making arrays of its numbers take."""
+    """An upper bound on the memory needed to parse `text` and make arrays of its numbers."""
     # The text is decoded, and its strings are copied. A single wide character makes every
     # character of a string take four bytes, and the narrow string is made first.
     copies = 2 if text.isascii() and b"\\" not in text else 12

@@ -46,7 +46,7 @@ class Signature:
 
 @dataclass(slots=True)
 class InferRequest:
-    """A request that is well formed. Whether its values make sense is the model's to say."""
+    """A well-formed request. The model checks whether its values make sense."""
 
     inputs: dict[str, Array]
     parameters: dict[str, Any]
@@ -55,11 +55,11 @@ class InferRequest:
 
     @property
     def values(self) -> int:
-        """A measure of the work of checking the inputs, which may have rows but no values."""
+        """The number of values to check. An empty input counts as its largest dimension."""
         return sum(values.size or max(values.shape) for values in self.inputs.values())
 
     def rows_of(self, name: str, dimensions: int) -> int:
-        """An input's rows. A single row may come without its dimension."""
+        """How many rows an input has. A single row may come without its first dimension."""
         values = self.inputs.get(name)
         return 0 if values is None else len(values) if values.ndim >= dimensions else 1
 
@@ -142,17 +142,18 @@ def encode_response(
     if request.binary_output:
         data = to_bytes(values)
         return f'{text}"parameters": {{"binary_data_size": {len(data)}}}}}]}}'.encode(), data
-    pieces = (  # in pieces, to bound the memory in Python ints and to let other threads run
+    chunks = (  # in chunks, to bound the memory in Python ints and to let other threads run
         json.dumps(values[first : first + _VALUES_AT_ONCE].tolist())[1:-1]
         for first in range(0, len(values), _VALUES_AT_ONCE)
     )
-    return f'{text}"data": [{", ".join(pieces)}]}}]}}\n'.encode(), None
+    return f'{text}"data": [{", ".join(chunks)}]}}]}}\n'.encode(), None
 
 
 def _read_inputs(
     document: dict[str, Any], known: Collection[str], binary: memoryview, reserve: Reserve
 ) -> dict[str, Array]:
     inputs: dict[str, Array] = {}
+    default_codec = _parameters(document).get("content_type")
     for entry in _entries(document, "inputs"):
         name, datatype, shape = entry.get("name"), entry.get("datatype"), entry.get("shape")
         if not isinstance(name, str) or name not in known:
@@ -163,9 +164,7 @@ def _read_inputs(
         if (size is None) == (entry.get("data") is None):
             raise ServiceError(f"{name} needs exactly one of 'data' and 'binary_data_size'")
         if size is None:
-            codec = _parameters(entry).get("content_type") or _parameters(document).get(
-                "content_type"
-            )
+            codec = _parameters(entry).get("content_type") or default_codec
             inputs[name] = from_json(name, datatype, shape, entry["data"], codec in _NULL_IS_NAN)
             reserve(inputs[name].nbytes)
         elif type(size) is int and 0 <= size <= len(binary):
@@ -203,8 +202,8 @@ def _entries(document: dict[str, Any], member: str) -> list[dict[str, Any]]:
     return entries
 
 
-def _parameters(owner: dict[str, Any]) -> dict[str, Any]:
-    parameters = owner.get("parameters")
+def _parameters(entry: dict[str, Any]) -> dict[str, Any]:
+    parameters = entry.get("parameters")
     if parameters is None:
         return {}
     if not isinstance(parameters, dict):

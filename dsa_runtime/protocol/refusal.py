@@ -1,9 +1,9 @@
 """`ServiceError`: why a request was refused or failed, with the HTTP status that reports it."""
 
-import difflib
 import reprlib
 from collections.abc import Collection
 
+from dsa_runtime.config.spelling import suggestion
 from dsa_runtime.errors import DSAError
 
 
@@ -19,8 +19,7 @@ class ServiceError(DSAError):
         self, message: str, status: int | None = 400, retry_after: int | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
-        self.retry_after = retry_after
+        self.status, self.retry_after = status, retry_after
 
 
 def too_large(message: str) -> ServiceError:
@@ -37,8 +36,6 @@ def quoted(value: object) -> str:
 
 
 def unknown(kind: str, name: object, known: Collection[str], status: int = 400) -> ServiceError:
-    """Refuse a name, with the nearest right one or else all of them."""
-    spellings = {right.lower(): right for right in known}
-    nearest = difflib.get_close_matches(str(name)[:64].lower(), spellings, n=1)
-    hint = f"did you mean {spellings[nearest[0]]!r}?" if nearest else "use " + ", ".join(known)
-    return ServiceError(f"unknown {kind} {quoted(name)}; {hint}", status)
+    """The error for an unknown name. It suggests the nearest known name, or else lists them all."""
+    hint = suggestion(name, known, cutoff=0.6) or "; use " + ", ".join(known)
+    return ServiceError(f"unknown {kind} {quoted(name)}{hint}", status)

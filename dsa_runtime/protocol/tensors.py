@@ -18,12 +18,12 @@ from dsa_runtime.protocol.refusal import ServiceError, quoted, unknown
 
 Array = npt.NDArray[Any]
 Reserve = Callable[[int], None]
-"""Is told the bytes of each array that is made, and may refuse them by raising."""
+"""Called with the size in bytes of each new array. It raises if that memory is not allowed."""
 
 BF16 = np.dtype("<u2")
-"""numpy has no such type, so this one holds its bits. UINT16 itself is widened when it is read."""
+"""numpy has no bfloat16, so uint16 holds its bits. A real UINT16 input is widened to int64."""
 FP8 = np.dtype("u1")
-"""The protocol has no such type, so UINT8 keys and queries hold the bits of FP8 e4m3."""
+"""The protocol has no FP8, so UINT8 keys and queries hold the bits of FP8 e4m3."""
 FLOATS = frozenset({np.dtype("<f4"), np.dtype("<f2"), BF16})
 """The types that the kernels read as they are."""
 
@@ -35,18 +35,7 @@ _STORAGE: dict[str, np.dtype[Any]] = {
     **{f"INT{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
     **{f"UINT{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
 }
-DATATYPES = {
-    torch.float16: "FP16",
-    torch.bfloat16: "BF16",
-    torch.float32: "FP32",
-    torch.float64: "FP64",
-    torch.int8: "INT8",
-    torch.int16: "INT16",
-    torch.int32: "INT32",
-    torch.int64: "INT64",
-    torch.uint8: "UINT8",
-}
-_WIDENED = frozenset({"UINT16", "UINT32", "UINT64"})  # torch can do little with these
+_WIDENED = frozenset({"UINT16", "UINT32", "UINT64"})  # few torch operators take these
 _MAX_DIMENSIONS = 4
 _MAX_EXTENT = 2**31 - 1
 _MAX_SPAN = 2**48  # strides must fit 64 bits even in an empty tensor
@@ -67,10 +56,18 @@ def as_number(value: Any) -> Any:
 
 
 def to_tensor(values: Array) -> Tensor:
-    """A view of an array that was read here."""
+    """A tensor on the array's memory, in which `BF16` becomes bfloat16."""
     if values.dtype == BF16:
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(values)
+
+
+DATATYPES = {
+    to_tensor(np.empty(0, dtype)).dtype: name
+    for name, dtype in _STORAGE.items()
+    if name not in _WIDENED
+}
+"""The protocol's name for each torch dtype that it can carry."""
 
 
 def to_floats(values: Array | Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The service's own settings, and their flags."""
+"""The service's own settings, and their command-line flags."""
 
 import argparse
 from dataclasses import dataclass, field, fields
@@ -11,45 +11,47 @@ from dsa_runtime.errors import ConfigError
 MIB = 1 << 20
 
 
-def _flag(default: int, text: str, least: int = 1, most: int = 2**31 - 1) -> int:
-    return field(default=default, metadata={"help": text, "least": least, "most": most})
+def _number(default: int, text: str, least: int = 1, most: int = 2**31 - 1) -> int:
+    flag = {"help": text, "type": int, "metavar": "N"}
+    return field(default=default, metadata={"flag": flag, "range": (least, most)})
+
+
+def _text(default: str, text: str, **argparse_options: object) -> str:
+    return field(default=default, metadata={"flag": {"help": text, **argparse_options}})
 
 
 @dataclass(frozen=True)
 class ServiceConfig:
-    """Where the service listens, and its limits. Each integer field is a flag of the same name."""
+    """Where the service listens, and its limits. Each field but `api_key` has a flag."""
 
-    host: str = "127.0.0.1"
     api_key: str | None = field(default=None, repr=False)
-    scale_format: str = "float32"
-    port: int = _flag(8000, "HTTP port; 0 takes a free one", 0, 65535)
-    max_body_mb: int = _flag(1024, "largest request body once decompressed, in MiB")
-    max_json_mb: int = _flag(256, "largest JSON part of a body, in MiB")
-    max_indices: int = _flag(1 << 25, "largest answer, as rows times k")
-    max_queued_mb: int = _flag(4096, "memory that all open requests may hold, in MiB")
-    client_timeout: int = _flag(30, "seconds for a request's header, and for each 256 KiB of data")
-    busy_poll_us: int = _flag(1000, "accepted for older scripts; it has no effect", 0, 10**6)
-    batch_rows: int = _flag(64, "most rows that waiting requests are batched into", 1, 1024)
-    graph_k: int = _flag(2048, "k of the CUDA graphs; 0 captures none", 0, MAX_K)
-    graph_columns: int = _flag(1 << 18, "longest row that a CUDA graph takes", 1, MAX_COLUMNS)
-    cache_tokens: int = _flag(1 << 23, "keys that each group's indexer cache holds", 64, 1 << 30)
-    max_sequences: int = _flag(4096, "open sequences, over all groups")
-    sequence_timeout: int = _flag(600, "seconds after which an idle sequence expires")
+    host: str = _text("127.0.0.1", "address to listen on")
+    port: int = _number(8000, "HTTP port; 0 takes a free one", 0, 65535)
+    scale_format: str = _text(
+        "float32",
+        "how the indexer scales FP8 keys and queries; ue8m0 rounds scales to powers of two",
+        type=str.lower,
+        choices=SCALE_FORMATS,
+    )
+    max_body_mb: int = _number(1024, "largest request body once decompressed, in MiB")
+    max_json_mb: int = _number(256, "largest JSON part of a body, in MiB")
+    max_indices: int = _number(1 << 25, "most indices in one response")
+    max_queued_mb: int = _number(4096, "host memory that all open requests may hold, in MiB")
+    client_timeout: int = _number(30, "seconds that a client gets for headers, and for 256 KiB")
+    batch_rows: int = _number(64, "most rows in a batch of waiting requests", 1, 1024)
+    graph_k: int = _number(2048, "the k that CUDA graphs are captured for; 0 for none", 0, MAX_K)
+    graph_columns: int = _number(1 << 18, "longest row that a CUDA graph takes", 1, MAX_COLUMNS)
+    cache_tokens: int = _number(1 << 23, "keys in each data-parallel group's cache", 64, 1 << 30)
+    max_sequences: int = _number(4096, "most open sequences, over all data-parallel groups")
+    sequence_timeout: int = _number(600, "seconds after which an idle sequence expires")
 
     def __post_init__(self) -> None:
-        problems = [
-            f"{flag_name(setting.name)} must be from {setting.metadata['least']} to "
-            f"{setting.metadata['most']}, got {value}"
-            for setting in fields(self)
-            if setting.metadata
-            and not setting.metadata["least"]
-            <= (value := getattr(self, setting.name))
-            <= setting.metadata["most"]
-        ]
+        problems = []
+        for name, (least, most) in _RANGES.items():
+            if not least <= (value := getattr(self, name)) <= most:
+                problems.append(f"{flag_name(name)} must be from {least} to {most}, got {value}")
         if not self.host.strip():
             problems.append("--host is empty; pass 0.0.0.0 to listen on every interface")
-        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
-            problems.append("DSA_RUNTIME_API_KEY must be printable ASCII, to fit in an HTTP header")
         if problems:
             raise ConfigError("; ".join(problems))
 
@@ -64,32 +66,20 @@ class ServiceConfig:
         return (*smaller, self.batch_rows)
 
 
+_FLAGS = [setting for setting in fields(ServiceConfig) if setting.metadata]
+_RANGES = {each.name: each.metadata["range"] for each in _FLAGS if "range" in each.metadata}
+
+
 def add_service_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("service")
-    group.add_argument(
-        "--host", default=ServiceConfig.host, help="address to listen on (default: %(default)s)"
-    )
-    group.add_argument(
-        "--scale-format",
-        type=str.lower,
-        choices=SCALE_FORMATS,
-        default=ServiceConfig.scale_format,
-        help="the indexer's FP8 scales: float32 as in SGLang (the default), or ue8m0 as in vLLM",
-    )
-    for setting in fields(ServiceConfig):
-        if setting.metadata:
-            group.add_argument(
-                flag_name(setting.name),
-                type=int,
-                default=setting.default,
-                metavar="N",
-                help=setting.metadata["help"] + " (default: %(default)s)",
-            )
+    for setting in _FLAGS:
+        flag = setting.metadata["flag"]
+        flag = {**flag, "help": flag["help"] + " (default: %(default)s)"}
+        group.add_argument(flag_name(setting.name), default=setting.default, **flag)
 
 
 def service_config(flags: argparse.Namespace, api_key: str | None) -> ServiceConfig:
-    numbers = {s.name: getattr(flags, s.name) for s in fields(ServiceConfig) if s.metadata}
-    return ServiceConfig(flags.host, api_key, flags.scale_format, **numbers)
+    return ServiceConfig(api_key, **{each.name: getattr(flags, each.name) for each in _FLAGS})
 
 
 def flag_name(setting: str) -> str:

@@ -1,4 +1,4 @@
-"""Tells the errors that fail one request from those that the service cannot go on after."""
+"""Separates the errors that fail one request from the errors that stop the service."""
 
 import logging
 import re
@@ -8,15 +8,15 @@ import torch
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.protocol.refusal import ServiceError, unavailable
 
-# Only torch's GPU allocator raises a class of its own. These are the words of its CPU allocator,
-# of C++, and of Python when a thread's stack cannot be had.
+# Running out of host memory often raises a plain RuntimeError. These are the messages of torch's
+# CPU allocator, of C++, and of Python when it cannot allocate a thread's stack.
 _NO_MEMORY = re.compile("can't allocate memory|not enough memory|bad_alloc|can't start new thread")
 
 _log = logging.getLogger(__name__)
 
 
-def as_refusal(error: Exception, rank: int = 0, device: object = "cpu") -> ServiceError | None:
-    """What to answer if `error` concerns only the request at hand; otherwise None."""
+def refusal_or_raise(error: Exception, rank: int = 0, device: object = "cpu") -> ServiceError:
+    """The client's error, if `error` concerns only this request. Any other is raised again."""
     if isinstance(error, ServiceError):
         return error
     if isinstance(error, ArgumentError | ConfigError):
@@ -28,6 +28,6 @@ def as_refusal(error: Exception, rank: int = 0, device: object = "cpu") -> Servi
     ):
         where = "the host"
     else:
-        return None
+        raise error
     _log.warning("out of memory: %s", error)
     return unavailable(f"rank {rank} ran out of memory on {where}; try again, or send less")

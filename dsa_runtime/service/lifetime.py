@@ -9,10 +9,10 @@ import sys
 import time
 from typing import NoReturn
 
-_ENDING = (signal.SIGTERM, signal.SIGINT)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _CLOCK_MONOTONIC = 1
 _SIGEV_SIGNAL = 0
-# Spares a busy rank a system call for every command.
+# The timer is restarted at most this often, which saves a system call for most commands.
 _REARM_SECONDS = 0.1
 
 
@@ -34,25 +34,24 @@ def exit_now(status: int) -> NoReturn:
 
 
 class Lifetime:
-    """Notes SIGTERM and SIGINT, and kills a rank that makes no progress for `patience` seconds.
+    """Notes SIGTERM and SIGINT, and kills a rank that does not call `extend` for `limit` seconds.
 
     A frozen process runs no thread and no handler, and torchrun waits 30 s before it sends
-    SIGKILL. So the deadline is a timer in the Linux kernel, which sends SIGKILL itself.
+    SIGKILL. The deadline is therefore a timer in the Linux kernel, which sends SIGKILL itself.
     """
 
-    def __init__(self, patience: float | None) -> None:
-        self.signalled = False
-        """Set once the main thread has seen a signal, which it cannot inside a collective."""
-        self._arrivals, notices = os.pipe()
+    def __init__(self, limit: float | None) -> None:
+        self.signalled = False  # set by the signal handler, which cannot run during a collective
+        self._wakeup, signal_writer = os.pipe()
         self._arrived = False
-        os.set_blocking(self._arrivals, False)
-        os.set_blocking(notices, False)
-        signal.set_wakeup_fd(notices, warn_on_full_buffer=False)
+        os.set_blocking(self._wakeup, False)
+        os.set_blocking(signal_writer, False)
+        signal.set_wakeup_fd(signal_writer, warn_on_full_buffer=False)
         self._timer: ctypes.c_void_p | None = None
         self._extended = -math.inf
-        for number in _ENDING:
+        for number in _STOP_SIGNALS:
             signal.signal(number, self._note_signal)
-        if patience is not None and sys.platform == "linux":
+        if limit is not None and sys.platform == "linux":
             self._librt = ctypes.PyDLL("librt.so.1", use_errno=True)
             self._timer = ctypes.c_void_p()
             event = _SignalEvent(None, signal.SIGKILL, _SIGEV_SIGNAL)
@@ -61,19 +60,19 @@ class Lifetime:
                     _CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)
                 )
             )
-            self._once = (ctypes.c_long * 4)(0, 0, int(patience), int(patience % 1 * 1e9))
+            self._timer_spec = (ctypes.c_long * 4)(0, 0, int(limit), int(limit % 1 * 1e9))
 
     def signal_arrived(self) -> bool:
-        """Like `signalled`, for another thread: true even while the main thread is held up."""
-        with contextlib.suppress(BlockingIOError):  # a byte for each signal that has a handler
-            self._arrived |= any(number in _ENDING for number in os.read(self._arrivals, 256))
+        """Like `signalled`, for another thread: true even while the main thread is blocked."""
+        with contextlib.suppress(BlockingIOError):  # Python writes a byte for each handled signal
+            self._arrived |= any(each in _STOP_SIGNALS for each in os.read(self._wakeup, 256))
         return self._arrived
 
     def extend(self) -> None:
-        """Start the deadline, or start it again."""
+        """Start or restart the timer."""
         if self._timer is not None and (now := time.monotonic()) > self._extended + _REARM_SECONDS:
             self._extended = now
-            _checked(self._librt.timer_settime(self._timer, 0, self._once, None))
+            _checked(self._librt.timer_settime(self._timer, 0, self._timer_spec, None))
 
     def _note_signal(self, *_: object) -> None:
         self.signalled = True

@@ -13,13 +13,13 @@ from dsa_comm.bootstrap.job import Job
 from dsa_comm.bootstrap.members import Members, startup_seconds
 from dsa_runtime.errors import ConfigError, GroupError
 from dsa_runtime.runtime import TopKRuntime
-from dsa_runtime.service.abilities import Abilities
+from dsa_runtime.service.backend_support import BackendSupport
 from dsa_runtime.service.config import ServiceConfig, flag_name
 from dsa_runtime.service.dispatch.channel import Channel
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.dispatch.staging import PinnedStaging, Staging
 from dsa_runtime.service.dispatch.worker import Worker
-from dsa_runtime.service.http.front import Front, listen
+from dsa_runtime.service.http.frontend import Frontend, listen
 from dsa_runtime.service.indexer.executor import IndexerExecutor
 from dsa_runtime.service.indexer.model import IndexerModel
 from dsa_runtime.service.lifetime import Lifetime, exit_now
@@ -27,9 +27,9 @@ from dsa_runtime.service.metrics import Metrics
 from dsa_runtime.service.topk.executor import TopKExecutor
 from dsa_runtime.service.topk.model import TopKModel
 
-# How long past the timeout a frozen rank lives. In that time the others report it.
+# A frozen rank is killed this long after the timeout, which gives the others time to report it.
 _GRACE_SECONDS = 3.0
-# The settings that every rank acts on. The others concern rank 0 alone.
+# Every rank must have the same value of these settings. Only rank 0 reads the others.
 _SHARED_SETTINGS = ("batch_rows", "graph_k", "graph_columns", "cache_tokens", "scale_format")
 
 _log = logging.getLogger(__name__)
@@ -40,8 +40,8 @@ def run_rank(runtime: TopKRuntime, config: ServiceConfig) -> int:
     timeout = runtime.config.timeout
     with contextlib.closing(Job(timeout)) as job:
         listener = _listen(runtime, config)
-        able = runtime.rank != 0 or listener is not None
-        if not _everyone_can_start(job.world, timeout, config, able):
+        can_start = runtime.rank != 0 or listener is not None
+        if not _everyone_can_start(job.world, timeout, config, can_start):
             return 1
         channels = {
             index: Channel(job.members(tuple(sorted({0, *ranks}))), timeout)
@@ -63,23 +63,23 @@ def _serve(
     timeout = runtime.config.timeout
     if runtime.device.type == "cuda":  # torch captures graphs and pins memory on the current GPU
         torch.cuda.set_device(runtime.device)
-    abilities = Abilities(runtime.config, config, runtime.device.type)
-    front = None if listener is None else _start_front(runtime, abilities, listener, channels)
+    support = BackendSupport(runtime.config, config, runtime.device.type)
+    frontend = None if listener is None else _start_frontend(runtime, support, listener, channels)
     staging = (PinnedStaging if runtime.device.type == "cuda" else Staging)(runtime.device)
     with (
-        contextlib.closing(TopKExecutor(runtime, abilities, staging)) as topk,
-        contextlib.closing(IndexerExecutor(runtime, abilities, staging)) as indexer,
+        contextlib.closing(TopKExecutor(runtime, support, staging)) as topk,
+        contextlib.closing(IndexerExecutor(runtime, support, staging)) as indexer,
     ):
         if dist.is_initialized():
             dist.barrier()  # heartbeats start once every rank is warm
         gc.collect()
-        gc.freeze()  # or every full collection would stall requests to walk all of torch's objects
+        gc.freeze()  # otherwise each full collection stalls requests while it walks torch's objects
         lifetime = Lifetime(timeout + _GRACE_SECONDS if dist.is_initialized() else None)
         worker = Worker(runtime, {"topk": topk, "indexer": indexer}, staging, lifetime)
-        if front is None:
+        if frontend is None:
             _follow(worker, channels[runtime.group_index])
         else:
-            front.serve(worker, lifetime)
+            frontend.serve(worker, lifetime)
 
 
 def _follow(worker: Worker, channel: Channel) -> None:
@@ -90,21 +90,21 @@ def _follow(worker: Worker, channel: Channel) -> None:
         exit_now(1)
 
 
-def _start_front(
+def _start_frontend(
     runtime: TopKRuntime,
-    abilities: Abilities,
+    support: BackendSupport,
     listener: socket.socket,
     channels: dict[int, Channel],
-) -> Front:
+) -> Frontend:
     for line in runtime.describe().splitlines():
         _log.info("%s", line)
     metrics = Metrics()
     dispatchers = [
-        Dispatcher(index, ranks, channels[index], abilities, metrics)
+        Dispatcher(index, ranks, channels[index], support, metrics)
         for index, ranks in enumerate(runtime.topology.groups)
     ]
-    models = TopKModel(dispatchers, abilities), IndexerModel(dispatchers, abilities, metrics)
-    return Front(listener, dispatchers, models, abilities.config, metrics, runtime.config.timeout)
+    models = TopKModel(dispatchers, support), IndexerModel(dispatchers, support, metrics)
+    return Frontend(listener, dispatchers, models, support.config, metrics, runtime.config.timeout)
 
 
 def _listen(runtime: TopKRuntime, config: ServiceConfig) -> socket.socket | None:
@@ -115,9 +115,9 @@ def _listen(runtime: TopKRuntime, config: ServiceConfig) -> socket.socket | None
         return None
 
 
-def _everyone_can_start(world: Members, timeout: float, config: ServiceConfig, able: bool) -> bool:
-    """Raises `ConfigError` on every rank if their settings differ."""
-    mine = [able, *(getattr(config, name) for name in _SHARED_SETTINGS)]
+def _everyone_can_start(world: Members, timeout: float, config: ServiceConfig, ready: bool) -> bool:
+    """A collective. Raises `ConfigError` on every rank if the ranks' settings differ."""
+    mine = [ready, *(getattr(config, name) for name in _SHARED_SETTINGS)]
     with contextlib.closing(Control(world, timeout)) as control:
         everyone, *settings = zip(*control.exchange(mine, startup_seconds(timeout)), strict=True)
     for name, values in zip(_SHARED_SETTINGS, settings, strict=True):

@@ -98,7 +98,7 @@ def test_empty_is_unset(monkeypatch):
         monkeypatch.setenv(name, "")
     assert parse() == RuntimeConfig.from_environment() == RuntimeConfig()
     assert not plugin.plugin_switched_on()
-    assert config.api_key_from_environment() is None
+    assert config.read_api_key() is None
 
 
 def test_a_flag_wins(monkeypatch):

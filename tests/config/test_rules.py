@@ -11,7 +11,7 @@ from dsa_runtime.topk.registry import backend_classes
 from tests.ranks import run_ranks
 
 BROKEN = [
-    ({"sync": "Replicated", "backend": "SGL_kernel"}, "does not repeat its bytes.*'broadcast'"),
+    ({"sync": "Replicated", "backend": "SGL_kernel"}, "is not deterministic.*'broadcast'"),
     ({"sync": "replicated", "decode_backend": "flashinfer"}, "decode_backend.*deterministic"),
     ({"backend": "flashinfer", "device": "cpu"}, "only on CUDA.*use 'native'"),
     ({"speculative_backend": "sgl-kernel", "device": "CPU"}, "speculative_backend.*only on CUDA"),
@@ -49,7 +49,7 @@ UNRELATED = {
 }
 
 
-def judge(**settings):
+def problems_with(**settings):
     return violations(
         RuntimeConfig(**{"tp": 4, "device": "cuda", **settings}), backend_classes(), 4
     )
@@ -58,7 +58,7 @@ def judge(**settings):
 @pytest.mark.parametrize(("settings", "message"), BROKEN)
 def test_a_rule_fires_alone_whatever_else_is_set(settings, message):
     for values in itertools.product(*UNRELATED.values()):
-        (problem,) = judge(**dict(zip(UNRELATED, values, strict=True)) | settings)
+        (problem,) = problems_with(**dict(zip(UNRELATED, values, strict=True)) | settings)
         assert re.search(message, problem)
 
 
@@ -74,7 +74,7 @@ def test_a_rule_fires_alone_whatever_else_is_set(settings, message):
     ],
 )
 def test_sound_settings_pass(settings):
-    assert judge(**settings) == []
+    assert problems_with(**settings) == []
 
 
 def test_every_violation_is_reported_before_a_group_forms(monkeypatch):

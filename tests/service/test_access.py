@@ -9,7 +9,7 @@ import pytest
 from dsa_runtime import Client, ServiceError
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.service.config import ServiceConfig
-from dsa_runtime.service.http.front import warn_if_exposed
+from dsa_runtime.service.http.frontend import warn_if_exposed
 from tests.service.job import ROOT, TOPK, Job, wait_until
 
 

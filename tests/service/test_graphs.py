@@ -17,7 +17,7 @@ def test_the_runtimes_gpu_is_current_before_anything_is_allocated():
     with (
         mock.patch.object(torch.cuda, "set_device") as set_device,
         mock.patch.multiple(
-            server, Abilities=mock.DEFAULT, PinnedStaging=mock.Mock(side_effect=StopIteration)
+            server, BackendSupport=mock.DEFAULT, PinnedStaging=mock.Mock(side_effect=StopIteration)
         ),
         pytest.raises(StopIteration),
     ):

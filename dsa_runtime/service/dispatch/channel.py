@@ -1,8 +1,8 @@
 """Carries rank 0's commands to a group's ranks, and their replies back, over gloo.
 
-A message is a frame of fixed size that holds its JSON, then the JSON's overflow if there is any,
-then the bytes of each array that the JSON describes. Before large arrays the receiver says
-whether it has found the memory for them. Nothing is pickled.
+A message is a fixed-size frame of JSON, then any JSON that did not fit, then the bytes of each
+array that the JSON describes. Before large arrays are sent, the receiver says whether it could
+allocate them. Nothing is pickled.
 """
 
 import enum
@@ -20,8 +20,7 @@ from dsa_comm.bootstrap.members import Members
 from dsa_runtime.errors import GroupError
 from dsa_runtime.protocol.tensors import Array
 
-HEARTBEAT_SECONDS = 0.5
-"""An idle group gets a command this often."""
+HEARTBEAT_SECONDS = 0.5  # an idle group gets an IDLE command this often
 _FRAME_BYTES = 4096
 # Smaller arrays are sent without asking, which saves a round trip.
 _LARGE_BYTES = 1 << 20
@@ -44,12 +43,11 @@ class Message:
     kind: Kind
     fields: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, Array] = field(default_factory=dict)
-    dropped: MemoryError | None = None
-    """Why the receiver did not take the arrays."""
+    memory_error: MemoryError | None = None  # set if the receiver could not allocate the arrays
 
 
 class Channel:
-    """Joins rank 0 with one group's ranks. Creating it is a collective of `members`."""
+    """Connects rank 0 to one data-parallel group. Creating it is a collective of `members`."""
 
     def __init__(self, members: Members, timeout: float) -> None:
         self._ranks = members.ranks
@@ -90,9 +88,11 @@ class Channel:
         except MemoryError as error:
             if not large:
                 raise
-            message.dropped = error
+            message.memory_error = error
         if large:
-            self._transfer(self._group.send, rank, [np.array([not message.dropped])], _ROOM_TAG)
+            self._transfer(
+                self._group.send, rank, [np.array([not message.memory_error])], _ROOM_TAG
+            )
         self._transfer(self._group.recv, rank, message.arrays.values(), first_tag=2)
         return message
 

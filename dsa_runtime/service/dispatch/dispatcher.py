@@ -1,4 +1,8 @@
-"""One group's queue on rank 0: batches what waits, commands the ranks, hands back the answers."""
+"""The request queue of one data-parallel group, on rank 0.
+
+The event loop keeps the queue and forms batches. The dispatcher's thread sends each batch to the
+group's ranks, or a heartbeat when there is no batch, and hands the result back to the event loop.
+"""
 
 import asyncio
 import logging
@@ -11,19 +15,20 @@ from collections.abc import Callable, Hashable
 from dsa_runtime.errors import GroupError
 from dsa_runtime.protocol.messages import OUTPUT
 from dsa_runtime.protocol.refusal import ServiceError, unavailable
-from dsa_runtime.service.abilities import Abilities
-from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest, SharedLaunch, take_launch
+from dsa_runtime.service.backend_support import BackendSupport
+from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest, RequestBatch, take_batch
 from dsa_runtime.service.dispatch.channel import HEARTBEAT_SECONDS, Channel, Kind, Message
-from dsa_runtime.service.failures import as_refusal
+from dsa_runtime.service.failures import refusal_or_raise
 from dsa_runtime.service.metrics import Metrics
 
-# An idle group that takes this long over a heartbeat is not ready, and new work avoids it.
+# A group that takes this long to answer a heartbeat is not ready, and new requests avoid it.
 _LATE_SECONDS = 2.0
-# Waking a thread and being woken by it cost more than a small launch. So where rank 0 is a group
-# by itself, the event loop makes a launch if the last one of its form took less than these.
-_QUICK_SECONDS, _QUICK_SECONDS_A_REQUEST = 0.002, 0.0001
-_QUICK_FORMS = 1 << 14
-_TURNS_TO_READ = 4  # of the event loop, to take a request from its socket to the queue
+# Handing a small batch to the thread costs more than running it. When rank 0 is a group by itself,
+# the event loop therefore runs a batch inline if the last batch of that shape took less than this.
+_INLINE_SECONDS, _INLINE_SECONDS_PER_REQUEST = 0.002, 0.0001
+_MAX_INLINE_SHAPES = 1 << 14
+# Iterations of the event loop that a request takes from its socket to the queue.
+_ITERATIONS_TO_READ = 4
 
 _Outcome = list[Answer] | ServiceError
 
@@ -31,40 +36,37 @@ _log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """The event loop keeps the queue and forms launches; `run`, on a thread, makes them."""
+    """`run` is the body of the dispatcher's thread. The event loop calls the other methods."""
 
     def __init__(
         self,
         group: int,
         ranks: tuple[int, ...],
         channel: Channel,
-        abilities: Abilities,
+        support: BackendSupport,
         metrics: Metrics,
     ) -> None:
         self.group, self.ranks = group, ranks
         self.warm = False
-        self.signalled = False
-        """A rank of the group has had SIGTERM or SIGINT."""
+        self.signalled = False  # a rank of the group has received SIGTERM or SIGINT
         self.fault: str | None = None
         self.unanswered: set[QueuedRequest] = set()
-        self._readers = ranks[:1] if abilities.runtime.sync == "broadcast" else ranks
-        self._channel, self._abilities, self._metrics = channel, abilities, metrics
+        self._ranks_with_inputs = ranks[:1] if support.runtime.sync == "broadcast" else ranks
+        self._channel, self._support, self._metrics = channel, support, metrics
         self._queue: deque[QueuedRequest] = deque()
-        self._halves: list[SharedLaunch] = []
-        """Of launches that were refused. They go before the queue."""
-        self._launching = False
-        """A launch is about to be formed, or is with the thread."""
-        self._mailbox: queue.SimpleQueue[SharedLaunch | None] = queue.SimpleQueue()
-        self._heartbeat = threading.Lock()
+        self._halves: list[RequestBatch] = []  # of refused batches; they run again before the queue
+        self._batch_pending = False  # a batch is being formed or run
+        self._to_thread: queue.SimpleQueue[RequestBatch | None] = queue.SimpleQueue()
+        self._heartbeat = threading.Lock()  # keeps a heartbeat and an inline batch apart
         self._stopping = False
-        self._quick: set[Hashable] = set()
-        self._commanded_at: float | None = None
+        self._inline_shapes: set[Hashable] = set()
+        self._command_started: float | None = None
         metrics.queued_requests.labels(group).set_function(lambda: len(self.unanswered))
 
     @property
     def busy_seconds(self) -> float:
-        """How long the command in flight has taken."""
-        since = self._commanded_at
+        """How long the command in flight has taken so far."""
+        since = self._command_started
         return 0.0 if since is None else time.monotonic() - since
 
     @property
@@ -75,17 +77,17 @@ class Dispatcher:
     def submit(self, request: QueuedRequest) -> "asyncio.Future[Answer]":
         if self.fault is not None or self._stopping:
             raise unavailable(self.fault or "the server is shutting down")
-        if not self._abilities.can_batch(request.options.phase):
+        if not self._support.can_batch(request.options.phase):
             request.batch_key = None
         request.future = asyncio.get_running_loop().create_future()
         request.future.add_done_callback(lambda _: self.unanswered.discard(request))
         self.unanswered.add(request)
         self._queue.append(request)
-        self._launch_soon()
+        self._schedule_batch()
         return request.future
 
     def fail(self, fault: str) -> None:
-        """Answer every open request, and all that come later, with a 503."""
+        """Answer every open request, and every later one, with a 503."""
         self.fault = fault
         for request in self.unanswered:
             if not request.future.done():
@@ -94,17 +96,18 @@ class Dispatcher:
     def stop(self) -> None:
         """Have `run` stop the group's ranks and return. No request may be open."""
         self._stopping = True
-        self._mailbox.put(None)
+        self._to_thread.put(None)
 
-    def run(self, local: Callable[[Message], Message]) -> None:
-        """Dispatch until `stop` or a fault. `local` runs a command on rank 0 itself."""
-        self._local = local
+    def run(self, run_locally: Callable[[Message], Message]) -> None:
+        """Dispatch until `stop` or a fault. `run_locally` runs a command on rank 0 itself."""
+        self._run_locally = run_locally
         try:
-            self._exchange(Message(Kind.IDLE))
+            self._command(Message(Kind.IDLE))
             self.warm = True
-            while self._serve_mailbox():
-                pass
-            self._exchange(Message(Kind.STOP))
+            while batch := self._wait_for_batch():
+                loop = batch.requests[0].future.get_loop()
+                loop.call_soon_threadsafe(self._finish, batch, self._run_timed(batch))
+            self._command(Message(Kind.STOP))
         except Exception as error:
             self._note_fault(error)
 
@@ -113,102 +116,105 @@ class Dispatcher:
             _log.error("the dispatcher of group %d failed", self.group, exc_info=error)
         self.fault = self.fault or f"group {self.group} failed: {error}"
 
-    def _serve_mailbox(self) -> bool:
-        """On the thread: make one launch, or send one heartbeat. False when it is time to stop."""
-        try:
-            launch = self._mailbox.get(timeout=HEARTBEAT_SECONDS)
-        except queue.Empty:
+    def _wait_for_batch(self) -> RequestBatch | None:
+        """Send heartbeats until the event loop hands over a batch. Returns None after `stop`."""
+        while True:
+            try:
+                return self._to_thread.get(timeout=HEARTBEAT_SECONDS)
+            except queue.Empty:
+                pass
             with self._heartbeat:
-                self._exchange(Message(Kind.IDLE))
-            return True
-        if launch is not None:
-            loop = launch.requests[0].future.get_loop()
-            loop.call_soon_threadsafe(self._finish, launch, self._timed_launch(launch))
-        return launch is not None
+                self._command(Message(Kind.IDLE))
 
-    def _launch_soon(self) -> None:
-        if (self._halves or self._queue) and not self._launching and self.fault is None:
-            self._launching = True
-            asyncio.get_running_loop().call_soon(self._gather, 1, 0)
+    def _schedule_batch(self) -> None:
+        if (self._halves or self._queue) and not self._batch_pending and self.fault is None:
+            self._batch_pending = True
+            asyncio.get_running_loop().call_soon(self._fill_batch, 1, 0)
 
-    def _gather(self, seen: int, turns: int) -> None:
-        """While several requests wait and more keep coming, read on, so that they share one."""
+    def _fill_batch(self, waiting_before: int, iterations_left: int) -> None:
+        """Delay the batch while more requests keep arriving. A lone request does not wait."""
         waiting = len(self._queue)
-        turns = _TURNS_TO_READ if waiting > seen else turns - 1
-        if turns > 0 and waiting < self._abilities.config.batch_rows:
-            asyncio.get_running_loop().call_soon(self._gather, waiting, turns)
+        iterations_left = _ITERATIONS_TO_READ if waiting > waiting_before else iterations_left - 1
+        if iterations_left > 0 and waiting < self._support.config.batch_rows:
+            asyncio.get_running_loop().call_soon(self._fill_batch, waiting, iterations_left)
         else:
-            self._launch_next()
+            self._start_batch()
 
-    def _launch_next(self) -> None:
-        most_rows = self._abilities.config.batch_rows
-        launch = self._halves.pop(0) if self._halves else take_launch(self._queue, most_rows)
-        if self._form(launch) not in self._quick or not self._heartbeat.acquire(blocking=False):
-            self._mailbox.put(launch)
+    def _start_batch(self) -> None:
+        max_rows = self._support.config.batch_rows
+        batch = self._halves.pop(0) if self._halves else take_batch(self._queue, max_rows)
+        inline = self._shape(batch) in self._inline_shapes
+        if not (inline and self._heartbeat.acquire(blocking=False)):
+            self._to_thread.put(batch)
             return
         try:
-            self._finish(launch, self._timed_launch(launch))
+            self._finish(batch, self._run_timed(batch))
         except Exception as error:
             self._note_fault(error)
         finally:
             self._heartbeat.release()
 
-    def _finish(self, launch: SharedLaunch, outcome: _Outcome) -> None:
+    def _finish(self, batch: RequestBatch, outcome: _Outcome) -> None:
         if isinstance(outcome, list):
-            for request, answer in zip(launch.requests, outcome, strict=True):
+            for request, answer in zip(batch.requests, outcome, strict=True):
                 if not request.future.done():
                     request.future.set_result(answer)
-        elif len(launch.requests) > 1:  # one request must not fail its neighbours
-            self._halves[:0] = launch.halves()
-        elif not launch.requests[0].future.done():
-            launch.requests[0].future.set_exception(outcome)
-        self._launching = False
-        self._launch_soon()
+        elif len(batch.requests) > 1:  # bisect, so that only the request at fault fails
+            self._halves[:0] = batch.halves()
+        elif not batch.requests[0].future.done():
+            batch.requests[0].future.set_exception(outcome)
+        self._batch_pending = False
+        self._schedule_batch()
 
-    def _form(self, launch: SharedLaunch) -> Hashable:
-        """Launches of one form take about the same time, and only the first can compile a kernel.
+    def _graph(self, batch: RequestBatch) -> str:
+        """The name of the CUDA graphs that run the batch. Empty if it runs eagerly."""
+        first = batch.requests[0]
+        fits = self._support.fits_graph(first.options, batch.rows, batch.columns)
+        return first.graph if fits else ""
 
-        Any change in an eager launch's shape may call for another kernel. A graph has its own.
+    def _shape(self, batch: RequestBatch) -> Hashable:
+        """Batches of one shape take about the same time, and only the first may compile a kernel.
+
+        An eager batch of any new size may need a new kernel. A graph's kernels are all loaded.
         """
-        requests, rows, columns = launch
-        if requests[0].graph and self._abilities.fits_graph(requests[0].options, rows, columns):
+        requests, rows, columns = batch
+        if self._graph(batch):
             return "graph", requests[0].batch_key, rows.bit_length(), columns.bit_length()
         return requests[0].batch_key, len(requests), rows, columns
 
-    def _timed_launch(self, launch: SharedLaunch) -> _Outcome:
-        deadline = (
-            time.perf_counter() + _QUICK_SECONDS + _QUICK_SECONDS_A_REQUEST * len(launch.requests)
-        )
-        outcome = self._launch(launch)
-        if self.ranks == (0,) and launch.requests[0].batch_key is not None:
-            if len(self._quick) > _QUICK_FORMS:
-                self._quick.pop()
-            quick = isinstance(outcome, list) and time.perf_counter() < deadline
-            (self._quick.add if quick else self._quick.discard)(self._form(launch))
+    def _run_timed(self, batch: RequestBatch) -> _Outcome:
+        """Run a batch, and note whether the next one of its shape may run inline."""
+        limit = _INLINE_SECONDS + _INLINE_SECONDS_PER_REQUEST * len(batch.requests)
+        started, outcome = time.perf_counter(), self._run(batch)
+        if self.ranks == (0,) and batch.requests[0].batch_key is not None:
+            if len(self._inline_shapes) > _MAX_INLINE_SHAPES:
+                self._inline_shapes.pop()
+            fast = isinstance(outcome, list) and time.perf_counter() - started < limit
+            (self._inline_shapes.add if fast else self._inline_shapes.discard)(self._shape(batch))
         return outcome
 
-    def _launch(self, launch: SharedLaunch) -> _Outcome:
-        requests, rows, columns = launch
+    def _run(self, batch: RequestBatch) -> _Outcome:
+        requests, rows, columns = batch
         first = requests[0]
         if all(request.abandoned() for request in requests):
-            return ServiceError("the client has gone")
+            return ServiceError("the client has disconnected")
         try:
-            arrays = first.pack(requests, rows, columns)
+            arrays = first.build_inputs(requests, rows, columns)
         except Exception as error:
-            return _refusal_or_raise(error)
+            return refusal_or_raise(error)
         fields = {
             "model": first.model,
             "options": first.options.keywords(),
             "rows": rows,
             "columns": columns,
             "verify": any(request.verify for request in requests),
-            "graph": self._abilities.fits_graph(first.options, rows, columns) and first.graph,
+            "graph": self._graph(batch),
         }
-        replies = self._exchange(Message(Kind.RUN, fields, arrays))
+        replies = self._command(Message(Kind.RUN, fields, arrays))
         if any(reply.kind != Kind.DONE for reply in replies):
-            return _refusal(replies)
-        if replies[0].dropped:
-            return _refusal_or_raise(replies[0].dropped)
+            return _first_refusal(replies)
+        if replies[0].memory_error:
+            return refusal_or_raise(replies[0].memory_error)
         agree = len({reply.fields.get("digest") for reply in replies}) == 1
         self._metrics.batch_size.labels(first.model).observe(len(requests))
         if fields["graph"]:
@@ -220,37 +226,31 @@ class Dispatcher:
             _log.error("the ranks of group %d hold different indices", self.group)
         indices, answers = replies[0].arrays[OUTPUT], []
         for request in requests:
-            verdict = {"ranks_agree": agree} if request.verify else {}
-            answers.append(Answer(indices[: request.rows], {"group": self.group, **verdict}))
+            verified = {"ranks_agree": agree} if request.verify else {}
+            answers.append(Answer(indices[: request.rows], {"group": self.group, **verified}))
             indices = indices[request.rows :]
         return answers
 
-    def _exchange(self, command: Message) -> list[Message]:
-        """Give every rank of the group a command. Returns their replies, the leader's first."""
-        self._commanded_at = time.monotonic()
-        for rank in filter(None, self.ranks):
-            arrays = command.arrays if rank in self._readers else {}
-            self._channel.send(rank, Message(command.kind, command.fields, arrays))
+    def _command(self, command: Message) -> list[Message]:
+        """Run a command on every rank of the group. Returns their replies, the leader's first."""
+        self._command_started = time.monotonic()
+        for rank in self.ranks:
+            if rank != 0:
+                arrays = command.arrays if rank in self._ranks_with_inputs else {}
+                self._channel.send(rank, Message(command.kind, command.fields, arrays))
         replies = []
         for rank in self.ranks:
-            reply = self._channel.receive(rank) if rank else self._local(command)
+            reply = self._channel.receive(rank) if rank != 0 else self._run_locally(command)
             if reply.kind == Kind.BROKEN:
                 raise GroupError(f"rank {rank} reports: {reply.fields['error']}")
             self.signalled |= "signalled" in reply.fields
             replies.append(reply)
-        self._commanded_at = None
+        self._command_started = None
         return replies
 
 
-def _refusal_or_raise(error: Exception) -> ServiceError:
-    if (refusal := as_refusal(error)) is None:
-        raise error
-    return refusal
-
-
-def _refusal(replies: list[Message]) -> ServiceError:
+def _first_refusal(replies: list[Message]) -> ServiceError:
     for reply in replies:
         if reply.kind == Kind.REFUSED:
-            error = unavailable if reply.fields["status"] == 503 else ServiceError
-            return error(reply.fields["error"])
-    raise GroupError("its ranks are out of step")
+            return ServiceError(**reply.fields["refusal"])
+    raise GroupError("a rank skipped a batch that no other rank refused")

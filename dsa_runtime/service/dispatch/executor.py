@@ -10,36 +10,36 @@ from torch import Tensor
 
 from dsa_runtime.protocol.tensors import Array
 from dsa_runtime.runtime import TopKRuntime
-from dsa_runtime.service.abilities import Abilities
+from dsa_runtime.service.backend_support import BackendSupport
 from dsa_runtime.service.dispatch.graphs import Graphs
 from dsa_runtime.service.dispatch.staging import Staging
 
 Inputs = dict[str, Tensor]
-"""A command's arrays on the device; none on a rank that reads no inputs."""
+"""A batch's arrays on the device. Empty on a rank that only receives the broadcast result."""
 
 
 class Executor(ABC):
-    """Creating one is a collective."""
+    """Creating one is a collective, since it warms up."""
 
-    def __init__(self, runtime: TopKRuntime, abilities: Abilities, staging: Staging) -> None:
-        self.runtime, self.config, self._staging = runtime, abilities.config, staging
+    def __init__(self, runtime: TopKRuntime, support: BackendSupport, staging: Staging) -> None:
+        self.runtime, self.config, self._staging = runtime, support.config, staging
         self.zeros = partial(torch.zeros, device=runtime.device)
         self._graphs: dict[str, Graphs] = {}
-        self.warm_up(abilities)
+        self.warm_up(support)
 
     @abstractmethod
-    def warm_up(self, abilities: Abilities) -> None:
-        """Allocate what lasts, and `capture` the graphs."""
+    def warm_up(self, support: BackendSupport) -> None:
+        """Allocate the model's lasting buffers, and `capture` its graphs."""
 
     def store(self, inputs: Inputs) -> None:  # noqa: B027
-        """Whatever comes before the selection and needs no other rank."""
+        """Update this rank's state before the selection. It must not run a collective."""
 
     @abstractmethod
     def select(self, inputs: Inputs, out: Tensor, columns: int, options: dict[str, Any]) -> Tensor:
-        """A collective."""
+        """Write the batch's indices to `out`. Every rank of the group calls this together."""
 
     def prepare(self, fields: dict[str, Any], arrays: dict[str, Array]) -> Callable[[], Tensor]:
-        """Allocate and upload, with no collective. Returns the launch, which gives the indices."""
+        """Allocate and upload, with no collective. Returns a function that runs the selection."""
         rows, options, staging = fields["rows"], fields["options"], self._staging
         if fields["graph"]:
             return self._graphs[fields["graph"]].prepare(rows, arrays, staging)
@@ -50,7 +50,7 @@ class Executor(ABC):
         return partial(self.select, inputs, out, fields["columns"], options)
 
     def capture(self, name: str, buffers: Inputs) -> None:
-        """Make the graphs that a command with this `name` replays, over buffers of empty rows."""
+        """Capture the graphs called `name`. The rows of `buffers` must have empty windows."""
         config = self.config
 
         def run(inputs: Inputs, out: Tensor) -> None:
@@ -61,6 +61,6 @@ class Executor(ABC):
         self._graphs[name] = Graphs(run, buffers, out, config.graph_rows)
 
     def close(self) -> None:
-        """Graphs must go before the communicators that they hold."""
+        """Destroy the graphs, which must happen before their NCCL communicators are destroyed."""
         for graphs in self._graphs.values():
             graphs.close()

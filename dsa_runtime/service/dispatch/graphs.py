@@ -1,4 +1,4 @@
-"""CUDA graphs of one model's work, captured at start-up for a few numbers of rows."""
+"""CUDA graphs of one model's work, captured at start-up for a few batch sizes."""
 
 import functools
 from collections.abc import Callable
@@ -15,8 +15,8 @@ _CACHED_VIEWS = 1024
 class Graphs:
     """Captures `run(inputs, out)` on the first rows of fixed buffers. Creating it is a collective.
 
-    Each input has a row for each row of `out`, except `per_row`, which has a column. That one must
-    start out saying that every row is empty.
+    Inputs are `[rows, ...]`, except `per_row`, which is `[fields, rows]`. Its initial contents must
+    describe empty rows, because they are used to pad a batch to the size of a graph.
     """
 
     def __init__(
@@ -28,18 +28,18 @@ class Graphs:
     ) -> None:
         self._inputs = inputs
         self._outs = [out[:rows] for rows in range(len(out) + 1)]
-        self._corner = functools.lru_cache(_CACHED_VIEWS)(self._slice)
+        self._view = functools.lru_cache(_CACHED_VIEWS)(self._slice)
         if inputs:
             self._empty_rows = inputs["per_row"].cpu().numpy().copy()
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        # torch's own stream for captures belongs to whichever GPU made the process's first one.
+        # torch's default capture stream is on the GPU of the process's first capture, not on ours.
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(out.device)
-        for rows in sorted(sizes, reverse=True):  # the smaller ones reuse the largest's scratch
+        for rows in sorted(sizes, reverse=True):  # smaller graphs reuse the largest's memory
             first = {
                 name: buffer[:, :rows] if name == "per_row" else buffer[:rows]
                 for name, buffer in inputs.items()
             }
-            run(first, out[:rows])  # compiles and loads the kernels, which a capture may not
+            run(first, out[:rows])  # compiles and loads the kernels, which a capture cannot do
             torch.cuda.synchronize(out.device)
             graph = self._graphs[rows] = torch.cuda.CUDAGraph()
             # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
@@ -49,12 +49,12 @@ class Graphs:
         torch.cuda.synchronize(out.device)
 
     def prepare(self, rows: int, arrays: dict[str, Array], via: Staging) -> Callable[[], Tensor]:
-        """Copy each array to the start of its buffer. Returns the smallest graph's replay."""
+        """Copy the arrays in. Returns a function that replays the smallest graph that fits."""
         if arrays:
             per_row = self._empty_rows.copy()
             per_row[:, :rows] = arrays["per_row"]
             for name, tensor in via.upload({**arrays, "per_row": per_row}).items():
-                self._corner(name, tensor.shape).copy_(tensor)
+                self._view(name, tensor.shape).copy_(tensor)
         return functools.partial(self._replay, rows)
 
     def close(self) -> None:

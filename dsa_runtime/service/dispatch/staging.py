@@ -1,4 +1,4 @@
-"""Copies a launch's arrays to this rank's device, and its indices back to the host."""
+"""Copies a batch's arrays to this rank's device, and its indices back to the host."""
 
 import functools
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from torch import Tensor
 from dsa_runtime.protocol.tensors import Array, to_tensor
 from dsa_runtime.service.config import MIB
 
-# Holds a full batch of decode steps. For more, the copy itself is what takes the time.
+# Enough for a full batch of decode steps. For larger batches, allocating costs less than copying.
 _BLOCK_BYTES = 4 * MIB
 _ALIGNMENT = 256
 _CACHED_VIEWS = 2048
@@ -18,7 +18,7 @@ _BYTE, _INDEX = np.dtype(np.uint8), np.dtype(np.int32)
 
 
 class Staging:
-    """What `upload` and `output` return is valid until the next command."""
+    """The tensors from `upload` and `output` are valid only until the next batch."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -33,15 +33,15 @@ class Staging:
         return torch.empty(rows, k, dtype=torch.int32, device=self._device)
 
     def download(self, indices: Tensor) -> Array:
-        """Wait for the launch, and return its indices to keep."""
+        """Wait for the device, and return the indices in memory that no later batch reuses."""
         return indices.cpu().numpy()
 
     def wait(self) -> None:
-        """Wait for the launch."""
+        """Wait for the device."""
 
 
 class PinnedStaging(Staging):
-    """For a GPU: a small launch takes one copy each way, between blocks that are made once."""
+    """For a GPU. A small batch takes one copy each way, between buffers that are allocated once."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -86,13 +86,12 @@ class PinnedStaging(Staging):
 
 class _Views(NamedTuple):
     array: Array
-    pinned: Tensor
-    """The same memory as `array`."""
+    pinned: Tensor  # the same memory as `array`
     on_device: Tensor
 
 
 class _Block:
-    """Pinned memory, and as much on the device. Views are kept: each costs as much as a copy."""
+    """A pinned buffer and a device buffer. Views are cached: making one costs as much as a copy."""
 
     def __init__(self, device: torch.device) -> None:
         self._pinned = torch.zeros(_BLOCK_BYTES, dtype=torch.uint8, pin_memory=True)

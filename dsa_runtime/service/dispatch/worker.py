@@ -14,7 +14,7 @@ from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.dispatch.channel import Channel, Kind, Message
 from dsa_runtime.service.dispatch.executor import Executor
 from dsa_runtime.service.dispatch.staging import Staging
-from dsa_runtime.service.failures import as_refusal
+from dsa_runtime.service.failures import refusal_or_raise
 from dsa_runtime.service.lifetime import Lifetime
 from dsa_runtime.sync.errors import PeerError, describe_error
 
@@ -55,7 +55,7 @@ class Worker:
         except Exception as error:
             expected = isinstance(error, GroupError | CommError)
             if not expected:
-                _log.exception("cannot go on")
+                _log.exception("this rank failed, and cannot continue")
             reply = Message(
                 Kind.BROKEN, {"error": str(error) if expected else describe_error(error)}
             )
@@ -65,23 +65,23 @@ class Worker:
 
     def _run(self, command: Message) -> Message:
         fields = command.fields
-        # A rank that is short of memory must not leave the others waiting in a collective, so
-        # all of them allocate first and then vote.
+        # A rank that runs out of memory must not leave the others waiting in a collective. Every
+        # rank therefore allocates first, and the selection runs only if all of them succeeded.
         try:
-            if command.dropped:
-                raise command.dropped
+            if command.memory_error:
+                raise command.memory_error
             launch = self._executors[fields["model"]].prepare(fields, command.arrays)
         except Exception as error:
             reply = self._refusal(error)
-            self._all_willing(False)
+            self._all_ready(False)
             return reply
-        if not self._all_willing(True):
+        if not self._all_ready(True):
             return Message(Kind.SKIPPED)
         try:
             return self._reply(fields, launch())
         except PeerError:
             return Message(Kind.SKIPPED)
-        except Exception as error:  # the runtime has joined the collective all the same
+        except Exception as error:  # the runtime joins its collective even when a call fails
             return self._refusal(error)
 
     def _reply(self, fields: dict[str, Any], indices: Tensor) -> Message:
@@ -99,13 +99,11 @@ class Worker:
             reply.arrays[OUTPUT] = answer
         return reply
 
-    def _all_willing(self, willing: bool) -> bool:
+    def _all_ready(self, ready: bool) -> bool:
         group = self._runtime.group
-        return willing if group.size == 1 else all(group.exchange(willing))
+        return ready if group.size == 1 else all(group.exchange(ready))
 
     def _refusal(self, error: Exception) -> Message:
-        """The reply to an error that concerns this command only. Any other is raised again."""
-        refusal = as_refusal(error, self._runtime.rank, self._runtime.device)
-        if refusal is None:
-            raise error
-        return Message(Kind.REFUSED, {"status": refusal.status, "error": str(refusal)})
+        """The reply to an error that concerns only this batch. Any other error is raised again."""
+        refusal = refusal_or_raise(error, self._runtime.rank, self._runtime.device)
+        return Message(Kind.REFUSED, {"refusal": {"message": str(refusal), **vars(refusal)}})

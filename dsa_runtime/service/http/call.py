@@ -1,4 +1,4 @@
-"""`HttpCall`: parses a request's body when its model asks, and claims the memory for that."""
+"""`HttpCall`: parses a request's body when its model asks, and reserves memory for that."""
 
 from aiohttp import web
 
@@ -8,25 +8,30 @@ from dsa_runtime.protocol.refusal import too_large
 from dsa_runtime.protocol.tensors import FLOATS
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.service.http.body import Body
-from dsa_runtime.service.http.budget import Claim
-from dsa_runtime.service.model import off_loop
+from dsa_runtime.service.http.budget import Reservation
+from dsa_runtime.service.model import offload
 
-# Memory for each index of an answer: the array and its parts, and as JSON three copies of its text.
+# Memory for each index of a result, by whether the response is binary: two int32 arrays, and for
+# JSON also three copies of the text.
 _BYTES_PER_INDEX = {True: 8, False: 44}
 # For each value that is checked, converted or mapped: a few int64 or float64 copies.
 _BYTES_IN_TEMPORARIES = 32
 
 
 class HttpCall:
-    """A model's `Call`, which documents the methods."""
+    """Implements `service.model.Call`, which documents the methods."""
 
     _parsed: InferRequest
 
     def __init__(
-        self, signature: Signature, http: web.BaseRequest, config: ServiceConfig, claim: Claim
+        self,
+        signature: Signature,
+        http: web.BaseRequest,
+        config: ServiceConfig,
+        memory: Reservation,
     ) -> None:
-        self._signature, self._http, self._config, self._claim = signature, http, config, claim
-        self.body, self._is_parsed = Body(http, config, claim), False
+        self._signature, self._http, self._config, self._memory = signature, http, config, memory
+        self.body, self._is_parsed = Body(http, config, memory), False
 
     async def text(self) -> bytearray:
         await self.body.inflate()
@@ -34,12 +39,12 @@ class HttpCall:
 
     async def request(self) -> InferRequest:
         if not self._is_parsed:
-            text, claim = await self.text(), self._claim
-            claim.take(scratch := await off_loop(len(text), parsed_bytes, text))
+            text, memory = await self.text(), self._memory
+            memory.take(scratch := await offload(len(text), parsed_bytes, text))
             parts = self._signature, text, memoryview(self.body.binary)
-            self._parsed = await off_loop(len(text), decode_request, *parts, claim.take)
+            self._parsed = await offload(len(text), decode_request, *parts, memory.take)
             self._is_parsed = True
-            claim.release(scratch)
+            memory.release(scratch)
         return self._parsed
 
     def reserve(self, rows: int, k: int) -> None:
@@ -53,7 +58,7 @@ class HttpCall:
         if "page_table" in inputs or "offsets" in inputs:
             worked_on += rows * k
         answer_bytes = rows * k * _BYTES_PER_INDEX[self._parsed.binary_output]
-        self._claim.take(answer_bytes + worked_on * _BYTES_IN_TEMPORARIES)
+        self._memory.take(answer_bytes + worked_on * _BYTES_IN_TEMPORARIES)
 
-    def has_gone(self) -> bool:
+    def disconnected(self) -> bool:
         return self._http.transport is None

@@ -5,19 +5,16 @@ import time
 
 from aiohttp import web
 
-from dsa_runtime.protocol.messages import (
-    JSON_LENGTH_HEADER,
-    encode_response,
-)
+from dsa_runtime.protocol.messages import JSON_LENGTH_HEADER, encode_response
 from dsa_runtime.protocol.refusal import unavailable
 from dsa_runtime.service.config import MIB, ServiceConfig
 from dsa_runtime.service.http.body import PACE_BYTES
-from dsa_runtime.service.http.budget import Budget, Claim
+from dsa_runtime.service.http.budget import MemoryBudget, Reservation
 from dsa_runtime.service.http.call import HttpCall
 from dsa_runtime.service.metrics import Metrics
-from dsa_runtime.service.model import Model, off_loop
+from dsa_runtime.service.model import Model, offload
 
-# What an open request holds besides its data, so that the queue's bytes bound its length too.
+# Each open request is charged this much besides its data, which also bounds the queue's length.
 _REQUEST_BYTES = 16 << 10
 # An answer of this size fits the connection's buffers, so writing it waits for no one.
 _SHORT_ANSWER_BYTES = 1 << 16
@@ -27,13 +24,10 @@ class Inference:
     """Answers requests, and keeps count of those that are open."""
 
     def __init__(self, config: ServiceConfig, metrics: Metrics) -> None:
-        self.closed: str | None = "the server is starting"
-        """Why new requests are turned away; None while they are accepted."""
-        self.open_requests = 0
-        self._computing = 0
-        self._config = config
-        self._metrics = metrics
-        self._budget = Budget(config.max_queued_mb * MIB)
+        self.closed: str | None = "the server is starting"  # why new requests are refused, if so
+        self.open_requests = self._computing = 0
+        self._config, self._metrics = config, metrics
+        self._budget = MemoryBudget(config.max_queued_mb * MIB)
         metrics.queued_bytes.set_function(lambda: self._budget.used)
 
     def only_stalled_clients(self, seconds: float) -> bool:
@@ -45,33 +39,33 @@ class Inference:
         self._metrics.requests.labels(name).inc()
         if self.closed is not None:
             raise unavailable(self.closed)
-        started, claim = time.perf_counter(), Claim(self._budget)
+        started, memory = time.perf_counter(), Reservation(self._budget)
         self.open_requests += 1
         try:
             # Headers are held as bytes and as text.
-            claim.take(_REQUEST_BYTES + 2 * sum(len(a) + len(b) for a, b in request.raw_headers))
-            call = HttpCall(model.signature, request, self._config, claim)
+            memory.take(_REQUEST_BYTES + 2 * sum(len(a) + len(b) for a, b in request.raw_headers))
+            call = HttpCall(model.signature, request, self._config, memory)
             await call.body.receive()
             self._computing += 1
             try:
                 text, data = await self._compute(model, call)
             finally:
                 self._computing -= 1
-            claim.note_progress()
-            response = await self._respond(request, claim, text, data)
+            self._budget.last_progress = time.monotonic()
+            response = await self._respond(request, text, data)
         finally:
             self.open_requests -= 1
-            claim.release(claim.held)
+            memory.release(memory.held)
         self._metrics.latency.labels(name).observe(time.perf_counter() - started)
         return response
 
     async def _compute(self, model: Model, call: HttpCall) -> tuple[bytes, memoryview | None]:
         answer, parsed = await model.infer(call), await call.request()
         work = 0 if parsed.binary_output else answer.indices.nbytes
-        return await off_loop(work, encode_response, model.signature.name, parsed, *answer)
+        return await offload(work, encode_response, model.signature.name, parsed, *answer)
 
     async def _respond(
-        self, request: web.BaseRequest, claim: Claim, text: bytes, data: memoryview | None
+        self, request: web.BaseRequest, text: bytes, data: memoryview | None
     ) -> web.StreamResponse:
         headers = {"Content-Type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(text))}
         if data is None:
@@ -84,9 +78,9 @@ class Inference:
             await response.prepare(request)
             for part in (memoryview(text), data):
                 for first in range(0, len(part), PACE_BYTES):
-                    piece = response.write(part[first : first + PACE_BYTES])
-                    await asyncio.wait_for(piece, self._config.client_timeout)
-                    claim.note_progress()
+                    chunk = response.write(part[first : first + PACE_BYTES])
+                    await asyncio.wait_for(chunk, self._config.client_timeout)
+                    self._budget.last_progress = time.monotonic()
         except (asyncio.TimeoutError, ConnectionError):
             if request.transport is not None:
                 request.transport.abort()

@@ -8,10 +8,10 @@ from dsa_runtime.service.metrics import Metrics
 
 
 def configuration(signature: Signature) -> dict[str, Any]:
-    """The metadata in Triton's spelling. `max_batch_size` 0 says that shapes are given in full."""
+    """The metadata in Triton's format. `max_batch_size` 0 says that shapes are given in full."""
     metadata = signature.metadata()
 
-    def spelt(tensor: dict[str, Any]) -> dict[str, Any]:
+    def triton_form(tensor: dict[str, Any]) -> dict[str, Any]:
         datatype = f"TYPE_{tensor['datatype']}"
         return {"name": tensor["name"], "data_type": datatype, "dims": tensor["shape"]}
 
@@ -21,10 +21,10 @@ def configuration(signature: Signature) -> dict[str, Any]:
         "backend": metadata["platform"],
         "max_batch_size": 0,
         "input": [
-            {**spelt(tensor), "optional": tensor["name"] not in signature.required}
+            {**triton_form(tensor), "optional": tensor["name"] not in signature.required}
             for tensor in metadata["inputs"]
         ],
-        "output": [spelt(tensor) for tensor in metadata["outputs"]],
+        "output": [triton_form(tensor) for tensor in metadata["outputs"]],
         **({"sequence_batching": {}} if "sequence_id" in signature.parameters else {}),
     }
 
@@ -38,10 +38,10 @@ def index(names: Iterable[str], why_not_ready: str | None) -> list[dict[str, str
 
 
 def statistics(names: Iterable[str], metrics: Metrics) -> dict[str, Any]:
-    """Those of Triton's statistics that the metrics hold."""
+    """The part of Triton's statistics that our metrics can supply."""
 
     def of(name: str) -> dict[str, Any]:
-        count, seconds, launches = (
+        count, seconds, batches = (
             metrics.registry.get_sample_value(f"dsa_{sample}", {"model": name}) or 0
             for sample in ("request_seconds_count", "request_seconds_sum", "batch_size_count")
         )
@@ -49,7 +49,7 @@ def statistics(names: Iterable[str], metrics: Metrics) -> dict[str, Any]:
             "name": name,
             "version": "1",
             "inference_count": int(count),
-            "execution_count": int(launches),
+            "execution_count": int(batches),
             "inference_stats": {"success": {"count": int(count), "ns": int(seconds * 1e9)}},
         }
 

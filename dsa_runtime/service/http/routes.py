@@ -16,7 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from dsa_runtime.protocol.document import parse_document
 from dsa_runtime.protocol.refusal import ServiceError, quoted, unavailable, unknown
 from dsa_runtime.service.config import ServiceConfig
-from dsa_runtime.service.failures import as_refusal
+from dsa_runtime.service.failures import refusal_or_raise
 from dsa_runtime.service.http import repository
 from dsa_runtime.service.http.inference import Inference
 from dsa_runtime.service.metrics import Metrics
@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 
 class Routes:
-    """The Open Inference Protocol and /metrics, over some models."""
+    """Serves the Open Inference Protocol's routes for `models`, and /metrics."""
 
     def __init__(
         self, models: Sequence[Model], inference: Inference, config: ServiceConfig, metrics: Metrics
@@ -81,9 +81,11 @@ class Routes:
                 return await self._index(request)
             raise self._no_route(method, path)
         except Exception as error:
-            if (refusal := as_refusal(error)) is None:
-                _log.exception("a bug failed %s %s", method, path)
-                refusal = ServiceError(f"a bug: {error!r}", 500)
+            try:
+                refusal = refusal_or_raise(error)
+            except Exception:
+                _log.exception("internal error in %s %s", method, path)
+                refusal = ServiceError(f"internal error, which is a bug: {error!r}", 500)
             error.__traceback__ = None  # its frames hold the request's tensors in a cycle
             return self._error_response(model, refusal)
 
@@ -127,7 +129,7 @@ class Routes:
             reading = request.clone(client_max_size=_INDEX_BODY_BYTES).read()
             body = await asyncio.wait_for(reading, self._client_timeout)
         except (asyncio.TimeoutError, OSError, web.HTTPException, web.RequestPayloadError):
-            raise ServiceError('the body must be empty or {"ready": true}, and whole') from None
+            raise ServiceError('the body must be empty or {"ready": true}') from None
         reason = self._why_not_ready()
         hidden = body.strip() and parse_document(body).get("ready") and reason
         return web.json_response(repository.index([] if hidden else self._names, reason))

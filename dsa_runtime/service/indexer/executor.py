@@ -11,16 +11,16 @@ from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.indexer.indexer import Indexer
 from dsa_runtime.protocol.tensors import to_floats
-from dsa_runtime.service.abilities import Abilities
+from dsa_runtime.service.backend_support import BackendSupport
 from dsa_runtime.service.config import MIB
 from dsa_runtime.service.dispatch.executor import Executor, Inputs
 
-# Scores in flight. One row of the longest sequence fits, and so does the default largest graph.
+# The indexer's memory for scores. It fits a row of the longest sequence, and the default graphs.
 _SCRATCH_BYTES = 128 * MIB
 
 
 def graph_name(heads: int, fp8: bool) -> str:
-    """Empty for a number of heads that has no graphs.
+    """The name of the CUDA graphs for such queries. Empty if that number of heads has none.
 
     FP8 queries have graphs of their own, since they are scored without being quantised.
     """
@@ -28,15 +28,15 @@ def graph_name(heads: int, fp8: bool) -> str:
 
 
 class IndexerExecutor(Executor):
-    """Only ranks that score have a cache.
+    """Only the ranks that compute scores have a key cache.
 
-    A command's `per_row` holds, for each token, its key's slot or -1, its window's length in keys,
-    and its row of `page_table`.
+    The inputs are `keys`, `queries`, `weights`, `page_table` and `per_row`. `per_row` is
+    `[3, tokens]`: each token's slot for its key or -1, its window's length, and its page table row.
     """
 
-    def warm_up(self, abilities: Abilities) -> None:
+    def warm_up(self, support: BackendSupport) -> None:
         runtime, config = self.runtime, self.config
-        self._indexer = Indexer(runtime, abilities.usual_k, memory_budget=_SCRATCH_BYTES)
+        self._indexer = Indexer(runtime, support.default_k, memory_budget=_SCRATCH_BYTES)
         self._cache: PagedKeyCache | None = None
         if runtime.needs_scores:
             self._cache = PagedKeyCache(
@@ -45,7 +45,7 @@ class IndexerExecutor(Executor):
                 scale_format=config.scale_format,
                 kernels=runtime.config.kernels,
             )
-        for heads in FP8_KEYS.head_counts if abilities.has_graphs else ():
+        for heads in FP8_KEYS.head_counts if support.has_graphs else ():
             for fp8 in (False, True):
                 buffers = self._empty(heads, fp8) if runtime.needs_scores else {}
                 self.capture(graph_name(heads, fp8), buffers)

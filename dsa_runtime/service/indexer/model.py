@@ -1,7 +1,7 @@
 """The `indexer` model on rank 0: orders a sequence's steps, gives them pages, and batches them.
 
-The ranks know only keys. Tokens are counted here and groups expanded here, so steps with pooled
-keys run in the same CUDA graphs as any other.
+The ranks count only keys. Rank 0 counts tokens and expands pooled indices to token indices, so
+steps with pooled keys run in the same CUDA graphs as all other steps.
 """
 
 import asyncio
@@ -17,12 +17,13 @@ from dsa_runtime.cache.page_allocator import slots_of
 from dsa_runtime.protocol.messages import InferRequest
 from dsa_runtime.protocol.refusal import ServiceError, quoted
 from dsa_runtime.protocol.tensors import FP8, Array, to_tensor
-from dsa_runtime.service.abilities import Abilities
+from dsa_runtime.service.backend_support import BackendSupport
 from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
 from dsa_runtime.service.indexer.executor import graph_name
+from dsa_runtime.service.indexer.ordering import SequenceLocks
 from dsa_runtime.service.indexer.retries import EarlierRun, Retries
-from dsa_runtime.service.indexer.sequences import ENDED, Held, OpenSequence, Sequences
+from dsa_runtime.service.indexer.sequences import ENDED, LayerLength, OpenSequence, Sequences
 from dsa_runtime.service.indexer.step import (
     SIGNATURE,
     UNPOOLED,
@@ -32,21 +33,20 @@ from dsa_runtime.service.indexer.step import (
     read_step,
     read_tokens,
 )
-from dsa_runtime.service.indexer.turns import Turns
 from dsa_runtime.service.metrics import Metrics
-from dsa_runtime.service.model import Call, Model, off_loop
+from dsa_runtime.service.model import Call, Model, offload
 
-# Rows times context times heads in one launch: about a second on a core, less on a GPU. A longer
-# step is cut up, so that it neither passes the timeout nor keeps the others waiting.
-_LAUNCH_WORK = {"cpu": 1 << 26, "cuda": 1 << 35}
-# These bound what one launch uploads.
-_LAUNCH_KEYS, _LAUNCH_ROWS = 1 << 16, 1 << 12
+# The most rows x keys x heads in one batch: about a second on a CPU core, and less on a GPU. A
+# longer step is split, so that it neither passes the timeout nor keeps other requests waiting.
+_BATCH_WORK = {"cpu": 1 << 26, "cuda": 1 << 35}
+# The most keys, or the most query rows, that one batch uploads.
+_BATCH_KEYS, _BATCH_QUERIES = 1 << 16, 1 << 12
 
 
 class QueuedTokens(QueuedRequest):
-    """Stores tokens of a step from `position` on, and selects for their queries.
+    """A part of a step, which stores keys from `position` on and selects for their queries.
 
-    Without queries, the tokens are the keys themselves, and `position` counts those.
+    `position` counts tokens if there are queries, and (pooled) keys if there are none.
     """
 
     model = "indexer"
@@ -56,7 +56,7 @@ class QueuedTokens(QueuedRequest):
         self, sequence: OpenSequence, step: SequenceStep, tokens: Tokens, position: int, work: int
     ) -> None:
         self.tokens, self.options, self.verify = tokens, step.options, step.verify
-        self.book, self.owner = sequence.book, (sequence.name, step.layer)
+        self.allocator, self.layer_name = sequence.allocator, (sequence.name, step.layer)
         self.positions = range(position, position + len(tokens.keys))
         self.rows, self.heads = (0, 0) if tokens.weights is None else tokens.weights.shape
         self.grouping = step.grouping if self.rows else UNPOOLED
@@ -70,21 +70,23 @@ class QueuedTokens(QueuedRequest):
         return rows * columns * self.heads <= self._work
 
     @staticmethod
-    def pack(requests: Sequence["QueuedTokens"], rows: int, columns: int) -> dict[str, Array]:
+    def build_inputs(
+        requests: Sequence["QueuedTokens"], rows: int, columns: int
+    ) -> dict[str, Array]:
         first, tokens = requests[0], requests[0].tokens
-        if len(requests) > 1:  # only steps with queries share a launch
+        if len(requests) > 1:  # only steps with queries share a batch
             columns_of = zip(*[request.tokens for request in requests], strict=True)
             tokens = Tokens(*map(np.concatenate, columns_of))
         if any(len(request.positions) == 1 for request in requests):
             check_finite(tokens)
-        spans = {request.owner: request.positions for request in requests}
-        table, owners, positions = first.book.locate(spans)
+        spans = {request.layer_name: request.positions for request in requests}
+        table, table_rows, positions = first.allocator.locate(spans)
         size, lengths = first.grouping.tokens_per_key, positions + 1
-        slots = slots_of(table, owners, positions // size)
+        slots = slots_of(table, table_rows, positions // size)
         if size > 1:
-            slots[lengths % size > 0] = -1  # only a group's last token brings a key
+            slots[lengths % size > 0] = -1  # a pooled key is stored with its last token
             table = np.ascontiguousarray(table[:, : pages_for(columns)])
-        places = np.array([slots, first.grouping.keys_seen(lengths), owners], np.int32)
+        places = np.array([slots, first.grouping.keys_seen(lengths), table_rows], np.int32)
         arrays = {name: values for name, values in tokens._asdict().items() if values is not None}
         return {**arrays, "per_row": places, "page_table": table}
 
@@ -93,23 +95,23 @@ class IndexerModel(Model):
     signature = SIGNATURE
 
     def __init__(
-        self, dispatchers: Sequence[Dispatcher], abilities: Abilities, metrics: Metrics
+        self, dispatchers: Sequence[Dispatcher], support: BackendSupport, metrics: Metrics
     ) -> None:
-        super().__init__(dispatchers, abilities)
-        self._work = _LAUNCH_WORK[abilities.device_type]
-        self._sequences = Sequences(len(dispatchers), abilities.config, metrics)
-        self._turns, self._retries = Turns(), Retries()
+        super().__init__(dispatchers, support)
+        self._work = _BATCH_WORK[support.device_type]
+        self._sequences = Sequences(len(dispatchers), support.config, metrics)
+        self._locks, self._retries = SequenceLocks(), Retries()
 
     async def infer(self, call: Call) -> Answer:
-        """A step runs even if its client has gone, since the steps behind it count on it."""
-        async with await self._turns.line_for(call):
+        """A step runs even if its client has disconnected, since later steps may rely on it."""
+        async with await self._locks.lock_for(call):
             request = await call.request()
             selects = "queries" in request.inputs
             options, group = self.options_of(request, selects), self.group_of(request)
             step = read_step(request, options)
             call.reserve(request.rows_of("queries", 3), step.grouping.result_width(options.k))
             if selects:
-                self.abilities.check(np.dtype(np.float32), options)
+                self.support.check(np.dtype(np.float32), options)
             with self._sequences.hold(step, partial(self._place, group)) as sequence:
                 return await self._step(request, step, sequence, group)
 
@@ -120,14 +122,16 @@ class IndexerModel(Model):
         sequence: OpenSequence | None,
         group: int | None,
     ) -> Answer:
-        tokens, mark, fingerprint = await off_loop(
+        tokens, keys_digest, fingerprint = await offload(
             request.values, read_tokens, step, request.inputs
         )
-        earlier = self._retries.earlier(step, fingerprint, sequence.opening) if sequence else None
-        if sequence is None or (earlier and earlier.opening is not sequence.opening):
+        earlier = (
+            self._retries.earlier(step, fingerprint, sequence.incarnation) if sequence else None
+        )
+        if sequence is None or (earlier and earlier.incarnation is not sequence.incarnation):
             if answer := self._retries.closing_answers.get(fingerprint):
                 return answer
-            raise _too_late(step) if sequence else self._sequences.missing(step)
+            raise _stale_retry(step) if sequence else self._sequences.missing(step)
         if group not in (None, sequence.group):
             raise ServiceError(
                 f"sequence {quoted(step.sequence)} lives on group {sequence.group}, not {group}"
@@ -136,18 +140,18 @@ class IndexerModel(Model):
         if step.truncate is not None:
             _truncate(sequence, step, step.truncate, earlier)
         else:
-            position = _position(sequence, step, mark, earlier)
+            position = _position(sequence, step, keys_digest, earlier)
             if tokens.length(step) or len(tokens.keys):
                 answer = await self._append(sequence, step, tokens, position)
-                sequence.last_steps[step.layer] = position, mark
+                sequence.last_steps[step.layer] = position, keys_digest
         sequence.owners.add(step.owner)
-        self._retries.note(step, fingerprint, sequence.opening, answer)
+        self._retries.note(step, fingerprint, sequence.incarnation, answer)
         if step.end:
             self._sequences.close(sequence, ENDED)
         return answer
 
     def _place(self, group: int | None) -> int:
-        """The group that was asked for, or the least loaded of those that answer."""
+        """The group that was asked for, or the least loaded of the groups that are answering."""
 
         def load(group: int) -> tuple[bool, bool, int, int]:
             return not self.dispatchers[group].answering, *self._sequences.load(group)
@@ -158,7 +162,7 @@ class IndexerModel(Model):
         self, sequence: OpenSequence, step: SequenceStep, tokens: Tokens, position: int
     ) -> Answer:
         before = sequence.holds(step.layer)
-        sequence.resize(step.layer, _held_after(sequence, step, tokens, position))
+        sequence.resize(step.layer, _length_after(sequence, step, tokens, position))
         try:
             answer = await self._run(sequence, step, tokens, position)
         except BaseException:
@@ -172,11 +176,11 @@ class IndexerModel(Model):
     ) -> Answer:
         grouping, size = step.grouping, step.grouping.tokens_per_key
         if tokens.queries is None:
-            position, at_once = position // size, _LAUNCH_KEYS
+            position, at_once = position // size, _BATCH_KEYS
         else:
             row_work = (sequence.holds(step.layer).keys or 1) * tokens.queries.shape[1]
-            at_once = min(self._work // row_work or 1, _LAUNCH_ROWS)
-            tokens = await off_loop(tokens.keys.size, tokens.with_a_key_each, position, size)
+            at_once = min(self._work // row_work or 1, _BATCH_QUERIES)
+            tokens = await offload(tokens.keys.size, tokens.with_key_per_token, position, size)
         answers = []
         for first in range(0, len(tokens.keys), at_once):
             part = tokens.part(first, at_once)
@@ -185,7 +189,7 @@ class IndexerModel(Model):
             if grouping.expands and queued.rows:
                 given = grouping, answer.indices, queued.positions
                 answer = answer._replace(
-                    indices=await off_loop(answer.indices.size * size, _expand, *given)
+                    indices=await offload(answer.indices.size * size, _expand, *given)
                 )
             answers.append(answer)
         if len(answers) < 2:
@@ -199,10 +203,12 @@ def _no_rows(sequence: OpenSequence, step: SequenceStep) -> Answer:
     return Answer(np.empty((0, step.options.k), np.int32), {"group": sequence.group})
 
 
-def _held_after(sequence: OpenSequence, step: SequenceStep, tokens: Tokens, position: int) -> Held:
-    """What the step leaves its layer with, if it brings a key for each group that it finishes."""
+def _length_after(
+    sequence: OpenSequence, step: SequenceStep, tokens: Tokens, position: int
+) -> LayerLength:
+    """The layer's length after the step. Refuses a step with the wrong number of keys."""
     size, length = step.grouping.tokens_per_key, tokens.length(step)
-    before, after = sequence.holds(step.layer), Held(position + length, size)
+    before, after = sequence.holds(step.layer), LayerLength(position + length, size)
     if before.tokens and before.tokens_per_key != size:
         raise ServiceError(
             f"tokens_per_key is {size}, but layer {step.layer} of sequence "
@@ -212,7 +218,7 @@ def _held_after(sequence: OpenSequence, step: SequenceStep, tokens: Tokens, posi
     if (finished := after.keys - position // size) != len(tokens.keys):
         raise ServiceError(
             f"keys has {len(tokens.keys)} rows, but {length} tokens from position {position} "
-            f"finish {finished} groups of {size}; send a key for each group that the step finishes"
+            f"finish {finished} groups of {size} tokens; send one pooled key for each such group"
         )
     return after
 
@@ -226,28 +232,28 @@ def _truncate(
     sequence: OpenSequence, step: SequenceStep, length: int, earlier: EarlierRun | None
 ) -> None:
     for layer in sequence.layers_past(length, step.named_layer):
-        if earlier:  # these keys came after it
-            raise _too_late(step)
+        if earlier:  # this is a retry, and these keys were appended after its first run
+            raise _stale_retry(step)
         sequence.cut(layer, length)
         sequence.last_steps[layer] = None
 
 
 def _position(
-    sequence: OpenSequence, step: SequenceStep, mark: bytes, earlier: EarlierRun | None
+    sequence: OpenSequence, step: SequenceStep, keys_digest: bytes, earlier: EarlierRun | None
 ) -> int:
     """Where a step's keys go. A retry stores the same keys in the same slots again."""
-    length, last_step = sequence.length(step.layer), sequence.last_steps.get(step.layer)
+    length, last_step = sequence.holds(step.layer).tokens, sequence.last_steps.get(step.layer)
     if earlier and earlier.position is not None:
-        if (earlier.position, mark) != last_step:
-            raise _too_late(step)
+        if (earlier.position, keys_digest) != last_step:
+            raise _stale_retry(step)
         return earlier.position
     position = length if step.position is None else step.position
-    if position != length and (position, mark) != last_step:
-        raise _out_of_place(step, sequence.holds(step.layer))
+    if position != length and (position, keys_digest) != last_step:
+        raise _wrong_position(step, sequence.holds(step.layer))
     return position
 
 
-def _too_late(step: SequenceStep) -> ServiceError:
+def _stale_retry(step: SequenceStep) -> ServiceError:
     return ServiceError(
         f"the request with id {quoted(step.request_id)} has run before, and sequence "
         f"{quoted(step.sequence)} has changed since; if this is a new step, give it a new id",
@@ -255,7 +261,7 @@ def _too_late(step: SequenceStep) -> ServiceError:
     )
 
 
-def _out_of_place(step: SequenceStep, held: Held) -> ServiceError:
+def _wrong_position(step: SequenceStep, held: LayerLength) -> ServiceError:
     holds = f"layer {step.layer} of sequence {quoted(step.sequence)} holds {held}"
     if step.start:
         return ServiceError(

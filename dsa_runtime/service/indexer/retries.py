@@ -3,42 +3,46 @@
 from typing import NamedTuple
 
 from dsa_runtime.service.dispatch.batching import Answer
-from dsa_runtime.service.indexer.recent import Recent
-from dsa_runtime.service.indexer.sequences import Opening
+from dsa_runtime.service.indexer.bounded_dict import BoundedDict
+from dsa_runtime.service.indexer.sequences import Incarnation
 from dsa_runtime.service.indexer.step import SequenceStep
 
 _KEPT_STEPS = 1 << 16
-# The answers to the last few closing steps are kept too, if they are small.
+# A step with sequence_end cannot run again, so the last few answers are kept, if they are small.
 _KEPT_ANSWERS = 256
 _KEPT_INDICES = 1 << 14
 
 
 class EarlierRun(NamedTuple):
-    opening: Opening
+    incarnation: Incarnation
     position: int | None
 
 
 class Retries:
-    """Steps are known by their fingerprints, which cover the request's `id`."""
+    """Steps are looked up by their fingerprint: a hash of the request, including its `id`."""
 
     def __init__(self) -> None:
         # Closing steps are kept apart, or the many others would soon push them out.
-        self._runs = {end: Recent[EarlierRun](_KEPT_STEPS) for end in (False, True)}
-        self.closing_answers = Recent[Answer](_KEPT_ANSWERS)
+        self._runs = {end: BoundedDict[EarlierRun](_KEPT_STEPS) for end in (False, True)}
+        self.closing_answers = BoundedDict[Answer](_KEPT_ANSWERS)
 
-    def earlier(self, step: SequenceStep, fingerprint: bytes, now: Opening) -> EarlierRun | None:
-        """When this very request ran before, in this sequence or in a former one of its name."""
+    def earlier(
+        self, step: SequenceStep, fingerprint: bytes, now: Incarnation
+    ) -> EarlierRun | None:
+        """The earlier run of this same request, in this sequence or a former one of its name."""
         run = self._runs[step.end].get(fingerprint)
-        if run is None or run.opening is now:
+        if run is None or run.incarnation is now:
             return run
-        # Two sequences that were opened under one request id: their client uses its ids again.
-        again = now.request_id is not None and now.request_id == run.opening.request_id
+        # If both sequences were started with the same request id, the client is a program that is
+        # running again with the same ids, and its steps are new.
+        again = now.request_id is not None and now.request_id == run.incarnation.request_id
         return None if again else run
 
-    def note(self, step: SequenceStep, fingerprint: bytes, now: Opening, answer: Answer) -> None:
+    def note(
+        self, step: SequenceStep, fingerprint: bytes, now: Incarnation, answer: Answer
+    ) -> None:
         if step.request_id is not None:
-            run = EarlierRun(now, answer.parameters.get("position"))
-            self._runs[step.end].put(fingerprint, run)
+            self._runs[step.end][fingerprint] = EarlierRun(now, answer.parameters.get("position"))
         if step.end and answer.indices.size <= _KEPT_INDICES:
-            apart_from_its_launch = answer.indices.copy()
-            self.closing_answers.put(fingerprint, Answer(apart_from_its_launch, answer.parameters))
+            # The indices are a view, which would keep their whole batch in memory.
+            self.closing_answers[fingerprint] = answer._replace(indices=answer.indices.copy())

@@ -1,7 +1,7 @@
 """The indexer's open sequences, and the cache pages that each holds. Kept on rank 0's event loop.
 
-The ranks hold nothing but cache bytes. So a step that fails is undone by setting the length back
-here, whatever it wrote past that length.
+The ranks hold only the cache's bytes. A step that fails is therefore undone by setting the length
+back here, whatever the step wrote past that length.
 """
 
 import contextlib
@@ -17,24 +17,24 @@ from dsa_runtime.cache.page_allocator import PageAllocator
 from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.protocol.refusal import ServiceError, quoted, too_large, unavailable
 from dsa_runtime.service.config import ServiceConfig
-from dsa_runtime.service.indexer.recent import Recent
+from dsa_runtime.service.indexer.bounded_dict import BoundedDict
 from dsa_runtime.service.indexer.step import SequenceStep
 from dsa_runtime.service.metrics import Metrics
 
 ENDED = "has ended"
-# How many closed sequences, and owners of them, can still be told from lost ones.
+# How many closed sequences are remembered, to tell a late step why its sequence is gone.
 _REMEMBERED = 1 << 15
 
 
 @dataclass(eq=False, slots=True)
-class Opening:
-    """Stands for one sequence among those that have had the same name."""
+class Incarnation:
+    """Tells a sequence from former ones of its name, by identity. Holds its first step's id."""
 
     request_id: str | int | None
 
 
-class Held(NamedTuple):
-    """How much a layer holds."""
+class LayerLength(NamedTuple):
+    """The length of one layer of a sequence."""
 
     tokens: int = 0
     tokens_per_key: int = 1
@@ -47,66 +47,61 @@ class Held(NamedTuple):
         return f"{self.tokens} {'keys' if self.tokens_per_key == 1 else 'tokens'}"
 
 
-_NOTHING = Held()
+_NOTHING = LayerLength()
 
 
 @dataclass
 class OpenSequence:
     name: str
-    opening: Opening
+    incarnation: Incarnation
     group: int
-    book: PageAllocator
-    """The group's. Each layer that has tokens stands in it as `(name, layer)`, with its keys."""
-    held: dict[int, Held] = field(default_factory=dict)
-    """For each layer that has tokens."""
+    allocator: PageAllocator
+    """Shared by the group's sequences. It knows each layer that has tokens as `(name, layer)`."""
+    held: dict[int, LayerLength] = field(default_factory=dict)
     last_steps: dict[int, Hashable] = field(default_factory=dict)
-    """For each layer that has had keys, what identifies the step that may be repeated."""
+    """For each layer that has had keys, its last step's position and digest, to allow a retry."""
     owners: set[str | None] = field(default_factory=set)
     """The `sequence_owner` of each step that has succeeded."""
     busy: bool = False
     last_used: float = field(default_factory=time.monotonic)
 
-    def holds(self, layer: int) -> Held:
+    def holds(self, layer: int) -> LayerLength:
         return self.held.get(layer, _NOTHING)
-
-    def length(self, layer: int) -> int:
-        """In tokens."""
-        return self.holds(layer).tokens
 
     def cut(self, layer: int, length: int) -> None:
         self.resize(layer, self.holds(layer)._replace(tokens=length))
 
-    def resize(self, layer: int, held: Held) -> None:
-        """Give a layer exactly the pages for so much, or refuse and change nothing."""
-        book, pages = self.book, pages_for(held.keys)
+    def resize(self, layer: int, held: LayerLength) -> None:
+        """Set a layer's length and give it the pages for that, or refuse and change nothing."""
+        allocator, pages = self.allocator, pages_for(held.keys)
         more = pages - pages_for(self.holds(layer).keys)
         if held.tokens > MAX_COLUMNS:
             raise too_large(f"the sequence would hold {held}; the limit is {MAX_COLUMNS}")
-        if pages > book.total:
+        if pages > allocator.total:
             raise too_large(
                 f"the sequence would hold {held.keys} keys, and the cache holds "
-                f"{book.total * PAGE_TOKENS} (--cache-tokens)"
+                f"{allocator.total * PAGE_TOKENS} (--cache-tokens)"
             )
-        if more > book.free_pages:
+        if more > allocator.free_pages:
             raise unavailable(
-                f"the key cache is full: the step needs {more} pages and {book.free_pages} of "
-                f"{book.total} are free (--cache-tokens); end a sequence, or try again"
+                f"the key cache is full: the step needs {more} pages and {allocator.free_pages} of "
+                f"{allocator.total} are free (--cache-tokens); end a sequence, or try again"
             )
         if held.tokens:
-            book.resize((self.name, layer), held.keys)
+            allocator.resize((self.name, layer), held.keys)
             self.held[layer] = held
         elif self.held.pop(layer, None):
-            book.drop((self.name, layer))
+            allocator.drop((self.name, layer))
 
     def layers_past(self, length: int, only: int | None) -> list[int]:
-        """The layers, of all or of `only` one, that truncating to `length` would cut."""
+        """The layers that are longer than `length`. If `only` is given, just that one is tried."""
         layers = list(self.last_steps) if only is None else [only]
         if length > (longest := max(map(self.holds, layers), default=_NOTHING)).tokens:
             which = "the longest layer" if only is None else f"layer {only}"
             raise ServiceError(
                 f"truncate is {length}, but {which} of sequence {quoted(self.name)} holds {longest}"
             )
-        return [layer for layer in layers if self.length(layer) > length]
+        return [layer for layer in layers if self.holds(layer).tokens > length]
 
 
 class Sequences:
@@ -114,10 +109,10 @@ class Sequences:
 
     def __init__(self, groups: int, config: ServiceConfig, metrics: Metrics) -> None:
         self._config = config
-        self._books = [PageAllocator(config.cache_pages) for _ in range(groups)]
+        self._allocators = [PageAllocator(config.cache_pages) for _ in range(groups)]
         self._counts = [0] * groups
         self._open: OrderedDict[str, OpenSequence] = OrderedDict()  # the longest idle first
-        self._fates = Recent[str](_REMEMBERED)
+        self._close_reasons = BoundedDict[str](_REMEMBERED)
         self._since = time.monotonic()
         for group in range(groups):
             metrics.sequences.labels(group).set_function(partial(self._gauge, group, "open"))
@@ -126,16 +121,20 @@ class Sequences:
                 gauge.set_function(partial(self._gauge, group, state))
 
     def load(self, group: int) -> tuple[bool, int, int]:
-        """Orders the groups: by whether the cache is nearly full, by sequences, then by pages."""
-        book = self._books[group]
-        return book.free_pages < book.total // 8, self._counts[group], -book.free_pages
+        """A sort key: whether the cache is nearly full, the open sequences, then the pages."""
+        allocator = self._allocators[group]
+        return (
+            allocator.free_pages < allocator.total // 8,
+            self._counts[group],
+            -allocator.free_pages,
+        )
 
     @contextlib.contextmanager
     def hold(self, step: SequenceStep, place: Callable[[], int]) -> Iterator[OpenSequence | None]:
-        """The step's sequence, which does not expire meanwhile. None if it has none.
+        """Yield the step's sequence, or None if it has none. It cannot expire inside the block.
 
-        A starting step opens one on the group that `place` picks. It stays only if it has an owner
-        by the end.
+        A step with `sequence_start` opens a sequence on the group that `place` picks. If that step
+        fails, the sequence is closed again.
         """
         self._expire()
         if (sequence := self._find(step, place)) is None:
@@ -151,26 +150,26 @@ class Sequences:
             elif sequence.name in self._open:
                 self._open.move_to_end(sequence.name)
 
-    def close(self, sequence: OpenSequence, fate: str | None) -> None:
-        """Free a sequence. `fate` completes "sequence X ..." for a step that comes too late."""
+    def close(self, sequence: OpenSequence, reason: str | None) -> None:
+        """Free a sequence. `reason` completes "sequence X ..." for a step that comes too late."""
         for layer in sequence.last_steps:
             sequence.cut(layer, 0)
         self._counts[sequence.group] -= 1
         del self._open[sequence.name]
-        if fate is not None:
+        if reason is not None:
             for owner in {None, *sequence.owners}:
-                self._fates.put((sequence.name, owner), fate)
+                self._close_reasons[sequence.name, owner] = reason
 
     def missing(self, step: SequenceStep) -> ServiceError:
-        """Why a step has no sequence."""
-        fate = self._fates.get((step.sequence, step.owner)) or (
+        """The error for a step whose sequence is not open."""
+        reason = self._close_reasons.get((step.sequence, step.owner)) or (
             f"is lost, or was never started: this server came up "
             f"{time.monotonic() - self._since:.0f} s ago, and a restart loses every sequence"
         )
         if step.end and step.owner is not None:  # its first step may still be on the way
-            self._fates.put((step.sequence, step.owner), ENDED)
+            self._close_reasons[step.sequence, step.owner] = ENDED
         return ServiceError(
-            f"sequence {quoted(step.sequence)} {fate}; "
+            f"sequence {quoted(step.sequence)} {reason}; "
             "send its keys again from position 0, with sequence_start",
             404,
         )
@@ -179,7 +178,7 @@ class Sequences:
         name, owner, sequence = step.sequence, step.owner, self._open.get(step.sequence)
         if not step.start:
             return sequence if sequence and (owner is None or owner in sequence.owners) else None
-        if owner is not None and self._fates.get((name, owner)) == ENDED:
+        if owner is not None and self._close_reasons.get((name, owner)) == ENDED:
             return None
         if sequence is not None:
             return sequence
@@ -189,7 +188,9 @@ class Sequences:
                 "end one, or try again"
             )
         group = place()
-        self._open[name] = OpenSequence(name, Opening(step.request_id), group, self._books[group])
+        self._open[name] = OpenSequence(
+            name, Incarnation(step.request_id), group, self._allocators[group]
+        )
         self._counts[group] += 1
         return self._open[name]
 
@@ -205,5 +206,5 @@ class Sequences:
 
     def _gauge(self, group: int, quantity: str) -> int:
         self._expire()
-        free, total = self._books[group].free_pages, self._books[group].total
+        free, total = self._allocators[group].free_pages, self._allocators[group].total
         return {"open": self._counts[group], "free": free, "used": total - free}[quantity]

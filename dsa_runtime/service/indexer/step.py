@@ -13,7 +13,7 @@ from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError, quoted
 from dsa_runtime.protocol.tensors import BF16, FLOATS, FP8, Array, to_array, to_floats
-from dsa_runtime.service.abilities import Options
+from dsa_runtime.service.backend_support import SelectOptions
 
 SIGNATURE = Signature(
     name="indexer",
@@ -33,8 +33,8 @@ UNPOOLED = Grouping()
 _EXPANSIONS = tuple(each.value for each in Expansion)
 _MAX_LAYER = 1023
 _MAX_NAME_LENGTH = 256
-# Each float type's first value that is not finite: the positive one as a signed integer, and the
-# negative one as an unsigned integer. Only NaNs lie above them.
+# For each float type, the bits of +inf as a signed integer and of -inf as an unsigned one (NaN's
+# for FP8, which has no infinity). A value is finite if it is below both, read in the same ways.
 _INFINITIES: dict[np.dtype[Any], list[tuple[type, int]]] = {
     np.dtype(np.float32): [(np.int32, 0x7F800000), (np.uint32, 0xFF800000)],
     np.dtype(np.float16): [(np.int16, 0x7C00), (np.uint16, 0xFC00)],
@@ -45,7 +45,7 @@ _NO_KEYS = np.empty((0, FP8_KEYS.head_size), np.float32)
 
 
 class SequenceStep(NamedTuple):
-    """A step's parameters. `position` is None if the client leaves it to the server."""
+    """A step's parameters. A field is None if the request leaves that parameter out."""
 
     sequence: str
     owner: str | None
@@ -55,11 +55,10 @@ class SequenceStep(NamedTuple):
     truncate: int | None
     named_layer: int | None
     position: int | None
-    options: Options
+    options: SelectOptions
     verify: bool
     grouping: Grouping
     tokens: int | None
-    """None if the client leaves it to the inputs' shapes."""
 
     @property
     def layer(self) -> int:
@@ -67,9 +66,9 @@ class SequenceStep(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """A step's tensors: `[T, D]`, and `[T, H, D]` and `[T, H]` unless it only appends.
+    """A step's keys `[T, D]`, and its queries `[T, H, D]` and weights `[T, H]` if it selects.
 
-    Pooled keys come with a row for each group that the step finishes, and so may be fewer.
+    With pooling, `keys` has one row for each pooled key that the step completes, so fewer than T.
     """
 
     keys: Array
@@ -81,8 +80,8 @@ class Tokens(NamedTuple):
             return len(self.queries)
         return len(self.keys) * step.grouping.tokens_per_key if step.tokens is None else step.tokens
 
-    def with_a_key_each(self, position: int, size: int) -> "Tokens":
-        """Each pooled key beside the query of its group's last token, and zeros beside the rest."""
+    def with_key_per_token(self, position: int, size: int) -> "Tokens":
+        """Spread pooled keys over T rows: each in the row of its last token, zeros elsewhere."""
         if self.queries is None or size == 1:
             return self
         keys = np.zeros((len(self.queries), self.keys.shape[1]), np.float32)
@@ -96,7 +95,7 @@ class Tokens(NamedTuple):
         return Tokens(self.keys[own], self.queries[own], self.weights[own])
 
 
-def sequence_name(request: InferRequest, parameter: str = "sequence_id") -> str:
+def read_name(request: InferRequest, parameter: str) -> str:
     name = request.parameters.get(parameter)
     if isinstance(name, float) and name.is_integer() and abs(name) < 2**53:
         name = int(name)
@@ -108,7 +107,7 @@ def sequence_name(request: InferRequest, parameter: str = "sequence_id") -> str:
     return str(name)
 
 
-def read_step(request: InferRequest, options: Options) -> SequenceStep:
+def read_step(request: InferRequest, options: SelectOptions) -> SequenceStep:
     start, end = request.flag("sequence_start"), request.flag("sequence_end")
     position = request.integer("position", 0, MAX_COLUMNS)
     if start and position:
@@ -127,8 +126,8 @@ def read_step(request: InferRequest, options: Options) -> SequenceStep:
         raise ServiceError("model 'indexer' needs the input 'keys'")
     owned = "sequence_owner" in request.parameters
     return SequenceStep(
-        sequence=sequence_name(request),
-        owner=sequence_name(request, "sequence_owner") if owned else None,
+        sequence=read_name(request, "sequence_id"),
+        owner=read_name(request, "sequence_owner") if owned else None,
         request_id=None if request.id == "" else request.id,
         start=start,
         end=end,
@@ -152,9 +151,9 @@ def _read_grouping(request: InferRequest) -> Grouping:
 
 
 def read_tokens(step: SequenceStep, inputs: dict[str, Array]) -> tuple[Tokens, bytes, bytes]:
-    """The tokens, a digest of them, and the step's fingerprint, by which a retry is known.
+    """The step's tensors, a digest of its keys, and its fingerprint, which identifies a retry.
 
-    A single token still needs `check_finite`, which costs much less for a whole batch.
+    For a single token, `check_finite` is left until later, when it runs once for a batch.
     """
     keys, queries, weights = tokens = _read_shapes(inputs, step.grouping.tokens_per_key > 1)
     length = tokens.length(step)
@@ -162,12 +161,14 @@ def read_tokens(step: SequenceStep, inputs: dict[str, Array]) -> tuple[Tokens, b
         raise ServiceError(f"tokens is {step.tokens}, but queries has {length} rows")
     if length != 1:
         check_finite(tokens)
-    mark = _digest(b"%d " % length, keys)
-    if step.request_id is None and not step.end:  # nothing of it is remembered
-        return tokens, mark, b""
+    keys_digest = _digest(b"%d " % length, keys)
+    if step.request_id is None and not step.end:  # `Retries` does not remember such a step
+        return tokens, keys_digest, b""
     # The queries are by far the largest, and matter only where an answer is kept.
-    fingerprint = _digest(mark + ascii(step).encode(), weights, queries if step.end else None)
-    return tokens, mark, fingerprint
+    fingerprint = _digest(
+        keys_digest + ascii(step).encode(), weights, queries if step.end else None
+    )
+    return tokens, keys_digest, fingerprint
 
 
 def _digest(start: bytes, *arrays: Array | None) -> bytes:
@@ -201,7 +202,7 @@ def _read_shapes(inputs: dict[str, Array], pooled: bool) -> Tokens:
     if pooled and keys.shape == (0,):  # as JSON writes an empty array of any shape
         keys = _NO_KEYS
     keys = _floats("keys", keys, ["groups" if pooled else "tokens", size], "")
-    if keys.dtype == FP8:  # they come without scales, so they are quantised like any others
+    if keys.dtype == FP8:  # FP8 keys come without scales, so they are quantised again
         keys = to_array(to_floats(keys).bfloat16())
     if ("queries" in inputs) != ("weights" in inputs):
         raise ServiceError("send both 'queries' and 'weights' to select, or neither to only append")

@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.service.abilities import Abilities
+from dsa_runtime.service.backend_support import BackendSupport
 from dsa_runtime.service.dispatch.executor import Executor, Inputs
 
 
 class TopKExecutor(Executor):
-    """A command's `per_row` holds each row's length, and each row's start."""
+    """The inputs are `scores`, and `per_row` `[2, rows]`: each window's length and start."""
 
-    def warm_up(self, abilities: Abilities) -> None:
-        if abilities.has_graphs:
+    def warm_up(self, support: BackendSupport) -> None:
+        if support.has_graphs:
             # The graph's scores are FP32. Widening keeps every score's rank and every tie.
             self.capture("scores", self._empty(self.config.batch_rows, self.config.graph_columns))
-        # Load the backend now, so that one that cannot work stops the start-up.
-        k = abilities.usual_k
+        # Load the backend now, so that a broken one fails at start-up and not on a request.
+        k = support.default_k
         if inputs := self._empty(1, 2 * k):
             inputs["per_row"][0] = 2 * k
         self.select(inputs, self.zeros(1, k, dtype=torch.int32), 2 * k, {"k": k}).cpu()

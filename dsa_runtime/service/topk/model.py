@@ -12,10 +12,10 @@ from dsa_runtime.config.limits import MAX_COLUMNS, SCORE_DTYPES
 from dsa_runtime.protocol.messages import InferRequest, Signature
 from dsa_runtime.protocol.refusal import ServiceError
 from dsa_runtime.protocol.tensors import FLOATS, Array, to_array, to_tensor
-from dsa_runtime.service.abilities import Options
+from dsa_runtime.service.backend_support import SelectOptions
 from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
-from dsa_runtime.service.model import BULKY_VALUES, Call, Model, off_loop
+from dsa_runtime.service.model import THREAD_THRESHOLD, Call, Model, offload
 from dsa_runtime.topk.host_checks import check_host_values
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection, check_selection
@@ -23,8 +23,8 @@ from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection, check_select
 _PER_ROW = ("lengths", "row_starts", "table_rows", "offsets")
 _INDICES = (np.dtype(np.int32), np.dtype(np.int64))
 # Mapping an index costs about as much as checking this many values.
-_VALUES_AN_INDEX = 8
-# Scores in a launch, padding included. Past this, copying them costs more than launches do.
+_MAPPING_COST = 8
+# The most scores in a batch, with padding. Past this, copying costs more than batching saves.
 _BATCH_SCORES = 1 << 21
 
 
@@ -37,37 +37,39 @@ class _ScoreRows(NamedTuple):
 
 
 class QueuedScores(QueuedRequest):
-    """Only positions are selected and sent. Requests with any mappings can then share a launch."""
+    """The ranks return positions and rank 0 maps them, so page tables do not prevent batching."""
 
     model, graph = "topk", "scores"
 
-    def __init__(self, given: _ScoreRows, options: Options, verify: bool, call: Call) -> None:
+    def __init__(self, given: _ScoreRows, options: SelectOptions, verify: bool, call: Call) -> None:
         self.given, self.options, self.verify, self._call = given, options, verify, call
         self.rows, self.columns = given.scores.shape
         self.batch_key = (given.scores.dtype, options)
 
     def abandoned(self) -> bool:
-        return self._call.has_gone()
+        return self._call.disconnected()
 
     def fits(self, rows: int, columns: int) -> bool:
         return rows * columns <= _BATCH_SCORES
 
     @staticmethod
-    def pack(requests: Sequence["QueuedScores"], rows: int, columns: int) -> dict[str, Array]:
-        packed = requests[0].given.scores
+    def build_inputs(
+        requests: Sequence["QueuedScores"], rows: int, columns: int
+    ) -> dict[str, Array]:
+        batched = requests[0].given.scores
         if len(requests) > 1:
-            packed = np.empty((rows, columns), packed.dtype)
+            batched = np.empty((rows, columns), batched.dtype)
         windows, row = np.zeros((2, rows), np.int32), 0
         for request in requests:
             own, (scores, lengths, starts) = slice(row, row + request.rows), request.given
             if len(requests) > 1:
-                packed[own, : request.columns] = scores
+                batched[own, : request.columns] = scores
             if starts is not None:  # an empty row may start anywhere
                 windows[1, own] = starts.clip(0, request.columns)
             rest = request.columns - windows[1, own]
             windows[0, own] = rest if lengths is None else np.maximum(lengths, 0)
             row += request.rows
-        return {"scores": packed, "per_row": windows}
+        return {"scores": batched, "per_row": windows}
 
 
 class TopKModel(Model):
@@ -91,20 +93,20 @@ class TopKModel(Model):
         options = self.options_of(request)
         call.reserve(request.rows_of("scores", 2), options.k)
         page_size = request.integer("page_size", 1, MAX_COLUMNS) or UNMAPPED.page_size
-        rows, mapping = _plain_rows(request.inputs), UNMAPPED
+        rows, mapping = _read_common_case(request.inputs), UNMAPPED
         if rows is None:
-            rows, mapping = await off_loop(request.values, _any_rows, request.inputs, page_size)
-        self.abilities.check(rows.scores.dtype, options)
+            rows, mapping = await offload(request.values, _read_any_case, request.inputs, page_size)
+        self.support.check(rows.scores.dtype, options)
         queued = QueuedScores(rows, options, request.flag("verify"), call)
         answer = await self._pick_group(request).submit(queued)
         if not mapping.is_identity:
-            work = request.values + _VALUES_AN_INDEX * answer.indices.size
-            kernels = self.abilities.runtime.kernels
-            await off_loop(work, map_positions, to_tensor(answer.indices), mapping, kernels)
+            work = request.values + _MAPPING_COST * answer.indices.size
+            kernels = self.support.runtime.kernels
+            await offload(work, map_positions, to_tensor(answer.indices), mapping, kernels)
         return answer
 
     def _pick_group(self, request: InferRequest) -> Dispatcher:
-        """The group that was asked for, or the least loaded; equals take turns."""
+        """The group that was asked for, or the least loaded one, with ties in round-robin order."""
         if (group := self.group_of(request)) is not None or len(self.dispatchers) == 1:
             return self.dispatchers[group or 0]
         self._turn = (self._turn + 1) % len(self.dispatchers)
@@ -112,8 +114,8 @@ class TopKModel(Model):
         return min(in_turn, key=lambda each: (not each.answering, len(each.unanswered)))
 
 
-def _plain_rows(inputs: dict[str, Array]) -> _ScoreRows | None:
-    """The usual request, cleared without torch, whose calls are slow. None for any other."""
+def _read_common_case(inputs: dict[str, Array]) -> _ScoreRows | None:
+    """Check a request of only scores and lengths without torch, which is slow. Otherwise None."""
     scores, lengths = inputs["scores"], inputs.get("lengths")
     if scores.dtype not in FLOATS or scores.ndim != 2 or scores.shape[1] > MAX_COLUMNS:
         return None
@@ -124,14 +126,14 @@ def _plain_rows(inputs: dict[str, Array]) -> _ScoreRows | None:
             len(inputs) == 2
             and lengths.dtype in _INDICES
             and lengths.shape == scores.shape[:1]
-            and len(lengths) <= BULKY_VALUES
+            and len(lengths) <= THREAD_THRESHOLD
             and lengths.max(initial=0) <= scores.shape[1]
         )
     return _ScoreRows(scores, lengths, None) if plain else None
 
 
-def _any_rows(inputs: dict[str, Array], page_size: int) -> tuple[_ScoreRows, IndexMap]:
-    """Bring inputs into the form that `select_topk` takes, and make its checks of them."""
+def _read_any_case(inputs: dict[str, Array], page_size: int) -> tuple[_ScoreRows, IndexMap]:
+    """Convert the inputs to the form that `select_topk` takes, and run its checks on them."""
     indices = {name: _read_indices(name, each) for name, each in inputs.items() if name != "scores"}
     scores, table = _read_scores(to_tensor(inputs["scores"])), indices.get("page_table")
     lengths, starts = indices.get("lengths"), indices.get("row_starts")
@@ -170,8 +172,8 @@ def _read_scores(scores: Tensor) -> Tensor:
         scores.is_floating_point() or (narrow.abs() <= 2**24).all()
     ):
         return narrow
-    # Rounding could make ties of scores that differ. Their ranks in the row select the same
-    # positions, and FP32 holds every rank exactly.
+    # Rounding to FP32 could turn different scores into ties. Replace each score by its place in
+    # the sorted row, which selects the same positions and which FP32 holds exactly.
     ordered, order = scores.sort(dim=1)
     rises = (ordered[:, 1:] != ordered[:, :-1]) & ~ordered[:, :-1].isnan()
     ranks = torch.nn.functional.pad(rises.cumsum(1), (1, 0)).float()

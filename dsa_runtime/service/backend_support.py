@@ -13,8 +13,8 @@ from dsa_runtime.topk.registry import backend_class
 from dsa_runtime.topk.request import Selection, check_selection
 
 
-class Options(NamedTuple):
-    """How a request selects. Each field is a keyword of the library's `select`."""
+class SelectOptions(NamedTuple):
+    """A request's options. Each is a keyword argument of `TopKRuntime.select`."""
 
     k: int
     tie_break: str | None = None
@@ -26,12 +26,12 @@ class Options(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value}
 
 
-class Abilities:
-    """Answers for each phase, which may have a backend of its own."""
+class BackendSupport:
+    """Each phase (prefill, decode, speculative) may have its own backend."""
 
     def __init__(self, runtime: RuntimeConfig, config: ServiceConfig, device_type: str) -> None:
         self.runtime, self.config, self.device_type = runtime, config, device_type
-        # Requests are checked on the host; the runtime has checked the device at start-up.
+        # Requests are checked with CPU tensors. The runtime checked the real device at start-up.
         self._capabilities = {
             phase: dataclasses.replace(
                 backend_class(runtime.backend_for(phase)).capabilities_with(runtime),
@@ -40,25 +40,24 @@ class Abilities:
             for phase in (None, *PHASES)
         }
         ks = self._capabilities[None].k
-        self.usual_k = 2048 if 2048 in ks else ks[-1]
-        """A k that the main backend takes."""
+        self.default_k = 2048 if 2048 in ks else ks[-1]  # any k that the main backend takes
         self.has_graphs = device_type == "cuda" and self.can_batch(None) and config.graph_k in ks
         self.check = functools.lru_cache(maxsize=256)(self._check)
 
     def can_batch(self, phase: str | None) -> bool:
         return self._capabilities[phase].batch_invariant
 
-    def fits_graph(self, options: Options, rows: int, columns: int) -> bool:
-        """Whether such a launch replays one of the graphs that were captured at start-up."""
+    def fits_graph(self, options: SelectOptions, rows: int, columns: int) -> bool:
+        """Whether a batch of this size can replay one of the graphs captured at start-up."""
         return (
             self.has_graphs
             and 0 < rows <= self.config.batch_rows
             and columns <= self.config.graph_columns
-            and options == Options(self.config.graph_k)
+            and options == SelectOptions(self.config.graph_k)
         )
 
-    def _check(self, dtype: np.dtype[Any], options: Options) -> None:
-        """Raise `ArgumentError` unless the phase's backend can so select from scores of `dtype`."""
+    def _check(self, dtype: np.dtype[Any], options: SelectOptions) -> None:
+        """Raise `ArgumentError` unless the phase's backend takes these options and this dtype."""
         k, tie_break, keep_first, keep_last, phase = options
         no_scores = to_tensor(np.empty((0, 0), dtype))
         selection = Selection(no_scores, None, k, None, tie_break, keep_first, keep_last)

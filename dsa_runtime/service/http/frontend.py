@@ -31,7 +31,7 @@ _STALL_SECONDS = 2.0
 # After a fault, how long the 503s get to reach their clients.
 _FLUSH_SECONDS = 1.0
 _BACKLOG = 1024
-_FILES = 1 << 16
+_MAX_OPEN_FILES = 1 << 16
 
 _log = logging.getLogger(__name__)
 
@@ -65,19 +65,19 @@ def warn_if_exposed(address: str, config: ServiceConfig) -> None:
 def _allow_many_connections() -> None:
     """The usual soft limit of 1,024 files would let idle clients lock the others out."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _FILES if hard == resource.RLIM_INFINITY else min(hard, _FILES)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _not_a_clients_mistake(record: logging.LogRecord) -> bool:
-    """aiohttp answers malformed HTTP with a 400, and would log a traceback as well."""
+def _is_server_error(record: logging.LogRecord) -> bool:
+    """A log filter. aiohttp answers malformed HTTP with a 400, and would also log a traceback."""
     mistakes = HttpProcessingError | web.RequestPayloadError
     return not (record.exc_info and isinstance(record.exc_info[1], mistakes))
 
 
-class Front:
-    """Answers HTTP from its creation; reports ready once `serve` has heard from every group."""
+class Frontend:
+    """Answers HTTP as soon as it is created, and reports ready once every group has warmed up."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Front:
         self._thread.start()
 
     def serve(self, worker: Worker, lifetime: Lifetime) -> None:
-        """Dispatch until a signal. This thread takes group 0, whose work rank 0 shares."""
+        """Run the dispatchers until a signal. This thread runs group 0's, which has rank 0."""
         self._signal_arrived = lifetime.signal_arrived
         own, *others = self._dispatchers
         threads = [
@@ -117,14 +117,14 @@ class Front:
 
     def _run_loop(self) -> None:
         try:
-            asyncio.run(self._life())
+            asyncio.run(self._serve_until_stopped())
         except Exception:
             _log.exception("the HTTP front end failed")
             exit_now(1)
 
-    async def _life(self) -> None:
+    async def _serve_until_stopped(self) -> None:
         inference, dispatchers = self._inference, self._dispatchers
-        logging.getLogger("aiohttp.server").addFilter(_not_a_clients_mistake)
+        logging.getLogger("aiohttp.server").addFilter(_is_server_error)
         server = HttpServer(self._routes.handle, self._client_timeout)
         runner = web.ServerRunner(server, shutdown_timeout=_FLUSH_SECONDS / 2)
         await runner.setup()
@@ -167,7 +167,7 @@ class Front:
             await asyncio.sleep(_WATCH_SECONDS)
 
     async def _abort(self, fault: str) -> None:
-        """Fail what is open and exit, which ends the other ranks and lets torchrun restart."""
+        """Fail the open requests and exit, which ends the other ranks and lets torchrun restart."""
         _log.error("%s; stopping", fault)
         self._inference.closed = message = f"{fault}; the server is stopping"
         for dispatcher in self._dispatchers:
