@@ -1,22 +1,26 @@
 // Indexer scores on the bfloat16 tensor cores, for any key format and 4 to 64 heads, from sm_80 on.
+// An MMA takes an M tile of 16 keys and N tiles of 8 query vectors.
 //
-// A block takes an equal stretch of pages (scoring/schedule.cuh). For each piece of it:
-//   1. The block puts the piece's query rows into shared memory.
-//   2. Each warp widens half a page into its registers (widening.cuh), and multiplies those keys
-//      by every row (products.cuh). So a key is widened once for all rows.
-// A score's bits depend on neither its row's nor its key's place: its dot products are the same
-// instruction steps, each lane adds its heads in order, and lanes are added as a symmetric tree.
+// Each block takes an equal range of pages (scoring/schedule.cuh). For each work item in it:
+//   1. The block puts the item's query rows into shared memory.
+//   2. Each warp converts half a page to bfloat16 in its registers (widening.cuh), and multiplies
+//      those keys by every row (products.cuh). So a key is converted once for all rows.
+//
+// A score's bits do not depend on where its row or its key is in the batch: each dot product is the
+// same K steps, each lane adds its heads in order, and the lanes are added as a symmetric tree.
 #include "products.cuh"
 #include "scoring/schedule.cuh"
 
 constexpr int kHeads = DSA_HEADS, kThreads = DSA_THREADS, kWarps = kThreads / 32;
-constexpr int kTurn = kWarps / 2;  // pages that the block takes at once
-// A pass takes whole octets and whole rows, in products of as many octets as the registers hold.
-constexpr int kPassRows = kHeads < 8 ? 8 / kHeads : 1, kPassOctets = kPassRows * kHeads / 8;
-constexpr int kMostOctets = kHeadSize > 128 ? 1 : 4;
-constexpr int kProductOctets = kPassOctets < kMostOctets ? kPassOctets : kMostOctets;
-constexpr int kLaneKeys = 2 * kSlices;  // of half a page: `lane / 4`, and 8, 16 and 24 later
-// Narrow keys are loaded one turn early. bfloat16 keys would not fit the registers twice.
+constexpr int kPagesAtOnce = kWarps / 2;  // two warps take each page
+// Each pass covers whole query rows and whole N tiles. One product takes as many N tiles as the
+// registers can hold.
+constexpr int kPassRows = kHeads < 8 ? 8 / kHeads : 1, kPassNTiles = kPassRows * kHeads / 8;
+constexpr int kMaxNTiles = kHeadSize > 128 ? 1 : 4;
+constexpr int kProductNTiles = kPassNTiles < kMaxNTiles ? kPassNTiles : kMaxNTiles;
+constexpr int kLaneKeys = 2 * kMTiles;  // keys `lane / 4` + 0, 8, 16 and 24 of half a page
+// FP8 and MXFP4 keys are loaded one iteration ahead. Two sets of bfloat16 keys would not fit the
+// registers.
 constexpr bool kLoadsEarly = kEncoding != Encoding::kBf16;
 
 struct StridedPages {
@@ -29,22 +33,23 @@ struct Bf16Arguments {
   ScoringCall call;
 };
 
-// For each octet, a pair for each of the four lanes that share a key.
+// For each N tile, the two head weights of each of the four lanes that share a key.
 __shared__ float2 weight_pairs[DSA_MOST_VECTORS / 2];
 
-DEVICE void load_queries(const ScoringCall& call, const Piece& piece, unsigned octets) {
-  const int vectors = piece.rows * kHeads;
-  const long long first = 1ll * piece.first * kHeads;
-  // With four heads, half of the last octet may belong to no row.
-  for (int octet = warp_id(); 8 * octet < vectors; octet += kWarps) {
-    const long long own = first + min(8 * octet + lane_id() / 4, vectors - 1);
-    uint4 runs[kLaneRuns];
+DEVICE void load_queries(const ScoringCall& call, const WorkItem& item, unsigned n_tiles) {
+  const int vectors = item.rows * kHeads;
+  const long long first = 1ll * item.first * kHeads;
+  // With four heads, half of the last N tile may belong to no row.
+  for (int n_tile = warp_id(); 8 * n_tile < vectors; n_tile += kWarps) {
+    const long long own = first + min(8 * n_tile + lane_id() / 4, vectors - 1);
+    uint4 fragments[kLaneFragments];
 #pragma unroll
-    for (int i = 0; i < kLaneRuns; ++i) runs[i] = query_run(call.queries, own, i);
-    const float* weights = call.weights + first + min(8 * octet + 2 * lane_id(), vectors - 2);
-    if (lane_id() < 4) weight_pairs[4 * octet + lane_id()] = {weights[0], weights[1]};
+    for (int i = 0; i < kLaneFragments; ++i) fragments[i] = query_fragment(call.queries, own, i);
+    const float* weights = call.weights + first + min(8 * n_tile + 2 * lane_id(), vectors - 2);
+    if (lane_id() < 4) weight_pairs[4 * n_tile + lane_id()] = {weights[0], weights[1]};
 #pragma unroll
-    for (int i = 0; i < kLaneRuns; ++i) store_run(octets + octet * kOctetBytes, i, runs[i]);
+    for (int i = 0; i < kLaneFragments; ++i)
+      store_fragment(n_tiles + n_tile * kNTileBytes, i, fragments[i]);
   }
   publish_queries();
 }
@@ -52,28 +57,29 @@ DEVICE void load_queries(const ScoringCall& call, const Piece& piece, unsigned o
 struct StoredKeys {
   StoredKey keys[kLaneKeys];
 
-  // A page outside the cache is zeros.
+  // A page number outside the cache reads as zeros.
   DEVICE void load(const StridedPages& cache, unsigned number, int first_key) {
     if (number >= cache.count) {
       *this = {};
       return;
     }
-    const KeyPlace first(cache.data + number * cache.stride, first_key);
+    const KeyAddress first(cache.data + number * cache.stride, first_key);
 #pragma unroll
     for (int i = 0; i < kLaneKeys; ++i) keys[i].load(first, 8 * i);
   }
 };
 
-// Of two lanes `distance` apart, the lower gets the sum of their `a`, and the upper of their `b`.
+// For two lanes `distance` apart, returns the sum of their `a` in the lower lane, and the sum of
+// their `b` in the upper.
 DEVICE float add_across(float a, float b, int distance) {
   const bool upper = lane_id() & distance;
   return (upper ? b : a) + __shfl_xor_sync(kAllLanes, upper ? a : b, distance);
 }
 
-// Half a page, as the operands of the matrix instructions.
+// Half a page, as the MMAs' A operands.
 struct WideKeys {
   KeySteps steps;
-  float factors[kSlices];  // even lanes finish their first key of a slice, and odd ones the second
+  float factors[kMTiles];  // the scale of an M tile's first key in even lanes, its second in odd
 
   DEVICE explicit WideKeys(const StoredKeys& stored) {
     unsigned largest = 0;
@@ -88,107 +94,111 @@ struct WideKeys {
   template <bool kSmallScales>
   DEVICE void widen(const StoredKeys& stored) {
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      const StoredKey &first = stored.keys[2 * slice], &second = stored.keys[2 * slice + 1];
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      const StoredKey &first = stored.keys[2 * m_tile], &second = stored.keys[2 * m_tile + 1];
 #pragma unroll
-      for (int i = 0; i < kLaneRuns; ++i) {
-        const uint4 a = first.run<kSmallScales>(i), b = second.run<kSmallScales>(i);
-        steps[slice][2 * i] = {a.x, b.x, a.y, b.y}, steps[slice][2 * i + 1] = {a.z, b.z, a.w, b.w};
+      for (int i = 0; i < kLaneFragments; ++i) {
+        const uint4 a = first.fragment<kSmallScales>(i), b = second.fragment<kSmallScales>(i);
+        steps[m_tile][2 * i] = {a.x, b.x, a.y, b.y},
+                          steps[m_tile][2 * i + 1] = {a.z, b.z, a.w, b.w};
       }
-      factors[slice] = lane_id() % 2 ? second.factor() : first.factor();
+      factors[m_tile] = lane_id() % 2 ? second.factor() : first.factor();
     }
   }
 
-  // For each slice, the sum over this lane's and its neighbour's heads, for the key it finishes.
-  DEVICE void add_heads(unsigned octets, const float2* weights, float (&sums)[kSlices]) const {
-    float own[kSlices][2] = {};
+  // For each M tile, sums the heads of this lane and its neighbour, for the key whose score this
+  // lane writes.
+  DEVICE void add_heads(unsigned n_tiles, const float2* weights, float (&sums)[kMTiles]) const {
+    float own[kMTiles][2] = {};
 #pragma unroll 1
-    for (int first = 0; first < kPassOctets; first += kProductOctets) {
-      float dots[kSlices][4 * kProductOctets] = {};
-      multiply(dots, steps, octets + first * kOctetBytes);
+    for (int first = 0; first < kPassNTiles; first += kProductNTiles) {
+      float dots[kMTiles][4 * kProductNTiles] = {};
+      multiply(dots, steps, n_tiles + first * kNTileBytes);
 #pragma unroll
-      for (int octet = 0; octet < kProductOctets; ++octet) {
-        const float2 pair = weights[4 * (first + octet)];
+      for (int n_tile = 0; n_tile < kProductNTiles; ++n_tile) {
+        const float2 pair = weights[4 * (first + n_tile)];
 #pragma unroll
         for (int i = 0; i < kLaneKeys; ++i) {
-          const float* two = dots[i / 2] + 4 * octet + i % 2 * 2;
+          const float* two = dots[i / 2] + 4 * n_tile + i % 2 * 2;
           float& sum = own[i / 2][i % 2];
           sum = fmaf(max_or_nan(two[1], 0), pair.y, fmaf(max_or_nan(two[0], 0), pair.x, sum));
         }
       }
     }
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice)
-      sums[slice] = add_across(own[slice][0], own[slice][1], 1);
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile)
+      sums[m_tile] = add_across(own[m_tile][0], own[m_tile][1], 1);
   }
 
-  // `out` is the first row's score of this lane's first key.
-  DEVICE void score(unsigned octets, int rows, float* out, long long stride, bool writes) const {
+  // Scores `rows` rows. `out` is the first row's score for this lane's first key.
+  DEVICE void score(unsigned n_tiles, int rows, float* out, long long stride, bool writes) const {
     const int upper = lane_id() / 2 % 2;
     const float2* weights = weight_pairs + lane_id() % 4;
     out += lane_id() % 2 * 8;
 #pragma unroll 1
     for (int row = 0; row < rows; row += kPassRows, out += kPassRows * stride) {
-      float sums[kSlices];
-      add_heads(octets, weights, sums);
-      octets += kPassOctets * kOctetBytes, weights += 4 * kPassOctets;
+      float sums[kMTiles];
+      add_heads(n_tiles, weights, sums);
+      n_tiles += kPassNTiles * kNTileBytes, weights += 4 * kPassNTiles;
       if constexpr (kPassRows == 1) {
         const float sum = add_across(sums[0], sums[1], 2);
         if (writes) out[16 * upper] = sum * (upper ? factors[1] : factors[0]);
-      } else if (writes && row + upper < rows) {  // the upper two lanes have the second row's heads
+      } else if (writes && row + upper < rows) {  // the upper two lanes have the second row
 #pragma unroll
-        for (int slice = 0; slice < kSlices; ++slice)
-          out[upper * stride + 16 * slice] = sums[slice] * factors[slice];
+        for (int m_tile = 0; m_tile < kMTiles; ++m_tile)
+          out[upper * stride + 16 * m_tile] = sums[m_tile] * factors[m_tile];
       }
     }
   }
 };
 
-// The numbers of a warp's pages, turn by turn. A lane looks up each, so few turns wait for one.
+// Gives the page numbers of a warp's iterations. The lanes look up 32 at once, so that few
+// iterations wait for a look-up.
 struct PageNumbers {
   int page;
-  int held = 0, used = 32;
+  int uniform = 0, used = 32;
 
-  DEVICE int next(const ScoringCall& call, const Piece& piece) {
+  DEVICE int next(const ScoringCall& call, const WorkItem& item) {
     if (used == 32) {
-      const int own = page + lane_id() * kTurn;
-      held = own < piece.end_page ? call.page_number(piece.owner, own) : -1;
-      page += 32 * kTurn, used = 0;
+      const int own = page + lane_id() * kPagesAtOnce;
+      uniform = own < item.end_page ? call.page_number(item.table_row, own) : -1;
+      page += 32 * kPagesAtOnce, used = 0;
     }
-    return __shfl_sync(kAllLanes, held, used++);
+    return __shfl_sync(kAllLanes, uniform, used++);
   }
 };
 
-DEVICE void score_piece(const Bf16Arguments& arguments, const Piece& piece, unsigned octets) {
+DEVICE void score_item(const Bf16Arguments& arguments, const WorkItem& item, unsigned n_tiles) {
   const ScoringCall& call = arguments.call;
-  const int first_key = warp_id() % 2 * 32 + lane_id() / 4, later = warp_id() / 2;
-  PageNumbers numbers{piece.first_page + later};
+  const int first_key = warp_id() % 2 * 32 + lane_id() / 4, page_offset = warp_id() / 2;
+  PageNumbers numbers{item.first_page + page_offset};
   StoredKeys stored;
-  const auto load = [&] { stored.load(arguments.cache, numbers.next(call, piece), first_key); };
+  const auto load = [&] { stored.load(arguments.cache, numbers.next(call, item), first_key); };
   if (kLoadsEarly) load();
-  __syncthreads();  // the piece before has been scored
-  load_queries(call, piece, octets);
+  __syncthreads();  // the previous work item has been scored
+  load_queries(call, item, n_tiles);
   __syncthreads();
-  float* out = call.scores + piece.first * call.row_stride + later * kPageTokens + first_key;
-  // A warp without a page in the last turn takes part all the same.
+  float* out = call.scores + item.first * call.row_stride + page_offset * kPageTokens + first_key;
+  // A warp that has no page in the last iteration still takes part, because wgmma needs the whole
+  // warpgroup.
 #pragma unroll 1
-  for (int page = piece.first_page; page < piece.end_page; page += kTurn) {
+  for (int page = item.first_page; page < item.end_page; page += kPagesAtOnce) {
     if (!kLoadsEarly) load();
     const StoredKeys current = stored;
     if (kLoadsEarly) load();
     const WideKeys keys(current);
-    keys.score(octets, piece.rows, out + page * kPageTokens, call.row_stride,
-               page + later < piece.end_page);
+    keys.score(n_tiles, item.rows, out + page * kPageTokens, call.row_stride,
+               page + page_offset < item.end_page);
   }
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM) void score_as_bf16(
     const __grid_constant__ Bf16Arguments arguments) {
   extern __shared__ char buffer[];
-  __shared__ Cut cut;
-  const unsigned octets = matrix_address(buffer);
+  __shared__ BlockRange range;
+  const unsigned n_tiles = matrix_address(buffer);
   wait_for_previous_kernel();
-  Stretch<NothingScored>::find<kThreads>(arguments.call, blockIdx.x, cut);
-  Stretch<NothingScored> stretch{cut.held()};
-  for (Piece piece; stretch.next(arguments.call, piece);) score_piece(arguments, piece, octets);
+  PageScheduler<NoSharedPages>::find<kThreads>(arguments.call, blockIdx.x, range);
+  PageScheduler<NoSharedPages> scheduler{range.uniform()};
+  for (WorkItem item; scheduler.next(arguments.call, item);) score_item(arguments, item, n_tiles);
 }

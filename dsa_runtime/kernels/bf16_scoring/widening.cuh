@@ -1,14 +1,15 @@
-// Keys and queries of each format as bfloat16, which holds all their values exactly.
+// Converts the keys and queries of each format to bfloat16, which holds all their values exactly.
 //
-// A run is eight neighbouring values, as four pairs. A dot product does not care how they pair up,
-// so each format pairs them as is cheapest, and deals its queries out alike.
+// A fragment is eight consecutive values, as four bfloat16 pairs. A dot product allows any order of
+// its terms, so each format permutes a key's values in the way that is cheapest to convert, and
+// permutes the queries alike.
 #pragma once
 #include "common/device.cuh"
 #include "common/pages.cuh"
 
-// Four lanes share a vector: lane q loads its 16-byte pieces q, q + 4 and so on.
-constexpr int kLaneRuns = kHeadSize / 32, kLanePieces = kKeyBytes / 64;
-constexpr int kPieceRuns = kLaneRuns / kLanePieces;
+// Four lanes share a vector: lane q loads its 16-byte chunks q, q + 4 and so on.
+constexpr int kLaneFragments = kHeadSize / 32, kLaneChunks = kKeyBytes / 64;
+constexpr int kChunkFragments = kLaneFragments / kLaneChunks;
 
 DEVICE unsigned multiply_pairs(unsigned a, unsigned b) {
   unsigned product;  // sm_80 has no plain product; adding -0 changes nothing
@@ -19,11 +20,11 @@ DEVICE unsigned multiply_pairs(unsigned a, unsigned b) {
 // A UE8M0 byte as the bits of a bfloat16: 0 is a subnormal, and 255 is NaN.
 DEVICE unsigned widen_scale(unsigned byte) { return byte << 7 | ((byte + 1) & 254 ? 0 : 0x40); }
 
-// A narrow float whose exponent and mantissa are moved into a bfloat16's keeps its value, but for a
-// power of two. That holds for subnormals too.
+// Moving a narrow float's exponent and mantissa bits into a bfloat16 gives its value times a fixed
+// power of two, even for subnormals. One multiplication then removes that factor.
 DEVICE unsigned widen_fp8_bytes_1_and_3(unsigned word) {
-  const unsigned size = word >> 4 & 0x07f007f0, is_nan = (size + 0x00100010) & 0x08000800;
-  return multiply_pairs(size | is_nan * 15 | (word & 0x80008000), 0x7b807b80);  // 2^120
+  const unsigned magnitude = word >> 4 & 0x07f007f0, is_nan = (magnitude + 0x00100010) & 0x08000800;
+  return multiply_pairs(magnitude | is_nan * 15 | (word & 0x80008000), 0x7b807b80);  // 2^120
 }
 
 DEVICE uint4 widen_fp8(unsigned first, unsigned second) {
@@ -31,12 +32,12 @@ DEVICE uint4 widen_fp8(unsigned first, unsigned second) {
           widen_fp8_bytes_1_and_3(second << 8), widen_fp8_bytes_1_and_3(second)};
 }
 
-// A scale up to this one, which is 2, still fits bfloat16 times 2^126. That saves a product, and
-// gives the same bits.
+// A scale of at most 2, which is this byte, can be multiplied by 2^126 within bfloat16. That saves
+// one of the two multiplications, and gives the same bits.
 constexpr unsigned kLargestSmallScale = 128;
 
-// Pairs value i with value i + 4. The product puts one copy of a code where its sign belongs, and
-// one where its other three bits do.
+// Pairs value i with value i + 4. Each integer multiplication makes two copies of a 4-bit code: one
+// places the code's sign bit, and the other its remaining three bits.
 template <bool kSmallScale>
 DEVICE uint4 widen_mxfp4(unsigned codes, unsigned scale_byte) {
   const unsigned scales =
@@ -49,56 +50,58 @@ DEVICE uint4 widen_mxfp4(unsigned codes, unsigned scale_byte) {
           widen((codes >> 8 & 0x000f000f) * 0x1040), widen((codes >> 8 & 0x00f000f0) * 0x104)};
 }
 
-// Where a lane's share of a key starts. Later keys are at constant distances, which cost nothing.
-struct KeyPlace {
+// The address of a lane's part of a key. Later keys are at constant offsets, which the load
+// instructions add for free.
+struct KeyAddress {
   const char *values, *scale;
 
-  DEVICE KeyPlace(const char* page, unsigned key)
+  DEVICE KeyAddress(const char* page, unsigned key)
       : values(page + (key * kKeyBytes + threadIdx.x % 4 * 16)),
         scale(page + (kScalesStart + 4 * key + (kIsFp8 ? 0 : threadIdx.x % 4))) {}
 };
 
 // A lane's share of one key, as it is stored.
 struct StoredKey {
-  uint4 pieces[kLanePieces];
+  uint4 chunks[kLaneChunks];
   unsigned scale;  // MXFP4's byte for this lane's block, or FP8's word
 
-  DEVICE void load(const KeyPlace& place, int keys_later) {
+  DEVICE void load(const KeyAddress& address, int keys_later) {
 #pragma unroll
-    for (int i = 0; i < kLanePieces; ++i)
-      pieces[i] = *reinterpret_cast<const uint4*>(place.values + keys_later * kKeyBytes + 64 * i);
-    const char* own = place.scale + 4 * keys_later;
+    for (int i = 0; i < kLaneChunks; ++i)
+      chunks[i] = *reinterpret_cast<const uint4*>(address.values + keys_later * kKeyBytes + 64 * i);
+    const char* own = address.scale + 4 * keys_later;
     if constexpr (kIsFp8) scale = *reinterpret_cast<const unsigned*>(own);
     if constexpr (kEncoding == Encoding::kMxfp4) scale = static_cast<unsigned char>(*own);
   }
 
   template <bool kSmallScale>
-  DEVICE uint4 run(int index) const {
-    const uint4 piece = pieces[index / kPieceRuns];
-    const unsigned words[] = {piece.x, piece.y, piece.z, piece.w};
+  DEVICE uint4 fragment(int index) const {
+    const uint4 chunk = chunks[index / kChunkFragments];
+    const unsigned words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
     if constexpr (kIsFp8) return widen_fp8(words[index % 2 * 2], words[index % 2 * 2 + 1]);
     if constexpr (kEncoding == Encoding::kMxfp4)
       return widen_mxfp4<kSmallScale>(words[index % 4], scale);
-    return piece;
+    return chunk;
   }
 
-  // On the key's score.
+  // The factor by which the key's score is multiplied.
   DEVICE float factor() const {
     if constexpr (kEncoding == Encoding::kFp8) return __uint_as_float(scale);
     return kIsFp8 ? __uint_as_float(widen_scale(scale & 255) << 16) : 1.0f;
   }
 };
 
-// The run of a query vector that meets `StoredKey::run(index)`. Queries are FP8 beside FP8 keys,
-// and bfloat16 otherwise.
-DEVICE uint4 query_run(const char* queries, long long vector, int index) {
-  const int piece = index / kPieceRuns * 4 + lane_id() % 4;
-  const long long run = vector * (kHeadSize / 8) + piece * kPieceRuns + index % kPieceRuns;
+// The fragment of a query vector that is multiplied by `StoredKey::fragment(index)`. Queries are
+// FP8 if the keys are FP8, and bfloat16 otherwise.
+DEVICE uint4 query_fragment(const char* queries, long long vector, int index) {
+  const int chunk = index / kChunkFragments * 4 + lane_id() % 4;
+  const long long fragment =
+      vector * (kHeadSize / 8) + chunk * kChunkFragments + index % kChunkFragments;
   if constexpr (kIsFp8) {
-    const uint2 bytes = reinterpret_cast<const uint2*>(queries)[run];
+    const uint2 bytes = reinterpret_cast<const uint2*>(queries)[fragment];
     return widen_fp8(bytes.x, bytes.y);
   }
-  const uint4 pairs = reinterpret_cast<const uint4*>(queries)[run];
+  const uint4 pairs = reinterpret_cast<const uint4*>(queries)[fragment];
   if constexpr (kEncoding == Encoding::kMxfp4)
     return {__byte_perm(pairs.x, pairs.z, 0x5410), __byte_perm(pairs.x, pairs.z, 0x7632),
             __byte_perm(pairs.y, pairs.w, 0x5410), __byte_perm(pairs.y, pairs.w, 0x7632)};

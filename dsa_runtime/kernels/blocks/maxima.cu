@@ -1,6 +1,8 @@
-// The best score in each block of a row's keys, and how many blocks the row has. A NaN wins.
+// For choosing candidate blocks: writes the best score in each block of kBlockKeys keys, and each
+// row's number of blocks. A NaN counts as the best score.
 //
-// A row's last block is always kept, so what its unused places hold does not matter.
+// A row's last block is always chosen, so it does not matter what the scores past the row's length
+// hold.
 #include "windows.cuh"
 
 constexpr int kThreads = 256;

@@ -1,4 +1,4 @@
-// A batch's windows, cut as the scorers cut them. launcher.py fills this.
+// A batch's windows, clipped in the same way as in the scorers. launcher.py fills this struct.
 #pragma once
 #define DSA_ANY_ARGUMENTS 1
 #include "common/mapping.cuh"
@@ -10,10 +10,10 @@ struct BlockWindows {
   int tables;
   int width;
 
-  DEVICE int owner(int row) const { return table_rows ? table_rows[row] : row; }
+  DEVICE int table_row(int row) const { return table_rows ? table_rows[row] : row; }
   DEVICE int length(int row) const {
     const int given = lengths[row];
-    return unsigned(owner(row)) < tables ? min(max(given, 0), width) : 0;
+    return unsigned(table_row(row)) < tables ? min(max(given, 0), width) : 0;
   }
 };
 

@@ -1,18 +1,21 @@
-// Scores and selects every chunk after the first, in one launch.
+// Scores and selects every chunk of rows after the first, in one launch. It runs the scorer's and
+// the top-k's own code, so its results are theirs.
 //
-// The host cannot know how many chunks the real lengths need. Most often it is one, and then this
-// kernel ends at once, where a pair of launches for each possible chunk would cost 5 us a pair.
+// The host cannot know how many chunks the real lengths need. Usually one is enough, and then this
+// kernel returns at once. Launching a scorer and a top-k for each possible chunk would instead cost
+// 5 us a chunk.
 //
-// Scoring a chunk and selecting from it are phases, each of one piece for every block. Blocks take
-// pieces in order, and start one only when all earlier phases have finished. So a block waits only
-// for blocks that are running, however few of them the GPU holds at once.
+// Each chunk has a scoring phase and then a selection phase, and each phase has one task for each
+// block of the grid. Blocks take tasks in order from an atomic counter, and start a task only when
+// all earlier phases have finished. So a block only ever waits for blocks that are running, and the
+// kernel cannot deadlock however few blocks are resident.
 #include "scoring/pipeline.cuh"
 #include "topk/row.cuh"
 
-constexpr int kAllThreads = kThreads + 128;  // the last warpgroup feeds pages, and does not select
+constexpr int kAllThreads = kThreads + 128;  // the producer warpgroup does not select
 static_assert(kThreads == 128 * kWarpgroups);
-using OwnPages = Split<DSA_ROWS, DSA_CREWS>;
-using Walk = Stretch<NothingScored>;
+using MainLayout = ConsumerLayout<DSA_ROWS, DSA_CREWS>;
+using Scheduler = PageScheduler<NoSharedPages>;
 
 struct LaterChunkArguments {
   TensorMap cache;
@@ -21,9 +24,9 @@ struct LaterChunkArguments {
   int read_once;
 };
 
-__shared__ unsigned piece_taken;
+__shared__ unsigned task_taken;
 
-// What a block wrote before it counted a piece is visible to one that has seen the count.
+// Release and acquire: a block that has seen a task counted also sees what that task wrote.
 DEVICE void count_finished(ChunkPlan& plan) {
   asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(&plan.finished) : "memory");
 }
@@ -33,12 +36,12 @@ DEVICE unsigned read_finished(const ChunkPlan& plan) {
   return count;
 }
 
-// Returns false if no piece is left. Otherwise it has waited for the piece's turn.
-DEVICE bool take_piece(const Packing& packing) {
+// Takes the next task and waits until it may start. Returns false if no task is left.
+DEVICE bool take_task(const Packing& packing) {
   ChunkPlan& plan = *packing.plan;
   const unsigned phases = 2 * (plan.chunks - 1);
   if (threadIdx.x == 0) {
-    const unsigned piece = piece_taken = atomicAdd(&plan.started, 1), phase = piece / gridDim.x;
+    const unsigned task = task_taken = atomicAdd(&plan.started, 1), phase = task / gridDim.x;
     if (phase < phases) {
       const int* firsts = plan.firsts + 1 + phase / 2;
       later_span = {firsts[0], firsts[1] - firsts[0], packing.starts[firsts[0]]};
@@ -48,14 +51,14 @@ DEVICE bool take_piece(const Packing& packing) {
   }
   __syncwarp();
   sync_block();
-  return piece_taken / gridDim.x < phases;
+  return task_taken / gridDim.x < phases;
 }
 
 DEVICE void select_rows(const TopkArguments& arguments, int part) {
 #pragma unroll 1
   for (int row = part; row < later_span.count; row += gridDim.x) {
     clear_bins();
-    clear_rivals();
+    clear_bin_entries();
     sync_block();
     const Score* scores = arguments.scores + later_span.offset(arguments.packing, row, 0);
     select_row(arguments, find_row(arguments, scores, later_span.first + row), {1, 0});
@@ -66,44 +69,46 @@ DEVICE void select_rows(const TopkArguments& arguments, int part) {
 extern "C" __global__ __launch_bounds__(kAllThreads, 1) void later_chunks(
     const __grid_constant__ LaterChunkArguments arguments) {
   __shared__ unsigned long long barriers[2 * kStages];
-  __shared__ Cut cut;
+  __shared__ BlockRange range;
   __shared__ bool ended;
   const ScoringCall& call = arguments.call;
   let_next_kernel_start();
   wait_for_previous_kernel();
   if (LIKELY(call.packing.plan->chunks == 1)) return;
 
-  // The phases use the same dynamic shared memory in turn.
-  const unsigned queries = held_by_warp(matrix_address(candidate_list));
-  Ring ring = {queries + kWarpgroups * OwnPages::kQueryBytes,
-               unsigned(held_by_warp(shared_address(barriers)))};
-  ring.open(OwnPages::kCrews);
+  // The scoring and selection phases use the same dynamic shared memory in turn.
+  const unsigned queries = warp_uniform(matrix_address(candidate_list));
+  Ring ring = {queries + kWarpgroups * MainLayout::kQueryBytes,
+               unsigned(warp_uniform(shared_address(barriers)))};
+  ring.open(MainLayout::kRowSets);
   if (threadIdx.x < kWarpgroups)
     barrier_init(shared_address(warpgroup_barriers + threadIdx.x), 128);
   if (threadIdx.x == 0) ended = false;
-  const int warp = held_by_warp(warp_id()), warpgroup = warp / 4;
+  const int warp = warp_uniform(warp_id()), warpgroup = warp / 4;
   if (warpgroup == kWarpgroups) {
-    give_registers<OwnPages>();
+    // The producer warpgroup idles through the consumers' barriers until it is woken, for a scoring
+    // task or to exit.
+    give_registers<MainLayout>();
     for (;;) {
       while (!sync_block()) {
       }
       if (ended) return;
       if (warp % 4 == 0)
-        feed_pages(call, arguments.cache, arguments.read_once, Walk{cut.held()}, ring);
+        produce_pages(call, arguments.cache, arguments.read_once, Scheduler{range.uniform()}, ring);
     }
   } else {
-    take_registers<OwnPages>();
-    ring.join<OwnPages>(warpgroup);
-    while (take_piece(call.packing)) {
-      const int part = piece_taken % gridDim.x;
-      if (piece_taken / gridDim.x % 2) {
+    take_registers<MainLayout>();
+    ring.join<MainLayout>(warpgroup);
+    while (take_task(call.packing)) {
+      const int part = task_taken % gridDim.x;
+      if (task_taken / gridDim.x % 2) {
         select_rows(arguments.topk, part);
       } else {
-        Walk::find<kThreads>(call, part, cut);
-        publish_shared();
+        Scheduler::find<kThreads>(call, part, range);
+        fence_proxy_async();
         sync_block(true);
-        score_stretch<OwnPages>(call, Walk{cut.held()}, ring, warpgroup,
-                                queries + warpgroup * OwnPages::kQueryBytes);
+        consume_pages<MainLayout>(call, Scheduler{range.uniform()}, ring, warpgroup,
+                                  queries + warpgroup * MainLayout::kQueryBytes);
       }
       sync_block();
       if (threadIdx.x == 0) count_finished(*call.packing.plan);

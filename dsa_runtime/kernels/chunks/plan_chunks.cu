@@ -1,15 +1,16 @@
-// Packs a batch's rows of scores end to end by their real lengths, and cuts them into the fewest
-// chunks that fit the scratch.
+// Compacts a batch's scores by laying the rows end to end at their real lengths, and cuts the rows
+// into the fewest chunks that fit the scratch buffer (common/chunk.cuh). It runs as one block.
 #include "scoring/scoring.cuh"
 
 constexpr int kThreads = 1024, kRowsEach = 4;
 
 struct PlannerArguments {
   ScoringCall call;
-  long long room;  // for this many scores, which is at least the widest row
+  long long room;  // the scratch buffer's size in scores, which is at least the widest row
 };
 
-// The last row up to `high` that starts no later than `limit`. Row `low` does. One warp calls this.
+// A 32-way search for the last row in [low, high] that starts no later than `limit`. Row `low` must
+// be such a row. One whole warp calls this.
 DEVICE int last_within(const long long* starts, int low, int high, long long limit) {
   while (low < high) {
     const int step = (high - low + 31) / 32;
@@ -28,6 +29,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void plan_chunks(
   let_next_kernel_start();
   wait_for_previous_kernel();
 
+  // Phase 1: a prefix sum over the rows' pages gives each row's start.
   long long total = 0;
   for (long long first = 0; first <= call.rows; first += kThreads * kRowsEach) {
     const long long row = first + threadIdx.x * kRowsEach;
@@ -47,6 +49,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void plan_chunks(
     __syncthreads();
   }
 
+  // Phase 2: one warp fills each chunk with as many rows as fit.
   if (warp_id() > 0) return;
   int* firsts = plan->firsts;
   int chunks = 0;

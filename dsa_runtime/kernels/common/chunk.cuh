@@ -1,27 +1,29 @@
-// The rows that one launch takes, and where their scores lie.
+// Which rows a launch works on, and where their scores are in the scratch buffer.
 //
-// With DSA_PACKED, the batch's widest windows might not fit the scratch. Then plan_chunks.cu has
-// packed the rows end to end by their real lengths, and cut them into chunks that do fit.
+// Usually a launch takes all rows, and their scores are a matrix. But if the page table is so wide
+// that such a matrix might not fit the scratch buffer, the kernels are compiled with DSA_PACKED.
+// plan_chunks.cu then compacts the scores, by laying the rows end to end at their real lengths, and
+// divides the rows into chunks that do fit.
 #pragma once
 #include "common/device.cuh"
 
 struct ChunkPlan {
   int chunks;
-  unsigned started, finished;  // pieces of work, for later_chunks.cu
+  unsigned started, finished;  // later_chunks.cu counts its tasks here
   int firsts[1];               // each chunk's first row, and then the number of rows
 };
 
 struct Packing {
   ChunkPlan* plan;
-  long long* starts;  // for each row and for the end, the scores before it
+  long long* starts;  // [rows + 1]: the number of scores before each row
 };
 
 // `count` rows from `first` on.
 struct RowSpan {
   int first, count;
-  long long start;  // the scores before the first, if they are packed
+  long long start;  // the number of scores before row `first`, if the scores are compacted
 
-  // The first chunk, or all `rows`.
+  // The rows of the first chunk if the scores are compacted, and otherwise all `rows`.
   DEVICE static RowSpan leading(const Packing& packing, int rows) {
     return {0, DSA_PACKED ? packing.plan->firsts[1] : rows, 0};
   }

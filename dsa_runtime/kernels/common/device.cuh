@@ -12,7 +12,7 @@ DEVICE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
 // Broadcasts lane 0's value. The compiler then knows that the value is warp-uniform, and keeps it
 // in a register instead of recomputing it.
-DEVICE int held_by_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
+DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 DEVICE unsigned warp_inclusive_sum(unsigned value) {
 #pragma unroll

@@ -1,4 +1,5 @@
-// The sm_90a instructions that the scorers use. Shared memory is addressed by 32-bit offsets.
+// Wrappers for the sm_90a instructions that the scorers use: mbarriers, TMA copies and wgmma.
+// Shared memory is addressed by 32-bit offsets.
 #pragma once
 #include "common/device.cuh"
 
@@ -14,7 +15,8 @@ DEVICE void barrier_arrive(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Waits for the phase of this parity to end. On a new barrier, parity 1 has.
+// Waits until the barrier's phase of this parity has completed. On a new barrier, a wait for parity
+// 1 returns at once.
 DEVICE void barrier_wait(unsigned barrier, int parity) {
   asm volatile(
       "{ .reg .pred done;\n"
@@ -24,15 +26,16 @@ DEVICE void barrier_wait(unsigned barrier, int parity) {
       : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
-DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's writes to shared memory visible to TMA and wgmma.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Block barrier `id`, for only `threads` of the block's threads.
+// The named barrier `id`, at which `threads` of the block's threads meet.
 DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// A whole warpgroup changes its registers a thread. Taking waits until others have given.
+// These change a warpgroup's registers per thread. An increase waits until other warpgroups have
+// released enough.
 template <int kCount>
 DEVICE void give_registers_down_to() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
@@ -43,7 +46,7 @@ DEVICE void take_registers_up_to() {
 }
 
 // True in one lane of a converged warp.
-DEVICE bool elected() {
+DEVICE bool elect_one_lane() {
   int chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
@@ -58,7 +61,7 @@ DEVICE unsigned long long l2_policy(bool read_once) {
   return policy;
 }
 
-// Starts the copy of box `index` along the map's last dimension, and arrives at `barrier`.
+// Starts a TMA copy of box `index` along the map's last dimension. The copy completes on `barrier`.
 DEVICE void copy_box(unsigned to, const TensorMap& map, int index, int bytes, unsigned barrier,
                      unsigned long long policy) {
   asm volatile(
@@ -80,8 +83,9 @@ DEVICE float load_shared(unsigned address) {
   return value;
 }
 
-// A matrix of 128-byte rows with the 128-byte swizzle, at a multiple of 1,024. `eight_rows` is the
-// distance in bytes from one group of eight to the next.
+// The wgmma descriptor of a matrix of 128-byte rows with the 128-byte swizzle. `address` is a
+// multiple of 1,024, and `eight_rows` is the distance in bytes from each eight rows to the next
+// eight.
 DEVICE unsigned long long describe_matrix(unsigned address, unsigned long long eight_rows = 1024) {
   constexpr unsigned long long kSwizzled = 1ull << 62;
   return kSwizzled | eight_rows >> 4 << 32 | address >> 4;
@@ -119,8 +123,9 @@ DSA_PRODUCT(32, "%16", "%17")
 DSA_PRODUCT(64, "%32", "%33")
 DSA_PRODUCT(128, "%64", "%65")
 
-// One step of the same, for bfloat16 [64, 16] and [32, 16]. `left` is a warp's 16 rows, as
-// `mma.sync` takes them. Steps stand between `begin_steps` and `commit_steps`.
+// Starts one K step of a bfloat16 product: [64, 16] times the transpose of [32, 16], with the same
+// layout of results. `left` is a warp's 16 rows, laid out as for `mma.sync`. Call `begin_steps`
+// before a product's steps and `commit_steps` after them.
 #define DSA_SUMS(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 DEVICE void start_step(float (&d)[16], uint4 left, unsigned long long right, int adds) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %16, 0;"
@@ -136,5 +141,5 @@ template <int kCount>
 DEVICE void finish_product(float (&d)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i]));  // no read moves above the wait
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i]));  // keeps reads below the wait
 }

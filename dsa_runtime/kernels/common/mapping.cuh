@@ -1,20 +1,24 @@
-// Index arguments, and the PAGED and RAGGED mappings. mapping.py fills these structs.
+// Index tensors as kernel arguments, and the mapping of selected positions to output indices:
+// through a page table to cache slots (PAGED), or by adding a row's offset (RAGGED). mapping.py
+// fills these structs.
 #pragma once
 #include "common/device.cuh"
 
-// Engines pass int32 tensors with dense rows and power-of-two pages, and force no tokens. A kernel
-// compiled for only that starts sooner.
+// Engines pass int32 tensors with contiguous rows and a power-of-two page size, and force no
+// tokens. A kernel that is compiled for only that case (DSA_ANY_ARGUMENTS=0) has a shorter
+// prologue.
 constexpr bool kAnyArguments = DSA_ANY_ARGUMENTS;
 
 // An optional int32 or int64 tensor.
 struct Indices {
   const char* data;
   long long stride;  // bytes from one row to the next
-  int wide;          // int64
+  int wide;          // 1 for int64
 
   DEVICE explicit operator bool() const { return data != nullptr; }
 
-  // Saturates, so that a wild int64 is cut like a wild int32 and cannot wrap into range.
+  // Reads one element. An int64 saturates, so that a value outside int32 cannot wrap around into
+  // the valid range.
   DEVICE int at(const char* address) const {
     if (!kAnyArguments || !wide) return *reinterpret_cast<const int*>(address);
     int value;
@@ -26,57 +30,60 @@ struct Indices {
   DEVICE int operator[](unsigned row) const { return at(data + row * stride); }
 };
 
-// Where indices go, and how positions become indices.
+// The output tensor, and the mapping from positions to the indices that are written there.
 struct Destination {
   int* out;
   long long row_stride, column_stride;  // of `out`, in entries
   Indices table, table_rows, offsets;
-  long long page_stride;  // bytes from one page's entry to the next
+  long long page_stride;  // bytes between a table row's entries
   int tables;
   int reach;       // positions that a row of the table covers
   int page_size;   // 0 without a table
   int page_shift;  // log2(page_size), or -1 if it is no power of two
-  int maps_pages;  // 0: a table only bounds the windows, and another kernel maps
+  int maps_pages;  // 0: the table only limits the windows, and a later kernel maps
 
   DEVICE bool has_table() const { return page_size != 0; }
 };
 
-// One row of a Destination. It lives through the whole kernel, so it keeps few registers.
+// One row of a Destination. It is live throughout a kernel, so it is kept to a few registers.
 struct RowWriter {
   const Destination& to;
   unsigned row;
-  unsigned own;  // the row's row of the table, or its offset
+  unsigned table_row_or_offset;
 
   DEVICE RowWriter(const Destination& to, unsigned row)
       : to(to),
         row(row),
-        own(to.table_rows   ? to.table_rows[row]
-            : to.offsets    ? to.offsets[row]
-            : to.maps_pages ? row
-                            : 0) {}
-  DEVICE RowWriter(const Destination& to, unsigned row, unsigned own)
-      : to(to), row(row), own(own) {}
+        table_row_or_offset(to.table_rows   ? to.table_rows[row]
+                            : to.offsets    ? to.offsets[row]
+                            : to.maps_pages ? row
+                                            : 0) {}
+  DEVICE RowWriter(const Destination& to, unsigned row, unsigned table_row_or_offset)
+      : to(to), row(row), table_row_or_offset(table_row_or_offset) {}
 
   // Only positions below this can be mapped.
-  DEVICE int reach() const { return !to.has_table() ? 0x7fffffff : own < to.tables ? to.reach : 0; }
-  DEVICE int offset() const { return to.has_table() ? 0 : own; }
+  DEVICE int reach() const {
+    return !to.has_table() ? 0x7fffffff : table_row_or_offset < to.tables ? to.reach : 0;
+  }
+  DEVICE int offset() const { return to.has_table() ? 0 : table_row_or_offset; }
 
-  DEVICE int& place(int column) const {
+  DEVICE int& element(int column) const {
     return (to.out + row * to.row_stride)[kAnyArguments ? column * to.column_stride : column];
   }
 #ifdef DSA_ENTRY
-  // The kernel has a type of its own, to which an index is assigned.
+  // A kernel that does more than store an index names a proxy type in DSA_ENTRY. Its `operator=`
+  // receives each index.
   DEVICE DSA_ENTRY operator[](int column) const { return {*this, column}; }
 #else
-  DEVICE int& operator[](int column) const { return place(column); }
+  DEVICE int& operator[](int column) const { return element(column); }
 #endif
 
   DEVICE int map(unsigned position) const {
     return to.maps_pages ? paged(position) : position + offset();
   }
 
-  // For positions from elsewhere: one that is negative, or that the table lacks, becomes -1. No
-  // branch comes between the look-ups, so they overlap.
+  // Maps positions that have not been checked: one that is negative, or past the end of the page
+  // table, becomes -1. There is no branch between the table look-ups, so their latencies overlap.
   template <int kCount>
   DEVICE void map_all(int (&positions)[kCount]) const {
     const unsigned end = reach();
@@ -95,7 +102,7 @@ struct RowWriter {
   DEVICE int paged(unsigned position) const {
     const unsigned page =
         kAnyArguments && to.page_shift < 0 ? position / to.page_size : position >> to.page_shift;
-    const char* pages = to.table.data + own * to.table.stride;
+    const char* pages = to.table.data + table_row_or_offset * to.table.stride;
     const int mapped = to.table.at(pages + page * (kAnyArguments ? to.page_stride : 4));
     return (mapped - page) * to.page_size + position;
   }

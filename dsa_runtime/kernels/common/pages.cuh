@@ -1,4 +1,5 @@
-// The layout of a key cache's pages, which the cache's KeyFormat defines (pages.py).
+// The layout of a key cache's page: the values of all its keys, and then their scales. The cache's
+// KeyFormat defines the sizes, and pages.py passes them as macros.
 #pragma once
 
 enum class Encoding { kFp8, kFp8ByteScales, kMxfp4, kBf16 };

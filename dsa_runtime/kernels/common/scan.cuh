@@ -6,7 +6,8 @@ struct Scanned {
   unsigned before, total;
 };
 
-// The whole block calls this. Another barrier must come before `warp_totals` is used again.
+// Returns the sum of `own` over the threads before this one, and over all. The whole block must
+// call this, and must pass another barrier before it reuses `warp_totals`.
 DEVICE Scanned scan_block(unsigned own, unsigned (&warp_totals)[32]) {
   const unsigned through = warp_inclusive_sum(own);
   if (lane_id() == 31) warp_totals[warp_id()] = through;
@@ -16,7 +17,7 @@ DEVICE Scanned scan_block(unsigned own, unsigned (&warp_totals)[32]) {
           unsigned(warp_sum(of_warp))};
 }
 
-// The same, for the total alone.
+// Like `scan_block`, but returns only the total.
 DEVICE unsigned sum_block(unsigned own, unsigned (&warp_totals)[32]) {
   const unsigned of_warp = warp_sum(own);
   if (lane_id() == 0) warp_totals[warp_id()] = of_warp;

@@ -1,4 +1,5 @@
-// What a division reads of a batch: the rows' lengths and sequences, and no page number.
+// The part of a batch that the division among ranks depends on: each row's length and sequence. It
+// includes no page number, because ranks may keep the same keys in different pages.
 #pragma once
 #include "common/mapping.cuh"
 
@@ -10,16 +11,17 @@ struct DividedBatch {
   int ranks, rank;
 
   struct Row {
-    int owner;   // its row of the page table
-    int length;  // as far as the table reaches
+    int table_row;
+    int length;  // clipped to what the page table covers
   };
 
-  DEVICE int owner(int index) const { return table_rows ? table_rows[index] : index; }
+  DEVICE int table_row(int index) const { return table_rows ? table_rows[index] : index; }
 
-  // Past the last there are empty rows. It has no branch, so that several rows' loads overlap.
+  // Rows past the last are empty. There is no branch here, so that the loads of several rows
+  // overlap.
   DEVICE Row row(int index) const {
     const int real = min(index, rows - 1), length = min(max(lengths[real], 0), width);
-    const int own = owner(real) | -(index >= rows);
+    const int own = table_row(real) | -(index >= rows);
     return {own, unsigned(own) < tables ? length : 0};
   }
 

@@ -1,13 +1,18 @@
-// Deals a large batch's rows whole, and copies this rank's into a batch of their own.
-// indexer/division/plan.py explains how, and does the same on the CPU.
+// Assigns the rows of a large batch to ranks, whole, and copies this rank's rows into a batch of
+// their own. indexer/division/plan.py explains the assignment, and computes the same one on the
+// CPU.
 //
-// Every block plans for itself, with a thread for each tile of rows. It then copies one tile.
+// Rows are assigned in tiles of adjacent rows. Tiles that are shorter and longer than the mean are
+// interleaved, so that any part of the resulting order has about the same number of pages, and
+// the order is cut into equal parts. Only integer arithmetic on the lengths is used, so all ranks
+// agree. Every block computes the whole assignment, with a thread for each tile, and then copies
+// one tile.
 #include "batch.cuh"
 
 constexpr int kThreads = DSA_MOST_TILES;
 static_assert(kThreads == 32 * 32, "a scan takes two steps of a warp");
 
-// Contiguous rows of `size` units each. Queries go by 16 bytes, and weights by 4.
+// Contiguous rows of `size` units each. A unit is 16 bytes for queries, and 4 bytes for weights.
 struct RowCopy {
   const void* source;
   void* target;
@@ -18,7 +23,7 @@ struct DealArguments {
   DividedBatch batch;
   RowCopy queries, weights;
   int* windows;  // [2, this rank's rows]: lengths and table rows
-  int* places;   // for each row of the batch, its place among the gathered rows
+  int* places;   // for each row of the batch, its index among the gathered rows
   int tile_rows, tiles;
 };
 
@@ -35,7 +40,7 @@ DEVICE long long sum_through_lane(long long value) {
   return value;
 }
 
-// The whole block calls this.
+// A 64-bit `scan_block`. The whole block must call this.
 DEVICE Sums scan_wide(long long own, long long (&warp_totals)[32]) {
   const long long through = sum_through_lane(own);
   if (lane_id() == 31) warp_totals[warp_id()] = through;
@@ -46,26 +51,30 @@ DEVICE Sums scan_wide(long long own, long long (&warp_totals)[32]) {
           __shfl_sync(kAllLanes, warps, 31)};
 }
 
-struct Dealt {
-  int rank, slot;  // the tile's rank, and its place among that rank's
+struct Assignment {
+  int rank, index_in_rank;  // the tile's rank, and its index among that rank's tiles
 };
 
-// The whole block calls this. Only a thread that has a tile may use the result.
-DEVICE Dealt deal_tile(const DealArguments& arguments) {
-  __shared__ long long warp_totals[2][32], marks[kThreads];  // the short tiles', then the long
-  __shared__ short shorts_at[kThreads + 1];  // short tiles before each place of the order
+// Assigns tile `threadIdx.x`. The whole block must call this, and a thread without a tile gets rank
+// -1.
+DEVICE Assignment assign_tile(const DealArguments& arguments) {
+  __shared__ long long warp_totals[2][32], marks[kThreads];  // `marks`: short tiles, then long
+  __shared__ short shorts_at[kThreads + 1];  // short tiles before each index of the order
   const DividedBatch& batch = arguments.batch;
   const int tile = threadIdx.x, tiles = arguments.tiles;
   const bool real = tile < tiles;
+  // Phase 1: count the pages of each tile, and of the batch.
   long long pages = 0;
 #pragma unroll 1
-  for (int first = 0; real && first < arguments.tile_rows; first += 4)  // a tile has whole fours
+  for (int first = 0; real && first < arguments.tile_rows; first += 4)  // tile_rows % 4 == 0
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       pages += batch.pages_to_score(batch.row(tile * arguments.tile_rows + first + i));
   const Sums all = scan_wide(pages, warp_totals[0]);
 
-  // One scan counts the short tiles, in the low bits, and adds up their pages.
+  // Phase 2: give each tile a mark, which is how far its kind (short or long) has strayed from the
+  // mean by the middle of that tile. One scan counts the short tiles, in the low 11 bits, and adds
+  // up their pages.
   const long long excess = pages * tiles - all.total;
   const bool is_short = excess <= 0;
   const Sums of_shorts = scan_wide(real && is_short ? pages << 11 | 1 : 0, warp_totals[1]);
@@ -77,7 +86,8 @@ DEVICE Dealt deal_tile(const DealArguments& arguments) {
   if (real) marks[is_short ? own_before : shorts + own_before] = mark;
   __syncthreads();
 
-  // How many tiles of the other kind come first. In a draw the short one does.
+  // Phase 3: merge the two kinds by mark. A binary search counts the tiles of the other kind that
+  // come first; for equal marks, the short tile does.
   const long long* others = is_short ? marks + shorts : marks;
   int low = 0;
   for (int high = !real ? 0 : is_short ? tiles - shorts : shorts; low < high;) {
@@ -87,14 +97,14 @@ DEVICE Dealt deal_tile(const DealArguments& arguments) {
     else
       high = middle;
   }
-  const int place = own_before + low;
-  if (real) shorts_at[place] = is_short ? own_before : low;
+  const int order = own_before + low;
+  if (real) shorts_at[order] = is_short ? own_before : low;
   if (tile == 0) shorts_at[tiles] = shorts;
   __syncthreads();
   if (!real) return {-1, 0};
 
-  // A rank keeps its tiles in the batch's order.
-  const int rank = place * batch.ranks / tiles;
+  // Phase 4: cut the merged order into equal parts. Within a rank, tiles keep the batch's order.
+  const int rank = order * batch.ranks / tiles;
   const int begin = (rank * tiles + batch.ranks - 1) / batch.ranks;
   const int end = ((rank + 1) * tiles + batch.ranks - 1) / batch.ranks;
   const auto among = [](int before, int from, int to) { return min(max(before, from), to) - from; };
@@ -129,13 +139,15 @@ extern "C" __global__ __launch_bounds__(kThreads) void deal_rows(
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  const Dealt dealt = deal_tile(arguments);
-  if (dealt.rank >= 0 && dealt.slot == blockIdx.x) {
-    if (dealt.rank == batch.rank) own_tile = threadIdx.x;
+  // Block b copies the b-th tile of this rank, and writes `places` for the b-th tile of every rank.
+  const Assignment assigned = assign_tile(arguments);
+  if (assigned.rank >= 0 && assigned.index_in_rank == blockIdx.x) {
+    if (assigned.rank == batch.rank) own_tile = threadIdx.x;
     const int first = threadIdx.x * tile_rows;
 #pragma unroll 1
     for (int i = 0; i < tile_rows && first + i < batch.rows; ++i)
-      arguments.places[first + i] = dealt.rank * rows_each + dealt.slot * tile_rows + i;
+      arguments.places[first + i] =
+          assigned.rank * rows_each + assigned.index_in_rank * tile_rows + i;
   }
   __syncthreads();
 
@@ -146,7 +158,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void deal_rows(
   for (int i = kThreads - 1 - threadIdx.x; i < tile_rows; i += kThreads) {
     const DividedBatch::Row row = batch.row(first + i);
     arguments.windows[own_first + i] = row.length;
-    arguments.windows[rows_each + own_first + i] = row.owner;
+    arguments.windows[rows_each + own_first + i] = row.table_row;
   }
   copy_rows<float, 1>(arguments.weights, first, own_first, rows);
 }

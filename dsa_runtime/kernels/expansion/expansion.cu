@@ -1,7 +1,8 @@
-// Expands keys that have been selected already: on another rank, in another layer, or long ago.
+// Expands pooled keys into token indices, where the selection was made earlier: on another rank, in
+// another layer, or in a recording.
 //
-// A row's groups come before its -1s. So a column needs only its own entry and the one before it
-// to know whether it lies in a group, in the tail or in the padding.
+// A row's selected keys come before its -1s. So an output column needs only its own entry and the
+// previous one to know whether it belongs to a pooled key, to the tail or to the padding.
 #define DSA_ANY_ARGUMENTS 1
 #include "expansion.cuh"
 
@@ -28,9 +29,9 @@ extern "C" __global__ __launch_bounds__(kThreads) void expand_groups(
   int indices[kEach];
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    const int place = (first + i * kThreads) / size, within = (first + i * kThreads) % size;
-    const int own = place < k ? entries[place] : -1;
-    const int before = place == 0 ? 0 : place <= k ? entries[place - 1] : -1;
+    const int entry = (first + i * kThreads) / size, within = (first + i * kThreads) % size;
+    const int own = entry < k ? entries[entry] : -1;
+    const int before = entry == 0 ? 0 : entry <= k ? entries[entry - 1] : -1;
     indices[i] = own >= 0 ? own * size + within : before >= 0 ? tail.at(within) : -1;
   }
   writer.map_all(indices);

@@ -1,9 +1,10 @@
-// A row of tokens: those of its selected groups, then its tail, then -1, all mapped. A position
-// that the table lacks becomes -1. cache/grouping.py has the same in plain torch.
+// The expansion of selected pooled keys into a row of token indices: the tokens of each selected
+// key, then the tail, then -1s, all mapped. A position past the end of the page table becomes -1.
+// cache/grouping.py does the same in plain torch.
 #pragma once
 #include "common/mapping.cuh"
 
-// The tokens after the last group that a row sees.
+// The tail: the tokens after the last pooled key that a row can see. They are always selected.
 struct Tail {
   int first, count;
 
@@ -12,10 +13,10 @@ struct Tail {
 
 struct Expansion {
   Destination to;
-  Indices tokens;  // each row's length; absent if there is no tail
-  int size;        // tokens in a group
+  Indices tokens;  // each row's length in tokens; absent if there is no tail
+  int size;        // tokens in a pooled key
   int width;       // of `to`
-  int unseen;      // 1 if a row does not see the group that it finishes
+  int unseen;      // 1 if a row cannot see the pooled key that its own token completes
   int most_tokens;
 
   DEVICE Tail tail_of(int row) const {

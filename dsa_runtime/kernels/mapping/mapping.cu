@@ -1,5 +1,6 @@
-// Maps positions that are already selected: in place, or on their way out of the ranks' gathered
-// rows. A position that the table lacks becomes -1.
+// Maps positions that are already selected to cache slots, or adds offsets to them. It works in
+// place, or reads the rows that the ranks gathered and puts them back in the batch's order. A
+// position past the end of the page table becomes -1.
 #include "common/mapping.cuh"
 
 constexpr int kThreads = 256, kEach = 8;
@@ -7,7 +8,7 @@ constexpr int kThreads = 256, kEach = 8;
 struct MapArguments {
   Destination to;
   const int* gathered;  // [ranks, rows_each, k]; or null, to read the destination
-  const int* places;    // each row's place among those; or null, if the ranks took rows in turn
+  const int* places;    // each row's index in `gathered`; or null, if rows went round-robin
   int ranks, rows_each;
   int k;
   int blocks_per_row;

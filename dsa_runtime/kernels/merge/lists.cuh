@@ -1,24 +1,26 @@
-// One row's lists of candidates, and the shared memory in which merge.cu works on them.
+// Reads one row's candidate lists, and declares the shared memory in which merge.cu works on them.
 #pragma once
 #include "common/candidates.cuh"
 #include "common/scan.cuh"
 
 constexpr int kThreads = DSA_THREADS, kWarps = kThreads / 32;
-constexpr int kMostWinners = DSA_MOST_WINNERS;
+constexpr int kMaxWinners = DSA_MOST_WINNERS;
 constexpr int kBinBits = 10, kBins = 1 << kBinBits, kBinsEach = kBins / kThreads;
 
 __shared__ unsigned bins[kBins], warp_totals[32];
-// The winners' positions, each plus 1. numbering.cuh has its words here too.
-__shared__ alignas(16) unsigned winners[kMostWinners < 4096 ? 4096 : kMostWinners];
+// The winners' positions, each plus 1. position_sort.cuh also uses this as its scratch space.
+__shared__ alignas(16) unsigned winners[kMaxWinners < 4096 ? 4096 : kMaxWinners];
 
-// A candidate's rank key above its position, such that the greater one wins.
-using Standing = unsigned long long;
+// A candidate's radix key in the high word and its position in the low word, such that the greater
+// value wins.
+using SortKey = unsigned long long;
 
-// A strip is 128 quads of one list. Each list counts as a power of two of strips.
+// The lists are read in warp tiles of 512 candidates (128 uint4). Each list is padded to a power of
+// two of warp tiles, so that finding a tile's list takes no division.
 struct Lists {
   const uint4* buffer;
   RowLists row;
-  int list_quads, list_shift, strips;
+  int list_quads, list_shift, warp_tiles;
   unsigned flip;
 
   DEVICE Lists(const int* received, RowLists row, int k, bool prefer_large)
@@ -26,43 +28,44 @@ struct Lists {
         row(row),
         list_quads((k + 3) / 4),
         list_shift(32 - __clz((k - 1) / 512)),
-        strips(row.count << list_shift),
+        warp_tiles(row.count << list_shift),
         flip(prefer_large ? 0 : ~0u) {}
 
-  struct Strip {
+  struct WarpTile {
     const uint4 *keys, *positions;
-    int quads;  // that it has, if that is under 128
+    int vectors;  // the uint4s from here to the end of the list
   };
 
-  DEVICE Strip strip(int number) const {
+  DEVICE WarpTile warp_tile(int number) const {
     const int list = number >> list_shift, skip = (number - (list << list_shift)) * 128;
     const int later = list ? (list - 1) * row.step + skip : skip;
     const ListPlace place = list ? row.second : row.first;
     return {buffer + (place.keys + later), buffer + (place.positions + later),
-            number < strips ? list_quads - skip : 0};
+            number < warp_tiles ? list_quads - skip : 0};
   }
 
-  // From a candidate as it is stored.
-  DEVICE Standing standing(unsigned key, unsigned position) const {
-    return Standing{rank_key(key)} << 32 | position ^ flip;
+  // Takes a key and a position as they are stored in the buffer.
+  DEVICE SortKey sort_key(unsigned key, unsigned position) const {
+    return SortKey{radix_key(key)} << 32 | position ^ flip;
   }
 };
 
-// A lane holds a quad of each quarter of a strip. Its masks have bit 8 * quarter + i for entry i.
+// A lane holds one uint4 from each quarter of a warp tile. This calls visit(entry, bit) for each
+// entry, where bit `8 * quarter + i` stands for entry i of a quarter in the lane's masks.
 template <typename Visit>
-DEVICE void for_each_entry(uint4 (&quads)[4], Visit visit) {
+DEVICE void for_each_entry(uint4 (&vectors)[4], Visit visit) {
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
-    uint4& quad = quads[quarter];
-    visit(quad.x, 8 * quarter), visit(quad.y, 8 * quarter + 1);
-    visit(quad.z, 8 * quarter + 2), visit(quad.w, 8 * quarter + 3);
+    uint4& vector = vectors[quarter];
+    visit(vector.x, 8 * quarter), visit(vector.y, 8 * quarter + 1);
+    visit(vector.z, 8 * quarter + 2), visit(vector.w, 8 * quarter + 3);
   }
 }
 
-DEVICE void load_quads(const uint4* from, int count, uint4 (&quads)[4]) {
+DEVICE void load_vectors(const uint4* from, int count, uint4 (&vectors)[4]) {
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter)
-    quads[quarter] = 32 * quarter + lane_id() < count ? from[32 * quarter + lane_id()] : uint4{};
+    vectors[quarter] = 32 * quarter + lane_id() < count ? from[32 * quarter + lane_id()] : uint4{};
 }
 
 // A barrier must follow.
@@ -71,14 +74,15 @@ DEVICE void clear_bins() {
   for (int i = 0; i < kBinsEach; ++i) bins[i * kThreads + threadIdx.x] = 0;
 }
 
-// The bin of the last winner, which holds `inside` candidates, of which `need` win.
-struct alignas(16) LastBin {
+// The bin that holds the k-th best. It has `inside` candidates, of which `need` win.
+struct alignas(16) ThresholdBin {
   int bin, inside, need;
 };
 
-// Higher bins are better. If too few were counted, it is bin 0. The whole block calls this.
-DEVICE LastBin find_last_bin(int need) {
-  __shared__ LastBin found;
+// Finds the threshold bin, where higher bins are better. If fewer than `need` were counted, it is
+// bin 0. The whole block must call this.
+DEVICE ThresholdBin find_threshold_bin(int need) {
+  __shared__ ThresholdBin found;
   __syncthreads();
   int bin = kBins - 1 - threadIdx.x * kBinsEach, counts[kBinsEach], own = 0;
 #pragma unroll

@@ -1,8 +1,9 @@
-// Makes each row's result from the candidates that the ranks sent: the best by (score, position),
-// between the forced tokens, in ascending order, and mapped. A block takes a row:
-//   1. List the winners (held.cuh, or reread.cuh if that cannot).
-//   2. Put them in order (numbering.cuh), unless the lists were, laid end to end.
-//   3. Map and write them, and the forced tokens.
+// Merges the candidates that the ranks sent into each row's result: the best by (score, position),
+// between the forced tokens, in ascending order, and mapped. One block takes one row:
+//   1. List the winners (register_select.cuh, or radix_select.cuh as the fallback).
+//   2. Sort them by position (position_sort.cuh), unless the concatenated lists were already
+//      sorted.
+//   3. Map and write the winners and the forced tokens.
 //
 // (score, position) orders the candidates totally, and a winner's column is the number of winners
 // before it. So the order in which threads run cannot change a byte.
@@ -10,23 +11,24 @@
 // If the ranks' lengths differ by mistake, the buffer may hold anything. Addresses come from this
 // rank's own plan alone, and a position outside the row's window becomes -1.
 #include "common/mapping.cuh"
-#include "held.cuh"
-#include "numbering.cuh"
-#include "reread.cuh"
+#include "register_select.cuh"
+#include "position_sort.cuh"
+#include "radix_select.cuh"
 
 struct MergeArguments {
   Destination to;
   const int* received;
   const RowLists* rows;
-  int headers, header_step;  // the buffer's parts, and the words from one to the next
+  int headers, header_step;  // the number of status headers, and the words between them
   int k, keep_first, keep_last, prefer_large;
 };
 
-// Leaves positions below `end` in `winners`, in order, and returns how many.
+// Steps 1 and 2. Leaves the winning positions below `end` in `winners`, in order, and returns their
+// number.
 DEVICE int merge_lists(const Lists& lists, int need, int end) {
-  int total = LIKELY(lists.strips <= kHeldStrips) ? list_held_winners(lists, need) : -1;
+  int total = LIKELY(lists.warp_tiles <= kRegisterTiles) ? select_in_registers(lists, need) : -1;
   const bool in_order = total >= 0 && lists.row.in_order;
-  if (!LIKELY(total >= 0)) total = list_reread_winners(lists, need);
+  if (!LIKELY(total >= 0)) total = select_by_radix(lists, need);
   __syncthreads();
   return in_order ? total : sort_winners(total, end);
 }
@@ -34,12 +36,13 @@ DEVICE int merge_lists(const Lists& lists, int need, int end) {
 extern "C" __global__ __launch_bounds__(kThreads, 1) void merge_candidates(
     const __grid_constant__ MergeArguments arguments) {
   clear_bins();
-  clear_rivals();
+  clear_bin_entries();
   __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
   const RowLists row = arguments.rows[blockIdx.x];
   const RowWriter writer(arguments.to, blockIdx.x);
+  // A nonzero header means that a rank's call failed, and then the row is left empty.
   bool failed = false;
 #pragma unroll 1
   for (int i = lane_id(); i < arguments.headers; i += 32)
@@ -58,7 +61,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void merge_candidates(
     answer = winners;
   }
 
-  constexpr int kBatch = 2048 / kThreads;  // look-ups in flight: the usual k takes one round
+  // Step 3. A thread has kBatch page look-ups in flight, so that k = 2,048 takes one round.
+  constexpr int kBatch = 2048 / kThreads;
 #pragma unroll 1
   for (int first = threadIdx.x; first < arguments.k; first += kBatch * kThreads) {
     int indices[kBatch];

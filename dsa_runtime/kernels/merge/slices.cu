@@ -1,10 +1,13 @@
-// For ranks that each hold a slice of every row's keys: the launch before a rank's selection, and
-// the one after it. sync/context_parallel.py does the same on the CPU.
+// Context parallelism, where each rank stores an interleaved slice of every row's keys.
+// `find_ranges` runs before a rank's top-k and finds the local columns to select from.
+// `pack_candidates` runs after it, and turns the selected local columns into candidates for
+// merge.cu. sync/context_parallel.py does the same on the CPU.
 #define DSA_ANY_ARGUMENTS 1
 #include "common/candidates.cuh"
 #include "common/mapping.cuh"
 
-// Runs of `run` columns of the whole row, the first at `first` and then one every `period`.
+// This rank's columns of the whole row: runs of `run` columns, the first at `first` and then one
+// every `period`.
 struct HeldColumns {
   long long first, run, period;
 
@@ -18,9 +21,9 @@ struct HeldColumns {
 };
 
 struct RangeArguments {
-  Destination to;  // its table bounds the windows
+  Destination to;  // only its page table is used, to clip the windows
   Indices lengths, row_starts, held_lengths;
-  int* ranges;  // [2, rows]: the first of this rank's columns to select from, and how many
+  int* ranges;  // [2, rows]: the first local column to select from, and how many
   RowLists* lists;
   int* part;
   HeldColumns held;
@@ -31,7 +34,7 @@ struct RangeArguments {
 extern "C" __global__ void find_ranges(const __grid_constant__ RangeArguments arguments) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const int row = blockIdx.x * blockDim.x + threadIdx.x, quads = arguments.list_quads;
+  const int row = blockIdx.x * blockDim.x + threadIdx.x, list_size = arguments.list_quads;
   if (row >= arguments.rows) return;
   const int length = min(arguments.lengths[row], RowWriter(arguments.to, row).reach());
   const long long start = arguments.row_starts ? arguments.row_starts[row] : 0;
@@ -40,16 +43,19 @@ extern "C" __global__ void find_ranges(const __grid_constant__ RangeArguments ar
   const int begin = min(arguments.held.count_before(start + arguments.keep_first), columns);
   const int end = min(arguments.held.count_before(start + length - arguments.keep_last), columns);
   arguments.ranges[row] = begin, arguments.ranges[arguments.rows + row] = end - begin;
-  const int place = 1 + 2 * row * quads, step = 1 + 2 * arguments.rows * quads;
-  arguments.lists[row] = {
-      length, arguments.ranks, {place, place + quads}, {place + step, place + step + quads}, step};
+  const int place = 1 + 2 * row * list_size, step = 1 + 2 * arguments.rows * list_size;
+  arguments.lists[row] = {length,
+                          arguments.ranks,
+                          {place, place + list_size},
+                          {place + step, place + step + list_size},
+                          step};
   if (row == 0) *reinterpret_cast<int4*>(arguments.part) = {};
 }
 
 struct PackArguments {
   const char* scores;
   const int* found;   // [rows, count], counted from `begins`
-  const int* begins;  // the rows', like `row_starts` and `lists`
+  const int* begins;  // for the same rows as `row_starts` and `lists`
   Indices row_starts;
   int* lists;
   HeldColumns held;
@@ -60,10 +66,7 @@ struct PackArguments {
 DEVICE float read_score(const char* scores, long long entry) {
   if (DSA_FLOAT32) return reinterpret_cast<const float*>(scores)[entry];
   const unsigned short bits = reinterpret_cast<const unsigned short*>(scores)[entry];
-  if (DSA_BFLOAT16) return __uint_as_float(unsigned{bits} << 16);
-  float score;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(score) : "h"(bits));
-  return score;
+  return DSA_BFLOAT16 ? bf16_to_float(bits) : half_to_float(bits);
 }
 
 extern "C" __global__ void pack_candidates(const __grid_constant__ PackArguments arguments) {

@@ -1,4 +1,6 @@
-// Tells packing.cu where a step's rows go, and notes in the ring which tokens they are.
+// Runs once before each recorded step. It writes the step's number of rows and its first row in the
+// host's ring buffer, which packing.cu reads for every layer. It also writes each row's cache slot,
+// token id and position to the ring.
 #define DSA_ANY_ARGUMENTS 1
 #include "common/mapping.cuh"
 

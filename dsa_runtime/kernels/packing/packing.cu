@@ -1,8 +1,12 @@
-// Packs one layer's rows as the Rice codes of recordings/rice.py, straight into host memory.
+// Compresses one layer's selected positions into the Rice codes of recordings/rice.py, and writes
+// them straight into a ring buffer in host memory.
 //
-// A block takes a row, and each thread a run of its columns. The code is built in shared memory,
-// so that only the bytes it uses cross the bus, in whole 16-byte pieces. Where the rows go is read
-// on the device, so a captured graph follows the ring.
+// A row is stored as the gaps between its ascending positions: the low `width` bits of every gap,
+// and then the high bits of every gap in unary. One block takes a row, and each thread a run of its
+// columns. A prefix sum gives each gap its bit offset, so the bytes do not depend on thread timing.
+//
+// The code is built in shared memory, so that only the bytes in use cross the bus, in 16-byte
+// stores. The ring's current row is read on the device, so a captured graph follows the ring.
 #include "common/device.cuh"
 
 constexpr int kThreads = 256;
@@ -11,7 +15,7 @@ constexpr int kHeaderBytes = 16;
 
 struct PackArguments {
   const int* positions;  // [rows, k]
-  const int* step;       // how many rows are wanted, and the ring's row for the first
+  const int* step;       // the number of rows to compress, and the ring's row for the first
   char* records;         // this layer's record in the ring's row 0
   long long row_stride;
   long long ring_row_bytes;
@@ -19,15 +23,16 @@ struct PackArguments {
   int record_bytes;
 };
 
-struct RowFacts {
+struct RowSummary {
   int count;
   int end;  // one past the last position
   int unordered;
   unsigned warp_bits[kThreads / 32];
 };
 
-// Counts the positions of columns [first, stop), and checks that they ascend and that -1 comes last.
-DEVICE void survey(const int* row, int first, int stop, RowFacts& facts) {
+// Counts the positions of columns [first, stop), and checks that they ascend and that -1 comes
+// last.
+DEVICE void count_and_check(const int* row, int first, int stop, RowSummary& summary) {
   int count = 0, last = -1;
   bool ordered = true;
   for (int column = first; column < stop; ++column) {
@@ -37,23 +42,23 @@ DEVICE void survey(const int* row, int first, int stop, RowFacts& facts) {
     ordered &= position > before && position < kCodedBelow && (before >= 0 || !column);
     ++count, last = position;
   }
-  if (!ordered) atomicOr(&facts.unordered, 1);
-  if (ordered && count) atomicAdd(&facts.count, count), atomicMax(&facts.end, last + 1);
+  if (!ordered) atomicOr(&summary.unordered, 1);
+  if (ordered && count) atomicAdd(&summary.count, count), atomicMax(&summary.end, last + 1);
 }
 
 DEVICE unsigned gap_at(const int* row, int column) {
   return row[column] - (column ? row[column - 1] : -1) - 1;
 }
 
-// The sum of `own` over the threads before this one, and in `total` over all.
-DEVICE unsigned sum_before(unsigned own, RowFacts& facts, unsigned& total) {
+// Returns the sum of `own` over the threads before this one, and sets `total` to the sum over all.
+DEVICE unsigned sum_before(unsigned own, RowSummary& summary, unsigned& total) {
   unsigned before = warp_inclusive_sum(own);
-  if (lane_id() == 31) facts.warp_bits[warp_id()] = before;
+  if (lane_id() == 31) summary.warp_bits[warp_id()] = before;
   __syncthreads();
   total = 0;
   for (int warp = 0; warp < kThreads / 32; ++warp) {
-    if (warp < warp_id()) before += facts.warp_bits[warp];
-    total += facts.warp_bits[warp];
+    if (warp < warp_id()) before += summary.warp_bits[warp];
+    total += summary.warp_bits[warp];
   }
   return before - own;
 }
@@ -67,38 +72,42 @@ DEVICE void set_bits(unsigned* words, unsigned bit, unsigned value) {
 extern "C" __global__ void __launch_bounds__(kThreads)
     pack_rows(const __grid_constant__ PackArguments arguments) {
   extern __shared__ int4 code[];
-  __shared__ RowFacts facts;
+  __shared__ RowSummary summary;
   const int thread = threadIdx.x, room = arguments.record_bytes - kHeaderBytes;
-  for (int piece = thread; piece < room / 16; piece += kThreads) code[piece] = {0, 0, 0, 0};
-  if (thread == 0) facts.count = facts.end = facts.unordered = 0;
+  for (int i = thread; i < room / 16; i += kThreads) code[i] = {0, 0, 0, 0};
+  if (thread == 0) summary.count = summary.end = summary.unordered = 0;
   wait_for_previous_kernel();
   let_next_kernel_start();
   const int number = blockIdx.x;
   if (number >= arguments.step[0]) return;
   __syncthreads();
 
+  // Phase 1: count and check the row. A row that cannot be coded gets a count of -1, and one
+  // without gaps needs only its header.
   const int* row = arguments.positions + number * arguments.row_stride;
   const long long ring_row = arguments.step[1] + number;
   int4* record = reinterpret_cast<int4*>(arguments.records + ring_row * arguments.ring_row_bytes);
   const int each = (arguments.k + kThreads - 1) / kThreads, first = thread * each;
-  survey(row, first, min(first + each, arguments.k), facts);
+  count_and_check(row, first, min(first + each, arguments.k), summary);
   __syncthreads();
-  const int count = facts.count, end = facts.end, skipped = end - count;
-  if (facts.unordered || !skipped) {
-    if (thread == 0) *record = {facts.unordered ? -1 : count, 0, 0, facts.unordered ? 0 : end};
+  const int count = summary.count, end = summary.end, skipped = end - count;
+  if (summary.unordered || !skipped) {
+    if (thread == 0) *record = {summary.unordered ? -1 : count, 0, 0, summary.unordered ? 0 : end};
     return;
   }
 
+  // Phase 2: choose the width from the mean gap, and find where each thread's unary bits start.
   const int width = 31 - __clz(max(skipped / count, 1)), stop = min(first + each, count);
   unsigned own_bits = 0, high_bits;
   for (int column = first; column < stop; ++column) own_bits += (gap_at(row, column) >> width) + 1;
-  unsigned bit = sum_before(own_bits, facts, high_bits);
+  unsigned bit = sum_before(own_bits, summary, high_bits);
   const int low_bytes = (count * width + 7) / 8, high_bytes = (high_bits + 7) / 8;
   if (low_bytes + high_bytes > room) {
     if (thread == 0) *record = {-1, 0, 0, 0};
     return;
   }
 
+  // Phase 3: set the bits in shared memory, then copy the code and its header to the ring.
   unsigned* words = reinterpret_cast<unsigned*>(code);
   bit += 8 * low_bytes;
   for (int column = first; column < stop; ++column) {
@@ -108,7 +117,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     set_bits(words, bit++, 1);
   }
   __syncthreads();
-  for (int piece = thread; piece * 16 < low_bytes + high_bytes; piece += kThreads)
-    record[1 + piece] = code[piece];
+  for (int i = thread; i * 16 < low_bytes + high_bytes; i += kThreads) record[1 + i] = code[i];
   if (thread == 0) *record = {count, width, high_bytes, end};
 }

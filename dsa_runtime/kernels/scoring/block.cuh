@@ -1,59 +1,63 @@
-// One block of the scorer for Hopper.
+// One thread block of the Hopper scorer. The kernel is persistent and warp-specialised, and each
+// block takes an equal range of pages (schedule.cuh):
+//   1. A producer warp fills a ring of stages, each with one page: keys and scales in one TMA copy.
+//   2. Each consumer warpgroup keeps a few query rows in shared memory and their weights in
+//      registers. It multiplies a page's 64 keys by all heads of those rows, with wgmma.
+//   3. That warpgroup then weights and sums the heads, while the others use the tensor cores.
 //
-// A block stays on its multiprocessor and takes an equal stretch of pages (schedule.cuh):
-//   1. One warp feeds a ring of whole pages, keys and scales in one bulk copy.
-//   2. Each warpgroup keeps a few query rows in shared memory and their weights in registers, and
-//      multiplies a page's 64 keys by all their heads at once.
-//   3. It weights and adds the heads while the other warpgroups use the tensor cores.
-// For prefill the warpgroups hold different rows, so a page from L2 serves all of them. For decode
-// they hold the same rows and take pages in turn. Pages that several sequences share (sharing.cuh)
-// go first, in the manner of prefill. The ring is filled while the warpgroups look for those, so
-// looking costs little when there are none.
+// For prefill the consumers hold different rows, so each page that is read serves all of them. For
+// decode they hold the same rows and take pages in turn. Pages that several sequences share
+// (shared_prefix.cuh) are scored first, in the manner of prefill. The producer fills the ring while
+// the block looks for such pages, so looking costs little when there are none.
 #pragma once
 #include "pipeline.cuh"
 #if DSA_BUNDLE_ROWS
-#include "sharing.cuh"
+#include "shared_prefix.cuh"
 #endif
 
-constexpr int kThreads = 128 * (kWarpgroups + 1), kFeeder = 4 * kWarpgroups;  // the feeding warp
-using OwnPages = Split<DSA_ROWS, DSA_CREWS>;
-using SharedPages = Split<DSA_BUNDLE_ROWS ? DSA_BUNDLE_ROWS / kWarpgroups : DSA_ROWS, kWarpgroups>;
-constexpr int kQueryBytes = SharedPages::kQueryBytes;  // a warpgroup's, in either split
+constexpr int kThreads = 128 * (kWarpgroups + 1), kProducerWarp = 4 * kWarpgroups;
+using MainLayout = ConsumerLayout<DSA_ROWS, DSA_CREWS>;
+using PrefixLayout =
+    ConsumerLayout<DSA_BUNDLE_ROWS ? DSA_BUNDLE_ROWS / kWarpgroups : DSA_ROWS, kWarpgroups>;
+constexpr int kQueryBytes = PrefixLayout::kQueryBytes;  // for one consumer, in either layout
 
 struct ScoringArguments {
   TensorMap cache;
   ScoringCall call;
-  int read_once;  // no other row needs these keys, so they should leave L2 to the scores
+  int read_once;  // no other row needs these keys, so L2 should evict them before the scores
 };
 
-// Each use of the ring has its own barriers.
-enum Use { kUnshared, kShared, kRest, kUses };
+// The ring's uses, each with its own barriers: for all pages if no prefixes are shared, and
+// otherwise for the shared prefixes and then for the remaining pages.
+enum RingUse { kUnshared, kShared, kRest, kUses };
 
 DEVICE unsigned queries_address() {
   extern __shared__ char buffers[];
-  return held_by_warp(matrix_address(buffers));
+  return warp_uniform(matrix_address(buffers));
 }
 
-DEVICE unsigned barriers_for(Use use) {
+DEVICE unsigned barriers_for(RingUse use) {
   __shared__ unsigned long long barriers[DSA_BUNDLE_ROWS ? kUses : 1][2 * kStages];
   return shared_address(barriers[use]);
 }
 
-DEVICE Ring ring_for(Use use, unsigned queries) {
-  return {queries + kWarpgroups * kQueryBytes, unsigned(held_by_warp(barriers_for(use)))};
+DEVICE Ring ring_for(RingUse use, unsigned queries) {
+  return {queries + kWarpgroups * kQueryBytes, unsigned(warp_uniform(barriers_for(use)))};
 }
 
-// What can be done before the wait for the previous kernel. The rings' fence takes as long as a
-// trip to memory, so there is one for all, in a warp that is the last to have rows to read.
+// The set-up that can precede the wait for the previous kernel. The fence after initialising the
+// barriers takes as long as a memory access. So one fence covers all barriers, and it runs in a
+// warp that is among the last to have rows' lengths to read.
 DEVICE void open_block(const ScoringArguments& arguments) {
   if (const int stage = lane_id(); warp_id() == kThreads / 32 - 2 && stage < kStages) {
 #pragma unroll
     for (int use = 0; use < (DSA_BUNDLE_ROWS ? kUses : 1); ++use) {
-      const Ring place = {0, barriers_for(Use(use)), stage};
+      const Ring place = {0, barriers_for(RingUse(use)), stage};
       barrier_init(place.full(), 1);
-      barrier_init(place.free(), 4 * (use == kShared ? SharedPages::kCrews : OwnPages::kCrews));
+      barrier_init(place.empty(),
+                   4 * (use == kShared ? PrefixLayout::kRowSets : MainLayout::kRowSets));
     }
-    publish_shared();
+    fence_proxy_async();
   }
 #if DSA_BUNDLE_ROWS
   clear_sharing<kThreads>();
@@ -61,61 +65,66 @@ DEVICE void open_block(const ScoringArguments& arguments) {
   if (threadIdx.x == kThreads - 1) prefetch_map(arguments.cache);
 }
 
-// Scores the block's stretch of `call`. Warps that have no part in that call `when_idle`.
+// Scores this block's range of `call`. Warps that neither produce nor consume call `when_idle`.
 template <typename Idle>
 DEVICE void score_block(const ScoringArguments& arguments, const ScoringCall& call,
                         Idle when_idle) {
-  __shared__ Cut cut;
+  __shared__ BlockRange range;
   const unsigned queries = queries_address();
   Ring ring = ring_for(kUnshared, queries);
 #if DSA_BUNDLE_ROWS
-  using Rest = Stretch<CommonPages>;
+  using Rest = PageScheduler<SharedPages>;
 #else
-  using Rest = Stretch<NothingScored>;
+  using Rest = PageScheduler<NoSharedPages>;
 #endif
 
-  Stretch<NothingScored>::find<kThreads>(call, blockIdx.x, cut);
-  const int warp = held_by_warp(warp_id()), warpgroup = warp / 4;
-  int fed = 0;  // pages of the stretch that are in the ring already
+  // Phase 1: find this block's range of pages.
+  PageScheduler<NoSharedPages>::find<kThreads>(call, blockIdx.x, range);
+  const int warp = warp_uniform(warp_id()), warpgroup = warp / 4;
+  int prefetched = 0;  // pages of the range that are in the ring already
 #if DSA_BUNDLE_ROWS
+  // Phase 2: look for shared prefixes, while the ring's first pages are on their way.
   bool shares = false;
-  if (held_by_warp(cut.shortest) >= kLeastPagesToLook) {
-    if (warp == kFeeder) {
-      Cut start = cut.held();
-      start.remaining = fed = kStages;
-      feed_pages(call, arguments.cache, arguments.read_once, Stretch<NothingScored>{start}, ring);
+  if (warp_uniform(range.shortest) >= kMinPagesToLook) {
+    if (warp == kProducerWarp) {
+      BlockRange start = range.uniform();
+      start.remaining = prefetched = kStages;
+      produce_pages(call, arguments.cache, arguments.read_once, PageScheduler<NoSharedPages>{start},
+                    ring);
     }
-    shares = held_by_warp(plan_sharing<kThreads, DSA_BUNDLE_ROWS>(call, cut));
+    shares = warp_uniform(plan_sharing<kThreads, DSA_BUNDLE_ROWS>(call, range));
   }
 #endif
 
+  // Phase 3: the last warpgroup produces and the others consume, first any shared prefixes and then
+  // the remaining pages.
   if (warpgroup == kWarpgroups) {
-    give_registers<SharedPages>();
-    if (warp != kFeeder) return when_idle();
+    give_registers<PrefixLayout>();
+    if (warp != kProducerWarp) return when_idle();
 #if DSA_BUNDLE_ROWS
     if (shares) {
-      ring.abandon(fed);
+      ring.abandon(prefetched);
       ring = ring_for(kShared, queries);
-      feed_pages(call, arguments.cache, false, BundleStretch{sharing.cut.held()}, ring);
+      produce_pages(call, arguments.cache, false, PrefixScheduler{sharing.range.uniform()}, ring);
       ring.drain();
-      ring = ring_for(kRest, queries), fed = 0;
+      ring = ring_for(kRest, queries), prefetched = 0;
     }
 #endif
-    Rest rest{cut.held()};
-    rest.cut.skip += fed, rest.cut.remaining -= fed;
-    feed_pages(call, arguments.cache, arguments.read_once, rest, ring);
+    Rest rest{range.uniform()};
+    rest.range.skip += prefetched, rest.range.remaining -= prefetched;
+    produce_pages(call, arguments.cache, arguments.read_once, rest, ring);
   } else {
-    take_registers<SharedPages>();
+    take_registers<PrefixLayout>();
     const unsigned own_queries = queries + warpgroup * kQueryBytes;
 #if DSA_BUNDLE_ROWS
     if (shares) {
       ring = ring_for(kShared, queries);
-      score_stretch<SharedPages>(call, BundleStretch{sharing.cut.held()}, ring, warpgroup,
-                                 own_queries);
+      consume_pages<PrefixLayout>(call, PrefixScheduler{sharing.range.uniform()}, ring, warpgroup,
+                                  own_queries);
     }
     ring = ring_for(shares ? kRest : kUnshared, queries);
 #endif
-    ring.join<OwnPages>(warpgroup);
-    score_stretch<OwnPages>(call, Rest{cut.held()}, ring, warpgroup, own_queries);
+    ring.join<MainLayout>(warpgroup);
+    consume_pages<MainLayout>(call, Rest{range.uniform()}, ring, warpgroup, own_queries);
   }
 }

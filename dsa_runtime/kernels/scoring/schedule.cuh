@@ -1,38 +1,41 @@
-// Divides a scoring call evenly among the blocks, from the lengths on the device.
+// The scheduler of the persistent scoring kernels. It divides a call evenly among the blocks, from
+// the lengths on the device, so that a captured graph stays balanced as the lengths change.
 //
-// Rows are taken in tiles of as many as a block holds. A run is the neighbouring rows of a tile
-// that belong to one sequence. It reads the pages of its longest window once. All runs' pages, end
-// to end, are cut into one equal stretch for each block. Every block works this out for itself.
+// Rows are taken in tiles of as many rows as a block can hold. Adjacent rows of a tile that belong
+// to one sequence form a run, and a run reads the pages of its longest window once. The pages of
+// all runs are laid end to end and cut into one equal range for each block. Every block computes
+// its own range, so no planning launch is needed.
 #pragma once
 #include "scoring.cuh"
 
 constexpr int kNoPage = 0x7fffffff;
 
-// Hides how a value was made, or the compiler works it out again for every page.
-DEVICE int held_by_lane(int value) { return __shfl_sync(kAllLanes, value, lane_id()); }
+// An identity shuffle, which makes the compiler keep a value in a register instead of recomputing
+// it for every page.
+DEVICE int keep_in_register(int value) { return __shfl_sync(kAllLanes, value, lane_id()); }
 
-// Some pages of one sequence, and the rows that score them.
-struct Piece {
-  int first, rows, owner;
+// A range of one sequence's pages, and the `rows` rows from `first` on that score them.
+struct WorkItem {
+  int first, rows, table_row;
   int first_page, end_page;
 };
 
-// Where a block's stretch lies.
-struct Cut {
-  int start;  // a run starts here
-  int skip;   // pages from that run's first to the stretch's next
+// A block's range of pages.
+struct BlockRange {
+  int start;  // the first row of a run
+  int skip;   // pages from that run's first page to the next one that this block scores
   int remaining;
-  int shortest;  // the pages of the shortest stretch, on which all blocks agree
+  int shortest;  // the pages in the shortest block's range, which is the same in all blocks
 
-  DEVICE Cut held() const {
-    return {held_by_warp(start), held_by_warp(skip), held_by_warp(remaining)};
+  DEVICE BlockRange uniform() const {
+    return {warp_uniform(start), warp_uniform(skip), warp_uniform(remaining)};
   }
 };
 
-// Each thread has `own` pages, of runs from `start` on. Finds stretch `part`; the whole block calls
-// this.
+// Writes the range of block `part` to `shared_range`. Each thread contributes `own` pages, from
+// runs that begin at row `start`. The whole block must call this.
 template <int kThreads>
-DEVICE void cut_evenly(unsigned part, int start, int own, Cut& shared_cut) {
+DEVICE void divide_evenly(unsigned part, int start, int own, BlockRange& shared_range) {
   __shared__ int warp_totals[kThreads / 32];
   const int through = warp_inclusive_sum(own);
   if (lane_id() == 31) warp_totals[warp_id()] = through;
@@ -43,33 +46,35 @@ DEVICE void cut_evenly(unsigned part, int start, int own, Cut& shared_cut) {
   const unsigned total = warp_sum(warp_total), each = total / gridDim.x, extra = total % gridDim.x;
   const int begin = part * each + min(part, extra);
   if (before <= begin && begin < before + own)
-    shared_cut.start = start, shared_cut.skip = begin - before;
-  if (threadIdx.x == 0) shared_cut.remaining = each + (part < extra), shared_cut.shortest = each;
+    shared_range.start = start, shared_range.skip = begin - before;
+  if (threadIdx.x == 0)
+    shared_range.remaining = each + (part < extra), shared_range.shortest = each;
   sync_block();
 }
 
-// Walks a block's stretch; each warp has its own copy. `Scored::pages(row)` counts the pages at a
-// row's start that are scored in some other way.
-template <typename Scored>
-struct Stretch {
-  Cut cut;
+// Iterates over a block's range as work items. Each warp has its own copy. `Scored::pages(row)` is
+// the number of a row's first pages to leave out, because they are scored as a shared prefix.
+template <typename Shared>
+struct PageScheduler {
+  BlockRange range;
 
   struct Pages {
-    int owner, first, end;
+    int table_row, first, end;
   };
 
   DEVICE static Pages pages_of(const ScoringCall& call, RowSpan span, int row) {
     const ScoringCall::Row own = call.row(span.first + row);
-    const int first = Scored::pages(row);
-    if (!Scored::kAny) return {own.owner, 0, own.pages};
-    return first < own.pages ? Pages{own.owner, first, own.pages} : Pages{own.owner, kNoPage, 0};
+    const int first = Shared::pages(row);
+    if (!Shared::kAny) return {own.table_row, 0, own.pages};
+    return first < own.pages ? Pages{own.table_row, first, own.pages}
+                             : Pages{own.table_row, kNoPage, 0};
   }
 
-  // The whole block calls this.
+  // Computes the range of block `part`. The whole block must call this.
   template <int kThreads>
-  DEVICE static void find(const ScoringCall& call, int part, Cut& shared_cut) {
+  DEVICE static void find(const ScoringCall& call, int part, BlockRange& shared_range) {
     const RowSpan span = call.span();
-    // No division, here or for the first tile below: it would delay the first page's load.
+    // This loop, and the test in `next`, avoid a division, which would delay the first page's load.
     int each = call.tile;
 #pragma unroll 1
     while (each * kThreads < span.count) each += call.tile;
@@ -79,51 +84,51 @@ struct Stretch {
 #pragma unroll 4
     for (int row = start; row < end; ++row) {
       const Pages own = pages_of(call, span, row);
-      if (left_in_tile == 0 || own.owner != run.owner)
+      if (left_in_tile == 0 || own.table_row != run.table_row)
         total += max(run.end - run.first, 0), run = own;
       left_in_tile = (left_in_tile == 0 ? call.tile : left_in_tile) - 1;
       run.first = min(run.first, own.first), run.end = max(run.end, own.end);
     }
-    cut_evenly<kThreads>(part, start, total + max(run.end - run.first, 0), shared_cut);
+    divide_evenly<kThreads>(part, start, total + max(run.end - run.first, 0), shared_range);
   }
 
-  // All lanes call this together. It returns false at the end.
-  DEVICE bool next(const ScoringCall& call, Piece& piece) {
-    while (cut.remaining > 0) {
+  // Gets the next work item, or returns false at the end. The whole warp must call this.
+  DEVICE bool next(const ScoringCall& call, WorkItem& item) {
+    while (range.remaining > 0) {
       const RowSpan span = call.span();
-      if (cut.start >= span.count) break;  // only if the lengths change while the kernel runs
-      int in_tile = cut.start;
+      if (range.start >= span.count) break;  // only if the lengths change while the kernel runs
+      int in_tile = range.start;
       if (!LIKELY(in_tile < call.tile)) in_tile = unsigned(in_tile) % call.tile;
-      const int room = min(call.tile - in_tile, span.count - cut.start);
-      const Pages own = pages_of(call, span, cut.start + min(lane_id(), room - 1));
-      piece.first = cut.start;
-      piece.owner = held_by_warp(own.owner);
-      piece.rows = __reduce_min_sync(kAllLanes, own.owner == piece.owner ? room : lane_id());
-      const bool inside = lane_id() < piece.rows;
+      const int room = min(call.tile - in_tile, span.count - range.start);
+      const Pages own = pages_of(call, span, range.start + min(lane_id(), room - 1));
+      item.first = range.start;
+      item.table_row = warp_uniform(own.table_row);
+      item.rows = __reduce_min_sync(kAllLanes, own.table_row == item.table_row ? room : lane_id());
+      const bool inside = lane_id() < item.rows;
       const int first =
-          Scored::kAny ? __reduce_min_sync(kAllLanes, inside ? own.first : kNoPage) : 0;
+          Shared::kAny ? __reduce_min_sync(kAllLanes, inside ? own.first : kNoPage) : 0;
       const int pages = max(__reduce_max_sync(kAllLanes, inside ? own.end : 0) - first, 0);
-      cut.start += piece.rows;
-      if (cut.skip >= pages) {
-        cut.skip -= pages;
+      range.start += item.rows;
+      if (range.skip >= pages) {
+        range.skip -= pages;
         continue;
       }
-      const int taken = min(pages - cut.skip, cut.remaining);
-      piece.first_page = first + cut.skip, piece.end_page = piece.first_page + taken;
-      cut.remaining -= taken, cut.skip = 0;
+      const int taken = min(pages - range.skip, range.remaining);
+      item.first_page = first + range.skip, item.end_page = item.first_page + taken;
+      range.remaining -= taken, range.skip = 0;
       return true;
     }
     return false;
   }
 
-  // The row at a place of a piece, and the end of the pages whose scores it takes.
+  // For an index from `WorkItem::first` on: its row, and the page at which that row's scores end.
   DEVICE static int row_at(int place) { return place; }
-  DEVICE static int reach_at(const ScoringCall& call, int place) {
+  DEVICE static int end_page_at(const ScoringCall& call, int place) {
     return DSA_PACKED ? call.row(call.span().first + place).pages : kNoPage;
   }
 };
 
-struct NothingScored {
+struct NoSharedPages {
   static constexpr bool kAny = false;
   DEVICE static int pages(int) { return 0; }
 };

@@ -1,5 +1,5 @@
-// Indexer scores on Hopper's FP8 tensor cores, for prefill and decode alike. block.cuh has the
-// work.
+// Indexer scores on Hopper's FP8 tensor cores, for prefill and decode alike. block.cuh describes
+// the algorithm, and pipeline.cuh says why a score's bits do not depend on the batch.
 #include "block.cuh"
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void score_pages(

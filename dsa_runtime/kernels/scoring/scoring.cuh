@@ -1,4 +1,7 @@
-// The arguments that both scoring kernels take. launcher.py fills them.
+// The arguments that every scoring kernel takes. launcher.py fills them.
+//
+// The score of a query row and a key is the sum, over the heads, of weight * max(query . key, 0),
+// times the key's scale.
 #pragma once
 #include "common/chunk.cuh"
 #include "common/mapping.cuh"
@@ -7,26 +10,27 @@
 static_assert(kPageTokens == 64, "the matrix instructions have this size");
 
 #ifdef DSA_LATER_CHUNKS
-__shared__ RowSpan later_span;  // the chunk that this block is at
+__shared__ RowSpan later_span;  // the chunk that this block is working on
 #endif
 
-// Its methods count rows from the batch's first; everything else counts them from the launch's.
+// The methods of this struct take a row's index in the whole batch. All other scoring code counts
+// rows from the launch's first row, `span().first`.
 struct ScoringCall {
   Indices table, lengths, table_rows;
   Packing packing;
-  const char* queries;   // FP8 [rows, heads, 128]
+  const char* queries;   // [rows, heads, head size], FP8 or bfloat16 as the key format has them
   const float* weights;  // [rows, heads]
   float* scores;
   long long row_stride;    // of `scores`, in entries
-  long long entry_stride;  // bytes from one page's entry in `table` to the next
+  long long entry_stride;  // bytes between the entries of a row of `table`
   int rows;
-  int columns;  // whole pages, all of which `table` covers
+  int columns;  // of `scores`: whole pages, all of which `table` covers
   int tables;
   int skip_up_to;  // a window no longer than this is not scored
-  int tile;        // only rows of one aligned run of this many read pages together
+  int tile;        // rows share a read of their pages only within aligned tiles of this many rows
 
   struct Row {
-    int owner;  // its row of `table`
+    int table_row;
     int pages;  // to score
   };
 
@@ -35,15 +39,15 @@ struct ScoringCall {
 #else
   DEVICE RowSpan span() const { return RowSpan::leading(packing, rows); }
 #endif
-  DEVICE int owner(int index) const { return table_rows ? table_rows[index] : index; }
+  DEVICE int table_row(int index) const { return table_rows ? table_rows[index] : index; }
 
   DEVICE Row row(int index) const {
-    const int own = owner(index), length = min(lengths[index], columns);
+    const int own = table_row(index), length = min(lengths[index], columns);
     const bool wanted = length > skip_up_to && unsigned(own) < tables;
     return {own, wanted ? (length + kPageTokens - 1) / kPageTokens : 0};
   }
 
-  DEVICE int page_number(int owner, int page) const {
-    return table.at(table.data + owner * table.stride + page * entry_stride);
+  DEVICE int page_number(int table_row, int page) const {
+    return table.at(table.data + table_row * table.stride + page * entry_stride);
   }
 };

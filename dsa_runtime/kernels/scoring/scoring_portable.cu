@@ -1,19 +1,24 @@
-// Indexer scores on the FP16 tensor cores, which every GPU since sm_80 has. FP8 widens exactly.
+// Indexer scores for FP8 keys on GPUs without wgmma. FP8 converts exactly to FP16, for which every
+// GPU since sm_80 has `mma.sync`. An MMA takes an M tile of 16 keys and an N tile of 8 query
+// vectors.
 //
-// A block takes an equal stretch of pages (schedule.cuh), and its warps hold queries in registers.
-//   - For several rows of a sequence, it widens each page once, into shared memory. A warp holds 64
-//     query vectors. If there are too few rows for all the warps, they divide a page's keys too.
-//   - With DSA_ONE_ROW, nothing is shared: each warp loads and widens 16 keys of a page itself.
-// A score's bits depend on none of that: its dot products are the same eight instruction steps, and
-// its heads are added in the same order.
+// Each block takes an equal range of pages (schedule.cuh), and its warps hold the queries in
+// registers.
+//   - For several rows of a sequence, the block converts each page once, into shared memory. A warp
+//     holds 64 query vectors. If there are too few rows for all the warps, the warps also divide a
+//     page's keys.
+//   - With DSA_ONE_ROW, nothing is shared: each warp loads and converts 16 keys of a page itself.
+//
+// A score's bits depend on none of these choices: each dot product is the same eight K steps, and
+// the heads are added in the same order.
 #include "schedule.cuh"
 
 constexpr int kHeads = DSA_HEADS;
 constexpr int kThreads = DSA_ONE_ROW ? 128 : 256;
 constexpr int kBlocksPerSm = !DSA_ONE_ROW ? 1 : kHeads > 32 ? 2 : 4;  // as in launcher.py
 constexpr int kWarpRows = DSA_ONE_ROW ? 1 : 64 / kHeads;
-constexpr int kOctets = kWarpRows * kHeads / 8;  // of query vectors; an instruction takes one
-constexpr int kSteps = kHeadSize / 16;           // instructions in a dot product
+constexpr int kNTiles = kWarpRows * kHeads / 8;
+constexpr int kSteps = kHeadSize / 16;  // K steps in a dot product
 
 struct PlainPages {
   const char* data;
@@ -25,26 +30,27 @@ struct PortableArguments {
   ScoringCall call;
 };
 
-// The FP8 values in bytes 1 and 3, as two FP16 values.
+// Converts the FP8 values in bytes 1 and 3 to two FP16 values.
 DEVICE unsigned widen_pair(unsigned word) {
-  const unsigned size = word >> 1 & 0x3f803f80;  // as FP16, the value over 256
-  const unsigned nan = (size + 0x00800080) & 0x40004000;
+  const unsigned magnitude = word >> 1 & 0x3f803f80;  // read as FP16, this is the value / 256
+  const unsigned nan = (magnitude + 0x00800080) & 0x40004000;
   unsigned pair;
   asm("mul.rn.f16x2 %0, %1, %2;"
       : "=r"(pair)
-      : "r"(size | nan | (word & 0x80008000)), "r"(0x5c005c00));
+      : "r"(magnitude | nan | (word & 0x80008000)), "r"(0x5c005c00));
   return pair;
 }
 
-// A lane takes the quarter `lane % 4` of a vector, a word for each step. Keys and queries are dealt
-// out alike, so products pair up.
+// A lane takes quarter `lane % 4` of a vector, one word for each K step. Keys and queries are
+// permuted alike, so the dot products are unchanged.
 DEVICE uint2 widen_word(unsigned word) { return {widen_pair(word << 8), widen_pair(word)}; }
 
-// A slice is the 16 keys of a page that one instruction takes.
-// Even lanes finish the first of their two keys, and odd lanes the second.
-DEVICE int own_key(int slice) { return 16 * slice + lane_id() / 4 + lane_id() % 2 * 8; }
+// The key of an M tile whose score this lane writes. A lane has the products of two keys: even
+// lanes write the first, and odd lanes the second.
+DEVICE int own_key(int m_tile) { return 16 * m_tile + lane_id() / 4 + lane_id() % 2 * 8; }
 
-// A lane's words of keys `lane / 4` and 8 later in a slice, for `kCount` steps, and a scale.
+// A lane's part of keys `lane / 4` and `lane / 4 + 8` of an M tile, for `kCount` K steps, and the
+// scale of its `own_key`.
 template <int kCount>
 struct RawKeys {
   struct alignas(16) Words {
@@ -52,19 +58,19 @@ struct RawKeys {
   } keys[2];
   float scale;
 
-  // A page outside the cache is zeros.
-  DEVICE void load(const PlainPages& cache, unsigned number, int slice, int first_step) {
+  // A page number outside the cache reads as zeros.
+  DEVICE void load(const PlainPages& cache, unsigned number, int m_tile, int first_step) {
     *this = {};
     if (number >= cache.count) return;
     const char* page = cache.data + number * cache.stride;
-    const char* own =
-        page + (16 * slice + lane_id() / 4) * kHeadSize + 4 * (lane_id() % 4 * kSteps + first_step);
+    const char* own = page + (16 * m_tile + lane_id() / 4) * kHeadSize +
+                      4 * (lane_id() % 4 * kSteps + first_step);
     keys[0] = *reinterpret_cast<const Words*>(own);
     keys[1] = *reinterpret_cast<const Words*>(own + 8 * kHeadSize);
-    scale = reinterpret_cast<const float*>(page + kScalesStart)[own_key(slice)];
+    scale = reinterpret_cast<const float*>(page + kScalesStart)[own_key(m_tile)];
   }
 
-  // One step's operand of the matrix instruction.
+  // The MMA's A operand for one K step.
   DEVICE uint4 widened(int step) const {
     const uint2 a = widen_word(keys[0].at[step]), b = widen_word(keys[1].at[step]);
     return {a.x, b.x, a.y, b.y};
@@ -73,51 +79,51 @@ struct RawKeys {
 
 // A warp's query rows.
 struct Queries {
-  uint2 vectors[kOctets][kSteps];
-  float2 weights[kOctets];
+  uint2 vectors[kNTiles][kSteps];
+  float2 weights[kNTiles];
 
   DEVICE void load(const ScoringCall& call, int row, int rows) {
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
+    for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
       const long long first =
-          1ll * (row + min(8 * octet / kHeads, rows - 1)) * kHeads + 8 * octet % kHeads;
+          1ll * (row + min(8 * n_tile / kHeads, rows - 1)) * kHeads + 8 * n_tile % kHeads;
       struct alignas(16) Words {
         unsigned at[kSteps];
       };
       const char* vector = call.queries + (first + lane_id() / 4) * kHeadSize;
       const Words words = reinterpret_cast<const Words*>(vector)[lane_id() % 4];
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) vectors[octet][step] = widen_word(words.at[step]);
-      weights[octet] = reinterpret_cast<const float2*>(call.weights + first)[lane_id() % 4];
+      for (int step = 0; step < kSteps; ++step) vectors[n_tile][step] = widen_word(words.at[step]);
+      weights[n_tile] = reinterpret_cast<const float2*>(call.weights + first)[lane_id() % 4];
     }
   }
 
-  // Writes `rows` rows' scores of a slice, this lane's key's at `out`. `keys_of(step)` gives the
-  // keys.
+  // Scores one M tile for `rows` rows. `out` is the first row's score for this lane's key, and
+  // `keys_of(step)` gives the A operands.
   template <typename KeysOf>
   DEVICE void score(KeysOf keys_of, float scale, float* out, long long stride, int rows) const {
-    float4 dots[kOctets] = {};  // keys `lane / 4` and 8 later, by two neighbouring vectors
+    float4 dots[kNTiles] = {};  // two keys by two adjacent vectors
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const uint4 keys = keys_of(step);
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet)
+      for (int n_tile = 0; n_tile < kNTiles; ++n_tile)
         asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
             " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-            : "+f"(dots[octet].x), "+f"(dots[octet].y), "+f"(dots[octet].z), "+f"(dots[octet].w)
-            : "r"(keys.x), "r"(keys.y), "r"(keys.z), "r"(keys.w), "r"(vectors[octet][step].x),
-              "r"(vectors[octet][step].y));
+            : "+f"(dots[n_tile].x), "+f"(dots[n_tile].y), "+f"(dots[n_tile].z), "+f"(dots[n_tile].w)
+            : "r"(keys.x), "r"(keys.y), "r"(keys.z), "r"(keys.w), "r"(vectors[n_tile][step].x),
+              "r"(vectors[n_tile][step].y));
     }
     const bool odd = lane_id() % 2;
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       float first = 0, second = 0;
 #pragma unroll
-      for (int octet = row * kHeads / 8; octet < (row + 1) * kHeads / 8; ++octet) {
-        first = fmaf(max_or_nan(dots[octet].x, 0), weights[octet].x, first);
-        first = fmaf(max_or_nan(dots[octet].y, 0), weights[octet].y, first);
-        second = fmaf(max_or_nan(dots[octet].z, 0), weights[octet].x, second);
-        second = fmaf(max_or_nan(dots[octet].w, 0), weights[octet].y, second);
+      for (int n_tile = row * kHeads / 8; n_tile < (row + 1) * kHeads / 8; ++n_tile) {
+        first = fmaf(max_or_nan(dots[n_tile].x, 0), weights[n_tile].x, first);
+        first = fmaf(max_or_nan(dots[n_tile].y, 0), weights[n_tile].y, first);
+        second = fmaf(max_or_nan(dots[n_tile].z, 0), weights[n_tile].x, second);
+        second = fmaf(max_or_nan(dots[n_tile].w, 0), weights[n_tile].y, second);
       }
       float sum = (odd ? second : first) + __shfl_xor_sync(kAllLanes, odd ? first : second, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
@@ -126,41 +132,42 @@ struct Queries {
   }
 };
 
-// Gives a piece's page numbers and keys, each loaded one page before it is needed.
+// Prefetches a work item's keys one page ahead, and its page numbers two pages ahead.
 template <int kCount>
-struct PageWalk {
+struct PagePrefetcher {
   const PortableArguments& arguments;
-  const Piece& piece;
-  int slice, first_step, upcoming;
+  const WorkItem& item;
+  int m_tile, first_step, upcoming;
   RawKeys<kCount> keys;
 
-  DEVICE PageWalk(const PortableArguments& arguments, const Piece& piece, int slice, int first_step)
-      : arguments(arguments), piece(piece), slice(slice), first_step(first_step) {
-    upcoming = number_of(piece.first_page);
-    load(piece.first_page);
+  DEVICE PagePrefetcher(const PortableArguments& arguments, const WorkItem& item, int m_tile,
+                        int first_step)
+      : arguments(arguments), item(item), m_tile(m_tile), first_step(first_step) {
+    upcoming = number_of(item.first_page);
+    load(item.first_page);
   }
 
   DEVICE int number_of(int page) const {
-    return page < piece.end_page ? arguments.call.page_number(piece.owner, page) : -1;
+    return page < item.end_page ? arguments.call.page_number(item.table_row, page) : -1;
   }
   DEVICE void load(int page) {
-    keys.load(arguments.cache, upcoming, slice, first_step);
+    keys.load(arguments.cache, upcoming, m_tile, first_step);
     upcoming = number_of(page + 1);
   }
 };
 
 #if DSA_ONE_ROW
 
-DEVICE void score_piece(const PortableArguments& arguments, const Piece& piece) {
+DEVICE void score_item(const PortableArguments& arguments, const WorkItem& item) {
   const ScoringCall& call = arguments.call;
-  PageWalk<kSteps> walk(arguments, piece, warp_id(), 0);
+  PagePrefetcher<kSteps> prefetcher(arguments, item, warp_id(), 0);
   Queries queries;
-  queries.load(call, piece.first, 1);
-  float* out = call.scores + piece.first * call.row_stride + own_key(warp_id());
+  queries.load(call, item.first, 1);
+  float* out = call.scores + item.first * call.row_stride + own_key(warp_id());
 #pragma unroll 1
-  for (int page = piece.first_page; page < piece.end_page; ++page) {
-    const RawKeys<kSteps> keys = walk.keys;
-    walk.load(page + 1);
+  for (int page = item.first_page; page < item.end_page; ++page) {
+    const RawKeys<kSteps> keys = prefetcher.keys;
+    prefetcher.load(page + 1);
     queries.score([&](int step) { return keys.widened(step); }, keys.scale,
                   out + page * kPageTokens, 0, 1);
   }
@@ -168,38 +175,39 @@ DEVICE void score_piece(const PortableArguments& arguments, const Piece& piece) 
 
 #else
 
-constexpr int kWarps = kThreads / 32, kSlices = kPageTokens / 16;
+constexpr int kWarps = kThreads / 32, kMTiles = kPageTokens / 16;
 
-DEVICE void score_piece(const PortableArguments& arguments, const Piece& piece) {
-  __shared__ uint4 wide[2][kSlices][kSteps][32];
-  __shared__ float scales[2][kSlices][32];
+DEVICE void score_item(const PortableArguments& arguments, const WorkItem& item) {
+  __shared__ uint4 wide[2][kMTiles][kSteps][32];
+  __shared__ float scales[2][kMTiles][32];
   const ScoringCall& call = arguments.call;
   const int lane = lane_id(), warp = warp_id();
-  // Warps that hold the same rows are neighbours, and so run on different schedulers.
-  const int crews = (piece.rows + kWarpRows - 1) / kWarpRows;
-  const int crew_log2 = crews <= kWarps / 4 ? 2 : crews <= kWarps / 2 ? 1 : 0;
-  const int rows_before = (warp >> crew_log2) * kWarpRows, rows = piece.rows - rows_before;
+  // Warps that hold the same rows are adjacent, and so run on different warp schedulers.
+  const int row_sets = (item.rows + kWarpRows - 1) / kWarpRows;
+  const int set_warps_log2 = row_sets <= kWarps / 4 ? 2 : row_sets <= kWarps / 2 ? 1 : 0;
+  const int rows_before = (warp >> set_warps_log2) * kWarpRows, rows = item.rows - rows_before;
 
-  // Two warps widen a slice, half of the steps each.
-  PageWalk<kSteps / 2> walk(arguments, piece, warp / 2, warp % 2 * kSteps / 2);
+  // Two warps convert each M tile, half of the K steps each.
+  PagePrefetcher<kSteps / 2> prefetcher(arguments, item, warp / 2, warp % 2 * kSteps / 2);
   Queries queries;
-  if (rows > 0) queries.load(call, piece.first + rows_before, rows);
-  float* out = call.scores + (piece.first + rows_before) * call.row_stride;
-  __syncthreads();  // the piece before has been scored
+  if (rows > 0) queries.load(call, item.first + rows_before, rows);
+  float* out = call.scores + (item.first + rows_before) * call.row_stride;
+  __syncthreads();  // the previous work item has been scored
 #pragma unroll 1
-  for (int page = piece.first_page; page < piece.end_page; ++page) {
-    const int turn = page % 2;
+  for (int page = item.first_page; page < item.end_page; ++page) {
+    const int buffer = page % 2;
 #pragma unroll
     for (int i = 0; i < kSteps / 2; ++i)
-      wide[turn][walk.slice][walk.first_step + i][lane] = walk.keys.widened(i);
-    if (warp % 2) scales[turn][walk.slice][lane] = walk.keys.scale;
-    walk.load(page + 1);
+      wide[buffer][prefetcher.m_tile][prefetcher.first_step + i][lane] = prefetcher.keys.widened(i);
+    if (warp % 2) scales[buffer][prefetcher.m_tile][lane] = prefetcher.keys.scale;
+    prefetcher.load(page + 1);
     __syncthreads();
     if (rows <= 0) continue;
 #pragma unroll 1
-    for (int slice = warp & (1 << crew_log2) - 1; slice < kSlices; slice += 1 << crew_log2)
-      queries.score([&](int step) { return wide[turn][slice][step][lane]; },
-                    scales[turn][slice][lane], out + page * kPageTokens + own_key(slice),
+    for (int m_tile = warp & (1 << set_warps_log2) - 1; m_tile < kMTiles;
+         m_tile += 1 << set_warps_log2)
+      queries.score([&](int step) { return wide[buffer][m_tile][step][lane]; },
+                    scales[buffer][m_tile][lane], out + page * kPageTokens + own_key(m_tile),
                     call.row_stride, rows);
   }
 }
@@ -208,9 +216,9 @@ DEVICE void score_piece(const PortableArguments& arguments, const Piece& piece) 
 
 extern "C" __global__ __launch_bounds__(kThreads, kBlocksPerSm) void score_pages(
     const __grid_constant__ PortableArguments arguments) {
-  __shared__ Cut cut;
+  __shared__ BlockRange range;
   wait_for_previous_kernel();
-  Stretch<NothingScored>::find<kThreads>(arguments.call, blockIdx.x, cut);
-  Stretch<NothingScored> stretch{cut.held()};
-  for (Piece piece; stretch.next(arguments.call, piece);) score_piece(arguments, piece);
+  PageScheduler<NoSharedPages>::find<kThreads>(arguments.call, blockIdx.x, range);
+  PageScheduler<NoSharedPages> scheduler{range.uniform()};
+  for (WorkItem item; scheduler.next(arguments.call, item);) score_item(arguments, item);
 }

@@ -1,13 +1,16 @@
-// A 4,096-bin histogram in each block of a team, and the search for the bin that holds the k-th.
+// Each block's 4,096-bin histogram, and the search for the threshold bin, which holds the k-th best
+// score of the row.
 //
-// A score's bin is the top 12 bits of its fp16 value. `place` orders the bins from best to worst.
+// A score's bin is the top 12 bits of its fp16 value. A bin's `order` is its index when the bins
+// are sorted from best to worst.
 #pragma once
-#include "team.cuh"
+#include "cluster.cuh"
 
 constexpr int kInfinityBin = 0x7c0, kMinusInfinityBin = kBins / 2 + kInfinityBin;
 
-// The positive half is reversed.
-DEVICE unsigned bin_at(unsigned place) { return place ^ (place / (kBins / 2) - 1 & kBins / 2 - 1); }
+// Converts an order to a bin. Positive bins are in reverse order, since their largest values come
+// first.
+DEVICE unsigned bin_at(unsigned order) { return order ^ (order / (kBins / 2) - 1 & kBins / 2 - 1); }
 
 DEVICE void clear_bins() {
 #pragma unroll
@@ -15,8 +18,10 @@ DEVICE void clear_bins() {
     reinterpret_cast<int4*>(work.bins)[i * kThreads + threadIdx.x] = {0, 0, 0, 0};
 }
 
+// Counts two fp16 scores.
 DEVICE void count_pair(unsigned pair) {
-  // Opaque, or the compiler spends a third more instructions on the two byte offsets.
+  // This is inline PTX because the compiler would otherwise spend a third more instructions on the
+  // two byte offsets.
   asm("and.b32 %0, %0, 0xfff0fff0;" : "+r"(pair));
   char* bins = reinterpret_cast<char*>(work.bins);
   atomicAdd(reinterpret_cast<int*>(bins + (pair >> 18)), 1);
@@ -26,25 +31,26 @@ DEVICE void count_pair(unsigned pair) {
 DEVICE void count_by_value(float a, float b) { count_pair(round_pair(a + 0.0f, b + 0.0f)); }
 
 DEVICE void count_tile(const RoundedTile& tile) {
-  for_each_bit([&](int group, int i, unsigned) {
-    if (group < 2) count_pair(tile.pair[group][i]);
+  for_each_bit([&](int segment, int i, unsigned) {
+    if (segment < 2) count_pair(tile.pair[segment][i]);
   });
 }
 
-// The keys of the scores that round into a bin.
+// For the fp16 histogram: gives the range of keys that round into a bin.
 struct ValueBins {
-  DEVICE int2 operator()(int place) const {
-    const int bin = bin_at(place) & kBins / 2 - 1;
+  DEVICE int2 operator()(int order) const {
+    const int bin = bin_at(order) & kBins / 2 - 1;
     const auto start_of = [](int bin) {
       return int(min(__float_as_uint(half_to_float(bin << 4)), unsigned{kNanKey}));
     };
     const int least = start_of(bin), most = max(least, start_of(bin + 1) - 1);
-    return place < kBins / 2 ? int2{least, most} : int2{-most, -max(least, 1)};
+    return order < kBins / 2 ? int2{least, most} : int2{-most, -max(least, 1)};
   }
 };
 
-// Even bins over a range of keys, but the lowest key has one to itself. Plateaus tend to lie there:
-// zero and other round values start a value bin, and a bound that was sampled starts the range.
+// For a radix pass: equal-width bins over a range of keys, except that the lowest key has its own
+// bin. Large runs of equal scores tend to be at that key, because zero and other round values start
+// an fp16 bin, and a sampled bound starts the range.
 struct KeyBins {
   int low, high, shift;
 
@@ -53,36 +59,39 @@ struct KeyBins {
 
   DEVICE void count(int key) const {
     if (key < low || key > high) return;
-    const int place = key == low ? kBins - 1 : unsigned(high) - unsigned(key) >> shift;
-    atomicAdd(&work.bins[bin_at(place)], 1);
+    const int order = key == low ? kBins - 1 : unsigned(high) - unsigned(key) >> shift;
+    atomicAdd(&work.bins[bin_at(order)], 1);
   }
 
-  DEVICE int2 operator()(int place) const {
-    if (place == kBins - 1) return {low, low};
-    const unsigned top = unsigned(high) - (unsigned(place) << shift);
+  DEVICE int2 operator()(int order) const {
+    if (order == kBins - 1) return {low, low};
+    const unsigned top = unsigned(high) - (unsigned(order) << shift);
     return {int(top - min(top - unsigned(low) - 1, (1u << shift) - 1)), int(top)};
   }
 };
 
-// Four bins from `place` on, best first.
-DEVICE int4 read_bins(unsigned place) {
-  const int4 quad = reinterpret_cast<const int4*>(work.bins)[bin_at(place) / 4];
-  return place < kBins / 2 ? int4{quad.w, quad.z, quad.y, quad.x} : quad;
+// The counts of four bins from `order` on, best first.
+DEVICE int4 read_bins(unsigned order) {
+  const int4 bin4 = reinterpret_cast<const int4*>(work.bins)[bin_at(order) / 4];
+  return order < kBins / 2 ? int4{bin4.w, bin4.z, bin4.y, bin4.x} : bin4;
 }
 
-DEVICE int sum_of(int4 quad) { return quad.x + quad.y + quad.z + quad.w; }
+DEVICE int sum_of(int4 bin4) { return bin4.x + bin4.y + bin4.z + bin4.w; }
 
-// One block: each thread sums a run of bins, and the one whose run reaches `need` publishes.
+// The search when one block has the whole row. Each thread sums a few consecutive bins, the block
+// scans those sums, and the thread whose bins reach `need` writes the result.
 template <typename Bins>
-DEVICE Threshold search_alone(int need, Bins keys_of) {
-  constexpr int kRun = kBins / kThreads;
-  static_assert(kRun == 4 || kRun == 8);
-  int place = threadIdx.x * kRun;
-  // A sum takes any order. Half of the lanes start with their second four, so no two share a bank.
-  const int4* quads = reinterpret_cast<const int4*>(work.bins);
-  const int start = kRun == 8 ? lane_id() & 4 : 0;
-  const unsigned quad = bin_at(place + start) / 4;
-  const int four = sum_of(quads[quad]), sum = four + (kRun == 8 ? sum_of(quads[quad ^ 1]) : 0);
+DEVICE Threshold search_in_block(int need, Bins keys_of) {
+  constexpr int kBinsPerThread = kBins / kThreads;
+  static_assert(kBinsPerThread == 4 || kBinsPerThread == 8);
+  int order = threadIdx.x * kBinsPerThread;
+  // Half of the lanes read their second four bins first, to avoid bank conflicts. The sum is the
+  // same.
+  const int4* bin4s = reinterpret_cast<const int4*>(work.bins);
+  const int start = kBinsPerThread == 8 ? lane_id() & 4 : 0;
+  const unsigned bin4 = bin_at(order + start) / 4;
+  const int four = sum_of(bin4s[bin4]),
+            sum = four + (kBinsPerThread == 8 ? sum_of(bin4s[bin4 ^ 1]) : 0);
   const int of_warp = warp_sum(sum);
   if (lane_id() == 0) work.warp_counts[warp_id()] = of_warp;
   need -= warp_inclusive_sum(sum) - sum;
@@ -90,12 +99,12 @@ DEVICE Threshold search_alone(int need, Bins keys_of) {
   need -= warp_sum(lane_id() < warp_id() ? work.warp_counts[lane_id()] : 0);
   if (need > 0 && (need <= sum || threadIdx.x == kThreads - 1)) {
     const int early = start ? sum - four : four;
-    if (kRun == 8 && need > early) place += 4, need -= early;
-    int4 count = read_bins(place);
+    if (kBinsPerThread == 8 && need > early) order += 4, need -= early;
+    int4 count = read_bins(order);
     if (need > count.x + count.y)
-      place += 2, need -= count.x + count.y, count.x = count.z, count.y = count.w;
-    if (need > count.x) place += 1, need -= count.x, count.x = count.y;
-    const int2 keys = keys_of(place);
+      order += 2, need -= count.x + count.y, count.x = count.z, count.y = count.w;
+    if (need > count.x) order += 1, need -= count.x, count.x = count.y;
+    const int2 keys = keys_of(order);
     work.threshold = {keys.x, keys.y, count.x, need, 0, 0};
   }
   sync_block();
@@ -103,100 +112,107 @@ DEVICE Threshold search_alone(int need, Bins keys_of) {
 }
 
 #if DSA_CLUSTERS
-// Adds one column of what the team's blocks have sent to `sum`. A branch or a predicate for each
-// block would take longer than all the loads, so absent blocks' rows hold zeros.
+// Adds to `sum` one column of the counts that the row's blocks have sent. The rows of absent blocks
+// hold zeros, because a branch or a predicate for each block would take longer than all the loads.
 template <int kWidth>
-DEVICE Tally add_blocks(Team team, const int (&sent)[kLargestTeam][kWidth], int column, Tally sum) {
+DEVICE ClusterCount add_blocks(Subcluster subcluster, const int (&sent)[kMaxClusterSize][kWidth],
+                               int column, ClusterCount sum) {
 #pragma unroll
-  for (int peer = 0; peer < kLargestTeam; ++peer) {
-    if (peer == 4 && team.size <= 4) break;
-    int precedes;  // opaque, or the product below becomes a predicate
-    asm("shr.u32 %0, %1, 31;" : "=r"(precedes) : "r"(peer - team.rank));
+  for (int peer = 0; peer < kMaxClusterSize; ++peer) {
+    if (peer == 4 && subcluster.size <= 4) break;
+    int precedes;  // inline PTX, or the product below becomes a predicate
+    asm("shr.u32 %0, %1, 31;" : "=r"(precedes) : "r"(peer - subcluster.rank));
     sum.all += sent[peer][column];
-    if (peer < kLargestTeam - 1) sum.before += sent[peer][column] * precedes;
+    if (peer < kMaxClusterSize - 1) sum.before += sent[peer][column] * precedes;
   }
   return sum;
 }
 
-// A team: all tell all their band counts, so all pick one band. Then they tell all their running
-// counts over its bins, and a thread for each bin adds those up.
+// The search when several blocks share the row. Every block receives the same counts, so all find
+// the same bin.
 template <typename Bins>
-DEVICE Threshold search_together(Team team, int need, Bins keys_of) {
-  constexpr int kBinWarps = kBandBins / 32;
-  const int lane = lane_id(), warp = held_by_warp(warp_id());
-  const Mailbox bands(kBandCounts, team), bins(kBinCounts, team);
-  auto& team_bands = work.team_bands[team.searches & 1];
-  if (warp < kBands / 4) {
-    const int4* quads = reinterpret_cast<const int4*>(work.bins) + 128 * warp_id() + lane;
-    const auto band_sum = [&](int i) { return warp_sum(sum_of(quads[32 * i])); };
-    const int4 sums{band_sum(0), band_sum(1), band_sum(2), band_sum(3)};
-    if (lane < team.size) bands.send(lane, &team_bands[team.rank][4 * warp], sums);
+DEVICE Threshold search_in_cluster(Subcluster subcluster, int need, Bins keys_of) {
+  constexpr int kBinWarps = kBinsPerCoarse / 32;
+  const int lane = lane_id(), warp = warp_uniform(warp_id());
+  const Mailbox coarse_mailbox(kCoarseCounts, subcluster), bins(kBinCounts, subcluster);
+  auto& peer_coarse_bins = work.peer_coarse_bins[subcluster.searches & 1];
+  // Phase 1: every block sends its 32 coarse counts to every block.
+  if (warp < kCoarseBins / 4) {
+    const int4* bin4s = reinterpret_cast<const int4*>(work.bins) + 128 * warp_id() + lane;
+    const auto coarse_sum = [&](int i) { return warp_sum(sum_of(bin4s[32 * i])); };
+    const int4 sums{coarse_sum(0), coarse_sum(1), coarse_sum(2), coarse_sum(3)};
+    if (lane < subcluster.size)
+      coarse_mailbox.send(lane, &peer_coarse_bins[subcluster.rank][4 * warp], sums);
   } else {
-    bands.expect(team.size * sizeof(team_bands[0]));
-    bins.expect(team.size * sizeof(work.team_bins[0]));
+    coarse_mailbox.expect(subcluster.size * sizeof(peer_coarse_bins[0]));
+    bins.expect(subcluster.size * sizeof(work.peer_bins[0]));
   }
-  if (warp >= team.size && warp < kLargestTeam) {
-    team_bands[warp][lane] = 0;
-    reinterpret_cast<int4*>(work.team_bins[warp])[lane] = {};
+  if (warp >= subcluster.size && warp < kMaxClusterSize) {
+    peer_coarse_bins[warp][lane] = 0;
+    reinterpret_cast<int4*>(work.peer_bins[warp])[lane] = {};
   }
   sync_block();
 
+  // Phase 2: pick the coarse bin, and send every block this block's prefix sums over the bins in
+  // it.
   bool falls_short = false;
   if (warp < kBinWarps) {
-    bands.wait(team.searches);
-    const int column = bin_at(lane * kBandBins) / kBandBins;  // bands were sent as they lie
-    const Tally of_band = add_blocks(team, team_bands, column, {});
-    const int through = warp_inclusive_sum(of_band.all);
-    const int band = __popc(__ballot_sync(kAllLanes, through < need && lane < kBands - 1));
-    const int4 own = read_bins(band * kBandBins + 4 * lane);
+    coarse_mailbox.wait(subcluster.searches);
+    const int column = bin_at(lane * kBinsPerCoarse) / kBinsPerCoarse;  // sent in memory order
+    const ClusterCount of_coarse = add_blocks(subcluster, peer_coarse_bins, column, {});
+    const int through = warp_inclusive_sum(of_coarse.all);
+    const int coarse = __popc(__ballot_sync(kAllLanes, through < need && lane < kCoarseBins - 1));
+    const int4 own = read_bins(coarse * kBinsPerCoarse + 4 * lane);
     const int last = warp_inclusive_sum(sum_of(own));
     const int4 running{last - own.w - own.z - own.y, last - own.w - own.z, last - own.w, last};
 #pragma unroll
-    for (int i = 0; i < kLargestTeam; i += kBinWarps)
-      if (warp + i < team.size) bins.send(warp + i, &work.team_bins[team.rank][4 * lane], running);
+    for (int i = 0; i < kMaxClusterSize; i += kBinWarps)
+      if (warp + i < subcluster.size)
+        bins.send(warp + i, &work.peer_bins[subcluster.rank][4 * lane], running);
 
-    const Tally above{warp_sum(lane < band ? of_band.all : 0),
-                      warp_sum(lane < band ? of_band.before : 0)};
-    if (threadIdx.x == 0) work.steps[0].through = above;
-    Step& step = work.steps[threadIdx.x + 1];
-    step.keys = keys_of(band * kBandBins + threadIdx.x);
-    bins.wait(team.searches);
-    const Tally so_far = add_blocks(team, work.team_bins, threadIdx.x, above);
+    // Phase 3: a thread for each of those bins adds up the blocks' prefix sums.
+    const ClusterCount above{warp_sum(lane < coarse ? of_coarse.all : 0),
+                             warp_sum(lane < coarse ? of_coarse.before : 0)};
+    if (threadIdx.x == 0) work.bin_prefixes[0].through = above;
+    BinPrefix& step = work.bin_prefixes[threadIdx.x + 1];
+    step.keys = keys_of(coarse * kBinsPerCoarse + threadIdx.x);
+    bins.wait(subcluster.searches);
+    const ClusterCount so_far = add_blocks(subcluster, work.peer_bins, threadIdx.x, above);
     step.through = so_far;
-    falls_short = so_far.all < need && threadIdx.x < kBandBins - 1;
+    falls_short = so_far.all < need && threadIdx.x < kBinsPerCoarse - 1;
   }
-  const Step* found = work.steps + __syncthreads_count(falls_short);
-  const Tally above = found[0].through;
+  const BinPrefix* found = work.bin_prefixes + __syncthreads_count(falls_short);
+  const ClusterCount above = found[0].through;
   const auto [keys, through] = found[1];
   return {keys.x,           keys.y,       through.all - above.all,
           need - above.all, above.before, through.before - above.before};
 }
 #endif
 
-// Finds the bin of the need-th best counted score, or the last bin if there are too few. The whole
-// team calls it, once it has counted.
+// Finds the bin of the `need`-th best score, or the last bin if fewer were counted. All of the
+// row's blocks call this after they have counted.
 template <typename Bins>
-DEVICE Threshold find_threshold(Team& team, int need, Bins keys_of) {
+DEVICE Threshold find_threshold(Subcluster& subcluster, int need, Bins keys_of) {
   sync_block();
 #if DSA_CLUSTERS
-  if (team.shared()) {
-    const Threshold found = search_together(team, need, keys_of);
-    ++team.searches;
+  if (subcluster.has_peers()) {
+    const Threshold found = search_in_cluster(subcluster, need, keys_of);
+    ++subcluster.searches;
     return found;
   }
 #endif
-  return search_alone(need, keys_of);
+  return search_in_block(need, keys_of);
 }
 
-// One radix pass: narrows a threshold's range 2,048 times. `count_keys(bins)` counts this block's
-// keys.
+// One radix pass, which makes the threshold's range of keys 2,048 times narrower.
+// `count_keys(bins)` must count this block's keys.
 template <typename CountKeys>
-DEVICE Threshold narrow(Team& team, Threshold wide, CountKeys count_keys) {
+DEVICE Threshold narrow(Subcluster& subcluster, Threshold wide, CountKeys count_keys) {
   const KeyBins bins(wide.low, wide.high);
   clear_bins();
   sync_block();
   count_keys(bins);
-  Threshold found = find_threshold(team, wide.need, bins);
+  Threshold found = find_threshold(subcluster, wide.need, bins);
   found.above_before += wide.above_before;
   return found;
 }

@@ -75,9 +75,9 @@ def prepare_launches(
     scores, lengths, *_ = tensors
     (rows, cols), stride = scores.shape, scores.stride(0)
     # The kernel counts a row from the four-score boundary at or before its start.
-    slots = cols + 3 if (scores.data_ptr() // scores.element_size() | stride) & 3 else cols
+    items = cols + 3 if (scores.data_ptr() // scores.element_size() | stride) & 3 else cols
     gpu = describe_gpu(scores.get_device(), settings.config)
-    geometries = choose_geometries(gpu, form, rows, slots, settings.k, lengths is not None)
+    geometries = choose_geometries(gpu, form, rows, items, settings.k, lengths is not None)
     first, last = geometries[0].grid, geometries[-1].grid
     both = Launches(usual_team=last.cluster, clusters=first.blocks // first.cluster)
     launch = None

@@ -134,13 +134,13 @@ class Geometry(NamedTuple):
 
 
 def choose_geometries(
-    gpu: Gpu, form: Form, rows: int, slots: int, k: int, has_lengths: bool
+    gpu: Gpu, form: Form, rows: int, items: int, k: int, has_lengths: bool
 ) -> list[Geometry]:
-    """For `rows` rows that span at most `slots` scores from a four-score boundary: one launch, or
+    """For `rows` rows that span at most `items` scores from a four-score boundary: one launch, or
     one for the long rows and then one for the others, with a spare cluster."""
     few = rows <= gpu.multiprocessors
     one_wave = rows <= LONG.blocks_per_sm * gpu.multiprocessors
-    tiles = -(-slots // LONG.tile)
+    tiles = -(-items // LONG.tile)
     if tiles <= 1:
         variant = SHORT_FEW if few else SHORT if one_wave else SHORT_MANY
         return [_geometry(gpu, form, variant, rows, 1)]
@@ -150,7 +150,7 @@ def choose_geometries(
     if cluster == tiles:
         return [_geometry(gpu, form, SPREAD, rows, cluster)]
     if k > _LARGEST_K_FOR_ONE_TILE:
-        return [_geometry(gpu, form, LARGE_TILE, rows, min(cluster, -(-slots // LARGE_TILE.tile)))]
+        return [_geometry(gpu, form, LARGE_TILE, rows, min(cluster, -(-items // LARGE_TILE.tile)))]
     if cluster >= _LEAST_LARGE_CLUSTER and 2 * rows * cluster <= gpu.multiprocessors:
         return [_geometry(gpu, form, LONG_EARLY, rows, cluster)]
     variant = LONG_FEWEST if cluster >= _LEAST_LARGE_CLUSTER else LONG_FEW if few else LONG
@@ -183,7 +183,7 @@ def _geometry(gpu: Gpu, form: Form, variant: TopkVariant, rows: int, cluster: in
 
 def _resident_clusters(gpu: Gpu, form: Form, cluster: int) -> int:
     kernel = _kernel(gpu, form, LONG_FEW)
-    # Asking for all the shared memory keeps a second block off the multiprocessor.
+    # Asking for all the has_peers memory keeps a second block off the multiprocessor.
     return kernel.resident_clusters(LONG_FEW.threads, cluster, kernel.spare_shared_bytes)
 
 

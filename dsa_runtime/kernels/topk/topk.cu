@@ -1,41 +1,46 @@
-// Exact top-k of each row's window, in ascending position order. row.cuh has the algorithm.
+// The top-k kernel: the exact k best of each row's window, in ascending position order. row.cuh has
+// the algorithm and why it is exact. This file assigns rows to thread blocks.
 //
-// A cluster takes a row. But a batch of many rows has small clusters, which would be slow on a few
-// long rows among them. If the buffer is wide enough to hold such rows, two launches share the
-// batch and run side by side: first one of large clusters for those rows, then one for the rest.
-#include "early.cuh"
+// Usually one cluster takes one row. But a batch of many rows gets small clusters, which would be
+// slow on a few long rows among short ones. So if the score buffer is wide enough to hold such
+// rows, two launches divide the batch and run concurrently: the first has large clusters and takes
+// the long rows (long_rows.cuh), and the second takes the rest.
+#include "early_row.cuh"
 
+// Finds the row that this block works on in this launch, if there is one, and selects from it.
 DEVICE void select_own_row(const TopkArguments& arguments) {
   const RowSpan span = RowSpan::leading(arguments.packing, arguments.rows);
   const auto row_at = [&](int row) {
     const long long offset = span.offset(arguments.packing, row, arguments.row_stride);
     return find_row(arguments, arguments.scores + offset, row);
   };
-  Team team{cluster_size(), cluster_rank()};
+  Subcluster subcluster{cluster_size(), cluster_rank()};
   Row row;
   if constexpr (kRole == kAllRows) {
     row = row_at(cluster_id());
   } else {
-    // Rows of later chunks count too, or the census would have to wait for the plan.
-    Census census(arguments.lengths, arguments.rows, arguments.cols, arguments.launches);
+    // The rows of later chunks are counted too. Otherwise this would have to wait for the chunk
+    // plan.
+    LongRowFinder lengths(arguments.lengths, arguments.rows, arguments.cols, arguments.launches);
     if constexpr (kRole == kOtherRows) {
-      const int length = arguments.lengths[cluster_id()];
+      const int own_length = arguments.lengths[cluster_id()];
       row = row_at(cluster_id());
-      if (census.may_be_long(length) && census.count() && census.is_long(length)) return;
+      if (lengths.may_be_long(own_length) && lengths.count() && lengths.is_long(own_length)) return;
     } else {
-      if (!census.count()) return;
-      const int place = blockIdx.x / census.team_size;
-      if (place >= census.long_rows) return;
-      team = {census.team_size, int(blockIdx.x) - place * census.team_size};
-      row = row_at(census.long_row(place));
+      if (!lengths.count()) return;
+      const int long_index = blockIdx.x / lengths.subcluster_size;
+      if (long_index >= lengths.long_rows) return;
+      subcluster = {lengths.subcluster_size,
+                    int(blockIdx.x) - long_index * lengths.subcluster_size};
+      row = row_at(lengths.long_row(long_index));
     }
   }
-  if (!DSA_PACKED || row.index < span.count) select_row(arguments, row, team);
+  if (!DSA_PACKED || row.index < span.count) select_row(arguments, row, subcluster);
 }
 
 DEVICE void select_in_launch(const TopkArguments& arguments) {
   clear_bins();
-  clear_rivals();
+  clear_bin_entries();
   open_mailboxes();
   sync_block();
   wait_for_mailboxes();
@@ -45,10 +50,12 @@ DEVICE void select_in_launch(const TopkArguments& arguments) {
     }
     return;
   }
-  // The launch for the other rows starts only when that for the long ones has waited.
+  // The second launch does not wait here. It can start only after the first has waited, so the
+  // scores are complete by then.
   if (kRole != kOtherRows) wait_for_previous_kernel();
   if (kRole == kLongRows) let_next_kernel_start();
-  // What follows waits only for the second launch, so a spare cluster of it outlasts the first.
+  // The next kernel in the stream waits only for the second launch. That launch has one spare
+  // cluster, which waits for the first launch to end.
   if (kRole == kOtherRows && cluster_id() == arguments.rows) return wait_for_previous_kernel();
   select_own_row(arguments);
 }

@@ -1,65 +1,73 @@
-// A block's fixed shared memory. One struct, so that one base address serves every access.
+// The top-k kernel's static shared memory. It is one struct, so that one base address serves every
+// access.
 #pragma once
 #include "tile.cuh"
 
-constexpr int kHeldTiles = DSA_HELD_TILES;  // the most that a block selects from without filtering
+// The most tiles that a block selects from without filtering. More tiles spare longer rows the
+// sampling, but take more registers.
+constexpr int kRegisterTiles = DSA_HELD_TILES;
+// More bins would leave fewer scores in the threshold bin, but take longer to clear and to scan.
 constexpr int kBins = 4096;
-constexpr int kBands = 32;  // a team picks a band, then a bin of it
-constexpr int kBandBins = kBins / kBands;
+// Blocks that share a row search in two levels: first for a coarse bin, with a lane for each, and
+// then for a bin within it.
+constexpr int kCoarseBins = 32;
+constexpr int kBinsPerCoarse = kBins / kCoarseBins;
 
-// The most scores in the threshold's bin that are ranked against each other. That work grows with
-// the square; past this, radix passes cost less.
-constexpr int kMostRivals = 384;
+// The most scores in the threshold bin that are ranked by comparing all pairs. That work is
+// quadratic, and past this size radix passes cost less.
+constexpr int kMaxBinEntries = 384;
 
-// A score of the threshold's bin: its key above its place in the team, which breaks ties.
-using Rival = long long;
+// A score in the threshold bin: its key in the high word, and in the low word its index in the
+// row's blocks, which breaks ties.
+using BinEntry = long long;
 
-// What is known of the k-th best score. Counts cover the whole team; `..._before` counts cover
-// the blocks before this one.
+// What is known so far about the k-th best score. Counts cover all of the row's blocks, except the
+// `..._before` counts, which cover only the blocks before this one.
 struct alignas(16) Threshold {
   int low, high;  // its key lies in this range, ends included
   int inside;     // scores in the range
-  int need;       // how many of those win
+  int need;       // how many of the scores in the range win
   int above_before, inside_before;
 };
 
-// What a score must reach to pass the filter. The two differ by one key, to cut a plateau.
+// The value that a score must reach to pass the filter. `without_ties` is one key above
+// `with_ties`, so that a long run of equal scores passes in only a part of the row.
 struct alignas(16) Bound {
-  float with_ties;  // in strips that touch positions from `ties_from` up to `ties_to`
+  float with_ties;  // applies in warp tiles that overlap positions [ties_from, ties_to)
   float without_ties;
   int ties_from, ties_to;
 };
 
-constexpr int kLargestTeam = 16;
-enum Message { kBandCounts, kBinCounts, kRivals, kMessageKinds };
+constexpr int kMaxClusterSize = 16;
+enum Message { kCoarseCounts, kBinCounts, kBinEntries, kMessageKinds };
 
-// Scores in the whole team, and in its blocks before this one.
-struct alignas(8) Tally {
+// A count of scores over all of the row's blocks, and over the blocks before this one.
+struct alignas(8) ClusterCount {
   int all, before;
 };
 
-// A bin's range of keys, and the scores in it and in all better bins.
-struct alignas(16) Step {
+// A bin's range of keys, and the count of scores in that bin and in all better bins.
+struct alignas(16) BinPrefix {
   int2 keys;
-  Tally through;
+  ClusterCount through;
 };
 
 struct alignas(16) Workspace {
   int bins[kBins];
   Threshold threshold;
-  Bound bound;                // read for each tile, since the filter has no registers to spare
-  Rival rivals[kMostRivals];  // the whole team's, padded with the lowest there is
+  Bound bound;                           // reread for each tile: the filter has no spare registers
+  BinEntry bin_entries[kMaxBinEntries];  // from all blocks, padded with the lowest value
 #if DSA_CLUSTERS
-  Step steps[kBandBins + 1];                // the better bands, and then each bin of the k-th's
-  int team_bins[kLargestTeam][kBandBins];   // each block's running counts over that band
-  int team_bands[2][kLargestTeam][kBands];  // rounds take turns
+  BinPrefix bin_prefixes[kBinsPerCoarse + 1];      // all better coarse bins, then each bin
+  int peer_bins[kMaxClusterSize][kBinsPerCoarse];  // each block's prefix sums over those bins
+  int peer_coarse_bins[2][kMaxClusterSize][kCoarseBins];  // double-buffered by search
   unsigned long long mailboxes[kMessageKinds];
 #endif
   int warp_counts[kWarps];
-  unsigned own_rival_count, rivals_won_before;
-  unsigned rivals_won[kHeldTiles * kThreads];  // each thread's mask, for each tile
-  int warp_winners[kHeldTiles * kWarps];
-  int warp_marks[2][kWarps];  // two sets take turns, so one barrier a tile is enough
+  unsigned own_entry_count, entries_won_before;
+  unsigned entries_won[kRegisterTiles * kThreads];  // each thread's mask, for each tile
+  int warp_winners[kRegisterTiles * kWarps];
+  int warp_marks[2][kWarps];  // double-buffered, so one barrier a tile is enough
 };
 
 __shared__ Workspace work;

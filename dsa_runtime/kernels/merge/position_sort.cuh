@@ -1,19 +1,21 @@
-// Puts the winners in order by numbering them, with no comparisons.
+// Sorts the winners by position. Positions are distinct, so the sort can compute each one's index
+// from bitmaps, with no comparisons.
 //
-// A round starts with each position's number among the distinct prefixes, its leading bits. It sets
-// a bit for the next four in that prefix's word. The bits that are set before a position's own are
-// its number among the longer prefixes. Two rounds serve a row of 1M, and three one of 16M.
+// It refines the indices four bits at a time. A round starts with each position's index among the
+// distinct prefixes (leading bits) seen so far. The position sets one bit, for its next four bits,
+// in that prefix's word. The number of set bits before its own is then its index among the longer
+// prefixes. A row of 1M takes two rounds, and a row of 16M three.
 #pragma once
 #include "lists.cuh"
 
-constexpr int kWordBits = kMostWinners <= 4096 ? 12 : 13,
-              kWordQuads = (1 << kWordBits - 2) / kThreads;
-static_assert(4 << kWordBits <= sizeof(winners) && kMostWinners <= 1 << kWordBits);
+constexpr int kWordBits = kMaxWinners <= 4096 ? 12 : 13,
+              kVectorsEach = (1 << kWordBits - 2) / kThreads;
+static_assert(4 << kWordBits <= sizeof(winners) && kMaxWinners <= 1 << kWordBits);
 
-constexpr int kWinnersEach = kMostWinners / kThreads;
+constexpr int kWinnersEach = kMaxWinners / kThreads;
 
-// Of the first `total` winners, keeps those below `end`, and returns how many. The whole block
-// calls this.
+// Sorts the first `total` winners, drops those at or past `end`, and returns how many remain. The
+// whole block must call this.
 DEVICE int sort_winners(int total, int end) {
   int positions[kWinnersEach];
 #pragma unroll
@@ -22,7 +24,7 @@ DEVICE int sort_winners(int total, int end) {
     positions[i] = i * kThreads + threadIdx.x < total && position < end ? position : -1;
   }
   __syncthreads();
-  uint4* own_words = reinterpret_cast<uint4*>(winners) + threadIdx.x * kWordQuads;
+  uint4* own_words = reinterpret_cast<uint4*>(winners) + threadIdx.x * kVectorsEach;
   int shift = max((32 - __clz(end - 1) - kWordBits + 3) / 4, 1) * 4;
   unsigned numbers[kWinnersEach];
 #pragma unroll
@@ -31,7 +33,7 @@ DEVICE int sort_winners(int total, int end) {
   while (shift > 0) {
     shift -= 4;
 #pragma unroll
-    for (int i = 0; i < kWordQuads; ++i)
+    for (int i = 0; i < kVectorsEach; ++i)
       reinterpret_cast<uint4*>(winners)[i * kThreads + threadIdx.x] = {};
     __syncthreads();
 #pragma unroll
@@ -40,10 +42,10 @@ DEVICE int sort_winners(int total, int end) {
     __syncthreads();
 
     // A word's upper half gets the count of the bits in the words before it.
-    uint4 words[kWordQuads];
+    uint4 words[kVectorsEach];
     unsigned own = 0;
 #pragma unroll
-    for (int i = 0; i < kWordQuads; ++i) {
+    for (int i = 0; i < kVectorsEach; ++i) {
       words[i] = own_words[i];
       const auto count = [&](unsigned& word) {
         const unsigned set = __popc(word);
@@ -55,7 +57,7 @@ DEVICE int sort_winners(int total, int end) {
     const unsigned before = all.before << 16;
     total = all.total;
 #pragma unroll
-    for (int i = 0; i < kWordQuads; ++i)
+    for (int i = 0; i < kVectorsEach; ++i)
       own_words[i] = {words[i].x + before, words[i].y + before, words[i].z + before,
                       words[i].w + before};
     __syncthreads();

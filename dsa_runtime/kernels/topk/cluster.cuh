@@ -1,7 +1,9 @@
-// The blocks that work on one row, and the messages between them.
+// The thread blocks that work on one row, and the messages that they exchange through distributed
+// shared memory.
 //
-// A block stores into its peers' shared memory, and each waits until the bytes that it expects have
-// landed. That is one trip across the cluster, where a barrier and a remote read are three.
+// A sender stores directly into its peers' shared memory (`st.async`), and each receiver waits on
+// an mbarrier until the bytes that it expects have arrived. That takes one trip across the cluster,
+// whereas a cluster barrier followed by a remote read would take three.
 #pragma once
 #include "workspace.cuh"
 
@@ -9,13 +11,14 @@
 enum Role { kAllRows, kLongRows, kOtherRows };
 constexpr Role kRole = Role(DSA_ROLE);
 
-// `size` neighbouring blocks of a cluster. Only in the launch for long rows may others precede
-// them.
-struct Team {
+// The `size` adjacent blocks of a cluster that work on one row, and this block's `rank` among them.
+// They start at the cluster's first block, except in the launch for long rows, where several rows
+// may share a cluster.
+struct Subcluster {
   int size, rank;
-  int searches = 0;  // rounds of messages so far
+  int searches = 0;  // threshold searches so far, which gives the mbarriers' phase
 
-  DEVICE bool shared() const { return DSA_CLUSTERS && size > 1; }
+  DEVICE bool has_peers() const { return DSA_CLUSTERS && size > 1; }
 };
 
 #if DSA_CLUSTERS
@@ -30,35 +33,35 @@ DSA_SPECIAL_REGISTER(cluster_id, "clusterid.x")
 DSA_SPECIAL_REGISTER(cluster_rank, "cluster_ctarank")
 DSA_SPECIAL_REGISTER(cluster_size, "cluster_nctarank")
 
-// One kind of message. Its rounds cannot overtake each other: a block sends the next only after it
-// has had an answer that every peer sent after reading the last.
+// The mbarrier for one kind of message. A later round cannot overtake an earlier one: a block sends
+// again only after it has received a reply, which each peer sends after reading the earlier round.
 class Mailbox {
  public:
-  DEVICE Mailbox(Message kind, Team team)
+  DEVICE Mailbox(Message kind, Subcluster subcluster)
       : barrier_(shared_address(&work.mailboxes[kind])),
-        first_(kRole == kLongRows ? cluster_rank() - team.rank : 0) {}
+        first_(kRole == kLongRows ? cluster_rank() - subcluster.rank : 0) {}
 
   DEVICE void open() const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier_) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
-  // Stores `value` to the copy of `slot` in the team's block `peer`.
-  DEVICE void send(int peer, const void* slot, long long value) const {
+  // Stores `value` at `target`'s address in the shared memory of block `peer`.
+  DEVICE void send(int peer, const void* target, long long value) const {
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
-                     in_block(peer, shared_address(slot))),
+                     in_block(peer, shared_address(target))),
                  "l"(value), "r"(in_block(peer, barrier_))
                  : "memory");
   }
-  DEVICE void send(int peer, const void* slot, int4 value) const {
+  DEVICE void send(int peer, const void* target, int4 value) const {
     asm volatile(
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
-        "[%5];" ::"r"(in_block(peer, shared_address(slot))),
+        "[%5];" ::"r"(in_block(peer, shared_address(target))),
         "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(in_block(peer, barrier_))
         : "memory");
   }
 
-  // Once a round, by the whole block.
+  // Announces how many bytes this block will receive. The whole block calls this once a round.
   DEVICE void expect(int bytes) const {
     if (threadIdx.x == kThreads - 1)
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier_),
@@ -82,10 +85,11 @@ class Mailbox {
   }
 
   unsigned barrier_;
-  int first_;  // the team's first block, in the cluster
+  int first_;  // the cluster rank of the row's first block
 };
 
-// No message may be sent before every block has opened its mailboxes.
+// Initialises the mbarriers. No block may send before it has called `wait_for_mailboxes`, which
+// shows that every block has done this.
 DEVICE void open_mailboxes() {
   if (threadIdx.x < kMessageKinds) Mailbox(Message(threadIdx.x), {}).open();
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
