@@ -7,6 +7,7 @@
 // zeros.
 #include "windows.cuh"
 #include "common/pages.cuh"
+#include "common/scan.cuh"
 
 constexpr int kThreads = 128, kChunksPerKey = kKeyBytes / 16;
 constexpr int kChunksPerThread = kPageTokens * kChunksPerKey / kThreads;
@@ -36,10 +37,7 @@ DEVICE void write_length(const CollectArguments& arguments, const int* blocks, i
   int own = 0;
 #pragma unroll 8
   for (int i = threadIdx.x; i < arguments.count; i += kThreads) own += keys_seen(blocks[i], length);
-  own = warp_sum(own);
-  if (lane_id() == 0) warp_totals[warp_id()] = own;
-  __syncthreads();
-  const int total = warp_sum(lane_id() < kThreads / 32 ? warp_totals[lane_id()] : 0);
+  const int total = sum_block<kThreads>(own, warp_totals);
   if (threadIdx.x == 0) arguments.own_lengths[row] = total;
 }
 

@@ -78,15 +78,11 @@ DEVICE void rank_bin_entries(int count, int need) {
 
 // Lists the positions that `mask` marks in one warp tile, from `winners[start]` on.
 DEVICE void list_marked(uint4 (&positions)[4], unsigned mask, int start) {
-  unsigned counts = mask - (mask >> 1 & 0x05050505u);
-  counts = (counts & 0x03030303u) + (counts >> 2 & 0x03030303u);
-  const unsigned through = warp_inclusive_sum(counts), before = through - counts;
-  const unsigned quarters = __shfl_sync(kAllLanes, through, 31),
-                 first = shared_address(winners + start);
+  const MarkScan scan(mask);
+  const unsigned first = shared_address(winners + start);
   unsigned next;
   for_each_entry(positions, [&](unsigned position, int bit) {
-    if (bit % 8 == 0)
-      next = __dp4a(before, 4u << bit, __dp4a(quarters, 0x04040404u & (1u << bit) - 1, first));
+    if (bit % 8 == 0) next = scan.start_of(bit / 8, first, 4);
     if (!(mask >> bit & 1)) return;
     asm volatile("st.shared.u32 [%0], %1;" ::"r"(next), "r"(position) : "memory");
     next += 4;

@@ -9,6 +9,9 @@
 // decode they hold the same rows and take pages in turn. Pages that several sequences share
 // (shared_prefix.cuh) are scored first, in the manner of prefill. The producer fills the ring while
 // the block looks for such pages, so looking costs little when there are none.
+//
+// The scorer does no part of the top-k, because that would slow it: on an H100, by 1 to 9% for a
+// histogram of the scores, and by 2 to 13% for the maximum of every 16.
 #pragma once
 #include "pipeline.cuh"
 #if DSA_BUNDLE_ROWS

@@ -6,6 +6,7 @@
 // all runs are laid end to end and cut into one equal range for each block. Every block computes
 // its own range, so no planning launch is needed.
 #pragma once
+#include "common/scan.cuh"
 #include "scoring.cuh"
 
 constexpr int kNoPage = 0x7fffffff;
@@ -37,13 +38,9 @@ struct BlockRange {
 template <int kThreads>
 DEVICE void divide_evenly(unsigned part, int start, int own, BlockRange& shared_range) {
   __shared__ int warp_totals[kThreads / 32];
-  const int through = warp_inclusive_sum(own);
-  if (lane_id() == 31) warp_totals[warp_id()] = through;
-  sync_block();
-
-  const int warp_total = lane_id() < kThreads / 32 ? warp_totals[lane_id()] : 0;
-  const int before = warp_sum(lane_id() < warp_id() ? warp_total : 0) + through - own;
-  const unsigned total = warp_sum(warp_total), each = total / gridDim.x, extra = total % gridDim.x;
+  const Scanned pages = scan_block<kThreads>(own, warp_totals);
+  const int before = pages.before;
+  const unsigned each = pages.total / gridDim.x, extra = pages.total % gridDim.x;
   const int begin = part * each + min(part, extra);
   if (before <= begin && begin < before + own)
     shared_range.start = start, shared_range.skip = begin - before;

@@ -1,6 +1,7 @@
 // A prefix sum over a tile: gives each marked score its index among the marked ones, in position
 // order. It uses no atomics, so the order is the same in every run.
 #pragma once
+#include "common/scan.cuh"
 #include "workspace.cuh"
 
 class TileScan {
@@ -8,18 +9,12 @@ class TileScan {
   int total;  // marks in the whole tile
 
   // Scans within the warp. `marks` has a bit for each of this thread's scores (tile.cuh).
-  DEVICE explicit TileScan(unsigned marks) : marks_(marks) {
-    unsigned counts = marks - (marks >> 1 & 0x05050505u);
-    counts = (counts & 0x03030303u) + (counts >> 2 & 0x03030303u);
-    const unsigned through = warp_inclusive_sum(counts);
-    before_ = through - counts;
-    segment_totals_ = __shfl_sync(kAllLanes, through, 31);
-  }
+  DEVICE explicit TileScan(unsigned marks) : marks_(marks), in_warp_(marks) {}
 
   // Scans across warps; the whole block must call this. `buffer` alternates between calls.
   DEVICE void across_warps(int& buffer) {
     if (lane_id() == 0)
-      work.warp_marks[buffer][warp_id()] = __dp4a(segment_totals_, 0x01010101u, 0u);
+      work.warp_marks[buffer][warp_id()] = __dp4a(in_warp_.totals, 0x01010101u, 0u);
     sync_block();
     read_warp_marks(work.warp_marks[buffer]);
     buffer ^= 1;
@@ -35,14 +30,10 @@ class TileScan {
   // Calls visit(segment, i, bit, first + index * step) for each of this thread's marks.
   template <int step, typename Visit>
   DEVICE void for_each_mark(unsigned first, Visit visit) const {
-    if (segment_totals_ == 0) return;
+    if (in_warp_.totals == 0) return;
     unsigned next;
     for_each_bit([&](int segment, int i, unsigned bit) {
-      if (i == 0) {
-        const unsigned unit = unsigned{step} << 8 * segment,
-                       earlier = step * 0x01010101u & (1u << 8 * segment) - 1;
-        next = __dp4a(before_, unit, __dp4a(segment_totals_, earlier, first + warp_start_ * step));
-      }
+      if (i == 0) next = in_warp_.start_of(segment, first + warp_start_ * step, step);
       if (marks_ & bit) {
         visit(segment, i, bit, next);
         next += step;
@@ -51,6 +42,7 @@ class TileScan {
   }
 
  private:
-  unsigned marks_, before_, segment_totals_;
+  unsigned marks_;
+  MarkScan in_warp_;
   int warp_start_;
 };
