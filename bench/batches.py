@@ -1,4 +1,4 @@
-"""The lengths of the batches that are timed."""
+"""Describes a batch to be timed: how many sequences it has, and how long they are."""
 
 from dataclasses import dataclass
 
@@ -16,15 +16,15 @@ def size_name(tokens: int) -> str:
 
 @dataclass(frozen=True)
 class Sequences:
-    """`count` sequences of `length` tokens, with a row for each of their last `rows_each`."""
+    """`count` sequences of `length` tokens, whose last `rows_each` tokens are query rows."""
 
     count: int
     length: int
     rows_each: int = 1
     among: tuple[int, int] | None = None
-    """So many more sequences of this other length, shuffled in."""
+    """A count and a length: further sequences, which are shuffled in among the others."""
     mixed: bool = False
-    """The lengths are log-uniform, from 2K up to `length`."""
+    """If set, the lengths are log-uniform, from 2K up to `length`."""
 
     @property
     def total(self) -> int:
@@ -48,7 +48,7 @@ class Sequences:
         return f"{name}, {self.rows_each} draft rows" if drafts else name
 
     def ends(self) -> Tensor:
-        """Each sequence's length, from torch's seeded generator."""
+        """Return each sequence's length. Seed torch first to get the same lengths again."""
         if self.mixed:
             return (2 * K * (self.length / (2 * K)) ** torch.rand(self.count)).int()
         others, length = self.among or (0, 0)

@@ -27,7 +27,7 @@ def _recent_peak(noise: Tensor) -> Tensor:
 
 
 def _alike_neighbours(noise: Tensor) -> Tensor:
-    """Most of a score is common to its run of 32."""
+    """Each run of 32 adjacent scores shares most of its value."""
     runs = noise[:, ::32].repeat_interleave(32, 1)[:, : noise.shape[1]]
     return normal(0.9 * runs + 0.44 * noise.flip(1))
 

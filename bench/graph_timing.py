@@ -1,4 +1,4 @@
-"""Device time, from replays of a CUDA graph."""
+"""Measures the GPU's time for a call, by replaying a CUDA graph."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -7,9 +7,9 @@ import torch
 
 
 def replay_microseconds(calls: Sequence[Callable[[], object]], replays: int = 15) -> float:
-    """The median time of one call, in a graph that holds each of `calls` once.
+    """Return the median time of one call, in a graph that holds each of `calls` once.
 
-    A replay's own launch is included, shared among its calls.
+    The time to launch the graph is included, and is divided among the calls.
     """
     for call in calls:
         call()

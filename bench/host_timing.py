@@ -1,4 +1,4 @@
-"""The host's time for an eager call."""
+"""Measures the CPU's time for an eager call."""
 
 import statistics
 import time
@@ -8,7 +8,7 @@ import torch
 
 
 def eager_microseconds(call: Callable[[], object]) -> float:
-    """The median over bursts that the launch queue takes without waiting."""
+    """Return the median over bursts that are too short to fill CUDA's launch queue."""
     burst, times = 200, []
     for _ in range(15):
         torch.cuda.synchronize()

@@ -1,1 +1,1 @@
-"""Scoring and selecting together, beside DeepGEMM and the peers' top-k."""
+"""Times scoring and selecting together, beside DeepGEMM and other libraries' top-k kernels."""

@@ -1,4 +1,4 @@
-"""`python -m bench.indexer`: our indexer beside DeepGEMM's scores and the fastest peer top-k."""
+"""`python -m bench.indexer` times our indexer beside DeepGEMM followed by the fastest top-k."""
 
 import argparse
 import json
@@ -20,8 +20,20 @@ _COLUMNS = ("ours", "ours from bf16", "our scores", "DeepGEMM scores")
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--top-k", nargs="+", choices=SELECTORS, default=list(SELECTORS))
-    parser.add_argument("--memory-budget", type=int, default=512_000_000, metavar="BYTES")
+    parser.add_argument(
+        "--top-k",
+        nargs="+",
+        choices=SELECTORS,
+        default=list(SELECTORS),
+        help="the top-k kernels to try after DeepGEMM (default: all)",
+    )
+    parser.add_argument(
+        "--memory-budget",
+        type=int,
+        default=512_000_000,
+        metavar="BYTES",
+        help="the limit on our scratch memory (default: %(default)s)",
+    )
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():

@@ -20,15 +20,15 @@ class Case:
     heads: int
     batch: Sequences
     table: int | None = None
-    """The tokens that a row of the page table covers. None: the longest sequence's."""
+    """The tokens that a row of the page table covers. By default, the longest sequence's."""
     shared: int = 0
-    """The first tokens, whose pages all the sequences share."""
+    """The length of a prefix whose pages all the sequences share."""
     k: int = TOP_K
     tokens_per_key: int = 1
 
     @property
     def keys(self) -> int:
-        """In the longest sequence."""
+        """The number of keys in the longest sequence."""
         return self.batch.length // self.tokens_per_key
 
     @property
@@ -52,7 +52,7 @@ class Inputs:
     """`weights` times the scales of `fp8_queries`."""
     cache: PagedKeyCache
     windows: Windows
-    """In keys."""
+    """Their lengths count keys, not tokens."""
     out: Tensor
 
 
@@ -75,7 +75,7 @@ def all_cases() -> list[Case]:
 
 
 def make_inputs(case: Case) -> list[Inputs]:
-    """The inputs that one graph rotates over, each with its own cache, as layers have."""
+    """Return the inputs of one graph's calls. Each has its own cache, as a model's layers do."""
     torch.manual_seed(0)
     ends = case.batch.ends().cuda()
     small = not case.batch.is_prefill and int(ends.sum()) <= 2048 * K * case.tokens_per_key
@@ -83,7 +83,7 @@ def make_inputs(case: Case) -> list[Inputs]:
 
 
 def _page_table(case: Case, ends: Tensor) -> tuple[Tensor, int]:
-    """Shuffled pages, and how many there are."""
+    """Return a table of shuffled pages, and the number of pages."""
     starts = torch.arange(0, case.width, PAGE_TOKENS, device="cuda")
     own = (starts < ends[:, None]) & (starts >= case.shared)
     shared = case.shared // PAGE_TOKENS

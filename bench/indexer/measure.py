@@ -27,7 +27,7 @@ def our_selection(indexer: Indexer, inputs: Inputs, fp8: bool = True) -> Callabl
 
 
 def our_scores(indexer: Indexer, case: Case, inputs: Inputs) -> Callable[[], object]:
-    """The scoring kernel alone, in one launch."""
+    """Return a call that runs only the scoring kernel, in one launch."""
     given = inputs.fp8_queries, inputs.fp8_weights, inputs.cache
     table, *others = inputs.windows
     windows = Windows(table[:, : case.keys // PAGE_TOKENS], *others)
@@ -37,7 +37,7 @@ def our_scores(indexer: Indexer, case: Case, inputs: Inputs) -> Callable[[], obj
 
 
 def measure_case(indexer: Indexer, case: Case, selectors: Sequence[str]) -> dict[str, Any]:
-    """Microseconds for each contender, and how far our answer is from the references."""
+    """Time each contender in microseconds, and compare our answer with the references."""
     rotation = make_inputs(case)
     contenders: dict[str, _Contender] = {
         "ours": partial(our_selection, indexer),
@@ -46,7 +46,7 @@ def measure_case(indexer: Indexer, case: Case, selectors: Sequence[str]) -> dict
         "our scores": partial(our_scores, indexer, case),
         "DeepGEMM scores": partial(deep_gemm_scores, case),
     }
-    means = there_and_back(case, contenders, rotation)
+    means = time_in_both_orders(case, contenders, rotation)
     peers = {name: means.pop(name) for name in selectors}
     checked = {
         "exact": is_exact(indexer, case, rotation[0]),
@@ -55,10 +55,13 @@ def measure_case(indexer: Indexer, case: Case, selectors: Sequence[str]) -> dict
     return {"case": case.name, "group": case.group, "peers": peers, **means, **checked}
 
 
-def there_and_back(
+def time_in_both_orders(
     case: Case, contenders: Mapping[str, _Contender], rotation: list[Inputs]
 ) -> dict[str, float]:
-    """Microseconds. Prefill meets the power limit, so whatever runs first is favoured."""
+    """Return each contender's mean time in microseconds, over one run in each order.
+
+    Prefill reaches the GPU's power limit, so a single order would favour the first contender.
+    """
     calls = {name: list(map(make, rotation)) for name, make in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
     for name in [*calls, *reversed(calls)]:
@@ -75,7 +78,7 @@ def our_microseconds(indexer: Indexer, case: Case, only_scores: bool = False) ->
 
 
 def scratch_bytes(indexer: Indexer, case: Case) -> int:
-    """The most memory that one call from bf16 queries takes, beyond its inputs and output."""
+    """Return the peak memory of one call from bf16 queries, beyond its inputs and output."""
     call = our_selection(indexer, make_inputs(case)[0], fp8=False)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -92,7 +95,7 @@ def is_exact(indexer: Indexer, case: Case, inputs: Inputs) -> bool:
 
 
 def _difference(indexer: Indexer, case: Case, inputs: Inputs) -> float:
-    """From DeepGEMM's scores, as a share of the largest."""
+    """Return how far our scores are from DeepGEMM's, relative to the largest score."""
     rows, ours = _some_scores(indexer, case, inputs)
     theirs, inside = deep_gemm_scores(case, inputs)()[rows, : case.keys], ours.isfinite()
     return float((ours - theirs)[inside].abs().max() / ours[inside].abs().max())

@@ -1,4 +1,4 @@
-"""`python -m bench.indexer.models`: pooled keys, key formats and candidate blocks."""
+"""`python -m bench.indexer.models` times pooled keys, key formats and candidate blocks."""
 
 import argparse
 import statistics
@@ -14,7 +14,7 @@ from bench.batches import K, M, Sequences
 from bench.collectives.table import Row, print_table
 from bench.graph_timing import replay_microseconds
 from bench.indexer.cases import Case, Inputs, make_inputs
-from bench.indexer.measure import is_exact, our_selection, there_and_back
+from bench.indexer.measure import is_exact, our_selection, time_in_both_orders
 from bench.indexer.peers import score_and_select
 from dsa_runtime import (
     Grouping,
@@ -47,14 +47,17 @@ class _Layer(NamedTuple):
 
 
 def _expanding(runtime: TopKRuntime, inputs: Inputs) -> Callable[[], object]:
-    """From lengths in tokens to tokens with their tail, as for GLM-5.3-Flash."""
+    """Return a call that also expands the pooled keys to tokens, as GLM-5.3-Flash needs."""
     indexer = Indexer(runtime, _TOP_K, grouping=Grouping(_TOKENS_PER_KEY, "groups and tail"))
     windows = inputs.windows._replace(lengths=inputs.windows.lengths * _TOKENS_PER_KEY + 1)
     return partial(indexer.select, inputs.fp8_queries, inputs.fp8_weights, inputs.cache, windows)
 
 
 def pooled_keys(indexer: Indexer, selectors: Sequence[str]) -> bool:
-    """Returns whether every answer was right. Lengths are divided beforehand, once for a step."""
+    """Time DeepSeek V4's shape, and return whether every answer was right.
+
+    Converting lengths from tokens to pooled keys is not timed, since an engine does it once a step.
+    """
     batches = [Sequences(count, length) for length in (128 * K, M) for count in (1, 16, 64)]
     batches += [Sequences(1, length, 4096) for length in (128 * K, M)]
     table: list[Row] = []
@@ -68,7 +71,7 @@ def pooled_keys(indexer: Indexer, selectors: Sequence[str]) -> bool:
             **{title: partial(score_and_select, name, case) for title, name in peers.items()},
         }
         rotation = make_inputs(case)
-        times = there_and_back(case, contenders, rotation)
+        times = time_in_both_orders(case, contenders, rotation)
         table.append({"shape": case.name, **times, "right": is_exact(indexer, case, rotation[0])})
         if peers:
             ratios.append(min(times[title] for title in peers) / times["ours"])
@@ -79,7 +82,7 @@ def pooled_keys(indexer: Indexer, selectors: Sequence[str]) -> bool:
 
 
 def _layers(batch: Sequences, heads: int, options: dict[str, Any]) -> list[_Layer]:
-    """bfloat16 queries, and several layers' caches with shuffled pages."""
+    """Return several layers' inputs: bfloat16 queries, and a cache with shuffled pages."""
     torch.manual_seed(0)
     pages, layers = batch.count * pages_for(batch.length), []
     table = torch.randperm(pages, dtype=torch.int32, device="cuda").view(batch.count, -1)
@@ -113,7 +116,7 @@ def key_formats(indexer: Indexer) -> None:
 
 
 def candidate_blocks(indexer: Indexer) -> None:
-    """V4.1's sizes. Every layer stays within the blocks that the last one published."""
+    """Time V4.1's sizes. Each `within` call uses the blocks of the last `publish` call."""
     table: list[Row] = []
     for batch in (Sequences(16, M), Sequences(1, M), Sequences(16, 128 * K)):
         blocks = KeyBlocks.empty(batch.rows, 2048, 8, "cuda")

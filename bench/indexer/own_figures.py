@@ -1,4 +1,4 @@
-"""Figures that no peer has: shared prefixes, the portable scorer, host time and scratch."""
+"""Measures what has no peer: shared prefixes, the portable scorer, CPU time and scratch."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""DeepGEMM's scores, and a peer's top-k after them.
+"""What our indexer is compared with: DeepGEMM's scorer, followed by another library's top-k.
 
 What an engine does once a step is not timed: both kernels' plans, and for prefill the gathering of
 the pages into the contiguous keys that DeepGEMM needs.
@@ -30,7 +30,7 @@ def deep_gemm_scores(case: Case, inputs: Inputs) -> Call:
         gathered = keys.flatten(0, 1).view(FP8_KEYS.query_dtype), scales.flatten()
         starts = torch.zeros_like(lengths)
         return lambda: library.fp8_mqa_logits(queries, gathered, weights, starts, lengths)
-    # On Hopper it takes one or two rows for a sequence, so engines repeat the table for more.
+    # On Hopper, DeepGEMM takes one or two rows a sequence. For more, engines repeat the table.
     together = 2 - case.batch.rows_each % 2
     queries, lengths = queries.unflatten(0, (-1, together)), lengths.view(-1, together)
     table = table.repeat_interleave(case.batch.rows_each // together, 0)

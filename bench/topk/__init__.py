@@ -1,1 +1,1 @@
-"""The top-k kernel beside its peers."""
+"""Times the top-k kernel beside other libraries' kernels (its peers)."""

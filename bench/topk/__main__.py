@@ -1,4 +1,4 @@
-"""Times `native` beside every installed peer: python -m bench.topk [--output FOLDER]."""
+"""`python -m bench.topk` times our top-k kernel (`native`) beside other libraries' kernels."""
 
 import argparse
 import json
@@ -17,9 +17,26 @@ from bench.topk.report import draw_chart, markdown
 def main() -> int:
     groups = list(dict.fromkeys(case.group for case in all_cases()))
     parser = argparse.ArgumentParser(prog="python -m bench.topk", description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("bench-results"))
-    parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
-    parser.add_argument("--peers", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("bench-results"),
+        help="the folder for topk.json, topk.md and topk.png",
+    )
+    parser.add_argument(
+        "--groups",
+        nargs="+",
+        choices=groups,
+        default=groups,
+        help="the sets of cases to time (default: all)",
+    )
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        choices=list(CONTENDERS),
+        default=list(CONTENDERS),
+        help="the kernels to time beside ours (default: all that are installed)",
+    )
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("needs a CUDA device")

@@ -16,6 +16,7 @@ class Case:
     group: str
     batch: Sequences
     buffer: int | None = None
+    """The width of the score tensor, if it is wider than the longest row."""
     k: int = 2048
     dtype: torch.dtype = torch.float32
     paged: bool = False
@@ -79,7 +80,7 @@ def all_cases() -> list[Case]:
 
 
 def _engine_batches() -> list[Case]:
-    """Skewed batches, a few long rows, draft rows and scores like those of text."""
+    """Batches as engines send them: skewed, few and long, with draft rows, or text-like."""
     wide = [
         Sequences(2, 512 * K, among=(126, 6 * K)),
         Sequences(2, 160 * K, among=(254, 6 * K)),
@@ -100,7 +101,7 @@ def _engine_batches() -> list[Case]:
 
 
 def make_inputs(case: Case) -> list[Inputs]:
-    """The inputs that one graph rotates over: eight, or two of the largest."""
+    """Return the inputs of one graph's calls: eight sets, or two for the largest cases."""
     torch.manual_seed(0)
     count = 2 if case.rows * case.length >= 128 * M else 8
     lengths = case.batch.row_lengths().cuda()

@@ -1,4 +1,4 @@
-"""What is timed. Each contender turns one set of inputs into a call that returns the indices.
+"""The kernels that are timed. Each function turns a set of inputs into a call that selects.
 
 Work that an engine does once a step, such as planning, happens before the call and is not timed.
 """
@@ -132,7 +132,7 @@ def deep_select(case: Case, inputs: Inputs, ordered: bool) -> Call:
 
 
 def vllm(case: Case, inputs: Inputs) -> Call:
-    """The kernels that vLLM picks by default. Its own selector needs a running engine."""
+    """Call vLLM's default kernels directly, since its own dispatcher needs a running engine."""
     import vllm._C_stable_libtorch  # noqa: F401  (registers torch.ops._C)
 
     scores, lengths, out = inputs.scores, inputs.lengths, inputs.out
@@ -161,7 +161,7 @@ def vllm(case: Case, inputs: Inputs) -> Call:
 
 
 def cudnn(case: Case, inputs: Inputs) -> Call:
-    """Ascending indices, and ties go to the smaller one. Each call allocates its own scratch."""
+    """cuDNN returns ascending indices, with ties to the smaller. Each call allocates scratch."""
     from cudnn.deepseek_sparse_attention import indexer_top_k_wrapper as select
 
     if case.k > 2048 or case.paged:

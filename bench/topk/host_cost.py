@@ -1,4 +1,4 @@
-"""What a call costs the host: an eager call, and the first use in a new process."""
+"""Measures the CPU's time for an eager call, and for the first call in a new process."""
 
 import os
 import subprocess
@@ -35,13 +35,13 @@ def _inputs() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _first_use_seconds(cache: str) -> float:
-    # NVRTC keeps a cache of its own, in the driver's.
+    # NVRTC also caches its output in the CUDA driver's cache, so switch that cache off.
     environment = {**os.environ, "DSA_RUNTIME_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
     return float(subprocess.check_output([sys.executable, "-m", __name__], env=environment))
 
 
 def _print_first_use() -> None:
-    """Importing CuPy, compiling or reading the cache, loading and running; CUDA is already up."""
+    """Time loading NVRTC, compiling or reading the cache, and running, but not starting CUDA."""
     scores, lengths = _inputs()
     torch.cuda.synchronize()
     start = time.perf_counter()

@@ -15,7 +15,11 @@ _REPEATS = 10
 
 
 def measure_case(case: Case, names: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """For each contender `us`, `exact`, `repeats` and `contract`; or a `status` saying why not."""
+    """Return each contender's results, or a `status` that says why it could not run.
+
+    `us` is the time in microseconds. `exact` says that no score left out beats a selected one,
+    `repeats` that further calls gave the same bytes, and `contract` that those are the reference's.
+    """
     rotation = make_inputs(case)
     rows = torch.arange(case.rows - 1, -1, -max(1, case.rows // _CHECKED_ROWS), device="cuda")
     expected = _expected(case, rotation[0], rows)
@@ -27,7 +31,7 @@ def measure_case(case: Case, names: Iterable[str]) -> dict[str, dict[str, Any]]:
             calls = [CONTENDERS[name](case, inputs) for inputs in rotation]
             results[name] = {"us": round(replay_microseconds(calls), 2)}
             if name != FLOOR:
-                results[name] |= _verdict(calls[0], rotation[0], rows, expected)
+                results[name] |= _check_answer(calls[0], rotation[0], rows, expected)
         except UnsupportedError:
             results[name] = {"status": "unsupported"}
         except ImportError as error:
@@ -47,19 +51,22 @@ def time_again(case: Case, results: dict[str, dict[str, Any]]) -> None:
 
 
 def _expected(case: Case, inputs: Inputs, rows: Tensor) -> Tensor:
-    """The reference, on the GPU. Every window holds at least k scores."""
+    """Compute the reference on the GPU. This assumes that every window has at least k scores."""
     scores = inputs.scores[rows, : case.length].float() + 0.0
     return scores.sort(descending=True, stable=True).indices[:, : case.k].sort().values
 
 
-def _verdict(call: Call, inputs: Inputs, rows: Tensor, expected: Tensor) -> dict[str, bool]:
+def _check_answer(call: Call, inputs: Inputs, rows: Tensor, expected: Tensor) -> dict[str, bool]:
     inputs.out.fill_(-2)
     first = call().clone()
     repeats = all(torch.equal(call(), first) for _ in range(_REPEATS))
     got = first[rows].long()
     if inputs.page_table is not None:
-        places = inputs.page_table.flatten().argsort() % inputs.page_table.shape[1]
-        got = places[(got // PAGE_SIZE).clamp(0, len(places) - 1)] * PAGE_SIZE + got % PAGE_SIZE
+        page_indices = inputs.page_table.flatten().argsort() % inputs.page_table.shape[1]
+        got = (
+            page_indices[(got // PAGE_SIZE).clamp(0, len(page_indices) - 1)] * PAGE_SIZE
+            + got % PAGE_SIZE
+        )
     scores = inputs.scores[rows]
     inside = bool(((got >= 0) & (got < inputs.lengths[rows, None])).all())
     exact = (

@@ -1,4 +1,4 @@
-// Reads each row's window once and keeps nothing: no selection can be faster.
+// A lower bound on any top-k's time: this kernel reads each row's window once, and selects nothing.
 #include "common/device.cuh"
 
 struct FloorArguments {

@@ -62,7 +62,7 @@ def _repeating_peers(entries: list[Entry]) -> list[str]:
 
 
 def _speed_up(entry: Entry, peers: list[str] | None = None) -> float | None:
-    """The time of the fastest of `peers` (by default, of all) over ours."""
+    """Divide the time of the fastest of `peers` (by default, of all peers) by our time."""
     results = entry["results"]
     names = _peers(entry) if peers is None else peers
     times = [results[name]["us"] for name in names if "us" in results.get(name, ())]
