@@ -2,6 +2,8 @@
 // into the fewest chunks that fit the scratch buffer (common/chunk.cuh). It runs as one block.
 #include "scoring/scoring.cuh"
 
+// A thread takes kRowsEach rows in each round, so that their loads overlap and few rounds are
+// needed.
 constexpr int kThreads = 1024, kRowsEach = 4;
 
 struct PlannerArguments {

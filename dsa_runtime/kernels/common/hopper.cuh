@@ -48,11 +48,14 @@ DEVICE void take_registers_up_to() {
 // True in one lane of a converged warp.
 DEVICE bool elect_one_lane() {
   int chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(chosen));
   return chosen;
 }
 
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
 DEVICE unsigned long long l2_policy(bool read_once) {
   unsigned long long policy;
@@ -91,6 +94,7 @@ DEVICE unsigned long long describe_matrix(unsigned address, unsigned long long e
   return kSwizzled | eight_rows >> 4 << 32 | address >> 4;
 }
 
+// These macros spell out the accumulator operands of a wgmma whose N is 16, 32, 64 or 128.
 #define DSA_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define DSA_LIST_32 DSA_LIST_16 \
   ", %8, %9, %10, %11, %12, %13, %14, %15"

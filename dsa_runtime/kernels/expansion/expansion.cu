@@ -6,6 +6,8 @@
 #define DSA_ANY_ARGUMENTS 1
 #include "expansion.cuh"
 
+// A thread takes kEach columns. More would overlap more page look-ups, but leave fewer blocks to
+// fill the GPU. launcher.py has the same sizes.
 constexpr int kThreads = 256, kEach = 4;
 
 struct ExpansionArguments {

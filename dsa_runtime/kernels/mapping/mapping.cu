@@ -3,6 +3,8 @@
 // position past the end of the page table becomes -1.
 #include "common/mapping.cuh"
 
+// A thread takes kEach columns, whose page look-ups overlap, so that one block takes a row of
+// 2,048. launcher.py has the same sizes.
 constexpr int kThreads = 256, kEach = 8;
 
 struct MapArguments {

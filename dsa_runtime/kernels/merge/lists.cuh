@@ -5,6 +5,7 @@
 
 constexpr int kThreads = DSA_THREADS, kWarps = kThreads / 32;
 constexpr int kMaxWinners = DSA_MOST_WINNERS;
+// More bins would leave fewer candidates to rank, but take longer to clear and to scan.
 constexpr int kBinBits = 10, kBins = 1 << kBinBits, kBinsEach = kBins / kThreads;
 
 __shared__ unsigned bins[kBins], warp_totals[32];

@@ -20,7 +20,7 @@ struct ConsumerLayout {
   static constexpr int kRows = rows, kRowSets = row_sets,
                        kWarpgroupsPerSet = kWarpgroups / row_sets;
   static constexpr int kVectors = kRows * kHeads;  // query vectors that a warpgroup holds
-  // a lane gets the products of this many adjacent vectors
+  // A lane gets the products of this many adjacent vectors.
   static constexpr int kLaneVectors = kVectors / 4;
   // The rows and keys of a page whose scores one lane writes. A lane's products are those of keys
   // `lane / 4` and `lane / 4 + 8` of its warp's 16.

@@ -19,6 +19,7 @@
 // The launcher asks for this search only in batches of at most this many rows, since it takes a
 // thread for each.
 constexpr int kMaxSharingRows = 512;
+// Each row probes two pages, so the hash table is at most half full.
 constexpr int kProbeSlots = 4 * kMaxSharingRows;
 // A block with fewer pages than this does not look, since it has little to gain. On an H100,
 // looking where nothing is shared adds up to 2% to an even batch and 5% to a skewed one.

@@ -16,7 +16,7 @@ constexpr int kLongUnits = 4, kTimesTheMean = 4;
 
 struct Launches {
   int usual_team;  // blocks for each row in the launch for the others
-  int clusters;    // of kLargestTeam blocks, in the launch for long rows
+  int clusters;    // of kMaxClusterSize blocks, in the launch for long rows
 };
 
 class LongRowFinder {
