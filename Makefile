@@ -8,7 +8,7 @@ OLDEST_PYTHON ?= python3.10
 OLDEST_VENV ?= .venv-oldest
 
 BIN := $(VENV)/bin
-# Never --quiet: torch takes minutes to install, and pip's lines are the only sign of life.
+# Never --quiet: torch takes minutes to install, and only pip's lines show that it is working.
 # --no-compile shortens the wait: Python compiles the few modules that are imported, on first use.
 PIP := $(BIN)/python -m pip install --no-compile
 PYTEST := -m pytest -n $(WORKERS) --dist loadgroup
@@ -21,7 +21,7 @@ CUDA = $(shell $(BIN)/python -W ignore -c "import torch; print((torch.version.cu
 OLDEST = $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
 TEST_TOOLS := build hypothesis pytest pytest-timeout pytest-xdist 'setuptools>=70.1'
 
-.PHONY: serve test test-oldest lint bench
+.PHONY: serve test test-oldest lint api bench
 
 serve: $(VENV)/.runtime
 	exec $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(TP) \
@@ -37,6 +37,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api: $(VENV)/.dev
+	$(BIN)/python docs/build_api.py build/api
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m bench.topk $(ARGS)

@@ -1,4 +1,7 @@
-"""The docs' self-contained snippets run, and their links and paths lead somewhere."""
+"""The docs' programs run, and their links and paths lead somewhere.
+
+A `python` block that starts with `import torch` is a whole program. Other blocks are excerpts.
+"""
 
 import re
 from pathlib import Path
@@ -6,31 +9,38 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+def run_program(program):
+    """Run a snippet. It must check its own result, or leave a selection for us to check."""
+    if "transformers" in program:
+        pytest.importorskip("transformers")
+    names = {}
+    exec(program, names)
+    selections = [names[name] for name in ("indices", "slots", "selected") if name in names]
+    assert selections or "assert " in program
+    for selection in selections:
+        row = selection.flatten(0, -2)[0]
+        assert len(row[row >= 0].unique()) == len(row[row >= 0]) > 0
+
+
 @pytest.mark.parametrize(
-    ("page", "result"),
+    "program",
     [
-        ("README.md", "indices"),
-        ("docs/selection.md", "slots"),
-        ("docs/indexer.md", "indices"),
-        ("docs/pooled-keys.md", "indices"),
-        ("docs/replay.md", "selected"),
+        pytest.param(program, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, program in enumerate(snippets(page, "python"))
+        if program.startswith("import torch\n")
     ],
 )
-def test_the_snippet_runs(page, result, tmp_path, monkeypatch):
-    (snippet,) = snippets(page, "python")
+def test_a_whole_program_runs(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(snippet, names)
-    valid = names[result].flatten(0, -2)[0]
-    valid = valid[valid >= 0]
-    assert len(valid.unique()) == len(valid) > 0
+    run_program(program)
 
 
 def test_links_lead_to_files_and_headings():
@@ -44,8 +54,9 @@ def test_links_lead_to_files_and_headings():
                 assert anchor in slugs, f"{page.name} links to {name}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+def test_the_readme_links_to_every_page():
+    readme = PAGES[0].read_text()
+    assert not [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme]
 
 
 @pytest.mark.parametrize("page", ["algorithm.md", "architecture.md", "contributing.md"])

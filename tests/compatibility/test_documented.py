@@ -23,7 +23,7 @@ from dsa_runtime.errors import ConfigError, GroupError
 from dsa_runtime.models.families.registry import describe
 from dsa_runtime.training import select_packed
 from tests.service.job import ROOT, TOPK, Job
-from tests.test_docs import snippets
+from tests.test_docs import run_program, snippets
 
 PROGRAMS = snippets(Path(__file__).with_name("programs-0.1.0.md"), "python")
 
@@ -153,11 +153,7 @@ def missing(thing, names):
 @pytest.mark.parametrize("program", PROGRAMS, ids=range(len(PROGRAMS)))
 def test_a_released_program_still_selects(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(program, names)
-    result = next(names[name] for name in ("indices", "slots", "selected") if name in names)
-    row = result[0][result[0] >= 0]
-    assert len(row.unique()) == len(row) > 0
+    run_program(program)
 
 
 @pytest.mark.parametrize("module", CALLS)
