@@ -8,7 +8,7 @@ import torch
 
 from dsa_comm import Broadcaster, SetupError, Topology
 from dsa_comm.agreement import Audit
-from dsa_comm.bootstrap.job import allow_shared_gpus
+from dsa_comm.bootstrap.job import allow_shared_gpus, keep_on_loopback
 from dsa_comm.transports import cupy_nccl, pynccl
 from dsa_comm.transports.choice import Offer, choose
 
@@ -108,6 +108,17 @@ def test_only_ranks_that_share_a_gpu_change_nccls_settings(monkeypatch):
     assert os.environ == {}
     assert allow_shared_gpus(1, [("a", "gpu0"), ("a", "gpu0"), ("b", "gpu1")])
     assert set(os.environ) == {"NCCL_HOSTID", "NCCL_IB_DISABLE"}  # loopback cannot reach b
+
+
+@pytest.mark.parametrize(
+    ("local_ranks", "named", "gloo", "nccl"),
+    [("4", "", "lo", "lo"), ("4", "eth1", "eth1", "lo"), ("2", "", "", None)],
+)
+def test_a_job_on_one_machine_listens_on_loopback(local_ranks, named, gloo, nccl, monkeypatch):
+    job = {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": local_ranks}
+    monkeypatch.setattr(os, "environ", {**job, "GLOO_SOCKET_IFNAME": named})
+    keep_on_loopback()
+    assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ.get("NCCL_SOCKET_IFNAME")) == (gloo, nccl)
 
 
 def test_the_digest_tells_order_values_and_call_order_apart():

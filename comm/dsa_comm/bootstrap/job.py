@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +25,16 @@ def world_size() -> int:
     if dist.is_initialized():
         return dist.get_world_size()
     return _number("WORLD_SIZE") or 1 if "RANK" in os.environ else 1
+
+
+def keep_on_loopback() -> None:
+    """If all ranks are on this machine, keep gloo's and NCCL's open ports off the network.
+
+    For programs that own their process. An interface that the user has named is left as it is.
+    """
+    if sys.platform == "linux" and (_number("LOCAL_WORLD_SIZE") or 1) == world_size():
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[name] = os.environ.get(name) or "lo"
 
 
 def local_gpu() -> torch.device:

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import asdict
 
 from dsa_comm.bootstrap.control import Control
-from dsa_comm.bootstrap.job import Job
+from dsa_comm.bootstrap.job import Job, keep_on_loopback
 from dsa_comm.bootstrap.members import startup_seconds
 from dsa_comm.bootstrap.parent import end_with_torchrun
 from dsa_launch.check.cases import CaseRunner
@@ -19,6 +19,7 @@ from dsa_runtime import RuntimeConfig
 
 def main() -> None:
     end_with_torchrun(__spec__.name)
+    keep_on_loopback()
     flags = make_parser().parse_args()
     for module in flags.modules:
         importlib.import_module(module)
