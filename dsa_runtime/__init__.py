@@ -10,12 +10,13 @@ from dsa_runtime.client import Client
 from dsa_runtime.config.capabilities import Capabilities
 from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import DSAError
-from dsa_runtime.indexer.blocks.key_blocks import KeyBlocks
 from dsa_runtime.indexer.indexer import Indexer
+from dsa_runtime.indexer.key_blocks import KeyBlocks
 from dsa_runtime.models.front_end import IndexerFrontEnd
 from dsa_runtime.protocol.refusal import ServiceError
+from dsa_runtime.recordings.errors import RecordingError
 from dsa_runtime.recordings.recorder import Recorder, Replay
-from dsa_runtime.recordings.recording import Recording, RecordingError
+from dsa_runtime.recordings.recording import Recording
 from dsa_runtime.reuse import LayerReuse
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.sync.errors import DivergenceError, PeerError

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_comm import CommError
+from dsa_comm.agreement import compare_calls
 from dsa_comm.topology import describe_group
 from dsa_runtime.arguments import as_tensor, check_integer
 from dsa_runtime.config.limits import MAX_ROWS
@@ -15,12 +16,10 @@ from dsa_runtime.config.settings import RuntimeConfig, as_config
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.errors import translate
-from dsa_runtime.sync.lockstep import Lockstep
-from dsa_runtime.sync.modes import MODES, AnyStep, Replicated, SyncMode
 from dsa_runtime.sync.runner import StepRunner
-from dsa_runtime.sync.scores_step import ScoresStep
+from dsa_runtime.sync.scores_step import ScoresStep, SlicedScoresStep
 from dsa_runtime.sync.startup import Startup
-from dsa_runtime.sync.step import Step
+from dsa_runtime.sync.step import Result, Step, StepContext
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.request import numbers_of
 from dsa_runtime.tracing import between_graphs
@@ -60,24 +59,25 @@ class TopKRuntime:
         self.is_leader = self.rank_in_group == 0
         self.device = self.group.device
         self._embedded, self._closed = group is not None, False
-        self._mode = (MODES[config.sync] if self.group.size > 1 else Replicated)(self.group)
-        self._lockstep = Lockstep(self.group, config.check_calls, relay_errors)
-        self._runner = StepRunner(config, self.group, startup.backends, self._lockstep)
+        self.context = StepContext(config, self.group, startup.backends)
+        self._runner = StepRunner(config, self.group, relay_errors)
 
     @property
     def needs_scores(self) -> bool:
         """Whether this rank reads scores: all do but the followers under `broadcast`."""
-        return self._mode.needs_scores
+        return self.context.mode.needs_scores
 
     def own_rows(self, rows: int) -> slice:
         """The rows, of a batch of `rows`, whose scores this rank reads."""
-        return self._mode.own_rows(check_integer("rows", rows, 0, MAX_ROWS))
+        return self.context.mode.own_rows(check_integer("rows", rows, 0, MAX_ROWS))
 
-    def run(
-        self, step: Step, out: Tensor | None = None, mode: SyncMode[Any] | None = None
-    ) -> Tensor:
-        """For dsa-runtime's own steps, such as the indexer's. `mode` None: the config's."""
-        return self._run(step, mode or self._mode, out)
+    def run(self, step: Step[Result]) -> Result:
+        """Run one of dsa-runtime's own steps, such as the indexer's, across the group."""
+        try:
+            self._check_open()
+            return self._runner.run(step)
+        except CommError as error:
+            raise translate(error) from error
 
     @between_graphs
     def select(
@@ -108,7 +108,8 @@ class TopKRuntime:
         tie_break = self.config.tie_break if tie_break is None else tie_break
         tensors = scores, lengths, row_starts, out, page_table, table_rows, offsets
         numbers = numbers_of(k, tie_break, keep_first, keep_last, page_size, True)
-        return self._run(ScoresStep(tensors, numbers, rows, phase, backend), self._mode, out)
+        context = self.context
+        return self.run(ScoresStep(context, context.mode, tensors, numbers, rows, phase, backend))
 
     @between_graphs
     def select_context_parallel(
@@ -133,19 +134,18 @@ class TopKRuntime:
         """Select over whole rows when `scores` is this rank's slice of their columns.
 
         Pass `first_column` if the slice is one run that starts there, or `interleave` if blocks of
-        that many columns are dealt out to the ranks in turn. Everything else, the result included,
+        that many columns are given to the ranks in turn. Everything else, the result included,
         refers to the whole row and is as in `select`. The sync mode plays no part.
         """
         tie_break = self.config.tie_break if tie_break is None else tie_break
         tensors = scores, lengths, row_starts, out, page_table, table_rows, offsets
         numbers = numbers_of(k, tie_break, keep_first, keep_last, page_size, True)
-        mode = ContextParallel(self.group, first_column, interleave)
-        return self._run(ScoresStep(tensors, numbers, phase=phase), mode, out)
+        mode = ContextParallel(self.group.size, self.rank_in_group, first_column, interleave)
+        return self.run(SlicedScoresStep(self.context, mode, tensors, numbers, phase=phase))
 
     @between_graphs
     def broadcast(self, indices: Tensor) -> Tensor:
         """Overwrite `indices` with the leader's, in place and in any sync mode, and return it."""
-        lockstep = self._lockstep
         try:
             self._check_open()
             try:
@@ -155,12 +155,11 @@ class TopKRuntime:
                         f"indices must be a tensor on {self.device}, got {indices.device}"
                     )
             except ArgumentError as error:
-                if not lockstep.compare("broadcast", error):
-                    lockstep.skip(error)
+                self._runner.report_absence("broadcast", error)
                 raise
-            if lockstep.check_calls:
+            if self._runner.compares_calls():
                 kind = f"{indices.dtype} on {indices.device.type}"
-                lockstep.compare(f"broadcast(shape={list(indices.shape)}, {kind})")
+                compare_calls(self.group, f"broadcast(shape={list(indices.shape)}, {kind})", None)
             self.group.broadcast(indices)
             self.group.raise_reports()
         except CommError as failure:
@@ -234,10 +233,3 @@ class TopKRuntime:
         if self._closed:
             raise CommError("the runtime is closed")
         self.group.check_alive()
-
-    def _run(self, step: AnyStep, mode: SyncMode[AnyStep], out: Tensor | None) -> Tensor:
-        try:
-            self._check_open()
-            return self._runner.run(step, mode, out)
-        except CommError as error:
-            raise translate(error) from error

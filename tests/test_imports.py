@@ -40,8 +40,8 @@ LAYERS = {
         "megatron miles sglang transformers vllm",
     ],
 }
-# dsa_comm and dsa_runtime each export their own.
-PUBLIC_TWICE = {"PeerError": 2, "DivergenceError": 2}
+# Two packages each have their own: dsa_runtime, and dsa_comm or dsa_launch.
+PUBLIC_TWICE = {"PeerError": 2, "DivergenceError": 2, "Plan": 2}
 
 
 def project_imports():

@@ -26,7 +26,7 @@ from bench.graph_timing import replay_microseconds
 from bench.host_timing import eager_microseconds
 from bench.indexer.cases import TOP_K, Case, Inputs, make_inputs
 from dsa_runtime import Indexer, RuntimeConfig, TopKRuntime, Windows, select_topk
-from dsa_runtime.sync.context_parallel import ContextParallel
+from dsa_runtime.sync.context_parallel import SliceCandidates
 
 _BATCHES = (
     Sequences(16, 128 * K),
@@ -160,10 +160,10 @@ def _context_parallel(rows: int, ranks: int, cols: int = 128 * K) -> Row:
     received = deliver(runtimes, calls)
     whole_call = replay_microseconds([calls[0]] * _CALLS_A_GRAPH)
 
-    with mock.patch.object(ContextParallel, "assemble", autospec=True) as last_step:
+    with mock.patch.object(SliceCandidates, "merge", autospec=True) as last_step:
         calls[0]()
     out.zero_()
-    merge = partial(ContextParallel.assemble, *last_step.call_args.args)
+    merge = partial(SliceCandidates.merge, *last_step.call_args.args)
     alone = replay_microseconds([merge] * _CALLS_A_GRAPH)
     assert torch.equal(out, select_topk(scores, lengths, TOP_K, page_table=table))
     return {

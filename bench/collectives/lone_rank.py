@@ -1,12 +1,14 @@
 """Runs a group's ranks one after another in one process, with the collective taken out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dsa_comm import Broadcaster
+from dsa_comm.bootstrap.members import Members
 from dsa_runtime import RuntimeConfig, TopKRuntime
 
 
@@ -14,25 +16,33 @@ class _Sent(Exception):
     """Ends a call at its collective."""
 
 
-@dataclass
-class LoneRank:
-    """Stands in for one rank's `Broadcaster`. A collective only returns `received`."""
+class LoneRank(Broadcaster):
+    """Stands in for one rank of a group of `size`. A collective only returns `received`."""
 
-    size: int
-    rank_in_group: int
-    device: torch.device
-    received: Tensor | None = None
-    sent: Tensor | None = None
-    collective: str = ""
+    def __init__(self, size: int, rank: int, device: torch.device | str) -> None:
+        super().__init__(Members((0,), 0), device)
+        self.size, self.rank_in_group, self.ranks = size, rank, tuple(range(size))
+        self.received: Tensor | None = None
+        self.sent: Tensor | None = None
+        self.collective = ""
+
+    def exchange(self, message: Any) -> list[Any]:
+        return [message] * self.size
 
     def check_alive(self) -> None:
-        pass
+        """No other rank can be lost."""
+
+    def raise_reports(self) -> None:
+        """No other rank can report an error."""
+
+    def report(self, text: str | None, joining: bool) -> None:
+        """There is no other rank to tell."""
 
     def all_gather(self, part: Tensor) -> Tensor:
         return self._exchange("all-gather", part)
 
-    def all_reduce(self, part: Tensor) -> Tensor:
-        return self._exchange("all-reduce", part)
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return self._exchange("all-reduce", tensor)
 
     def _exchange(self, collective: str, part: Tensor) -> Tensor:
         if self.received is None:
@@ -42,13 +52,9 @@ class LoneRank:
 
 
 def lone_ranks(size: int, config: RuntimeConfig) -> list[Any]:
-    """A `sharded` runtime for each rank, for an `Indexer` or `select_context_parallel`."""
-    # As in a real group, positions travel and are mapped afterwards.
-    config = replace(config, sync="sharded", fuse_topk=False)
-    runtimes: list[Any] = [TopKRuntime(config) for _ in range(size)]
-    for rank, runtime in enumerate(runtimes):
-        runtime.group = LoneRank(size, rank, runtime.device)
-    return runtimes
+    """Return a `sharded` runtime for each rank of a group."""
+    config = replace(config, sync="sharded")
+    return [TopKRuntime(config, LoneRank(size, rank, config.device)) for rank in range(size)]
 
 
 def deliver(runtimes: Sequence[Any], calls: Sequence[Callable[[], object]]) -> Tensor:

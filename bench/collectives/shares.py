@@ -9,18 +9,16 @@ plus the bytes that a rank receives over a fixed bandwidth. Pass your own interc
 import argparse
 import sys
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 
 from bench.collectives.table import Row, print_table
 from bench.graph_timing import replay_microseconds
 from dsa_runtime import select_topk
+from dsa_runtime.config import KernelConfig
 from dsa_runtime.sync.modes import Sharded
-from dsa_runtime.sync.scores_step import ScoresStep
-from dsa_runtime.topk.registry import backends_of
-from dsa_runtime.topk.request import UNMAPPED, Selection
+from dsa_runtime.topk.mapping import map_gathered
+from dsa_runtime.topk.request import UNMAPPED
 
 _K = 2048
 # Rows, length, and whether the lengths rise from nearly nothing rather than by one a row.
@@ -81,23 +79,15 @@ def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float
     out = torch.empty(rows, _K, dtype=torch.int32, device="cuda")
     whole = replay_microseconds([partial(select_topk, s, lengths, _K, out=out) for s in batches])
     gathered = torch.zeros(ranks, -(-rows // ranks), _K, dtype=torch.int32, device="cuda")
-    backend, shares = backends_of(None).named("native"), []
+    shares = []
     for rank in range(min(ranks, rows)):
-        # The mode's own code, with the collective taken out.
-        place: Any = SimpleNamespace(size=ranks, rank_in_group=rank)
-        mode = Sharded(place)
-        steps = [_step(scores, lengths) for scores in batches]
-        shares.append(
-            replay_microseconds([partial(mode.compute, s, backend, False, out) for s in steps])
-        )
-    in_order = partial(mode.assemble, gathered, out, UNMAPPED, backend.config.kernels)
+        own = Sharded(ranks, rank).own_rows(rows)
+        part = gathered[rank, : len(lengths[own])]
+        calls = [partial(select_topk, s[own], lengths[own], _K, out=part) for s in batches]
+        shares.append(replay_microseconds(calls))
+    in_order = partial(map_gathered, gathered, None, out, UNMAPPED, KernelConfig())
     reorder = replay_microseconds([in_order] * _CALLS_A_GRAPH)
     return whole, max(shares), reorder
-
-
-def _step(scores: torch.Tensor, lengths: torch.Tensor) -> ScoresStep:
-    request = Selection(scores.contiguous(), lengths, _K)
-    return ScoresStep(request.tensors(None), request.numbers())
 
 
 if __name__ == "__main__":

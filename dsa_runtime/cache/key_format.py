@@ -113,7 +113,7 @@ class KeyFormat(PageLayout, ABC):
     ) -> Launch:
         """`quantise_queries` on a GPU, for float32 weights, as a launch on the four tensors."""
         tensors = queries, weights, *into
-        return launch_quantise_queries.prepare(tensors, Quantising(self, how.queries, config))
+        return launch_quantise_queries.prepared(tensors, Quantising(self, how.queries, config))
 
     def check_heads(self, heads: int) -> None:
         if heads not in _HEADS:

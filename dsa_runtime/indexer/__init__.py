@@ -1,1 +1,1 @@
-"""The indexer: from queries and cached keys to the indices of the best tokens."""
+"""From queries and cached keys to indices. docs/architecture.md follows one call through here."""

@@ -1,46 +1,30 @@
 """`Indexer`: queries, weights and a key cache in; indices out, on every rank of a group."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.arguments import check_integer, check_tensor
+from dsa_runtime.arguments import check_integer
 from dsa_runtime.cache.grouping import Grouping
 from dsa_runtime.cache.paged import PagedKeyCache
-from dsa_runtime.cache.windows import Windows, check_windows
+from dsa_runtime.cache.windows import Windows
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.indexer.batch import Rules, check_batch
-from dsa_runtime.indexer.blocks.key_blocks import KeyBlocks
-from dsa_runtime.indexer.blocks.publishing import PublishingStep
-from dsa_runtime.indexer.blocks.within import WithinStep
-from dsa_runtime.indexer.chunks import Chunks
-from dsa_runtime.indexer.division.choice import ShardedIndexer
-from dsa_runtime.indexer.finishing import Finishing
-from dsa_runtime.indexer.native_launches import NativeLaunches
-from dsa_runtime.indexer.scorers.native import NativeScorer
+from dsa_runtime.indexer.batch import check_batch
+from dsa_runtime.indexer.history import History
+from dsa_runtime.indexer.key_blocks import KeyBlocks
+from dsa_runtime.indexer.planner import Planner, score_in_chunks
+from dsa_runtime.indexer.request import Output, Request
 from dsa_runtime.indexer.scorers.registry import create_scorer
-from dsa_runtime.indexer.step import IndexerStep
-from dsa_runtime.recordings.tape import SelectionSink, SelectionSource
-from dsa_runtime.reuse import MAX_LAYER, LayerReuse
+from dsa_runtime.indexer.step import IndexerStep, OutputWriter, Selected
+from dsa_runtime.recordings.recorder import Recorder, Replay
+from dsa_runtime.reuse import LayerReuse
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.sync.context_parallel import ContextParallel
-from dsa_runtime.topk.host_checks import check_inside
-from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import (
-    UNMAPPED,
-    check_rules,
-    prepare_output,
-)
-from dsa_runtime.tracing import between_graphs, mark_written
-
-_Sink = TypeVar("_Sink", bound=SelectionSink)
-_Source = TypeVar("_Source", bound=SelectionSource)
-_Run = Callable[[Tensor | None], Tensor]
-"""Selects, into the given tensor or a new one."""
+from dsa_runtime.sync.modes import SyncMode
+from dsa_runtime.topk.request import Rules, check_rules
+from dsa_runtime.tracing import between_graphs
 
 
 class Indexer:
@@ -81,25 +65,20 @@ class Indexer:
             raise ConfigError(f"grouping must be a Grouping or None, got {type(grouping).__name__}")
         self.grouping = grouping or Grouping()
         k, keep_first, keep_last = check_rules(k, tie_break, keep_first, keep_last)
-        budget = check_integer("memory_budget", memory_budget, 1, 2**62)
+        self._budget = check_integer("memory_budget", memory_budget, 1, 2**62)
         self.runtime, self.k, self.reuse = runtime, k, reuse or LayerReuse()
-        kernels = runtime.config.kernels
-        self._chunks = Chunks(create_scorer(scorer, runtime.device, kernels), budget, kernels)
-        ours = isinstance(self._chunks.scorer, NativeScorer) and runtime.device.type == "cuda"
-        self._launches = NativeLaunches(self._chunks, runtime.device) if ours else None
-        self._mode: ShardedIndexer | None = None  # None: the runtime's own
-        if runtime.config.sync == "sharded" and runtime.group.size > 1:
-            self._mode = ShardedIndexer(runtime.group, runtime.config, self._chunks)
-        self._tie_break = runtime.config.tie_break if tie_break is None else tie_break
-        self._keep_first, self._keep_last = keep_first, keep_last
-        self._kept: tuple[int, Tensor] | None = None  # a layer and its positions, for reuse
-        self._recorder: SelectionSink | None = None
-        self._replay: SelectionSource | None = None
+        config = runtime.config
+        tie_break = config.tie_break if tie_break is None else tie_break
+        self._rules = Rules(k, tie_break, keep_first, keep_last)
+        self._scorer = create_scorer(scorer, runtime.device, config.kernels)
+        self._planner = Planner(runtime.context, config, self._scorer, self._budget)
+        self._history = History(self.reuse, runtime.device)
+        self._expands, self._has_tail = self.grouping.expands, self.grouping.longest_tail > 0
 
     @property
     def kept(self) -> Tensor | None:
         """The positions that the next layer reuses, if it does. A pipeline stage sends them on."""
-        return None if self._kept is None else self._kept[1]
+        return self._history.kept
 
     @between_graphs
     def select(
@@ -149,25 +128,14 @@ class Indexer:
         Returns:
             int32 `[rows, k]`, as from `select_topk`; or `grouping.result_width(k)` columns.
         """
-        grouping, two_levels = self.grouping, publish is not None or within is not None
-        by_layer = self._goes_by_layer(reused)
-        finishes = grouping.expands or slot_table is not None or two_levels
-        keys = grouping.key_windows(windows)
-        given = queries, weights, cache, keys, self._rules(k, keep_first, keep_last)
-        # What is kept, recorded or expanded is positions, so then the mapping comes after the step.
-        maps = slots and not (by_layer or finishes)
-        step = IndexerStep(self._chunks, self._launches, *given, rows, maps, phase, None, grouping)
-        if not (by_layer or finishes):
-            return self.runtime.run(step, out, self._mode)
-        run: _Run = partial(self._run, step)
-        if two_levels:
-            run = self._in_two_levels(step, layer, publish, within)
-        if not finishes:
-            return self._select_by_layer(step, run, layer, slots, out, reused)
-        tokens = windows.lengths if isinstance(windows, Windows) else None
-        finishing = Finishing(grouping, tokens, out, keys, slots, slot_table, slot_page_size)
-        plain = self._mode is None and not two_levels
-        return self._select_and_finish(step, run, layer, reused, finishing, may_fuse=plain)
+        if publish is not None:
+            self._check_publishing(layer, within)
+        tokens = windows.lengths if self._has_tail and isinstance(windows, Windows) else None
+        output = Output(out, slots, slot_table, slot_page_size, self._expands, tokens)
+        batch = queries, weights, cache, self.grouping.key_windows(windows)
+        rules = self._rules_of_call(k, keep_first, keep_last)
+        request = Request(*batch, rules, self.grouping, output, rows, phase, publish, within)
+        return self._select(request, self.runtime.context.mode, layer, reused)
 
     @between_graphs
     def select_context_parallel(
@@ -201,17 +169,18 @@ class Indexer:
         Returns:
             int32 `[rows, k]` positions in the whole rows: the bytes of `select` over all the keys.
         """
-        given = queries, weights, my_cache, my_windows, self._rules(k, keep_first, keep_last)
-        grouping, seen = self.grouping, self.grouping.key_lengths(lengths)
-        step = IndexerStep(self._chunks, self._launches, *given, None, False, phase, seen, grouping)
-        mode = ContextParallel(self.runtime.group, None, interleave)
-        run = partial(self.runtime.run, step, mode=mode)
-        if grouping.expands:
-            finishing = Finishing(grouping, lengths, out)
-            return self._select_and_finish(step, run, layer, reused, finishing)
-        if self._goes_by_layer(reused):
-            return self._select_by_layer(step, run, layer, False, out, reused)
-        return run(out)
+        grouping, group = self.grouping, self.runtime.group
+        request = Request(
+            *(queries, weights, my_cache, my_windows),
+            self._rules_of_call(k, keep_first, keep_last),
+            grouping,
+            Output(out, expands=self._expands, tokens=lengths if self._has_tail else None),
+            phase=phase,
+            whole_lengths=grouping.key_lengths(lengths),
+            interleave=interleave,
+        )
+        mode = ContextParallel(group.size, group.rank_in_group, None, interleave)
+        return self._select(request, mode, layer, reused)
 
     @between_graphs
     def scores(
@@ -229,168 +198,83 @@ class Indexer:
         result = torch.empty(len(batch.queries), windows.width, dtype=torch.float32, device=device)
         if result.numel():
             columns = torch.arange(windows.width, device=device)
-            for rows, part, scores in self._chunks.score(batch, 0):
-                outside = columns >= part.mapping.cut(part.lengths)[:, None]
-                result[rows].copy_(scores).masked_fill_(outside, -torch.inf)
+            lengths = windows.mapping.cut(windows.lengths)
+            for rows, scores in score_in_chunks(batch, self._scorer, self._budget, 0):
+                result[rows].copy_(scores).masked_fill_(columns >= lengths[rows, None], -torch.inf)
         return result
 
     @contextmanager
-    def recording(self, recorder: _Sink) -> Iterator[_Sink]:
-        """Inside, `select` also appends its positions to `recorder`."""
-        self._check_tape("recorder", recorder, SelectionSink)
-        before, self._recorder = self._recorder, recorder
+    def recording(self, recorder: Recorder) -> Iterator[Recorder]:
+        """Inside this block, `select` also appends its positions to `recorder`."""
+        self._check_attached("recorder", recorder, Recorder)
+        history = self._history
+        before, history.recorder = history.recorder, recorder
         try:
             yield recorder
         finally:
-            self._recorder = before
+            history.recorder = before
 
     @contextmanager
-    def replaying(self, replay: _Source) -> Iterator[_Source]:
-        """Inside, `select` returns recorded positions, and neither scores nor communicates."""
-        self._check_tape("replay", replay, SelectionSource)
-        before, self._replay, self._kept = self._replay, replay, None
+    def replaying(self, replay: Replay) -> Iterator[Replay]:
+        """Inside this block, `select` returns recorded positions, with no scoring or collective."""
+        self._check_attached("replay", replay, Replay)
+        history = self._history
+        history.forget()
+        before, history.replay = history.replay, replay
         try:
             yield replay
         finally:
-            self._replay = before
+            history.replay = before
 
-    def _rules(self, k: int | None, keep_first: int | None, keep_last: int | None) -> Rules:
+    def _select(
+        self, request: Request, mode: SyncMode, layer: int | None, reused: Tensor | None
+    ) -> Tensor:
+        history = self._history
+        if (layer := history.check_layer(layer, reused)) is None:
+            return self._run(request, mode).result
+        if history.provides(layer):
+            writer = OutputWriter(self._planner, request)  # checked before a replay moves on
+            positions = history.recall(layer, request, reused)
+            result = writer.write(positions)
+        else:
+            history.forget()
+            output = request.output._replace(keeps_positions=history.needs_positions(layer))
+            result, positions = self._run(request._replace(output=output), mode)
+        history.remember(layer, positions)
+        return result
+
+    def _run(self, request: Request, mode: SyncMode) -> Selected:
+        """Select across the group.
+
+        Ranks exchange positions of keys. If this rank's result is made from them in a tensor of its
+        own, that is a second call, so that a mistake in it does not spoil the other ranks' results.
+        """
+        if not (mode.communicates and request.has_own_output):
+            return self.runtime.run(IndexerStep(self._planner, mode, request))
+        positions, _ = self.runtime.run(IndexerStep(self._planner, mode, request.for_positions()))
+        return Selected(OutputWriter(self._planner, request).write(positions), positions)
+
+    def _rules_of_call(self, k: int | None, keep_first: int | None, keep_last: int | None) -> Rules:
+        own = self._rules
+        if k is None and keep_first is None and keep_last is None and self.k == own.k:
+            return own
         return Rules(
             self.k if k is None else k,
-            self._tie_break,
-            self._keep_first if keep_first is None else keep_first,
-            self._keep_last if keep_last is None else keep_last,
+            own.tie_break,
+            own.keep_first if keep_first is None else keep_first,
+            own.keep_last if keep_last is None else keep_last,
         )
 
-    def _goes_by_layer(self, reused: Tensor | None) -> bool:
-        return bool(self.reuse.shares or self._recorder or self._replay or reused is not None)
-
-    def _run(self, step: IndexerStep, out: Tensor | None) -> Tensor:
-        return self.runtime.run(step, out, self._mode)
-
-    def _in_two_levels(
-        self,
-        step: IndexerStep,
-        layer: int | None,
-        publish: KeyBlocks | None,
-        within: KeyBlocks | None,
-    ) -> _Run:
-        """Under `sharded`, the ranks take rows in turn."""
-        if publish is None:
-            return partial(self.runtime.run, WithinStep(step, within))
+    def _check_publishing(self, layer: int | None, within: KeyBlocks | None) -> None:
         if within is not None:
             raise ArgumentError("pass publish or within, not both: blocks come from whole rows")
         if layer is not None and self.reuse.reuses(layer):
             raise ArgumentError(f"layer {layer} reuses a selection, so it has no blocks to publish")
-        return partial(PublishingStep(step, publish, self.runtime.device).run, self.runtime)
 
-    def _select_and_finish(
-        self,
-        step: IndexerStep,
-        run: _Run,
-        layer: int | None,
-        reused: Tensor | None,
-        finishing: Finishing,
-        may_fuse: bool = False,
-    ) -> Tensor:
-        """Keys travel, and are kept and recorded. Each rank expands and maps for itself.
-
-        Args:
-            may_fuse: the step runs as it is, so its selecting kernel can do that.
-        """
-        by_layer, checked = self._goes_by_layer(reused), None
-        try:
-            rows, k = step.result_shape(finishing.out)
-            if not finishing.changes_nothing:
-                checked = finishing.check(rows, k, self.runtime.device)
-        except ArgumentError:
-            recalls = self._replay is not None or (layer is not None and self.reuse.reuses(layer))
-            if not recalls:
-                run(None)  # the other ranks are waiting
-            raise
-        step.rows, kernels = rows, self.runtime.config.kernels
-        if fuses := may_fuse and checked is not None:
-            step.expanding = checked and checked.for_kernels(kernels)
-        keys = (
-            self._select_by_layer(step, run, layer, False, None, reused) if by_layer else run(None)
-        )
-        if checked is None:
-            return keys
-        if fuses and step.expanding is None:
-            mark_written(checked.out)
-            return checked.out
-        return checked.write(keys, kernels)
-
-    def _select_by_layer(
-        self,
-        step: IndexerStep,
-        run: _Run,
-        layer: int | None,
-        slots: bool,
-        out: Tensor | None,
-        reused: Tensor | None,
-    ) -> Tensor:
-        """Run the step, or reuse or replay a selection; then keep, record and map it."""
-        if layer is None:
-            raise ArgumentError("pass layer: this indexer reuses, records or replays by layer")
-        layer, device = check_integer("layer", layer, 0, MAX_LAYER), self.runtime.device
-        windows = step.windows
-        if reused is not None:
-            self._hand_in(layer, reused, step)
-        if self._replay is not None or self.reuse.reuses(layer):
-            rows, k = step.result_shape(out)
-            out = prepare_output(out, rows, k, device)
-            if slots:
-                windows = check_windows(windows, rows, device, None)  # before a replay moves on
-            positions = self._recall(layer, rows, k, step)
-        else:
-            self._kept = None
-            positions = run(None if slots else out)
-            rows, k = positions.shape
-            out = prepare_output(out, rows, k, device) if slots and out is not None else positions
-            if self.reuse.is_reused(layer):
-                self._kept = layer, positions.clone() if positions is out else positions
-            if slots:
-                windows = check_windows(windows, rows, device, None)
-        if self._recorder is not None:
-            self._recorder.record(layer, positions)
-        mapping = windows.mapping.apart_from(out) if slots and windows is not None else UNMAPPED
-        if positions is not out:
-            out.copy_(positions)
-        map_positions(out, mapping, self.runtime.config.kernels)
-        return out
-
-    def _hand_in(self, layer: int, reused: Tensor, step: IndexerStep) -> None:
-        if not self.reuse.reuses(layer):
-            raise ArgumentError(f"reused is given, but layer {layer} makes its own selection")
-        device = self.runtime.device
-        positions = check_tensor("reused", reused, (torch.int32,), ["rows", "k"], device)
-        shape = step.result_shape(positions)
-        check_tensor("reused", positions, (torch.int32,), shape, device)
-        if positions.is_cpu and (lengths := step.check_lengths(shape[0], device)) is not None:
-            check_inside("reused holds", positions, lengths)
-        self._kept = self.reuse.source(layer), positions.clone()
-
-    def _recall(self, layer: int, rows: int, k: int, step: IndexerStep) -> Tensor:
-        if self._replay is not None:
-            return self._replay.next(layer, rows, k, step.check_lengths(rows, self.runtime.device))
-        source = self.reuse.source(layer)
-        if self._kept is None or self._kept[0] != source:
+    def _check_attached(self, name: str, given: Recorder | Replay, kind: type) -> None:
+        if not isinstance(given, kind):
+            raise ArgumentError(f"{name} must be a {kind.__name__}, got {type(given).__name__}")
+        if given.device != self.runtime.device:
             raise ArgumentError(
-                f"layer {layer} reuses the selection of layer {source}, "
-                "which is not the last that was made; run the layers in order, or pass reused="
-            )
-        if (positions := self._kept[1]).shape != (rows, k):
-            raise ArgumentError(
-                f"layer {layer} asks for shape [{rows}, {k}], but reuses the selection of "
-                f"layer {source}, which has shape {list(positions.shape)}"
-            )
-        return positions
-
-    def _check_tape(self, name: str, tape: Any, kind: Any) -> None:
-        if not isinstance(tape, kind):
-            raise ArgumentError(f"{name} must be a {name.title()}, got {type(tape).__name__}")
-        if tape.device != self.runtime.device:
-            raise ArgumentError(
-                f"{name} is on {tape.device}, but the indexer's runtime is on {self.runtime.device}"
+                f"{name} is on {given.device}, but the indexer is on {self.runtime.device}"
             )

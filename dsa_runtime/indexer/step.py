@@ -1,128 +1,113 @@
-"""The indexer's step: scores this rank's rows in chunks, and selects from each."""
+"""The indexer's step, which the runtime runs across the group."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+import hashlib
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.arguments import check_integer, count_rows
-from dsa_runtime.cache.grouping import Grouping
-from dsa_runtime.cache.paged import PagedKeyCache
-from dsa_runtime.cache.windows import Windows, check_windows
-from dsa_runtime.config.limits import MAX_K, MAX_ROWS
-from dsa_runtime.errors import ArgumentError
-from dsa_runtime.indexer.batch import Batch, Rules, check_batch
-from dsa_runtime.indexer.chunks import Chunks
-from dsa_runtime.indexer.native_launches import NativeLaunches, Outputs
-from dsa_runtime.kernels.expansion.launcher import Expanding
-from dsa_runtime.sync.candidates import MergeRules
-from dsa_runtime.sync.step import DivisibleStep, RowShare, WholeRows
-from dsa_runtime.topk.backends.native import NativeBackend
-from dsa_runtime.topk.overlap import overlaps
-from dsa_runtime.topk.request import UNMAPPED, IndexMap, check_per_row, check_rules
-from dsa_runtime.topk.run import run_selection
+from dsa_comm import Broadcaster
+from dsa_runtime.cache.windows import Windows
+from dsa_runtime.indexer.division.modes import DividedKeys, DividedRows
+from dsa_runtime.indexer.execution import run_stages
+from dsa_runtime.indexer.plan import Plan
+from dsa_runtime.indexer.planner import Planner
+from dsa_runtime.indexer.request import Request
+from dsa_runtime.indexer.stages.base import Frame
+from dsa_runtime.sync.context_parallel import ContextParallel
+from dsa_runtime.sync.modes import SyncMode
+from dsa_runtime.sync.step import Pending, Step
+from dsa_runtime.tracing import mark_written
+
+
+class Selected(NamedTuple):
+    result: Tensor
+    positions: Tensor
+    """The keys' `[rows, k]` positions, if the request keeps them."""
+
+
+class _Given(SyncMode):
+    """The positions come from an earlier layer, a recording or a collective that is over."""
+
+    communicates = False
+    needs_scores = False
+    part_is_result = True
+
+    def exchange(self, group: Broadcaster, part: Tensor) -> Tensor:
+        return part
+
+
+class OutputWriter:
+    """Checks a request's output, and can then write it from positions that are selected already."""
+
+    def __init__(self, planner: Planner, request: Request) -> None:
+        request = request._replace(
+            publish=None, output=request.output._replace(keeps_positions=True)
+        )
+        self._plan, self._frame = planner.start(request, _GIVEN)
+
+    def write(self, positions: Tensor) -> Tensor:
+        buffers = self._frame.buffers._replace(positions=positions)
+        return _finish(self._plan, self._frame._replace(buffers=buffers)).result
 
 
 @dataclass(slots=True)
-class IndexerStep(DivisibleStep):
-    """`Indexer.select` documents the arguments."""
+class _Started(Pending[Selected]):
+    plan: Plan
+    frame: Frame
 
-    chunks: Chunks
-    launches: NativeLaunches | None
-    """None unless the scorer is ours, on a GPU."""
-    queries: Tensor | None
-    weights: Tensor | None
-    cache: PagedKeyCache | None
-    windows: Windows | None
-    rules: Rules
-    rows: int | None
-    slots: bool
-    phase: str | None = None
-    whole_lengths: Tensor | None = None
-    """If the cache and the windows are this rank's slice of the keys."""
-    grouping: Grouping | None = None
-    """The indexer's, by which the windows have been brought to keys."""
-    expanding: Expanding | None = None
-    """What follows the selection. Our launches do it too if they fill every row, and clear this."""
-    _held: Batch = field(init=False, repr=False)
+    def assemble(self, received: Tensor) -> Tensor:
+        if self.plan.assemble:
+            run_stages(self.plan.assemble, self.frame._replace(received=received))
+        return self.frame.buffers.positions
 
-    def result_shape(self, out: Tensor | None) -> tuple[int, int]:
-        rows = self.rows
-        if rows is None:
-            lengths = self.windows.lengths if isinstance(self.windows, Windows) else None
-            rows = count_rows((self.whole_lengths, 1), (lengths, 1), (self.queries, 3), (out, 2))
-        if rows is None:
-            raise ArgumentError(
-                "pass windows (a Windows with lengths of shape [rows]), "
-                "or rows if nothing is scored here"
-            )
-        return check_integer("rows", rows, 0, MAX_ROWS), check_integer("k", self.rules.k, 1, MAX_K)
+    def finish(self, selection: Tensor) -> Selected:
+        return _finish(self.plan, self.frame)
 
-    def check_mapping(self, rows: int, device: torch.device) -> IndexMap:
-        return check_windows(self.windows, rows, device, None).mapping if self.slots else UNMAPPED
 
-    def fill(self, share: RowShare, out: Tensor) -> None:
-        if not out.shape[0]:
-            self.check_mapping(share.rows, out.device)
-            return
-        backend, maps, launches = share.backend, self.slots and share.mapped, self.launches
-        native = backend if isinstance(backend, NativeBackend) and backend.is_plain else None
-        given: Any = self.queries, self.weights, self.cache, self.windows
-        whole = out.shape[0] == share.rows
-        outputs = Outputs(out, maps, self.expanding if whole else None)
-        if (
-            launches
-            and native
-            and whole
-            and launches.repeat(Batch(*given), self.rules, native, outputs)
-        ):
-            self.expanding = None
-            return
-        batch = self.check_batch(share.rows, out.device)
-        # An early chunk's indices must not overwrite a later one's inputs.
-        target = torch.empty_like(out) if overlaps(out, batch.tensors()) else out
-        batch, k, outputs = batch.take(share.own), out.shape[1], outputs._replace(out=target)
-        if launches and native and launches.select(batch, self.rules, native, outputs):
-            self.expanding = None if whole else self.expanding
-        else:
-            skip_up_to = k if backend.takes_short_windows_unread else 0
-            for rows, windows, scores in self.chunks.score(batch, skip_up_to):
-                run_selection(backend, self.rules.selection(scores, windows, k, maps), target[rows])
-        if target is not out:
-            out.copy_(target)
+@dataclass(slots=True)
+class IndexerStep(Step[Selected]):
+    planner: Planner
+    mode: SyncMode
+    request: Request
 
-    def check_batch(self, rows: int, device: torch.device) -> Batch:
-        batch = check_batch(self.queries, self.weights, self.cache, self.windows, device)
-        if self.grouping is not None:
-            self.grouping.check_cache(batch.cache)
-        if (given := batch.queries.shape[0]) != rows:
-            origin = "rows is" if self.whole_lengths is None else "lengths has"
-            raise ArgumentError(f"{origin} {rows}, but queries has {given}")
-        return batch
+    def result_shape(self) -> tuple[int, int]:
+        return self.request.exchanged_shape(self.planner.context.device)
 
-    def check_lengths(self, rows: int, device: torch.device) -> Tensor | None:
-        """Those of the whole rows, if the caller gave any."""
-        if self.whole_lengths is not None:
-            return check_per_row("lengths", self.whole_lengths, rows, device)
-        if self.windows is None:
-            return None
-        return check_windows(self.windows, rows, device, None).lengths
+    def mode_for(self, rows: int, k: int) -> SyncMode:
+        return self.planner.mode_for(self.request, self.mode, rows, k)
 
-    def check_rules(self) -> MergeRules:
-        k, first, last = check_rules(*self.rules)
-        return MergeRules(k, self.rules.tie_break, first, last)
+    def compute(self) -> Pending[Selected]:
+        plan, frame = self.planner.start(self.request, self.mode)
+        return _Started(plan.mode, frame.buffers.part, plan, frame)
 
-    def check_rows(self, rows: int, device: torch.device) -> WholeRows:
-        given: Any = self.whole_lengths
-        lengths = check_per_row("lengths", given, rows, device)
-        self._held = self.check_batch(rows, device)
-        windows = self._held.windows
-        held = (
-            windows.lengths if windows.table_rows is None else windows.mapping.cut(windows.lengths)
-        )
-        return WholeRows(lengths, None, self.check_rules(), windows.width, held)
+    def describe(self) -> str:
+        (rows, k), request = self.result_shape(), self.request
+        mode, details = self.mode_for(rows, k), []
+        if isinstance(mode, ContextParallel):
+            details.append(f"interleave={mode.interleave}")
+        if mode.merges:
+            details.append(request.rules.describe())
+        if isinstance(mode, DividedKeys | DividedRows):
+            details.append(describe_windows(request.windows))
+        return f"{mode.call}({', '.join([f'rows={rows}', f'k={k}', *details])})"
 
-    def held_scores(self) -> Iterator[tuple[slice, Tensor]]:
-        return ((rows, scores) for rows, _, scores in self.chunks.score(self._held, 0))
+
+def describe_windows(windows: Windows) -> str:
+    """Return a digest of all that a division depends on. On a GPU it waits for the stream."""
+    lengths = windows.mapping.cut(windows.lengths.long()).clamp(0, windows.width).cpu()
+    owners = windows.owners().cpu()
+    both = torch.cat([lengths, owners[1:] != owners[:-1]]).numpy().tobytes()
+    digest = hashlib.sha256(both).hexdigest()[:8]
+    return f"{int(lengths.sum())} tokens in lengths and table_rows of digest {digest}"
+
+
+def _finish(plan: Plan, frame: Frame) -> Selected:
+    result, positions, *_ = run_stages(plan.finish, frame).buffers
+    if frame.request.output.out is not None:
+        mark_written(result)
+    return Selected(result, positions)
+
+
+_GIVEN = _Given(ranks=1, rank=0)

@@ -43,13 +43,6 @@ def import_driver() -> Any:
     return driver
 
 
-@functools.cache
-def import_cupy() -> Any:
-    import cupy
-
-    return cupy
-
-
 def _missing(what: str, error: Exception) -> UnavailableError:
     if torch.version.cuda:  # this build of torch came with NVRTC
         requirements = f"'cuda-bindings=={torch.version.cuda.split('.')[0]}.*'"

@@ -62,8 +62,23 @@ class KernelSource:
         checks = checks_for(self.name, self.arguments)
         return build_cubin(self.path, arch, defines, cache_dir, [self.include_dir], checks)
 
+    def build(self, gpu: Gpu, defines: Mapping[str, int]) -> "Build":
+        return Build(self, gpu, tuple(defines.items()))
+
     def load(self, gpu: Gpu, defines: Mapping[str, int]) -> "Kernel":
-        return _load(self, gpu, tuple(defines.items()))
+        return self.build(gpu, defines).load()
+
+
+class Build(NamedTuple):
+    """One variant of a kernel, for one GPU. Naming it compiles nothing."""
+
+    source: KernelSource
+    gpu: Gpu
+    defines: tuple[tuple[str, int], ...]
+
+    def load(self) -> "Kernel":
+        """Compile the kernel, or take it from the cache. A process loads each one once."""
+        return _load(*self)
 
 
 @dataclass(frozen=True)

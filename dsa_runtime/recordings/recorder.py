@@ -12,14 +12,13 @@ from dsa_runtime.recordings.errors import RecordingError
 from dsa_runtime.recordings.possible_rows import check_fit, check_form
 from dsa_runtime.recordings.recorded_model import RecordedModel
 from dsa_runtime.recordings.recording import Recording
-from dsa_runtime.recordings.tape import SelectionSink, SelectionSource
 from dsa_runtime.reuse import MAX_LAYER
 from dsa_runtime.tracing import between_graphs
 
 _MAX_TOKENS = 2**31 - 1
 
 
-class Recorder(SelectionSink):
+class Recorder:
     """A buffer on the device for `tokens` rows of every layer, in the order they are recorded.
 
     Each layer's count of rows is on the device too, so recording never waits for the GPU, and a
@@ -89,7 +88,7 @@ class Recorder(SelectionSink):
             )
 
 
-class Replay(SelectionSource):
+class Replay:
     """Each layer reads the recording's tokens in order, in batches of any size.
 
     A packed recording stays packed on `device`, and each batch is unpacked there.

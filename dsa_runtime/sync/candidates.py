@@ -1,12 +1,14 @@
-"""What ranks send each other when they divide a row's keys, and the merge that makes the result.
+"""The candidates that ranks exchange when they divide a row's keys, and the merge that follows.
 
-A key among the best k of a row is among the best k of any part of it, so the ranks' own selections
-hold the answer. Forced tokens need no score: they are left out, and every rank adds them.
+A key among the best k of a row is also among the best k of any range that holds it. So the union of
+the ranks' own selections contains the answer. Forced tokens need no score: the ranks leave them
+out, and each adds them again after the merge.
 
-A rank's part is int32 words, addressed in quads of four. The first quad is a header, whose first
-word is 1 if the rank's call failed. A list is a line of k positions, each plus 1, and may have a
-line of keys, which stand for the scores (common/candidates.cuh). 0 is no candidate, so parts
-that write to different lines can be added up. A rank's own plan says where each row's lists are.
+A rank's part of the collective is int32 words, addressed in 16-byte vectors. The first vector is a
+header, whose first word is 1 if the rank's call failed. A candidate list is k positions, each plus
+1, and may have k radix keys that stand for the scores (kernels/common/candidates.cuh). Zero means
+"no candidate", so an all-reduce can add up parts that fill different lists. Each rank works out
+for itself where a row's lists are, as `RowLists`.
 """
 
 from typing import NamedTuple
@@ -17,9 +19,10 @@ from torch import Tensor
 from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.kernels.common.candidates import QUAD_WORDS
 from dsa_runtime.kernels.merge.launcher import MergeSettings, launch_merge
+from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.topk.cpu import ordered_keys
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import IndexMap
+from dsa_runtime.topk.request import IndexMap, Rules
 
 _SIGN = -(2**31)
 _NO_CANDIDATE = -(2**63)
@@ -27,57 +30,47 @@ _LAST_POSITION = 2**31 - 1
 
 
 class RowLists(NamedTuple):
-    """The columns of an int32 `[rows, 8]` tensor, as in kernels/common/candidates.cuh."""
+    """Where each row's candidate lists are, in the buffer that a rank receives.
+
+    The fields are the columns of an int32 `[rows, 8]` tensor, as in kernels/common/candidates.cuh.
+    """
 
     length: Tensor
-    """Of the whole row."""
+    """The length of the whole row."""
     lists: Tensor
-    """How many there are. 0: the row needs no scores."""
+    """The number of lists. It is 0 for a row that needs no scores."""
     first_positions: Tensor
     first_keys: Tensor
-    """0: there are none, because the row's one list is its answer."""
+    """0 if the row has only one list, which is then its answer and needs no radix keys."""
     second_positions: Tensor
     second_keys: Tensor
     step: Tensor
-    """From the second list to the third, and so on."""
+    """The distance from the second list to the third, and between any later two."""
     in_order: Tensor
-    """Whether the positions ascend, if the lists are laid end to end."""
+    """Whether the positions ascend when the lists are concatenated."""
 
-    def packed(self) -> Tensor:
+    def stacked(self) -> Tensor:
         return torch.stack(torch.broadcast_tensors(*self), 1).int()
 
 
-class MergeRules(NamedTuple):
-    """As `select_topk`'s arguments of the same names."""
+class CandidateMode(SyncMode):
+    """A mode in which the ranks' parts hold candidate lists."""
 
-    k: int
-    tie_break: str | None
-    keep_first: int
-    keep_last: int
+    merges = True
 
-    @property
-    def free(self) -> int:
-        """How many of a long row's k are selected by score."""
-        return self.k - self.keep_first - self.keep_last
-
-    def describe(self) -> str:
-        keep = f"({self.keep_first}, {self.keep_last})"
-        return f"tie_break={self.tie_break or 'small'}, keep={keep}"
-
-
-def failed_part(quads: int, device: torch.device) -> Tensor:
-    """What a rank sends when its call raised. Every row that is merged from it is empty."""
-    part = torch.zeros(QUAD_WORDS * quads, dtype=torch.int32, device=device)
-    part[:1] = 1
-    return part
+    def blank(self, rows: int, k: int, device: torch.device) -> Tensor:
+        """The header says that this rank failed, so that the merge leaves every row empty."""
+        part = torch.zeros(self.part_shape(rows, k), dtype=torch.int32, device=device)
+        part[:1] = 1
+        return part
 
 
 def write_lists(
     part: Tensor, places: tuple[Tensor, Tensor], positions: Tensor, scores: Tensor
 ) -> None:
-    """On the CPU, write `[rows, count]` positions, padded with -1, and their scores' keys.
+    """On the CPU, write `[rows, count]` positions, padded with -1, and their scores' radix keys.
 
-    `places` has each row's two lines. Keys whose place is 0 are left out.
+    `places` says where each row's positions and radix keys go. A place of 0 leaves the keys out.
     """
     columns, (for_positions, for_keys) = torch.arange(positions.shape[1]), places
     part[QUAD_WORDS * for_positions.long()[:, None] + columns] = (positions + 1).int()
@@ -90,12 +83,12 @@ def write_lists(
 def merge(
     received: Tensor,
     lists: Tensor,
-    rules: MergeRules,
+    rules: Rules,
     out: Tensor,
     mapping: IndexMap,
     config: KernelConfig,
 ) -> None:
-    """Write the result from contiguous `[parts, words]`, where `lists` are packed `RowLists`."""
+    """Write the result from contiguous `[parts, words]`, where `lists` are stacked `RowLists`."""
     if out.is_cuda:
         table, page_size, table_rows, offsets = mapping
         large = rules.tie_break == "large"
@@ -111,8 +104,8 @@ def merge(
         map_positions(out, mapping, config)
 
 
-def _merge_rows(words: Tensor, rows: RowLists, count: int, rules: MergeRules) -> Tensor:
-    """For rows that each have `count` lists. The fields of `rows` are `[rows, 1]`."""
+def _merge_rows(words: Tensor, rows: RowLists, count: int, rules: Rules) -> Tensor:
+    """Merge rows that each have `count` lists. The fields of `rows` are `[rows, 1]`."""
     length = rows.length.clamp(min=0)
     head = length.clamp(max=rules.keep_first)
     tail = torch.maximum(length - rules.keep_last, head)
@@ -124,8 +117,8 @@ def _merge_rows(words: Tensor, rows: RowLists, count: int, rules: MergeRules) ->
     return ascending.masked_fill_(ascending == _LAST_POSITION, -1)
 
 
-def _winners(words: Tensor, rows: RowLists, count: int, rules: MergeRules) -> Tensor:
-    """The best by (key, position), in any order, padded with -1."""
+def _winners(words: Tensor, rows: RowLists, count: int, rules: Rules) -> Tensor:
+    """Return the best positions by (score, position), in any order, padded with -1."""
 
     def read(first: Tensor, second: Tensor) -> Tensor:
         lines = torch.cat([first, second + rows.step * torch.arange(count - 1)], 1)
@@ -143,5 +136,5 @@ def _winners(words: Tensor, rows: RowLists, count: int, rules: MergeRules) -> Te
 
 
 def _rank_keys(keys: Tensor) -> Tensor:
-    """From keys, those that compare as the scores rank when read as unsigned; or the reverse."""
+    """Convert the keys in a list to or from order-preserving unsigned radix keys."""
     return keys ^ (keys >> 31 & 0x7FFFFFFF)

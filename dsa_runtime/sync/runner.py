@@ -1,115 +1,81 @@
-"""Runs a step across a group: the sync mode, errors, the audit and mapping, for every step."""
+"""Runs a step across a group: its collective, the audit, and errors on only some of the ranks."""
 
 from torch import Tensor
 
 from dsa_comm import Broadcaster
-from dsa_comm.agreement import Audit
+from dsa_comm.agreement import Audit, compare_calls
 from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.sync.lockstep import Lockstep
-from dsa_runtime.sync.modes import AnyStep, SyncMode
-from dsa_runtime.sync.step import Step, check_phase
-from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.registry import Backends
-from dsa_runtime.topk.request import UNMAPPED, prepare_output
-from dsa_runtime.tracing import mark_written
+from dsa_runtime.sync.errors import describe_error
+from dsa_runtime.sync.step import Result, Step
 
 
 class StepRunner:
-    """The config's own backends have passed the start-up rules."""
+    """Keeps the ranks' collectives matched, whether or not this rank's own work succeeds."""
 
-    def __init__(
-        self, config: RuntimeConfig, group: Broadcaster, backends: Backends, lockstep: Lockstep
-    ) -> None:
-        self._config, self._group = config, group
-        self._backends, self._lockstep = backends, lockstep
+    def __init__(self, config: RuntimeConfig, group: Broadcaster, relay_errors: bool) -> None:
+        self._group, self._relay_errors = group, relay_errors
+        self._check_calls = config.check_calls and group.size > 1
         self.audit = Audit(group) if config.audit or config.audit_every else None
-        self._eager_calls = 0
-        replicated = config.sync == "replicated"
-        self._must_repeat = replicated and group.size > 1 and not config.allow_drift
-        # Indices that leave this rank, by the wire or in a digest, must mean the same on all.
-        stay_here = group.size == 1 or (replicated and self.audit is None)
-        self._maps_while_selecting = config.fuse_topk and (config.shared_page_table or stay_here)
-        unobserved = self.audit is None and not lockstep.check_calls
-        self._only_selects = self._maps_while_selecting and unobserved
+        self._audit_every, self._eager_calls = config.audit_every, 0
 
-    def run(self, step: AnyStep, mode: SyncMode[AnyStep], given: Tensor | None) -> Tensor:
-        """The whole result, mapped for this rank, in `given` or in a new tensor."""
-        group, lockstep, shape = self._group, self._lockstep, None
-        # A rank that owes the others nothing, even if it fails, need not know the shape first.
-        alone = self._only_selects and not mode.has_traffic
-        if alone and (done := step.repeat(self._backend_for(step, False))) is not None:
-            if given is not None:
-                mark_written(done)
-            group.raise_reports()
-            return done
-        later = UNMAPPED
+    def run(self, step: Step[Result]) -> Result:
+        group = self._group
         try:
-            rows, k = step.result_shape(given)
-            mode, shape = mode.for_call(step.phase, rows, k), (rows, k)
-            mapped = self._maps_while_selecting and not mode.merges
-            whole = mapped and mode.fills_all and not alone
-            if whole and (done := step.repeat(self._backend_for(step, False))) is not None:
-                part = out = done
-            else:
-                part = out = prepare_output(given, rows, k, group.device)
-                if not (mapped and mode.needs_scores):
-                    mapping = step.check_mapping(rows, group.device)
-                    if not mapped and mapping is not UNMAPPED:
-                        later = mapping if given is None else mapping.apart_from(out)
-                if mode.needs_scores:
-                    part = mode.compute(step, self._backend_for(step, mode.merges), mapped, out)
+            pending = step.compute()
         except Exception as error:
-            if not lockstep.compare(mode.call, error):
-                if mode.has_traffic:
-                    lockstep.recover(error, mode, shape)
-                if shape is not None or not mode.has_traffic:  # the others count this call
-                    self._audit_call(None)
+            self._join_after_error(step, error)
             raise
-        if lockstep.check_calls and not group.capturing():
-            lockstep.compare(mode.describe_call(rows, k))
-        audit, kernels = self.audit, self._config.kernels
+        if self._check_calls and self.compares_calls():
+            compare_calls(group, step.describe(), None)
         try:
-            mode.assemble(mode.exchange(part), out, later if audit is None else UNMAPPED, kernels)
+            selection = pending.assemble(pending.mode.exchange(group, pending.part))
         except ArgumentError:
             self._audit_call(None)
             raise
-        if given is not None:
-            mark_written(out)
-        if audit is not None:  # it digests positions, so the mapping has waited
-            self._audit_call(out)
-            map_positions(out, later, kernels)
+        if self.audit is not None:
+            self._audit_call(selection)
+        result = pending.finish(selection)
         group.raise_reports()
-        return out
+        return result
 
-    def _backend_for(self, step: Step, merges: bool) -> Backend:
-        phase, named = step.phase, step.backend
-        if phase is not None:
-            check_phase(phase)
-        if named is None:
-            backend = self._backends[phase]
-        else:
-            backend = named if isinstance(named, Backend) else self._backends.named(named)
-            if self._must_repeat and not backend.capabilities.repeats:
-                raise ArgumentError(
-                    f"backend {backend.name!r} does not repeat its bytes, so under sync "
-                    "'replicated' the ranks would drift; use 'native', or sync 'broadcast' or "
-                    "'sharded'"
-                )
-        if merges and not backend.capabilities.exact:
-            raise ArgumentError(
-                f"backend {backend.name!r} is not exact, so its candidates may miss the best keys "
-                "of the whole row; use 'native' for context parallelism"
-            )
-        return backend
+    def compares_calls(self) -> bool:
+        """Whether the ranks compare their calls now. A CUDA graph capture cannot."""
+        return self._check_calls and not self._group.capturing()
 
-    def _audit_call(self, result: Tensor | None) -> None:
+    def report_absence(self, call: str, error: Exception) -> None:
+        """Tell the other ranks that this one failed, and will not join the next collective."""
+        if self.compares_calls():
+            compare_calls(self._group, call, describe_error(error))
+        elif self._relay_errors:
+            self._group.report(describe_error(error), joining=False)
+
+    def _join_after_error(self, step: Step[Result], error: Exception) -> None:
+        """Send empty rows in place of this rank's part, so that the other ranks do not wait."""
+        if self.compares_calls():  # then every rank raises, and none goes on to the collective
+            self.report_absence(step.mode.call, error)
+            return
+        if step.mode.communicates:
+            try:
+                rows, k = step.result_shape()
+                mode = step.mode_for(rows, k)
+                part = mode.blank(rows, k, self._group.device)
+            except Exception:  # the shape is unknown, or there is no memory even for that
+                self.report_absence(step.mode.call, error)
+                return
+            if rows and self._relay_errors:
+                # The others' results are spoilt only if this rank was to compute some of them.
+                text = describe_error(error) if mode.needs_scores else None
+                self._group.report(text, joining=True)
+            mode.exchange(self._group, part)
+        self._audit_call(None)
+
+    def _audit_call(self, selection: Tensor | None) -> None:
         """A call that failed here (None) counts too, so that all ranks audit in the same call."""
         if self.audit is None:
             return
-        self.audit.record(result)
-        if self._config.audit_every and not self._group.capturing():
+        self.audit.record(selection)
+        if self._audit_every and not self._group.capturing():
             self._eager_calls += 1
-            if self._eager_calls % self._config.audit_every == 0:
+            if self._eager_calls % self._audit_every == 0:
                 self.audit.compare()

@@ -1,7 +1,6 @@
-"""The step that selects from scores which the caller has computed."""
+"""The steps that select from scores which the caller has computed."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,41 +10,81 @@ from dsa_runtime.arguments import as_tensor, check_integer, count_rows
 from dsa_runtime.config.limits import MAX_K, MAX_ROWS
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.jit.launch import Tensors
-from dsa_runtime.sync.candidates import MergeRules
-from dsa_runtime.sync.step import DivisibleStep, RowShare, WholeRows
+from dsa_runtime.sync.context_parallel import ContextParallel, SliceCandidates, WholeRows
+from dsa_runtime.sync.modes import SyncMode
+from dsa_runtime.sync.step import Pending, Step, StepContext
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.host_checks import check_host_values
-from dsa_runtime.topk.request import UNMAPPED, IndexMap, Selection, check_mapping, check_selection
+from dsa_runtime.topk.mapping import map_gathered, map_positions
+from dsa_runtime.topk.request import (
+    OUT_PLACE,
+    UNMAPPED,
+    IndexMap,
+    Selection,
+    check_mapping,
+    check_selection,
+    prepare_output,
+)
 from dsa_runtime.topk.run import repeat_selection, run_selection
+from dsa_runtime.tracing import mark_written
 
 
-class ScoresStep(DivisibleStep):
-    """The scores hold every row; or, if `rows` is given, just this rank's, or are None.
+class _Selected(Pending[Tensor]):
+    """The part is the whole result, already mapped."""
 
-    It takes a `Selection` as its `tensors` and `numbers`, and makes one only if it has to.
+    __slots__ = ()
+
+    def finish(self, selection: Tensor) -> Tensor:
+        return selection
+
+
+@dataclass(slots=True)
+class _Exchanging(Pending[Tensor]):
+    """The result is yet to be put together in `out`, or mapped."""
+
+    context: StepContext
+    out: Tensor
+    mapping: IndexMap
+    candidates: SliceCandidates | None = None
+
+    def assemble(self, received: Tensor) -> Tensor:
+        # The kernel that assembles also maps, unless the audit has to see positions first.
+        mapping, kernels = UNMAPPED if self.context.audits else self.mapping, self.context.kernels
+        if self.candidates is not None:
+            self.candidates.merge(received, self.out, mapping)
+        elif self.mode.part_is_result:
+            map_positions(self.out, mapping, kernels)
+        else:
+            map_gathered(received, None, self.out, mapping, kernels)
+        return self.out
+
+    def finish(self, selection: Tensor) -> Tensor:
+        if self.context.audits:
+            map_positions(selection, self.mapping, self.context.kernels)
+        return selection
+
+
+@dataclass(slots=True)
+class ScoresStep(Step[Tensor]):
+    """`TopKRuntime.select`. It takes a `Selection` as its `tensors` and `numbers`.
+
+    The scores hold every row. If `rows` is given, they may hold only this rank's rows, or be None.
     """
 
-    def __init__(
-        self,
-        tensors: Tensors,
-        numbers: list[Any],
-        rows: int | None = None,
-        phase: str | None = None,
-        backend: str | Backend | None = None,
-    ) -> None:
-        self._tensors, self._numbers = tensors, numbers
-        self._rows, self.phase, self.backend = rows, phase, backend
+    context: StepContext
+    mode: SyncMode
+    tensors: Tensors
+    numbers: list[Any]
+    rows: int | None = None
+    phase: str | None = None
+    backend: str | Backend | None = None
 
-    @cached_property
-    def _request(self) -> Selection:
-        return Selection.of(self._tensors, self._numbers)
-
-    def result_shape(self, out: Tensor | None) -> tuple[int, int]:
-        scores, lengths = self._tensors[0], self._tensors[1]
-        if self._rows is not None:
-            rows = check_integer("rows", self._rows, 0, MAX_ROWS)
+    def result_shape(self) -> tuple[int, int]:
+        scores, lengths, out = self.tensors[0], self.tensors[1], self.tensors[OUT_PLACE]
+        if self.rows is not None:
+            rows = check_integer("rows", self.rows, 0, MAX_ROWS)
         elif type(scores) is Tensor and len(shape := scores.shape) == 2:
-            rows = shape[0]  # the usual case, spared a search
+            rows = shape[0]  # the usual case, without the cost of a search
         elif (found := count_rows((scores, 2), (lengths, 1), (out, 2))) is not None:
             rows = found
         elif scores is None:
@@ -53,59 +92,113 @@ class ScoresStep(DivisibleStep):
         else:
             got = list(as_tensor("scores", scores).shape)
             raise ArgumentError(f"scores must be a tensor of shape [rows, cols], got {got}")
-        return rows, check_integer("k", self._numbers[0], 1, MAX_K)
+        return rows, check_integer("k", self.numbers[0], 1, MAX_K)
 
-    def repeat(self, backend: Backend) -> Tensor | None:
-        rows, scores = self._rows, self._tensors[0]
-        if not (self.backend is None or type(self.backend) is str):
-            return None  # a caller's own may remember tensors on other devices than the runtime's
+    def describe(self) -> str:
+        return "{}(rows={}, k={})".format(self.mode.call, *self.result_shape())
+
+    def compute(self) -> Pending[Tensor]:
+        context, mode = self.context, self.mode
+        maps_early = context.maps_while_selecting
+        if maps_early and (done := self._repeat()) is not None:
+            return _Selected(mode, done)
+        rows, k = self.result_shape()
+        request, out = Selection.of(self.tensors, self.numbers), self._prepare_output(rows, k)
+        mapping = self._check_mapping(request.mapping, out)
+        part = out if mode.part_is_result else out.new_empty(mode.part_shape(rows, k))
+        if mode.needs_scores:
+            self._select(request, rows, part)
+        return _Exchanging(mode, part, context, out, UNMAPPED if maps_early else mapping)
+
+    def _repeat(self) -> Tensor | None:
+        """Select and map every row, if the backend's memo has a call of this layout."""
+        mode, rows, scores, named = self.mode, self.rows, self.tensors[0], self.backend
+        # A caller's own backend may remember tensors on other devices than the runtime's.
+        if not (
+            mode.part_is_result and mode.needs_scores and (named is None or type(named) is str)
+        ):
+            return None
         if rows is not None and not (
             type(rows) is int and type(scores) is Tensor and scores.shape[:1] == (rows,)
         ):
             return None
-        return repeat_selection(backend, self._tensors, self._numbers)
+        backend = self.context.backend_for(self.phase, named)
+        done = repeat_selection(backend, self.tensors, self.numbers)
+        if done is not None and self.tensors[OUT_PLACE] is not None:
+            mark_written(done)
+        return done
 
-    def check_mapping(self, rows: int, device: torch.device) -> IndexMap:
-        mapping = self._request.mapping
-        return mapping if mapping is UNMAPPED else check_mapping(mapping, rows, device)
+    def _prepare_output(self, rows: int, k: int) -> Tensor:
+        given = self.tensors[OUT_PLACE]
+        out = prepare_output(given, rows, k, self.context.device)
+        if given is not None:
+            mark_written(out)
+        return out
 
-    def fill(self, share: RowShare, out: Tensor) -> None:
-        request, count = self._request, out.shape[0]
+    def _check_mapping(self, mapping: IndexMap, out: Tensor) -> IndexMap:
+        """Return the mapping for use after the collective, by when `out` has been written."""
+        if mapping is UNMAPPED:
+            return mapping
+        mapping = check_mapping(mapping, out.shape[0], out.device)
+        return mapping if self.tensors[OUT_PLACE] is None else mapping.apart_from(out)
+
+    def _select(self, request: Selection, rows: int, part: Tensor) -> None:
+        """Write this rank's rows to the start of `part`."""
+        backend, own = self.context.backend_for(self.phase, self.backend), self.mode.own_rows(rows)
+        count, device = len(range(rows)[own]), part.device
         if request.scores is None and not count:
-            self.check_mapping(share.rows, out.device)
             return
-        if count < share.rows:
-            request = self._own_rows(share, out.device)
+        if count < rows:
+            request, part = _take_rows(request, own, rows, device), part[:count]
+        if not self.context.maps_while_selecting:
+            request = request.unmapped()
         try:
-            run_selection(share.backend, request if share.mapped else request.unmapped(), out)
-        except ArgumentError:  # where scores does not fit `out`, the fault is not `out`'s
-            _check_placement(request.scores, out.device, (count,))
+            run_selection(backend, request, part)
+        except ArgumentError:  # if scores does not fit the part, blame scores and not `out`
+            _check_placement(request.scores, device, (count,))
             raise
 
-    def check_rows(self, rows: int, device: torch.device) -> WholeRows:
-        self._request = request = check_selection(self._request)
-        scores, lengths, k, row_starts, tie_break, first, last, _, _ = request
-        if lengths is None:
+
+class SlicedScoresStep(ScoresStep):
+    """`TopKRuntime.select_context_parallel`: the scores are this rank's slice of the columns."""
+
+    __slots__ = ()
+    mode: ContextParallel
+
+    def describe(self) -> str:
+        rows, k = self.result_shape()
+        rules = Selection.of(self.tensors, self.numbers).rules.describe()
+        return f"{self.mode.call}(rows={rows}, k={k}, interleave={self.mode.interleave}, {rules})"
+
+    def compute(self) -> Pending[Tensor]:
+        context, (rows, k) = self.context, self.result_shape()
+        request, out = Selection.of(self.tensors, self.numbers), self._prepare_output(rows, k)
+        mapping = self._check_mapping(request.mapping, out)
+        backend = context.backend_for(self.phase, merges=True)
+        request = check_selection(request)
+        if request.lengths is None:
             raise ArgumentError("lengths is needed: a slice does not tell where the whole row ends")
-        _check_placement(scores, device, (rows,))
-        rules = MergeRules(k, tie_break, first, last)
-        return WholeRows(lengths, row_starts, rules, scores.shape[1])
+        scores = _check_placement(request.scores, context.device, (rows,))
+        whole = WholeRows(request.lengths, request.row_starts, request.rules, scores.shape[1])
+        candidates = SliceCandidates(self.mode, whole, mapping, context.kernels)
+        if candidates.needs_scores:
+            candidates.select(backend, slice(None), scores)
+        return _Exchanging(self.mode, candidates.part, context, out, mapping, candidates)
 
-    def held_scores(self) -> Iterator[tuple[slice, Tensor]]:
-        yield slice(None), self._request.scores
 
-    def _own_rows(self, share: RowShare, device: torch.device) -> Selection:
-        """The request for this rank's rows. Errors give the whole batch's row numbers."""
-        scores = _check_placement(self._request.scores, device, (share.rows, share.size))
-        if len(scores) == share.rows:
-            whole, scores = scores, scores[share.own]
-        else:  # only the shape of the other rows is looked at
-            row = scores[:1] if share.size else scores.new_empty((1, scores.shape[1]))
-            whole = row.expand(share.rows, -1)
-        request = check_selection(self._request._replace(scores=whole))
-        if scores.is_cpu:
-            check_host_values(request)
-        return request.take(share.own)._replace(scores=scores)
+def _take_rows(request: Selection, own: slice, rows: int, device: torch.device) -> Selection:
+    """Return the request for this rank's rows. Errors give the whole batch's row numbers."""
+    count = len(range(rows)[own])
+    scores = _check_placement(request.scores, device, (rows, count))
+    if len(scores) == rows:
+        whole, scores = scores, scores[own]
+    else:  # the checks look only at the shape of the other rows
+        row = scores[:1] if count else scores.new_empty((1, scores.shape[1]))
+        whole = row.expand(rows, -1)
+    request = check_selection(request._replace(scores=whole))
+    if scores.is_cpu:
+        check_host_values(request)
+    return request.take(own)._replace(scores=scores)
 
 
 def _check_placement(given: Tensor | None, device: torch.device, counts: tuple[int, ...]) -> Tensor:

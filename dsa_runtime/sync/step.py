@@ -1,85 +1,105 @@
-"""`Step`: a piece of work that fills the rows of a selection, as `TopKRuntime.run` takes it.
+"""`Step`: one selecting call, in the form in which `TopKRuntime.run` takes it.
 
-A step knows nothing of ranks. The runtime's sync mode says which part this rank computes, moves
-the parts between ranks, and then audits and maps the whole. A step checks its caller's arguments
-only when it is run, so that a rank with a bad one can still join the collective before it raises.
+A step has three phases. `compute` checks the arguments and does this rank's share of the work. The
+runtime then makes the collective. Last, the `Pending` that `compute` returned turns what was
+received into the result. A step is built from unchecked arguments, so that a rank with a wrong one
+fails inside the runtime, which keeps the group's collectives matched.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.config.settings import PHASES
+from dsa_comm import Broadcaster
+from dsa_runtime.config.settings import PHASES, RuntimeConfig
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.sync.candidates import MergeRules
+from dsa_runtime.sync.modes import MODES, Replicated, SyncMode
 from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.request import IndexMap
+from dsa_runtime.topk.registry import Backends
+
+Result = TypeVar("Result", covariant=True)
+
+
+class StepContext:
+    """What a runtime's config and group decide about each of its steps."""
+
+    def __init__(self, config: RuntimeConfig, group: Broadcaster, backends: Backends) -> None:
+        self.device: torch.device = group.device
+        self.kernels, self._backends = config.kernels, backends
+        kind = MODES[config.sync] if group.size > 1 else Replicated
+        self.mode = kind(group.size, group.rank_in_group)
+        self.audits = bool(config.audit or config.audit_every)
+        replicated = config.sync == "replicated"
+        self._must_repeat = replicated and group.size > 1 and not config.allow_drift
+        # Indices that leave this rank, in a collective or in the audit's digest, must mean the same
+        # on every rank. Slots do that only if the ranks share a page table.
+        stays_local = group.size == 1 or (replicated and not self.audits)
+        self.maps_while_selecting = config.fuse_topk and (config.shared_page_table or stays_local)
+        """Whether the top-k may write cache slots. Otherwise it writes positions."""
+
+    def backend_for(
+        self, phase: str | None, named: str | Backend | None = None, merges: bool = False
+    ) -> Backend:
+        """Return the backend that the caller `named`, or else the config's backend for `phase`."""
+        if phase is not None:
+            check_phase(phase)
+        if named is None:
+            backend = self._backends[phase]  # it has passed the start-up rules
+        else:
+            backend = named if isinstance(named, Backend) else self._backends.named(named)
+            if self._must_repeat and not backend.capabilities.repeats:
+                raise ArgumentError(
+                    f"backend {backend.name!r} does not repeat its bytes, so under sync "
+                    "'replicated' the ranks would drift; use 'native', or sync 'broadcast' or "
+                    "'sharded'"
+                )
+        if merges and not backend.capabilities.exact:
+            raise ArgumentError(
+                f"backend {backend.name!r} is not exact, so its candidates may miss the best keys "
+                "of the whole row; use 'native' for context parallelism"
+            )
+        return backend
 
 
 @dataclass(slots=True)
-class RowShare:
-    """The rows that this rank computes."""
+class Pending(ABC, Generic[Result]):
+    """A step that has computed this rank's `part`, and waits for the collective of its `mode`."""
 
-    own: slice
-    rows: int
-    """In the whole batch."""
-    backend: Backend
-    mapped: bool
-    """Write mapped indices. Otherwise write positions, which the runtime will map."""
+    mode: SyncMode
+    part: Tensor
 
-    @property
-    def size(self) -> int:
-        return len(range(self.rows)[self.own])
-
-
-class Step(ABC):
-    phase: str | None = None
-    backend: str | Backend | None = None
-    """None: the config's backend for `phase`."""
+    def assemble(self, received: Tensor) -> Tensor:
+        """Return the whole selection, as every rank has it. The audit digests this tensor."""
+        return received
 
     @abstractmethod
-    def result_shape(self, out: Tensor | None) -> tuple[int, int]:
-        """`(rows, k)`, from as few arguments as can tell it. With it, a rank can always join."""
+    def finish(self, selection: Tensor) -> Result:
+        """Return this rank's result, which may be mapped through its own page table."""
 
-    def repeat(self, backend: Backend) -> Tensor | None:
-        """Every row, mapped, if a step like this has been checked before. It only saves time."""
-        return None
 
-    @abstractmethod
-    def check_mapping(self, rows: int, device: torch.device) -> IndexMap:
-        """How this rank's positions become its indices. It needs no other argument."""
+class Step(ABC, Generic[Result]):
+    __slots__ = ()
+    mode: SyncMode
+    """The runtime's mode, or context parallelism. `mode_for` may refine it for a shape."""
 
     @abstractmethod
-    def fill(self, share: RowShare, out: Tensor) -> None:
-        """Check the arguments, and write the rows of `share`, which may be none, to `out`."""
+    def result_shape(self) -> tuple[int, int]:
+        """Return the `(rows, k)` that ranks exchange, from as few arguments as can tell it."""
 
-
-class WholeRows(NamedTuple):
-    """The selection over whole rows, of which a rank holds only some keys. All of it is checked."""
-
-    lengths: Tensor
-    row_starts: Tensor | None
-    rules: MergeRules
-    held_keys: int
-    """How many keys of each row this rank has room for."""
-    held_lengths: Tensor | None = None
-    """`[rows]`: how many it has, if it knows."""
-
-
-class DivisibleStep(Step):
-    """A step that can also be asked for the scores of a slice of each row's keys."""
+    def mode_for(self, rows: int, k: int) -> SyncMode:
+        """Return the mode in which a call of this shape runs. Every rank must choose alike."""
+        return self.mode
 
     @abstractmethod
-    def check_rows(self, rows: int, device: torch.device) -> WholeRows:
-        """Check the arguments. It comes before `held_scores`."""
+    def compute(self) -> Pending[Result]:
+        """Check the arguments, and compute this rank's part."""
 
     @abstractmethod
-    def held_scores(self) -> Iterator[tuple[slice, Tensor]]:
-        """Some rows at a time, and their `[rows, held_keys]` scores, valid until the next."""
+    def describe(self) -> str:
+        """Say what the ranks' calls must have in common, for `check_calls`, after `compute`."""
 
 
 def check_phase(phase: str | None) -> str | None:

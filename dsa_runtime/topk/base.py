@@ -8,20 +8,17 @@ from torch import Tensor
 
 from dsa_runtime.config.capabilities import Capabilities
 from dsa_runtime.config.settings import RuntimeConfig
-from dsa_runtime.jit.launch import ByLayout, Launch
+from dsa_runtime.jit.launch import Launch
+from dsa_runtime.topk.memo import CallMemo
 from dsa_runtime.topk.request import Selection
 
 
-class CheckedLaunch(NamedTuple):
-    """What is known of a layout that has passed the checks."""
+class PreparedSelection(NamedTuple):
+    """The launch for one layout of a `Selection`, and the shape and device of its result."""
 
     launch: Launch
     shape: tuple[int, ...]
-    """The result's, like `device` and `out_bytes`."""
     device: torch.device
-    out_bytes: int
-    input_bytes: list[tuple[int, int]]
-    """Each input's place in `Selection.tensors`, and the bytes that it spans."""
 
 
 class Backend(ABC):
@@ -29,11 +26,11 @@ class Backend(ABC):
 
     name: str
     capabilities = Capabilities()
-    """On the class, with default settings; on an instance, with its own."""
+    """The class has the capabilities under default settings, and an instance has its own."""
     takes_short_windows_unread = False
-    """Its result for a window of at most k positions does not depend on the scores."""
-    launches: ByLayout[CheckedLaunch] | None = None
-    """What `prepare_launch` gave for each layout. None: GPU calls go through `select`."""
+    """True if it selects a window of at most k positions without reading the scores."""
+    memo: CallMemo[PreparedSelection] | None = None
+    """Set by a backend that implements `prepare_launch`. Others run GPU calls through `select`."""
 
     def __init__(self, config: RuntimeConfig) -> None:
         self.config = config
@@ -59,5 +56,5 @@ class Backend(ABC):
         """
 
     def prepare_launch(self, request: Selection, out: Tensor) -> Launch:
-        """`select` as one launch, which takes the addresses of `request.tensors(out)`."""
-        raise NotImplementedError(f"backend {self.name!r} keeps launches but cannot prepare one")
+        """Return a launch that does `select`, given the addresses of `request.tensors(out)`."""
+        raise NotImplementedError(f"backend {self.name!r} has a memo but cannot prepare a launch")

@@ -33,10 +33,6 @@ class LibraryCall(NamedTuple):
         return (columns >= (starts + first)[:, None]) & (columns < (starts + end)[:, None])
 
 
-Windows = LibraryCall
-"""The name that subclasses of `LibraryBackend` outside this project may import."""
-
-
 class LibraryBackend(Backend):
     """A backend that supplies `positions`, and `mapped` if its library has fused kernels."""
 

@@ -52,6 +52,26 @@ class IndexMap(NamedTuple):
 
 
 UNMAPPED = IndexMap()
+OUT_PLACE = 3
+"""The index of `out` in `Selection.tensors`."""
+
+
+class Rules(NamedTuple):
+    """What decides a selection besides scores and windows. `select_topk` documents each field."""
+
+    k: int
+    tie_break: str | None
+    keep_first: int
+    keep_last: int
+
+    @property
+    def free(self) -> int:
+        """How many of a long row's k positions are selected by score, and not forced."""
+        return self.k - self.keep_first - self.keep_last
+
+    def describe(self) -> str:
+        keep = f"({self.keep_first}, {self.keep_last})"
+        return f"tie_break={self.tie_break or 'small'}, keep={keep}"
 
 
 class Selection(NamedTuple):
@@ -66,11 +86,11 @@ class Selection(NamedTuple):
     keep_last: int = 0
     mapping: IndexMap = UNMAPPED
     mapped_later: IndexMap = UNMAPPED
-    """Instead of `mapping`: positions are written, from windows that this one can map."""
+    """Set in place of `mapping` to write positions, yet keep windows inside this page table."""
 
     @classmethod
     def of(cls, tensors: Any, numbers: list[Any]) -> "Selection":
-        """The request that maps, and has these `tensors` and `numbers`."""
+        """Rebuild a request from its `tensors` and `numbers`. It applies its mapping."""
         scores, lengths, row_starts, _, table, table_rows, offsets = tensors
         k, tie_break, first, last, page_size = numbers[:5]
         mapping = UNMAPPED
@@ -79,12 +99,16 @@ class Selection(NamedTuple):
         return cls(scores, lengths, k, row_starts, tie_break, first, last, mapping)
 
     @property
+    def rules(self) -> Rules:
+        return Rules(self.k, self.tie_break, self.keep_first, self.keep_last)
+
+    @property
     def bounds(self) -> IndexMap:
         """The mapping whose page table a window may not leave."""
         return self.mapping if self.mapped_later is UNMAPPED else self.mapped_later
 
     def unmapped(self) -> "Selection":
-        """The request for the positions that this one would map."""
+        """The same request, but writing positions and leaving the mapping for later."""
         if self.mapping is UNMAPPED:
             return self
         return Selection(*self[:-2], UNMAPPED, self.mapping)
@@ -114,7 +138,7 @@ class Selection(NamedTuple):
 def numbers_of(
     k: int, tie_break: object, first: int, last: int, page_size: int, maps: bool
 ) -> list[Any]:
-    """8.0 and True equal integers but are refused, so types count."""
+    """The settings in a layout. 8.0 and True equal integers but are refused, so types count."""
     return [
         k,
         tie_break,
@@ -130,7 +154,7 @@ def numbers_of(
 
 
 def check_selection(request: Selection) -> Selection:
-    """`request` in plain form. Refuses wrong types, shapes, dtypes, devices and numbers."""
+    """Refuse wrong types, shapes, dtypes and devices. Return plain tensors and integers."""
     scores, lengths, k, row_starts, tie_break, first, last, mapping, later = request
     scores = _check_scores(scores)
     rows, device = scores.shape[0], scores.device
@@ -159,7 +183,7 @@ def check_rules(k: int, tie_break: object, keep_first: int, keep_last: int) -> t
 
 
 def check_mapping(mapping: IndexMap, rows: int, device: torch.device) -> IndexMap:
-    """`mapping` in plain form, if it fits `rows` rows on `device`. Reads no tensor's values."""
+    """Refuse a mapping that does not fit `rows` rows on `device`. No tensor's values are read."""
     table, page_size, table_rows, offsets = mapping
     page_size = check_integer("page_size", page_size, 1, MAX_COLUMNS)
     if offsets is not None:

@@ -23,7 +23,7 @@ from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.batch import Batch
-from dsa_runtime.indexer.chunks import Chunks
+from dsa_runtime.indexer.planner import score_in_chunks
 from dsa_runtime.indexer.scorers.registry import create_scorer
 from dsa_runtime.topk.request import check_rules
 from dsa_runtime.topk.select import select_topk
@@ -83,7 +83,7 @@ def select_packed(
     ends = check_tensor("ends", ends, INDEX_DTYPES, [rows], device)
     kernels = cache_options.get("kernels") or KernelConfig()
     budget = min(budget, _CPU_BUDGET) if keys.is_cpu else budget
-    chunks = Chunks(create_scorer(scorer, device, kernels), budget, kernels)
+    chosen_scorer = create_scorer(scorer, device, kernels)
 
     starts, lengths, longest = _fit(starts.long(), ends.long(), len(keys), max_length)
     if not (rows and longest):
@@ -92,7 +92,8 @@ def select_packed(
     _fill(cache, keys)
     out, lead = starts.new_empty(rows, k), starts % PAGE_TOKENS
     options: dict[str, Any] = {"tie_break": tie_break, "keep_first": first, "keep_last": last}
-    for own, _, scores in chunks.score(Batch(queries, weights, cache, windows), k):
+    batch = Batch(queries.detach(), weights.detach().float(), cache, windows)
+    for own, scores in score_in_chunks(batch, chosen_scorer, budget, k):
         select_topk(
             scores, lengths[own], k, lead[own], out=out[own], offsets=starts[own], **options
         )

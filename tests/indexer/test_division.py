@@ -13,11 +13,11 @@ import torch
 from bench.collectives.lone_rank import deliver, lone_ranks
 from dsa_runtime import Grouping, Indexer, RuntimeConfig, Windows, select_topk
 from dsa_runtime.config import KernelConfig
-from dsa_runtime.indexer.division.plan import RowPieces, deal_rows, divide_keys
+from dsa_runtime.indexer.division.balance import KeyRanges, assign_rows, divide_keys
 from dsa_runtime.kernels.division.launcher import Divided, launch_division
 from dsa_runtime.kernels.division.shapes import DealingShape, division_shape
 from dsa_runtime.reference import reference_topk
-from dsa_runtime.sync.candidates import MergeRules
+from dsa_runtime.topk.request import Rules
 from tests.cache.formats import each_format
 from tests.indexer.cases import FP8, make_indexer
 from tests.indexer.test_formats import inputs
@@ -124,7 +124,7 @@ def test_pooled_keys_are_divided_and_then_expanded(device, expansion):
 
 
 @pytest.mark.parametrize("ranks", [3, 8])
-def test_many_rows_are_dealt_whole(ranks, device):
+def test_many_rows_go_to_the_ranks_whole(ranks, device):
     batch = TiedBatch(ranks, [(330, 300), (0, 2), (90, 1), (260, 211), (-1, 1)], device)
     arguments = [batch.on_rank(rank) for rank in range(ranks)]
     if ranks == 3:
@@ -166,11 +166,11 @@ def test_lengths_that_differ_by_mistake_give_positions_inside_the_window(device)
         check_mistaken_lengths(seed, device)
 
 
-def _pieces(sequences, ranks, k=2048):
+def _key_ranges(sequences, ranks, k=2048):
     batch = TiedBatch(0, sequences, "cpu", distinct=1)
     shape = division_shape(len(batch.lengths), k, ranks)
-    windows, rules = Windows(batch.table, batch.lengths, batch.owners), MergeRules(k, None, 0, 0)
-    return [RowPieces(*divide_keys(shape, r, windows, rules)[0].T) for r in range(ranks)], batch
+    windows, rules = Windows(batch.table, batch.lengths, batch.owners), Rules(k, None, 0, 0)
+    return [KeyRanges(*divide_keys(shape, r, windows, rules)[0].T) for r in range(ranks)], batch
 
 
 @pytest.mark.parametrize("ranks", RANKS)
@@ -184,7 +184,7 @@ def test_each_rank_reads_an_equal_share_and_draft_rows_read_once(ranks):
         [(2100, 1)] * 40 + [(1024 * K, 1)] + [(2100, 1)] * 23,
         [(6 * K, 1), (0, 1)] * 31 + [(512 * K, 1)] * 2,
     ):
-        everyones, batch = _pieces(sequences, ranks)
+        everyones, batch = _key_ranges(sequences, ranks)
         by_sequence = torch.zeros(len(sequences), dtype=torch.int32)
         read = torch.stack(
             [
@@ -199,7 +199,7 @@ def test_each_rank_reads_an_equal_share_and_draft_rows_read_once(ranks):
 
 
 @pytest.mark.parametrize("ranks", RANKS)
-def test_dealt_rows_have_equal_total_lengths(ranks):
+def test_the_ranks_rows_have_equal_total_lengths(ranks):
     prompts = (3 * K, 56), (128 * K, 640), (12 * K, 900), (48 * K, 1400), (0, 9), (96 * K, 2000)
     for lengths in (
         torch.cat([torch.arange(end - rows, end) for end, rows in prompts]),
@@ -208,7 +208,7 @@ def test_dealt_rows_have_equal_total_lengths(ranks):
         torch.tensor([64 * K] * 4 + [3 * K] * (4 * ranks - 4)).repeat(256),
     ):
         shape = DealingShape(len(lengths), 2048, ranks)
-        places = deal_rows(shape, lengths).long()
+        places = assign_rows(shape, lengths).long()
         assert len(places.unique()) == len(places)
         scored = lengths * (lengths > 2048)
         loads = torch.zeros(ranks, dtype=torch.int64).index_add_(
@@ -230,7 +230,7 @@ def test_the_buffer_is_at_most_three_times_the_result():
 def test_the_kernels_plan_as_the_cpu_does():
     for seed in range(60):
         batch, rules = draw_case(seed, "cuda", 16)
-        rules, ranks, windows = MergeRules(**rules), RANKS[seed % 4], batch.on_rank(0)[3]
+        rules, ranks, windows = Rules(**rules), RANKS[seed % 4], batch.on_rank(0)[3]
         shape, rank = division_shape(len(batch.lengths), rules.k, ranks), seed // 4 % ranks
         expected = divide_keys(
             shape, rank, Windows(batch.table, batch.lengths, batch.owners), rules
@@ -238,6 +238,6 @@ def test_the_kernels_plan_as_the_cpu_does():
         plan, part = expected.cuda().zero_(), torch.ones(4 * shape.part_quads).int().cuda()
         call = Divided(rank, windows.width, 64, *rules[2:], False, KernelConfig())
         launch_division((*windows[1:3], *plan, part, windows.page_table), (shape, call))
-        plan[0, :, RowPieces._fields.index("entry")] = -1
+        plan[0, :, KeyRanges._fields.index("entry")] = -1
         assert torch.equal(plan.cpu(), expected)
         assert not part.any()

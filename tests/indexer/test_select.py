@@ -7,11 +7,11 @@ import torch
 
 from dsa_runtime import DSAError, Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime, Windows
 from dsa_runtime.cache.fp8 import quantise
-from dsa_runtime.indexer.native_launches import NativeLaunches
+from dsa_runtime.indexer.planner import Planner
 from dsa_runtime.indexer.scorers import registry
 from dsa_runtime.indexer.scorers.base import Scorer
 from dsa_runtime.indexer.scorers.deep_gemm import import_deep_gemm
-from dsa_runtime.indexer.scorers.native import NativeScorer
+from dsa_runtime.indexer.stages.score import ScoringStage
 from dsa_runtime.reference import reference_topk
 from tests.indexer.cases import filled_cache, make_indexer, normal, queries_and_weights
 
@@ -25,19 +25,18 @@ def ragged(device, heads=32):
 @pytest.fixture
 def scored(monkeypatch):
     """The scratch of each chunk that is scored."""
-    calls, score, launch = [], NativeScorer.__call__, NativeLaunches._launch
+    calls, start = [], Planner.start
 
-    def spy(self, request, scratch):
-        calls.append(scratch)
-        return score(self, request, scratch)
+    def spy(self, request, mode):
+        plan, frame = start(self, request, mode)
+        layout, scratch = plan.work.scratch, frame.buffers.scratch
+        if layout.compacted:
+            calls.extend([scratch] * int(layout.chunk_table(scratch)[0].view(torch.int32)[0]))
+        elif any(isinstance(stage, ScoringStage) for stage in plan.stages):
+            calls.extend([scratch] * -(-len(frame.batch.queries) // layout.chunk_rows))
+        return plan, frame
 
-    def spy_on_gpu(self, prepared, *arguments):
-        scratch = launch(self, prepared, *arguments)
-        chunks = scratch.view(torch.int32)[prepared.packed.plan_at // 4] if prepared.packed else 1
-        calls.extend([scratch] * int(chunks))
-
-    monkeypatch.setattr(NativeScorer, "__call__", spy)
-    monkeypatch.setattr(NativeLaunches, "_launch", spy_on_gpu)
+    monkeypatch.setattr(Planner, "start", spy)
     return calls
 
 

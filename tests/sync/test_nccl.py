@@ -168,7 +168,7 @@ def test_cupy_on_some_ranks_only_makes_all_fall_back():
 def test_one_nccl_library_in_either_import_order(imports):
     probe = (
         f"import {imports}; from dsa_comm.transports import cupy_nccl as c; "
-        "print(len(c.loaded_libraries()), c.obstacle())"
+        "print(len(c.loaded_libraries()), c.why_no_cupy())"
     )
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.check_output([sys.executable, "-c", probe], env=environment, text=True)

@@ -105,7 +105,7 @@ def test_calls_and_configs_are_held_to_the_declaration():
     ]:
         with pytest.raises(DSAError, match=message):
             select_topk(**{"scores": ones, "lengths": None, "k": 2, "backend": "mine", **call})
-    with pytest.raises(ConfigError, match="'mine' does not repeat"):
+    with pytest.raises(ConfigError, match="'mine' is not deterministic"):
         TopKRuntime(RuntimeConfig(backend="mine", sync="replicated", device="cpu"))
     assert available_backends("cpu")["mine"] is None
     assert "only on CUDA" in available_backends("cpu")["gpu-only"]

@@ -14,7 +14,7 @@ from dsa_runtime.adapters.engines.attaching import check_unchanged, put_in_place
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.cache.grouping import Expansion, Grouping
 from dsa_runtime.config.settings import KernelConfig
-from dsa_runtime.indexer.finishing import CheckedFinishing
+from dsa_runtime.indexer.token_writer import TokenWriter
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap
 from dsa_runtime.topk.select import select_topk
@@ -268,7 +268,7 @@ def expand_groups(
     out = groups.new_empty(rows, grouping.result_width(k))
     if rows > count:
         out[count:] = -1
-    CheckedFinishing(grouping, tokens, mapping, out[:count]).write(groups, kernels)
+    TokenWriter(grouping, tokens, mapping, out[:count], kernels).write(groups)
     return out
 
 

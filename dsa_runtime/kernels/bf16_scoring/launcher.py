@@ -1,8 +1,8 @@
 """Launches bf16_scoring.cu. No choice here changes a score."""
 
-from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
-from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import INT64, POINTER, c_struct
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
@@ -33,11 +33,10 @@ BF16_SCORER = kernel_source("bf16_scoring/bf16_scoring.cu", "score_as_bf16", _Ar
 
 @Launcher
 def launch_bf16_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
-    """After the tensors, it takes `UNPACKED`, and the pages' address, number and stride."""
+    """After the tensors, the launch takes the pages' address, number and stride."""
     layout, heads, rows_each = settings.layout, tensors.queries.shape[1], settings.rows_each
     gpu = describe_gpu(tensors.scores.get_device(), settings.config)
-    wgmma = has_wgmma(gpu) and heads >= _WGMMA_HEADS and layout.head_size == _WGMMA_HEAD_SIZE
-    kernel = BF16_SCORER.load(with_wgmma(gpu) if wgmma else gpu, defines(layout, heads, wgmma))
+    kernel = build(gpu, layout, heads).load()
     octet_bytes = 8 * 2 * layout.head_size  # eight query vectors in bfloat16
     octets = (kernel.spare_shared_bytes - SWIZZLE_BYTES) // octet_bytes
     vectors = min(8 * octets, _QUERY_VALUES // layout.head_size)
@@ -50,6 +49,11 @@ def launch_bf16_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> L
     )
     arguments = _Arguments(call=describe_call(tensors, settings, tile))
     return Launch(kernel, grid, arguments, PER_CALL)
+
+
+def build(gpu: Gpu, layout: PageLayout, heads: int) -> Build:
+    wgmma = has_wgmma(gpu) and heads >= _WGMMA_HEADS and layout.head_size == _WGMMA_HEAD_SIZE
+    return BF16_SCORER.build(with_wgmma(gpu) if wgmma else gpu, defines(layout, heads, wgmma))
 
 
 def defines(layout: PageLayout, heads: int, wgmma: bool) -> dict[str, int]:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dsa_runtime.config.settings import KernelConfig
-from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
-from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
 from dsa_runtime.kernels.common.mapping import Indices, describe_indices
 from dsa_runtime.kernels.common.pages import PageLayout
@@ -57,9 +57,6 @@ class BlockSettings(NamedTuple):
     """The rows of the windows' page table, and their greatest length."""
     config: KernelConfig
 
-    def defines(self) -> dict[str, int]:
-        return {**self.layout.defines(), "DSA_BLOCK_KEYS": self.block_keys}
-
 
 class MaximaTensors(NamedTuple):
     lengths: Tensor
@@ -82,6 +79,14 @@ class CollectTensors(NamedTuple):
     own_lengths: Tensor
 
 
+def maxima_build(gpu: Gpu, block_keys: int) -> Build:
+    return BLOCK_MAXIMA.build(gpu, {"DSA_BLOCK_KEYS": block_keys})
+
+
+def collect_build(gpu: Gpu, layout: PageLayout, block_keys: int) -> Build:
+    return COLLECT_KEYS.build(gpu, {**layout.defines(), "DSA_BLOCK_KEYS": block_keys})
+
+
 @Launcher
 def launch_maxima(tensors: MaximaTensors, settings: BlockSettings) -> Launch:
     gpu = describe_gpu(tensors.scores.get_device(), settings.config)
@@ -94,7 +99,7 @@ def launch_maxima(tensors: MaximaTensors, settings: BlockSettings) -> Launch:
         maxima_stride=tensors.maxima.stride(0),
         parts=parts,
     )
-    kernel = BLOCK_MAXIMA.load(gpu, {"DSA_BLOCK_KEYS": settings.block_keys})
+    kernel = maxima_build(gpu, settings.block_keys).load()
     addresses = *_WINDOW_ADDRESSES, "scores", "maxima", "counts"
     return Launch(kernel, Grid(rows * parts, _MAXIMA_THREADS), arguments, addresses)
 
@@ -113,7 +118,7 @@ def launch_collecting(tensors: CollectTensors, settings: BlockSettings) -> Launc
         pages_each=own_table.shape[1],
     )
     gpu = describe_gpu(cache.get_device(), settings.config)
-    kernel = COLLECT_KEYS.load(gpu, settings.defines())
+    kernel = collect_build(gpu, settings.layout, settings.block_keys).load()
     addresses = *_WINDOW_ADDRESSES, "table.data", *_COLLECTED
     return Launch(kernel, Grid(own_table.numel(), _COLLECT_THREADS), arguments, addresses)
 

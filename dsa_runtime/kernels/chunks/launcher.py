@@ -4,12 +4,13 @@ import torch
 
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.launch import Launch
-from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import INT32, INT64, c_struct
+from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.kernels.scoring import launcher as scoring
 from dsa_runtime.kernels.scoring.launcher import ScoringCall, ScoringSettings, ScoringTensors
-from dsa_runtime.kernels.scoring.plan import ScorerVariant, choose_variant
+from dsa_runtime.kernels.scoring.plan import ScorerVariant, choose_variant, every_variant
 from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap
 from dsa_runtime.kernels.topk import launcher as topk
 from dsa_runtime.kernels.topk.launcher import TopkSettings, TopkTensors
@@ -37,11 +38,25 @@ def packing_bytes(rows: int) -> tuple[int, int]:
     return 8 * (rows + 1), 4 * (rows + 4)
 
 
+def planning_build(gpu: Gpu, layout: PageLayout) -> Build:
+    return PLAN_CHUNKS.build(gpu, scoring.portable_defines(layout, 0))
+
+
+def later_chunk_builds(gpu: Gpu, layout: PageLayout, heads: int) -> list[Build]:
+    """Every variant that `prepare_later_chunks` can launch for these keys and heads."""
+    variants = (each for each in every_variant(layout, heads) if not each.bundle_rows)
+    return [_later_chunk_build(gpu, each._replace(warpgroups=4)) for each in variants]
+
+
+def _later_chunk_build(gpu: Gpu, variant: ScorerVariant) -> Build:
+    return LATER_CHUNKS.build(scoring.with_wgmma(gpu), later_defines(variant))
+
+
 def prepare_planning(
     gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings, room: int
 ) -> Launch:
     """For a scratch of `room` scores. It takes the lengths, the table rows and the `Packing`."""
-    kernel = PLAN_CHUNKS.load(gpu, scoring.portable_defines(settings.layout, 0))
+    kernel = planning_build(gpu, settings.layout).load()
     arguments = _PlannerArguments(call=scoring.describe_call(tensors, settings, 1), room=room)
     per_call = "call.lengths.data", "call.table_rows.data", "call.packing"
     return Launch(kernel, Grid(1, _PLANNER_THREADS), arguments, per_call)
@@ -52,18 +67,18 @@ def prepare_later_chunks(
     score: tuple[ScoringTensors, ScoringSettings],
     select: tuple[TopkTensors, TopkSettings],
 ) -> Launch:
-    """It takes the words of the first chunk's scoring, and then those of its selection."""
+    """The launch takes the first chunk's tensors for scoring and selecting, then the cache."""
     tensors, settings = score
     variant = choose_variant(settings.layout, tensors.queries.shape[1], settings.rows_each)
     variant = variant._replace(warpgroups=4)
-    kernel = LATER_CHUNKS.load(scoring.with_wgmma(gpu), later_defines(variant))
+    kernel = _later_chunk_build(gpu, variant).load()
     arguments = _LaterChunkArguments(
         **scoring.hopper_arguments(tensors, settings, variant),
         topk=topk.describe_topk(*select, _SELECTOR.tile),
     )
     shared_bytes = max(variant.shared_bytes, _SELECTOR.tile * CANDIDATE_BYTES)
     grid = Grid(gpu.multiprocessors, variant.threads, shared_bytes=shared_bytes)
-    per_call = [*scoring.PER_CALL, *(f"topk.{name}" for name in topk.PER_CALL)]
+    per_call = [*scoring.TENSOR_FIELDS, *(f"topk.{name}" for name in topk.PER_CALL), "cache"]
     return Launch(kernel, grid, arguments, per_call)
 
 

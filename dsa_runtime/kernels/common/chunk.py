@@ -3,5 +3,3 @@
 from dsa_runtime.jit.structs import POINTER, c_struct
 
 Packing = c_struct("Packing", plan=POINTER, starts=POINTER)
-UNPACKED = 0, 0
-"""The words of a `Packing` that no kernel reads."""

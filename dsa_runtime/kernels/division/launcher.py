@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.config.settings import KernelConfig
-from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
-from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.loader import Build, Grid, KernelSource
 from dsa_runtime.jit.structs import INT32, POINTER, Struct, c_struct
 from dsa_runtime.kernels.common.candidates import list_quads
 from dsa_runtime.kernels.common.mapping import Indices, describe_indices, has_int64
+from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.kernels.division.shapes import (
     LEAST_PAGES,
@@ -21,7 +22,7 @@ from dsa_runtime.kernels.division.shapes import (
     DivisionShape,
 )
 from dsa_runtime.kernels.scoring import launcher as scoring
-from dsa_runtime.kernels.scoring.plan import ScorerVariant
+from dsa_runtime.kernels.scoring.plan import ScorerVariant, every_variant
 from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT
 from dsa_runtime.kernels.topk.plan import (
     CANDIDATE_BYTES,
@@ -128,6 +129,24 @@ def selector_defines(variant: TopkVariant, hopper: bool) -> dict[str, int]:
     return {**variant.defines(form, hopper), "DSA_MOST_ROWS": MOST_DIVIDED_ROWS}
 
 
+def planner_builds(source: KernelSource, gpu: Gpu, page_tokens: int) -> list[Build]:
+    """The variants of `DIVIDE_KEYS` or `DEAL_ROWS`, for int32 and int64 index tensors."""
+    return [source.build(gpu, planner_defines(page_tokens, wide)) for wide in (False, True)]
+
+
+def scorer_builds(gpu: Gpu, layout: PageLayout, heads: int) -> list[Build]:
+    """Every variant that `prepare_scoring_pieces` can launch for these keys and heads."""
+    return [
+        SCORE_PIECES.build(scoring.with_wgmma(gpu), scorer_defines(variant, wide))
+        for variant in every_variant(layout, heads)
+        for wide in (False, True)
+    ]
+
+
+def selector_build(gpu: Gpu, k: int) -> Build:
+    return SELECT_PIECES.build(gpu, selector_defines(selector_for(k), gpu.hopper))
+
+
 @Launcher
 def launch_division(tensors: Any, settings: tuple[DivisionShape, Divided]) -> Launch:
     """Reads lengths and table_rows, writes the pieces and the lists, and clears the part. Last
@@ -151,8 +170,8 @@ def prepare_scoring_pieces(
 ) -> Launch:
     """`launch_division` and the scoring of every row's piece, on a GPU that has `wgmma`.
 
-    `windows` has the batch's lengths, table_rows and page table. The launch takes the words of the
-    scoring, and then those of the division.
+    `windows` has the batch's lengths, table_rows and page table. The launch takes the scoring's
+    tensors, the division's, and then the cache.
     """
     (tensors, how), (shape, call) = score, settings
     gpu = describe_gpu(tensors.scores.get_device(), call.config)
@@ -165,8 +184,9 @@ def prepare_scoring_pieces(
         scoring=scoring.HOPPER_SCORER.arguments(**scoring.hopper_arguments(*score, variant)),
         division=_describe_division(*windows, *settings),
     )
-    per_call = [f"scoring.{name}" for name in scoring.PER_CALL]
+    per_call = [f"scoring.{name}" for name in scoring.TENSOR_FIELDS]
     per_call += [f"division.{name}" for name in _DIVISION_ADDRESSES]
+    per_call.append("scoring.cache")
     grid = Grid(gpu.multiprocessors, variant.threads, shared_bytes=variant.shared_bytes)
     return Launch(kernel, grid, arguments, per_call)
 
@@ -186,7 +206,7 @@ def launch_selection(tensors: Any, settings: tuple[DivisionShape, Divided]) -> L
     """Takes some rows' float32 scores, their pieces, and the part."""
     (scores, _, _), (shape, call) = tensors, settings
     gpu, variant = describe_gpu(scores.get_device(), call.config), selector_for(shape.k)
-    kernel = SELECT_PIECES.load(gpu, selector_defines(variant, gpu.hopper))
+    kernel = selector_build(gpu, shape.k).load()
     spare = kernel.spare_shared_bytes
     capacity = min(variant.tile, spare // (_STRIP * CANDIDATE_BYTES) * _STRIP)
     team, clusters = 1, gpu.multiprocessors

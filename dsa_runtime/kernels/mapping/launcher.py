@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from dsa_runtime.config.settings import KernelConfig
-from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
-from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import INT32, POINTER, c_struct
 from dsa_runtime.kernels.common.mapping import (
     DESTINATION_ADDRESSES,
@@ -34,6 +34,10 @@ MAP_POSITIONS = kernel_source("mapping/mapping.cu", "map_positions", _Arguments)
 
 def mapping_defines(any_arguments: bool) -> dict[str, int]:
     return {"DSA_ANY_ARGUMENTS": any_arguments}
+
+
+def mapping_builds(gpu: Gpu) -> list[Build]:
+    return [MAP_POSITIONS.build(gpu, mapping_defines(each)) for each in (False, True)]
 
 
 def launch_mapping(

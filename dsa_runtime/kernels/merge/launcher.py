@@ -6,9 +6,9 @@ import torch
 
 from dsa_runtime.config.limits import MAX_K
 from dsa_runtime.config.settings import KernelConfig
-from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
-from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
 from dsa_runtime.kernels.common.candidates import QUAD_WORDS, list_quads
 from dsa_runtime.kernels.common.mapping import (
@@ -102,6 +102,16 @@ def merge_defines(k: int, any_arguments: bool) -> dict[str, int]:
 
 def slice_defines(dtype: torch.dtype) -> dict[str, int]:
     return {"DSA_FLOAT32": dtype == torch.float32, "DSA_BFLOAT16": dtype == torch.bfloat16}
+
+
+def merge_builds(gpu: Gpu, k: int) -> list[Build]:
+    return [MERGE_CANDIDATES.build(gpu, merge_defines(k, each)) for each in (False, True)]
+
+
+def slice_builds(gpu: Gpu, dtype: torch.dtype) -> list[Build]:
+    """The two kernels by which a rank makes candidates from its slice of `dtype` scores."""
+    find = FIND_RANGES.build(gpu, slice_defines(torch.float32))
+    return [find, PACK_CANDIDATES.build(gpu, slice_defines(dtype))]
 
 
 @Launcher

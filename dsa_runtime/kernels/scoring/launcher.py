@@ -9,7 +9,7 @@ from torch import Tensor
 from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
-from dsa_runtime.jit.loader import Grid
+from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
 from dsa_runtime.kernels.common.chunk import Packing
 from dsa_runtime.kernels.common.mapping import Indices, describe_indices
@@ -19,6 +19,7 @@ from dsa_runtime.kernels.scoring.plan import (
     MOST_SHARING_ROWS,
     ScorerVariant,
     choose_variant,
+    every_variant,
 )
 from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap, page_map
 
@@ -49,7 +50,9 @@ _HopperArguments = c_struct(
 )
 _PortableArguments = c_struct("PortableArguments", cache=_PlainPages, call=ScoringCall)
 _TENSORS = "queries", "weights", "scores", "table.data", "lengths.data", "table_rows.data"
-PER_CALL = [*(f"call.{name}" for name in _TENSORS), "call.packing", "cache"]
+TENSOR_FIELDS = [*(f"call.{name}" for name in _TENSORS), "call.packing"]
+"""The fields that take the addresses of the `ScoringTensors`."""
+PER_CALL = [*TENSOR_FIELDS, "cache"]
 HOPPER_SCORER = kernel_source("scoring/scoring.cu", "score_pages", _HopperArguments)
 PORTABLE_SCORER = kernel_source("scoring/scoring_portable.cu", "score_pages", _PortableArguments)
 
@@ -62,6 +65,9 @@ class ScoringTensors(NamedTuple):
     table: Tensor
     lengths: Tensor
     table_rows: Tensor | None
+    chunks: Tensor | None = None
+    starts: Tensor | None = None
+    """A `Packing`. With it, only the first chunk of compacted scores is scored. Only on Hopper."""
 
 
 class ScoringSettings(NamedTuple):
@@ -69,15 +75,22 @@ class ScoringSettings(NamedTuple):
     skip_up_to: int
     rows_each: int
     config: KernelConfig
-    packed: bool = False
-    """Score the first chunk of a `Packing`. Only on Hopper."""
 
 
 @Launcher
 def launch_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
-    """After the tensors, the launch takes a `Packing`'s two words, and `describe_cache`'s."""
+    """After the tensors, the launch takes the words of `describe_cache`."""
     gpu = describe_gpu(tensors.scores.get_device(), settings.config)
     return (_on_hopper if has_wgmma(gpu) else _portably)(gpu, tensors, settings)
+
+
+def builds(gpu: Gpu, layout: PageLayout, heads: int, compacted: bool) -> list[Build]:
+    """Every variant that `launch_scoring` can launch for these keys and heads."""
+    if has_wgmma(gpu):
+        variants = every_variant(layout, heads)
+        return [HOPPER_SCORER.build(with_wgmma(gpu), each.defines(compacted)) for each in variants]
+    both = (portable_defines(layout, heads, one_row) for one_row in (False, True))
+    return [PORTABLE_SCORER.build(gpu, defines) for defines in both]
 
 
 def describe_cache(pages: Tensor, layout: PageLayout, config: KernelConfig) -> Sequence[int]:
@@ -128,7 +141,7 @@ def hopper_variant(
 def _on_hopper(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
     pages = tensors.scores.numel() // settings.layout.page_tokens
     variant = hopper_variant(gpu, tensors, settings, pages)
-    kernel = HOPPER_SCORER.load(with_wgmma(gpu), variant.defines(settings.packed))
+    kernel = HOPPER_SCORER.load(with_wgmma(gpu), variant.defines(tensors.chunks is not None))
     arguments = _HopperArguments(**hopper_arguments(tensors, settings, variant))
     grid = Grid(min(gpu.multiprocessors, pages), variant.threads, shared_bytes=variant.shared_bytes)
     return Launch(kernel, grid, arguments, PER_CALL)
@@ -151,7 +164,7 @@ def _tile(capacity: int, rows_each: int) -> int:
 
 
 def describe_call(tensors: ScoringTensors, settings: ScoringSettings, tile: int) -> Struct:
-    _, _, scores, table, lengths, table_rows = tensors
+    _, _, scores, table, lengths, table_rows, _, _ = tensors
     return ScoringCall(
         table=describe_indices(table),
         lengths=describe_indices(lengths),

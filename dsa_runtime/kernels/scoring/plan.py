@@ -75,3 +75,10 @@ def choose_variant(
         return ScorerVariant(layout, heads, rows, 3, crews=1)
     # With more stages, so little is left for L1 that the selection which follows is slower.
     return ScorerVariant(layout, heads, rows, 4, crews=1, bundle_rows=4 * full, stages=8)
+
+
+def every_variant(layout: PageLayout, heads: int) -> list[ScorerVariant]:
+    """Every variant that `choose_variant` can return for these keys and heads."""
+    counts = range(2 * _FULL_WIDTH // heads + 2)  # any larger count is treated as the last
+    found = (choose_variant(layout, heads, n, shares) for n in counts for shares in (False, True))
+    return list(dict.fromkeys(found))

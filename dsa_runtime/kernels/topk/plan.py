@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from dsa_runtime.jit.gpu import Gpu
-from dsa_runtime.jit.loader import Grid, Kernel, KernelSource
+from dsa_runtime.jit.loader import Build, Grid, Kernel, KernelSource
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
 from dsa_runtime.kernels.common.chunk import Packing
 from dsa_runtime.kernels.common.mapping import Destination, Indices
@@ -131,6 +131,12 @@ class Geometry(NamedTuple):
     grid: Grid
     capacity: int
     """Candidates that a block can keep."""
+
+
+def builds(gpu: Gpu, form: Form) -> list[Build]:
+    """Every variant that `choose_geometries` can choose for `form`, whatever the sizes."""
+    usable = (each for each in VARIANTS if gpu.hopper or not each.role)  # roles need clusters
+    return [form.source.build(gpu, each.defines(form, gpu.hopper)) for each in usable]
 
 
 def choose_geometries(

@@ -5,14 +5,15 @@ from torch import Tensor
 
 from dsa_runtime.config.capabilities import Capabilities
 from dsa_runtime.config.limits import TIE_BREAKS
-from dsa_runtime.config.settings import RuntimeConfig
-from dsa_runtime.jit.launch import ByLayout, Launch
-from dsa_runtime.jit.libraries import import_cupy, import_driver
+from dsa_runtime.config.settings import KernelConfig, RuntimeConfig
+from dsa_runtime.jit.launch import Launch
+from dsa_runtime.jit.libraries import import_driver, import_nvrtc
 from dsa_runtime.kernels.topk.launcher import TopkSettings, launch_topk
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.cpu import select_positions
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import UNMAPPED, Selection
+from dsa_runtime.topk.memo import CallMemo
+from dsa_runtime.topk.request import OUT_PLACE, UNMAPPED, Selection
 
 
 class NativeBackend(Backend):
@@ -24,33 +25,35 @@ class NativeBackend(Backend):
 
     def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
-        self.is_plain = type(self).select is NativeBackend.select
-        """False in a subclass with its own `select`, which no prepared launch may pass over."""
-        if self.is_plain:
-            self.launches = ByLayout()
+        # A subclass with its own `select` must be called, so it gets no prepared launches.
+        if type(self).select is NativeBackend.select:
+            self.memo = CallMemo(OUT_PLACE)
 
     def prepare(self, device: torch.device) -> None:
         if device.type == "cuda":
-            import_cupy()
+            import_nvrtc()
             import_driver()
 
     def select(self, request: Selection, out: Tensor) -> None:
         if out.is_cuda:
-            launch_topk(request.tensors(out), self.kernel_settings(request))
+            launch_topk(request.tensors(out), kernel_settings(request, self.config.kernels))
         else:
             select_positions(request, out)
             map_positions(out, request.mapping, self.config.kernels)
 
     def prepare_launch(self, request: Selection, out: Tensor) -> Launch:
-        return launch_topk.prepare(request.tensors(out), self.kernel_settings(request))
-
-    def kernel_settings(self, request: Selection) -> TopkSettings:
-        return TopkSettings(
-            k=request.k,
-            prefer_large=request.tie_break == "large",
-            keep_first=request.keep_first,
-            keep_last=request.keep_last,
-            page_size=request.bounds.page_size,
-            maps=request.mapped_later is UNMAPPED,
-            config=self.config.kernels,
+        return launch_topk.prepared(
+            request.tensors(out), kernel_settings(request, self.config.kernels)
         )
+
+
+def kernel_settings(request: Selection, config: KernelConfig) -> TopkSettings:
+    return TopkSettings(
+        k=request.k,
+        prefer_large=request.tie_break == "large",
+        keep_first=request.keep_first,
+        keep_last=request.keep_last,
+        page_size=request.bounds.page_size,
+        maps=request.mapped_later is UNMAPPED,
+        config=config,
+    )

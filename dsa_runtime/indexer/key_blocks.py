@@ -8,35 +8,28 @@ from torch import Tensor
 from dsa_runtime.arguments import check_device, check_integer, check_tensor
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.config.limits import MAX_K, MAX_ROWS
-from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.indexer.batch import Batch
-from dsa_runtime.kernels.blocks.launcher import BlockSettings
 
 
 class KeyBlocks(NamedTuple):
     """Block `b` is keys `b * size` to `b * size + size - 1` of a row's window."""
 
     blocks: Tensor
-    """int32 `[rows, count]`: ascending, then -1."""
+    """int32 `[rows, count]`: each row's block numbers in ascending order, padded with -1."""
     size: int
-    """A power of two, up to 64."""
+    """The keys in a block: a power of two, up to 64."""
 
     @classmethod
     def empty(
         cls, rows: int, count: int, size: int, device: torch.device | str = "cpu"
     ) -> "KeyBlocks":
-        """Room for `Indexer.select(publish=...)`. Until then no row has a block."""
+        """Return blocks for `Indexer.select(publish=...)` to fill. Until then, no row has any."""
         shape = check_integer("rows", rows, 0, MAX_ROWS), check_integer("count", count, 1, MAX_K)
         device = check_device(device)
         return cls(torch.full(shape, -1, dtype=torch.int32, device=device), _check_size(size))
 
-    def settings(self, batch: Batch, config: KernelConfig) -> BlockSettings:
-        table, width = batch.windows.page_table, batch.windows.width
-        return BlockSettings(batch.cache.key_format, self.size, len(table), width, config)
-
     def check_order(self) -> None:
-        """Waits for the values."""
+        """Refuse blocks that do not ascend. This reads their values, so it waits for a GPU."""
         earlier, later = self.blocks[:, :-1], self.blocks[:, 1:]
         wrong = self.blocks < -1
         wrong[:, 1:] |= (later >= 0) & ((later <= earlier) | (earlier < 0))

@@ -1,7 +1,7 @@
-"""Which rank reads which keys. The kernels divide_keys.cu and deal_rows.cu do the same on a GPU.
+"""Which rank reads which keys, on the CPU. The kernels in kernels/division do the same on a GPU.
 
-A plan rests on the rows' lengths and sequences alone, so every rank makes the same one, wherever
-its keys lie. No plan changes a result.
+A division depends only on the rows' lengths and sequences. So every rank arrives at the same one,
+whichever pages hold its keys. No division changes a result.
 """
 
 from typing import NamedTuple
@@ -13,28 +13,38 @@ from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.kernels.common.candidates import list_quads
 from dsa_runtime.kernels.division.shapes import LEAST_PAGES, DealingShape, DivisionShape
-from dsa_runtime.sync.candidates import MergeRules, RowLists
+from dsa_runtime.sync.candidates import RowLists
+from dsa_runtime.topk.request import Rules
 
 
-class RowPieces(NamedTuple):
-    """The columns of an int32 `[rows, 8]` tensor, as in kernels/division/piece.cuh."""
+class KeyRanges(NamedTuple):
+    """One rank's range of keys in each row. The fields are the columns of an int32 tensor, in the
+    order of the kernels' struct."""
 
     start: Tensor
+    """The range's first position in the row. It is the start of a page."""
     tokens: Tensor
+    """The range's length. It is 0 if this rank has no part of the row."""
     entry: Tensor
+    """Where the range's first page is in a `flat_table`. Only the kernels use it."""
     leader: Tensor
+    """The first of the neighbouring rows that are cut together with this one."""
     skip: Tensor
+    """The forced tokens at the start of the range, which are not selected by score."""
     selectable: Tensor
+    """The tokens after those that are not forced either."""
     positions: Tensor
     keys: Tensor
+    """Where in this rank's part the candidates' positions and radix keys go."""
 
 
-def divide_keys(shape: DivisionShape, rank: int, windows: Windows, rules: MergeRules) -> Tensor:
-    """`rank`'s packed `RowPieces`, stacked on the `RowLists` of all that it will receive.
+def divide_keys(shape: DivisionShape, rank: int, windows: Windows, rules: Rules) -> Tensor:
+    """Return int32 `[2, rows, 8]`: `rank`'s `KeyRanges`, and the `RowLists` that it will receive.
 
-    A run is some neighbouring rows of one sequence, which reads its longest window once. All runs'
-    pages are laid end to end and cut into equal stretches, one for each rank. A cut that would
-    leave fewer than k keys on one side moves to that end of the run, so a short run stays whole.
+    A *run* is a few neighbouring rows of one sequence, which share one reading of their longest
+    window. The pages of all runs are laid end to end and cut into equal ranges, one for each rank.
+    A cut that would leave fewer than k keys on one side moves to that end of the run, so a short
+    run stays whole.
     """
     lengths, owners = windows.lengths.long().clamp(min=0), windows.owners()
     index = torch.arange(shape.rows)
@@ -55,7 +65,7 @@ def divide_keys(shape: DivisionShape, rank: int, windows: Windows, rules: MergeR
     cut, quads = first < last, list_quads(shape.k)
 
     def place(sender: Tensor, offset: int = 0) -> tuple[Tensor, Tensor]:
-        """The lines of `sender`'s lists, in a buffer whose parts are `offset` apart."""
+        """Return where `sender`'s positions and radix keys are, if parts are `offset` apart."""
         positions, keys = 2 * index, 2 * index + 1
         if not shape.gathers:
             later = (sender > first).long()
@@ -70,24 +80,25 @@ def divide_keys(shape: DivisionShape, rank: int, windows: Windows, rules: MergeR
     laters = (column * scored * cut for column in (*place(first + 1, apart), step, cut))
     lists = RowLists(lengths, *firsts, *laters)
 
-    has_piece = (pages > 0) & (first <= rank) & (rank <= last)
-    begin = (rank * each - start) * (has_piece & (first < rank)) * PAGE_TOKENS
+    has_range = (pages > 0) & (first <= rank) & (rank <= last)
+    begin = (rank * each - start) * (has_range & (first < rank)) * PAGE_TOKENS
     end = torch.where(last == rank, pages, (rank + 1) * each - start) * PAGE_TOKENS
-    own = scored & has_piece & (begin < lengths)
+    own = scored & has_range & (begin < lengths)
     tokens, skip = torch.minimum(end, lengths) - begin, (rules.keep_first - begin).clamp(min=0)
     count = (torch.minimum(tokens, lengths - rules.keep_last - begin) - skip).clamp(min=0)
     sent = (column * own for column in (skip, count, *place(torch.tensor(rank))))
-    pieces = RowPieces(begin, tokens * own, torch.full_like(index, -1), leader, *sent)
-    return torch.stack([torch.stack(pieces, 1).int(), lists.packed()])
+    ranges = KeyRanges(begin, tokens * own, torch.full_like(index, -1), leader, *sent)
+    return torch.stack([torch.stack(ranges, 1).int(), lists.stacked()])
 
 
-def deal_rows(shape: DealingShape, lengths: Tensor) -> Tensor:
-    """Each row's place among the `shape.ranks * shape.rows_each` that are gathered.
+def assign_rows(shape: DealingShape, lengths: Tensor) -> Tensor:
+    """Return each row's place among the `shape.ranks * shape.rows_each` rows that are gathered.
 
-    Each rank must get the same number of tiles, and should get the same number of pages. So the
-    tiles above the mean and the others, each kind in the batch's order, are merged into one order,
-    in which the pages that one kind has too many keep level with those that the other lacks. Any
-    stretch of that order then has close to the mean. A rank takes one, in the batch's order.
+    Rows go to the ranks in tiles of neighbours. Each rank must get the same number of tiles, and
+    should get the same number of pages. So the tiles that are longer than the mean and those that
+    are not are merged into one order, each kind keeping the batch's order, such that the long
+    tiles' excess keeps level with the short tiles' shortfall. Any consecutive tiles in that order
+    then average close to the mean. Each rank takes one such range, sorted back into batch order.
     """
     tiles, tile_rows = shape.tiles, shape.tile_rows
     pages = torch.zeros(tiles * tile_rows, dtype=torch.int64)

@@ -1,0 +1,126 @@
+"""Runs the work of a plan: stage by stage, or as launches that were bound once for its layout."""
+
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.cache.paged import PagedKeyCache
+from dsa_runtime.indexer.plan import Plan, Stages, Work
+from dsa_runtime.indexer.request import PAGES_PLACE
+from dsa_runtime.indexer.scorers.native import locate_cache
+from dsa_runtime.indexer.stages.base import UNUSED, Buffers, Frame, KernelStage, Stage
+from dsa_runtime.jit.launch import ByLayout, Launch, Tensors
+from dsa_runtime.topk.overlap import span
+
+_Apply = Callable[[Stage, Frame], Frame]
+
+
+def allocate(plan: Plan, out: Tensor | None, device: torch.device) -> Buffers:
+    """Take a call's buffers from torch's allocator. `out` is the caller's, if the plan uses it."""
+    _, (scratch, _, _, routes, share), _, _, result, positions, part = plan
+    if result is not None or out is None:
+        out = torch.empty(result or (), dtype=torch.int32, device=device)
+    selection = out if positions is None else out.new_empty(positions)
+    return Buffers(
+        out,
+        selection,
+        selection if part is None else out.new_empty(part),
+        UNUSED if routes is None else out.new_empty(routes),
+        UNUSED if share is None else out.new_empty(share),
+        torch.empty(scratch.size, dtype=torch.float32, device=device) if scratch.size else UNUSED,
+    )
+
+
+def run_stage(stage: Stage, frame: Frame) -> Frame:
+    return stage.run(frame)
+
+
+def run_stages(stages: Stages, frame: Frame, apply: _Apply = run_stage) -> Frame:
+    for stage in stages:
+        frame = apply(stage, frame)
+    return frame
+
+
+def run_work(work: Work, frame: Frame, apply: _Apply = run_stage) -> Frame:
+    """Run everything that comes before the collective, on this rank's rows."""
+    frame = run_stages(work.once, frame, apply)
+    for chunk in chunks_of(frame) if work.each_chunk else ():
+        run_stages(work.each_chunk, chunk, apply)
+    return frame
+
+
+def chunks_of(frame: Frame) -> Iterator[Frame]:
+    """Yield a frame for each chunk of the batch. They all keep their scores in the same scratch."""
+    scratch, rows = frame.tools.scratch, frame.batch.queries.shape[0]
+    for first in range(0, rows, scratch.chunk_rows):
+        own = slice(first, min(first + scratch.chunk_rows, rows))
+        scores = scratch.scores(frame.buffers.scratch, own.stop - first)
+        yield frame._replace(batch=frame.batch.take(own), rows=own, scores=scores)
+
+
+class BoundWork(NamedTuple):
+    """The launches of a work that is only launches, ready for any call of the same layout.
+
+    Every address that a launch takes lies at a fixed offset from one of the request's tensors or
+    from one of the buffers. `bind_work` finds those offsets once, from the first call's tensors.
+    A later call then builds no views and no kernel arguments, and only adds up addresses.
+    """
+
+    offsets: list[tuple[int, int]]
+    """Each address that is not a tensor's own, as the index of that tensor's and an offset."""
+    launches: list[tuple[Launch, Callable[[list[int]], Sequence[int]]]]
+    """Each launch, and the function that picks its words from all the addresses."""
+    locate_cache: Callable[[Tensor], Sequence[int]] | None
+    cache_words: ByLayout[Sequence[int]]
+    """What `locate_cache` returned for each address. A model's layers differ only in this."""
+
+    def run(self, addresses: list[int], buffers: Buffers, cache: PagedKeyCache) -> None:
+        """Queue the launches. `addresses` are those of the request's tensors, and are used up."""
+        offsets, launches, locate, known = self
+        addresses += map(Tensor.data_ptr, buffers)
+        addresses.append(0)
+        addresses += [addresses[base] + offset for base, offset in offsets]
+        if locate is not None:
+            where = addresses[PAGES_PLACE]
+            addresses += known.get(where) or known.remember(where, locate(cache.data))
+        for launch, pick in launches:
+            launch(pick(addresses))
+
+
+def bind_work(work: Work, frame: Frame) -> BoundWork:
+    """Bind every stage of `work` to the tensors of `frame`, without launching any."""
+    inputs = frame.request.arguments()[0]
+    bases, zero = [*inputs, *frame.buffers], len(inputs) + len(frame.buffers)
+    bound = BoundWork([], [], None, ByLayout())
+    spans = [(each.data_ptr(), span(each)) for each in frame.buffers]
+
+    def place_of(tensor: Tensor | None, chunk: Tensors) -> int:
+        if tensor is None or not (address := tensor.data_ptr()):
+            return zero
+        # A buffer is known by its addresses. Inputs may overlap each other, so they go by identity.
+        found = [i for i, (at, size) in enumerate(spans, len(inputs)) if at <= address < at + size]
+        found += (i for each in (chunk, inputs) for i, view in enumerate(each) if view is tensor)
+        base = bases[found[0]]
+        if base is None or address == base.data_ptr():
+            return found[0]
+        bound.offsets.append((found[0], address - base.data_ptr()))
+        return zero + len(bound.offsets)
+
+    def bind(stage: Stage, frame: Frame) -> Frame:
+        nonlocal bound
+        assert isinstance(stage, KernelStage)
+        queries, weights, cache, (table, lengths, table_rows, _) = frame.batch
+        chunk = queries, weights, table, lengths, table_rows  # in the order of the request's
+        (launch, tensors, cache_words), after = stage.bind(frame)
+        if cache_words:
+            how = cache.key_format, queries.shape[1], frame.tools.config
+            bound = bound._replace(locate_cache=lambda pages: locate_cache(pages, *how))
+        places = [*(place_of(each, chunk) for each in tensors), *range(-len(cache_words), 0)]
+        bound.launches.append((launch, itemgetter(*places)))
+        return after
+
+    run_work(work, frame, bind)
+    return bound

@@ -1,0 +1,157 @@
+"""`Planner`: gives each request its plan, and remembers the plan for requests of that layout."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.config.settings import PHASES, RuntimeConfig
+from dsa_runtime.indexer.batch import Batch
+from dsa_runtime.indexer.execution import (
+    BoundWork,
+    allocate,
+    bind_work,
+    chunks_of,
+    run_stages,
+    run_work,
+)
+from dsa_runtime.indexer.layout import BatchLayout, Layout, Setup
+from dsa_runtime.indexer.plan import Plan, choose_mode, plan_call, plan_scoring
+from dsa_runtime.indexer.request import OUT_PLACE, Request, check_request
+from dsa_runtime.indexer.scorers.base import Scorer
+from dsa_runtime.indexer.scorers.native import NativeScorer
+from dsa_runtime.indexer.stages.base import UNUSED, Buffers, Frame, Tools
+from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.sync.context_parallel import ContextParallel
+from dsa_runtime.sync.modes import Sharded, SyncMode
+from dsa_runtime.sync.step import StepContext, check_phase
+from dsa_runtime.topk.backends.native import NativeBackend
+from dsa_runtime.topk.memo import CallMemo
+from dsa_runtime.topk.overlap import overlaps
+from dsa_runtime.topk.registry import backend_class
+
+_NO_BACKEND: Any = None  # a plan that selects nothing never uses its backend
+
+
+class _Prepared(NamedTuple):
+    plan: Plan
+    tools: Tools
+    bound: BoundWork | None
+
+
+class Planner:
+    """Checks, plans and starts the calls of one indexer."""
+
+    def __init__(
+        self, context: StepContext, config: RuntimeConfig, scorer: Scorer, memory_budget: int
+    ) -> None:
+        self.context, self._scorer, self._budget = context, scorer, memory_budget
+        self._memo = CallMemo[_Prepared](OUT_PLACE)
+        self._is_native = {
+            phase: backend_class(config.backend_for(phase)) is NativeBackend
+            for phase in (None, *PHASES)
+        }
+
+    def mode_for(self, request: Request, mode: SyncMode, rows: int, k: int) -> SyncMode:
+        """Refine `mode` for a request that need not have been checked."""
+        if not isinstance(mode, Sharded):
+            return mode
+        phase_matters = len(set(self._is_native.values())) > 1
+        native = self._is_native[check_phase(request.phase) if phase_matters else None]
+        has_blocks = request.publish is not None or request.within is not None
+        return choose_mode(mode, rows, k, native and not has_blocks)
+
+    def start(self, request: Request, mode: SyncMode) -> tuple[Plan, Frame]:
+        """Do all of a call that comes before its collective. Return its plan and its tensors."""
+        if not mode.needs_scores:
+            request = request.without_scoring()
+        tensors, settings = request.arguments()
+        settings.append(type(mode))
+        if (found := self._memo.find(tensors, settings)) is None:
+            request, prepared, addresses = self._prepare(request, mode)
+        else:
+            prepared, addresses = found
+        plan, tools, bound = prepared
+        buffers = allocate(plan, request.output.out, self.context.device)
+        if bound is not None:
+            bound.run(addresses, buffers, request.cache)
+            return plan, Frame(tools, request, buffers, request.batch)
+        return plan, run_work(plan.work, _first_frame(tools, request, buffers))
+
+    def _prepare(self, request: Request, mode: SyncMode) -> tuple[Request, _Prepared, list[int]]:
+        """Check and plan a request that the memo does not know as it stands."""
+        context, kind, device = self.context, type(mode), self.context.device
+        rows, k = request.exchanged_shape(device)
+        mode = self.mode_for(request, mode, rows, k)
+        scores = len(range(rows)[mode.own_rows(rows)]) > 0 or kind is ContextParallel
+        backend = _NO_BACKEND
+        if mode.needs_scores:
+            backend = context.backend_for(request.phase, merges=kind is ContextParallel)
+        request = check_request(request, device, scores)
+        tensors, settings = request.arguments()
+        settings.append(kind)
+        # The checks may have converted an argument, such as bfloat16 weights, to a known layout.
+        if (found := self._memo.find(tensors, settings[:])) is not None:
+            return request, *found
+
+        out = tensors[OUT_PLACE]
+        layout = Layout.of(request, out is not None and overlaps(out, tensors[:OUT_PLACE]))
+        setup = _setup(self._scorer, device, self._budget)._replace(
+            native_topk=isinstance(backend, NativeBackend) and backend.memo is not None,
+            skips_short_windows=scores and backend.takes_short_windows_unread,
+            maps_while_selecting=context.maps_while_selecting,
+            audits=context.audits,
+        )
+        plan = plan_call(layout, setup, mode)
+        tools = Tools(plan.mode, plan.work.scratch, self._scorer, backend, context.kernels)
+        prepared = _Prepared(plan, tools, None)
+        # The CPU checks the values in each call's tensors, so it cannot skip to a known plan.
+        if setup.gpu is not None and not layout.out_overlaps:
+            if scores and plan.only_launches:
+                frame = _first_frame(tools, _distinct(request), allocate(plan, out, device))
+                prepared = prepared._replace(bound=bind_work(plan.work, frame))
+            self._memo.add(tensors, settings, prepared)
+        return request, prepared, [0 if each is None else each.data_ptr() for each in tensors]
+
+
+def score_in_chunks(
+    batch: Batch, scorer: Scorer, memory_budget: int, skip_up_to: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield some rows of a checked batch at a time, with their `[rows, width]` scores.
+
+    The next chunk overwrites the scores. Those of a window of at most `skip_up_to` keys, and those
+    past the end of any window, may be anything.
+    """
+    device, rows = batch.cache.device, batch.queries.shape[0]
+    setup = _setup(scorer, device, memory_budget)
+    work = plan_scoring(rows, BatchLayout.of(batch), setup, skip_up_to)
+    scratch = torch.empty(work.scratch.size, dtype=torch.float32, device=device)
+    unused: Any = None  # the scoring stages read neither the mode nor the request
+    tools = Tools(unused, work.scratch, scorer, _NO_BACKEND, scorer.config)
+    for chunk in chunks_of(
+        Frame(tools, unused, Buffers(UNUSED, UNUSED, UNUSED, scratch=scratch), batch)
+    ):
+        yield chunk.rows, run_stages(work.each_chunk, chunk).window_scores
+
+
+def _setup(scorer: Scorer, device: torch.device, memory_budget: int) -> Setup:
+    gpu = describe_gpu(device.index, scorer.config) if device.type == "cuda" else None
+    return Setup(gpu, memory_budget, native_scorer=type(scorer) is NativeScorer)
+
+
+def _distinct(request: Request) -> Request:
+    """Give each index tensor an object of its own, for a caller may pass one tensor twice."""
+    windows, output = request.windows, request.output
+    table, tokens = (None if t is None else t.detach() for t in (output.slot_table, output.tokens))
+    return request._replace(
+        windows=windows._replace(lengths=windows.lengths.detach()),
+        output=output._replace(slot_table=table, tokens=tokens),
+    )
+
+
+def _first_frame(tools: Tools, request: Request, buffers: Buffers) -> Frame:
+    batch = request.batch
+    if batch.cache is not None:
+        batch = batch.take(tools.mode.own_rows(batch.queries.shape[0]))
+    return Frame(tools, request, buffers, batch)

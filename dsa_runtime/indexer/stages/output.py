@@ -1,0 +1,111 @@
+"""Stages that follow the collective: they put the ranks' parts together, and write the result."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from dsa_runtime.indexer.layout import Layout
+from dsa_runtime.indexer.stages.base import UNUSED, Frame, Stage
+from dsa_runtime.indexer.token_writer import TokenWriter
+from dsa_runtime.jit.gpu import Gpu
+from dsa_runtime.jit.loader import Build
+from dsa_runtime.kernels.expansion.launcher import EXPAND_GROUPS
+from dsa_runtime.kernels.mapping.launcher import mapping_builds
+from dsa_runtime.kernels.merge.launcher import merge_builds
+from dsa_runtime.sync.candidates import merge
+from dsa_runtime.topk.mapping import map_gathered, map_positions
+from dsa_runtime.topk.request import UNMAPPED, IndexMap
+
+
+@dataclass(frozen=True)
+class AssemblingStage(Stage):
+    """Writes the whole batch's selection, from what the collective has delivered."""
+
+    maps: bool
+    """Write cache slots. Otherwise write positions."""
+
+    def mapping(self, frame: Frame) -> IndexMap:
+        return frame.request.mapping if self.maps else UNMAPPED
+
+
+class Merge(AssemblingStage):
+    """Merges the candidates of ranks that each scored some of the keys."""
+
+    def run(self, frame: Frame) -> Frame:
+        buffers, received, mapping = frame.buffers, frame.received, self.mapping(frame)
+        if frame.candidates is not None:
+            frame.candidates.merge(received, buffers.positions, mapping)
+        else:
+            rules, config = frame.request.rules, frame.tools.config
+            merge(received, buffers.routes, rules, buffers.positions, mapping, config)
+        return frame
+
+    def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
+        return merge_builds(gpu, layout.k)
+
+
+class Reorder(AssemblingStage):
+    """Puts the rows of ranks that each took whole rows back into the batch's order."""
+
+    def run(self, frame: Frame) -> Frame:
+        buffers, config = frame.buffers, frame.tools.config
+        places = None if buffers.routes is UNUSED else buffers.routes
+        map_gathered(frame.received, places, buffers.positions, self.mapping(frame), config)
+        return frame
+
+    def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
+        return mapping_builds(gpu)
+
+
+class PublishBlocks(Stage):
+    """Copies the blocks, which follow each row's positions, to the caller's `KeyBlocks`."""
+
+    def run(self, frame: Frame) -> Frame:
+        request, both = frame.request, frame.buffers.positions
+        assert request.publish is not None
+        request.publish.blocks.copy_(both[:, request.rules.k :])
+        return frame._replace(buffers=frame.buffers._replace(positions=both[:, : request.rules.k]))
+
+
+class CopyPositions(Stage):
+    def run(self, frame: Frame) -> Frame:
+        frame.buffers.result.copy_(frame.buffers.positions)
+        return frame
+
+
+class MapToSlots(Stage):
+    """Turns the result's positions into this rank's cache slots, in place."""
+
+    def run(self, frame: Frame) -> Frame:
+        map_positions(frame.buffers.result, frame.request.mapping, frame.tools.config)
+        return frame
+
+    def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
+        return mapping_builds(gpu)
+
+
+class Expand(Stage):
+    """Writes the tokens that the selected keys stand for to the result, and maps them."""
+
+    def run(self, frame: Frame) -> Frame:
+        token_writer(frame).write(frame.buffers.positions)
+        return frame
+
+    def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
+        return [EXPAND_GROUPS.build(gpu, {})]
+
+
+class CopyToOut(Stage):
+    """For an `out` that overlaps an input, which may be written only after all have been read."""
+
+    def run(self, frame: Frame) -> Frame:
+        out = frame.request.output.out
+        assert out is not None
+        return frame._replace(
+            buffers=frame.buffers._replace(result=out.copy_(frame.buffers.result))
+        )
+
+
+def token_writer(frame: Frame) -> TokenWriter:
+    request = frame.request
+    tokens, out = request.output.tokens, frame.buffers.result
+    return TokenWriter(request.grouping, tokens, request.mapping, out, frame.tools.config)
