@@ -24,6 +24,11 @@ class PluginConfig:
     record_dir: Path | None = None
     """Where each finished request's recording is saved."""
     kernels: KernelConfig = field(default_factory=KernelConfig)
+    record: bool = False
+    """Record each request's selections. `record_dir` implies it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "record", self.record or self.record_dir is not None)
 
     @classmethod
     def from_environment(cls) -> "PluginConfig | None":

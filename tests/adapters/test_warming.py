@@ -8,7 +8,7 @@ import torch
 
 from bench.collectives.lone_rank import deliver, lone_ranks
 from dsa_runtime import Indexer, RuntimeConfig, TopKRuntime
-from dsa_runtime.adapters.engines.coverage import Reach, Verdict
+from dsa_runtime.adapters.engines.coverage import LayerCoverage, Role
 from dsa_runtime.adapters.engines.warming import builds_for, warm_up
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.jit.gpu import Gpu
@@ -16,7 +16,7 @@ from tests.indexer.cases import FP8
 from tests.indexer.tied_batches import TiedBatch
 
 HEADS, K = 64, 2048
-VERDICTS = [("Indexer", Verdict(Reach.SCORES, heads=HEADS, k=K))]
+COVERAGE = [("Indexer", LayerCoverage(Role.SCORES, heads=HEADS, k=K))]
 BATCHES = (
     [(3000, 1)],
     [(70_000, 1)] * 2,
@@ -30,7 +30,7 @@ BATCHES = (
 def test_the_kernels_that_divide_are_loaded_only_under_sharded(arch, hopper, tmp_path):
     gpu = Gpu(0, arch, 132, 200_000, hopper, tmp_path, 0)
     alone, sharded = (
-        {build.source.name for build in builds_for(VERDICTS, gpu, each)} for each in (False, True)
+        {build.source.name for build in builds_for(COVERAGE, gpu, each)} for each in (False, True)
     )
     dividing = {"divide_keys", "deal_rows", "select_pieces", "merge_candidates"}
     assert sharded - alone == dividing | ({"score_pieces"} if arch == "sm_90" else set())
@@ -39,8 +39,8 @@ def test_the_kernels_that_divide_are_loaded_only_under_sharded(arch, hopper, tmp
 @pytest.mark.gpu
 def test_no_batch_compiles_after_the_warm_up(tmp_path):
     config = RuntimeConfig(device="cuda", kernels=KernelConfig(tmp_path))
-    ranks = SimpleNamespace(config=config, sync="sharded", on=lambda *_: None)
-    warm_up(VERDICTS, ranks, SimpleNamespace(world_size=2), torch.device("cuda", 0))
+    ranks = SimpleNamespace(config=config, sync="sharded", for_group=lambda *_: None)
+    warm_up(COVERAGE, ranks, SimpleNamespace(world_size=2), torch.device("cuda", 0))
     warmed = set(tmp_path.iterdir())
     assert warmed
 

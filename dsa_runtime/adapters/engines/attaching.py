@@ -22,10 +22,12 @@ def check_replaceable(target: str, ours: Callable[..., Any], *, wraps: bool = Fa
     A parameter that we do not know may change what the result has to mean.
 
     Args:
-        wraps: `target` is a method, and `ours` takes it and its object before the rest.
+        wraps: `ours` takes the function that it wraps before that function's arguments.
     """
-    theirs = list(inspect.signature(find(target)).parameters)[1 if wraps else 0 :]
-    known = list(inspect.signature(ours).parameters.values())[2 if wraps else 0 :]
+    theirs = list(inspect.signature(find(target)).parameters)
+    known = list(inspect.signature(ours).parameters.values())[wraps:]
+    if theirs[:1] == ["self"]:  # a hook may give the engine's object another name
+        theirs, known = theirs[1:], known[1:]
     names, added = [each.name for each in known], known[len(theirs) :]
     if names[: len(theirs)] != theirs or any(each.default is each.empty for each in added):
         raise UnavailableError(
@@ -38,23 +40,24 @@ def replace(replacements: Mapping[str, Callable[..., Any]]) -> None:
     for target, ours in replacements.items():
         check_replaceable(target, ours)
     for target, ours in replacements.items():
-        put_in_place(target, ours)
+        put_in_place(target, _like(find(target), ours))
 
 
 def wrap_methods(hooks: Mapping[str, Callable[..., Any]]) -> None:
     """As `replace`, for hooks that take the method which they wrap before its arguments."""
-
-    def wrapped(theirs: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(theirs)(lambda *args, **kwargs: hook(theirs, *args, **kwargs))
-
     for target, hook in hooks.items():
         check_replaceable(target, hook, wraps=True)
     for target, hook in hooks.items():
-        put_in_place(target, wrapped(find(target), hook))
+        put_in_place(target, _like(theirs := find(target), functools.partial(hook, theirs)))
+
+
+def _like(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """`ours` as a plain function, which binds as a method, with the signature of `theirs`."""
+    return functools.wraps(theirs)(lambda *args, **kwargs: ours(*args, **kwargs))
 
 
 def put_in_place(target: str, ours: object) -> None:
-    """Also in the engine's modules that have imported `target` by name."""
+    """Set `target` to `ours`, also in the engine's modules that have imported it by name."""
     module, _, path = target.partition(":")
     owner, _, name = path.rpartition(".")
     theirs, engine = find(target), module.partition(".")[0]
@@ -85,7 +88,7 @@ def check_unchanged(digests: Mapping[str, str]) -> None:
 
 
 @contextmanager
-def doing_without(config: PluginConfig, distribution: str, consequence: str) -> Iterator[None]:
+def optional_part(config: PluginConfig, distribution: str, consequence: str) -> Iterator[None]:
     """Around a part that a plug-in can do without: its failure is a warning, unless `strict`."""
     try:
         yield

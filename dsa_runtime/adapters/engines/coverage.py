@@ -1,4 +1,4 @@
-"""What a plug-in does for each indexer of a loaded model, and how start-up says so."""
+"""What a plug-in does for each indexer of a loaded model, and the start-up report that says so."""
 
 import functools
 import logging
@@ -13,93 +13,103 @@ from torch import nn
 from dsa_runtime.adapters.finding import engine_version
 from dsa_runtime.errors import UnavailableError
 
+UNREAD_KEYS = "our scorer does not read its pooled keys"
+
 _INDEXER_NAME = re.compile(r"Index(er|Pool)$")
 _log = logging.getLogger(__name__)
 
 
-class Reach(Enum):
+class Role(Enum):
+    """How much of a layer's indexer the plug-in runs."""
+
     SCORES = "we score and select"
     SELECTS = "the engine scores and we select"
     NOTHING = "the engine scores and selects"
 
 
-class Verdict(NamedTuple):
-    """For one layer's indexer."""
+class LayerCoverage(NamedTuple):
+    """What the plug-in does for one layer's indexer."""
 
-    reach: Reach
+    role: Role
     why: str = ""
-    """Why we do no more."""
+    """Why the plug-in does no more than `role`."""
     notes: tuple[str, ...] = ()
-    """The engine's kernels that we switch off, and steps that it keeps all the same."""
+    """Engine kernels that we switch off, and kinds of step that the engine still selects for."""
     broadcasts: bool = False
-    """Rank 0's selection can be sent to the others, though the engine scores."""
+    """Whether rank 0's selection can be broadcast even if the engine scores."""
     heads: int = 0
-    """Of a layer that we score, like the next two."""
+    """The indexer's head count; 0 unless we score this layer."""
     k: int = 0
+    """How many keys a row selects; 0 unless we score this layer."""
     forces_tokens: bool = False
+    """Whether the layer always selects a row's first or last tokens."""
 
 
-Judge = Callable[[Any], Verdict]
-Verdicts = Sequence[tuple[str, Verdict]]
-"""Each with the name of the layer's class."""
+Rule = Callable[[Any], LayerCoverage]
+"""Gives the coverage of an indexer module of one class."""
+ModelCoverage = Sequence[tuple[str, LayerCoverage]]
+"""The class name and the coverage of each of a model's indexer modules."""
 
 
-def selecting(why: str, attach: Callable[[], None], *notes: str) -> Judge:
-    """For an indexer with top-k kernels of its own, which `attach` replaces if a model has it."""
+def selecting(why: str, attach: Callable[[], None], *notes: str) -> Rule:
+    """The rule for an indexer that has its own top-k kernels.
+
+    `attach` replaces those kernels. It is called once, when a model first has such an indexer.
+    """
 
     @functools.cache
-    def verdict() -> Verdict:
+    def coverage() -> LayerCoverage:
         try:
             attach()
         except UnavailableError as error:
-            return Verdict(Reach.NOTHING, str(error))
-        return Verdict(Reach.SELECTS, why, notes)
+            return LayerCoverage(Role.NOTHING, str(error))
+        return LayerCoverage(Role.SELECTS, why, notes)
 
-    return lambda _: verdict()
+    return lambda _: coverage()
 
 
-def judge_model(model: nn.Module, judges: Mapping[str, Judge]) -> Verdicts:
-    """Judge each module whose class, or a base of it, `judges` has by its dotted name.
+def find_coverage(model: nn.Module, rules: Mapping[str, Rule]) -> ModelCoverage:
+    """Apply to each module the rule for its class or a base class. `rules` has dotted class names.
 
-    Any other module that is named like an indexer stays the engine's.
+    A module that has no rule but is named like an indexer is listed as left to the engine.
     """
-    return list(_judge(model, judges, set()))
+    return list(_walk(model, rules, set()))
 
 
-def _judge(
-    module: nn.Module, judges: Mapping[str, Judge], seen: set[nn.Module]
-) -> Iterator[tuple[str, Verdict]]:
+def _walk(
+    module: nn.Module, rules: Mapping[str, Rule], seen: set[nn.Module]
+) -> Iterator[tuple[str, LayerCoverage]]:
     if module in seen:
         return
     seen.add(module)
     name = type(module).__name__
     for kind in type(module).__mro__:
-        if judge := judges.get(f"{kind.__module__}.{kind.__name__}"):
-            yield name, judge(module)
+        if rule := rules.get(f"{kind.__module__}.{kind.__name__}"):
+            yield name, rule(module)
             return
-    inside = [each for child in module.children() for each in _judge(child, judges, seen)]
+    inside = [each for child in module.children() for each in _walk(child, rules, seen)]
     if not inside and _INDEXER_NAME.search(name) and any(module.children()):
-        yield name, Verdict(Reach.NOTHING, "we have no hook in this indexer")
+        yield name, LayerCoverage(Role.NOTHING, "we have no hook in this indexer")
     yield from inside
 
 
 def report(
-    distribution: str, model: nn.Module, verdicts: Verdicts, sync: str, *, needed: bool
+    distribution: str, model: nn.Module, coverage: ModelCoverage, sync: str, *, needed: bool
 ) -> None:
-    """Log the verdicts, as warnings, which are all that every engine shows.
+    """Log the coverage as a warning, because both engines hide other packages' lower levels.
 
     Args:
-        sync: the mode that was asked for; "replicated" in a group of one.
-        needed: raise `UnavailableError` if we cover nothing.
+        sync: the sync mode in effect, which is "replicated" in a TP group of one rank.
+        needed: raise `UnavailableError` if the plug-in covers no layer.
     """
     lines = []
-    for (name, verdict), layers in Counter(verdicts).items():
-        why = f" ({verdict.why})" if verdict.why else ""
-        lines.append(f"{name} in {layers} layer{'s' * (layers > 1)}: {verdict.reach.value}{why}")
-        lines += (f"  {note}" for note in (*verdict.notes, *_about_sync(verdict, sync)))
+    for (name, layer), count in Counter(coverage).items():
+        why = f" ({layer.why})" if layer.why else ""
+        lines.append(f"{name} in {count} layer{'s' * (count > 1)}: {layer.role.value}{why}")
+        lines += (f"  {note}" for note in (*layer.notes, *_about_sync(layer, sync)))
     where = f"{type(model).__name__} in {engine_version(distribution)}"
     listed = "".join(f"\n  {line}" for line in lines or ["it has no indexer"])
-    if any(verdict.reach is not Reach.NOTHING for _, verdict in verdicts):
+    if any(layer.role is not Role.NOTHING for _, layer in coverage):
         _log.warning("dsa-runtime covers %s:%s", where, listed)
     elif needed:
         raise UnavailableError(
@@ -109,12 +119,12 @@ def report(
         _log.warning("dsa-runtime covers nothing of %s:%s", where, listed)
 
 
-def _about_sync(verdict: Verdict, sync: str) -> Iterator[str]:
-    if sync == "replicated" or verdict.reach is Reach.NOTHING:
+def _about_sync(layer: LayerCoverage, sync: str) -> Iterator[str]:
+    if sync == "replicated" or layer.role is Role.NOTHING:
         return
-    if verdict.reach is Reach.SCORES:
+    if layer.role is Role.SCORES:
         yield "the ranks divide the work" if sync == "sharded" else "only rank 0 scores"
-    elif sync == "broadcast" and verdict.broadcasts:
+    elif sync == "broadcast" and layer.broadcasts:
         yield "every rank scores, and takes rank 0's selection"
     else:
         yield f"sync is {sync!r}, but here it is replicated: every rank selects for itself"

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from dsa_runtime.adapters.engines.coverage import Reach, Verdict, Verdicts
-from dsa_runtime.adapters.engines.group_indexer import SCRATCH_BYTES, GroupIndexer
+from dsa_runtime.adapters.engines.coverage import Role, LayerCoverage, ModelCoverage
+from dsa_runtime.adapters.engines.indexers import SCRATCH_BYTES, EngineIndexers
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.indexer.layout import BatchLayout, Layout, Setup
 from dsa_runtime.indexer.plan import kernels_for
@@ -25,14 +25,14 @@ _MOST_THREADS = 16
 _log = logging.getLogger(__name__)
 
 
-def warm_up(verdicts: Verdicts, ranks: GroupIndexer, group: Any, device: torch.device) -> None:
+def warm_up(coverage: ModelCoverage, indexers: EngineIndexers, group: Any, device: torch.device) -> None:
     """Load our kernels, and open `group` if a layer will use it, which makes this a collective."""
     if device.type == "cuda":
-        gpu = describe_gpu(device.index, ranks.config.kernels)
-        _load(builds_for(verdicts, gpu, ranks.sync == "sharded" and group.world_size > 1))
-    scores = any(verdict.reach is Reach.SCORES for _, verdict in verdicts)
-    if scores or (ranks.sync == "broadcast" and any(each.broadcasts for _, each in verdicts)):
-        ranks.on(group, device)
+        gpu = describe_gpu(device.index, indexers.config.kernels)
+        _load(builds_for(coverage, gpu, indexers.sync == "sharded" and group.world_size > 1))
+    scores = any(layer.role is Role.SCORES for _, layer in coverage)
+    if scores or (indexers.sync == "broadcast" and any(each.broadcasts for _, each in coverage)):
+        indexers.for_group(group, device)
 
 
 def _load(builds: list[Build]) -> None:
@@ -42,21 +42,21 @@ def _load(builds: list[Build]) -> None:
     _log.info("dsa-runtime loaded %d kernels in %.1f s", len(builds), time.monotonic() - began)
 
 
-def builds_for(verdicts: Verdicts, gpu: Gpu, sharded: bool) -> list[Build]:
+def builds_for(coverage: ModelCoverage, gpu: Gpu, sharded: bool) -> list[Build]:
     """List the kernels that a model's layers can launch, for batches of any shape."""
     builds: list[Build] = []
-    for layer in dict.fromkeys(each for _, each in verdicts if each.reach is not Reach.NOTHING):
+    for layer in dict.fromkeys(each for _, each in coverage if each.role is not Role.NOTHING):
         # Even where we score, the engine calls the top-k and the mapping alone for short batches.
         builds += topk.builds(gpu, topk.Form(torch.float32, any_arguments=False))
         builds += [*mapping_builds(gpu), EXPAND_GROUPS.build(gpu, {})]
-        if layer.reach is Reach.SCORES:
+        if layer.role is Role.SCORES:
             builds += _indexer_builds(layer, gpu, sharded)
         else:
             builds += topk.builds(gpu, topk.Form(torch.bfloat16, any_arguments=False))
     return list(dict.fromkeys(builds))
 
 
-def _indexer_builds(layer: Verdict, gpu: Gpu, sharded: bool) -> Iterator[Build]:
+def _indexer_builds(layer: LayerCoverage, gpu: Gpu, sharded: bool) -> Iterator[Build]:
     """Ask the planner. Engines pass FP8 queries, and some steps are not divided in any mode."""
     batch = BatchLayout(FP8_KEYS, layer.heads, FP8_KEYS.query_dtype, width=0, sequences=0)
     layout = Layout(rows=0, k=layer.k, batch=batch, forced=layer.forces_tokens)

@@ -1,6 +1,6 @@
 """Our indexer in place of the scoring and selecting methods of SGLang's `Indexer`.
 
-SGLang projects, quantises and stores the keys as before. We read them where they lie.
+SGLang projects, quantises and stores the keys as before. We read them in SGLang's own cache.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.adapters.engines.attaching import check_replaceable, check_unchanged
-from dsa_runtime.adapters.engines.group_indexer import GroupIndexer, Observer
+from dsa_runtime.adapters.engines.indexers import EngineIndexers
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang.topk import TopkTransformMethod, page_table_of
 from dsa_runtime.cache.key_format import PAGE_TOKENS
@@ -38,17 +38,14 @@ def check_sglang_unchanged() -> None:
 
 
 class SGLangIndexer:
-    """`hooks` wrap SGLang's methods: each takes the method, the layer and the method's arguments.
+    """Each of `hooks` takes the SGLang method that it wraps, the layer, and the method's arguments.
 
     Args:
-        tie_break: for SGLang's top-k backend, which the metadata names.
+        tie_break: gives the tie-break that goes with one of SGLang's top-k backends.
     """
 
-    observer: Observer | None = None
-    """Sees every selection that a layer makes. Under broadcast, only rank 0's is sure to."""
-
-    def __init__(self, ranks: GroupIndexer, tie_break: Callable[[Any], str | None]) -> None:
-        self._ranks, self._tie_break = ranks, tie_break
+    def __init__(self, indexers: EngineIndexers, tie_break: Callable[[Any], str | None]) -> None:
+        self._indexers, self._tie_break = indexers, tie_break
         self._settings = find("sglang.srt.environ:envs")
         self._parallel = find("sglang.srt.runtime_context:get_parallel")
         self._pool = find("sglang.srt.model_executor.forward_context:get_token_to_kv_pool")
@@ -63,9 +60,9 @@ class SGLangIndexer:
         for helper in ("_get_index_k_read_buffer", "_indexer_tp_split", "_INDEX_K_DTYPE"):
             find(f"{_LAYER}.{helper}")
 
-    def obstacle(self, layer: Any, pool: Any, device: torch.device) -> str | None:
-        """Why SGLang scores in `layer`. None: we do. All ranks of a group get the same answer."""
-        if why := self._ranks.obstacle(device, layer.n_heads, layer.head_dim):
+    def why_engine_scores(self, layer: Any, pool: Any, device: torch.device) -> str | None:
+        """Why SGLang scores in `layer`, or None if we score. A TP group's ranks all agree."""
+        if why := self._indexers.why_engine_scores(device, layer.n_heads, layer.head_dim):
             return why
         if layer._INDEX_K_DTYPE != "fp8":
             return f"the keys are {layer._INDEX_K_DTYPE}"
@@ -94,15 +91,15 @@ class SGLangIndexer:
     ) -> Tensor:
         """Decode, verify and draft steps. Each row has its own row of the page table."""
         call = layer, forward_batch, layer_id, q_fp8, weights
-        if self.obstacle(layer, self._pool(), q_fp8.device) is not None:
+        if self.why_engine_scores(layer, self._pool(), q_fp8.device) is not None:
             out: Tensor = theirs(*call, self._asking_for_positions(metadata))
             return self._observed(out, layer_id, forward_batch, metadata)
         rows, table = sum(metadata.get_dsa_extend_len_cpu()), metadata.get_page_table_64()
         sequences = metadata.get_seqlens_int32().shape[0]
-        # A sequence's draft rows repeat its table. Told so, the scorer reads its keys once.
+        # A request's draft rows repeat its page table. If they share one, its keys are read once.
         even = 0 < sequences < rows == table.shape[0] and rows % sequences == 0
         each = rows // sequences if even else 1
-        owners = self._ranks.owners(rows, each, q_fp8.device)
+        owners = self._indexers.owners(rows, each, q_fp8.device)
         windows = Windows(table[:rows:each], metadata.get_seqlens_expanded()[:rows], owners)
         return self._select(*call, metadata, windows, None, None)
 
@@ -119,9 +116,9 @@ class SGLangIndexer:
         topk_result: Tensor | None = None,
         x: Tensor | None = None,
     ) -> Tensor:
-        """Prefills, and batches that mix them with decodes. A graph passes `topk_result`, of -1."""
+        """Prefill and mixed steps. A prefill graph passes `topk_result`, filled with -1."""
         call = layer, forward_batch, layer_id, q_fp8, weights
-        if self.obstacle(layer, self._pool(), q_fp8.device) is not None:
+        if self.why_engine_scores(layer, self._pool(), q_fp8.device) is not None:
             out: Tensor = theirs(*call, self._asking_for_positions(metadata), topk_result, x)
             return self._observed(out, layer_id, forward_batch, metadata)
         lengths, owners = metadata.get_seqlens_expanded(), metadata.get_token_to_batch_idx()
@@ -145,7 +142,7 @@ class SGLangIndexer:
         num_tokens: int | None = None,
         topk_result: Tensor | None = None,
     ) -> Tensor | None:
-        """No sequence is longer than k, so nobody scores. This only serves the observer."""
+        """No sequence is longer than k, so nothing is scored. This hook only feeds the observer."""
         call = layer, x, positions, forward_batch, layer_id, act_quant
         asking = self._asking_for_positions(metadata)
         out: Tensor | None = theirs(
@@ -167,7 +164,7 @@ class SGLangIndexer:
         split: Any,
         out: Tensor | None,
     ) -> Tensor:
-        """`queries` may be padded past the windows. `split` is SGLang's own division, or None."""
+        """`queries` may end in padding rows. `split` says how SGLang divides rows among ranks."""
         rows, device, k = windows.lengths.shape[0], queries.device, layer.index_topk
         # Every rank asks for the keys, since SGLang may have to send them from another rank.
         cache = PagedKeyCache.wrap(layer._get_index_k_read_buffer(self._pool(), layer_id))
@@ -177,20 +174,22 @@ class SGLangIndexer:
                 out.fill_(-1)
             elif rows < out.shape[0]:
                 out[rows:] = -1
-        group, sync = self._parallel().attn_tp_group, self._ranks.sync
+        group, sync = self._parallel().attn_tp_group, self._indexers.sync
         if not rows or (split is None and sync == "broadcast" and group.rank_in_group):
             return out  # SGLang broadcasts whatever a layer returns
 
         mapping = self._mapping(metadata, rows)
         slots = (
-            self.observer is None
+            self._indexers.observer is None
             and mapping.page_size == PAGE_TOKENS
             and mapping.page_table is metadata.get_page_table_64()
         )
         own = slice(0, rows) if split is None else slice(split.row_lo, split.row_hi)
         gathers = split is not None and split.gather
         together = group if split is None and sync == "sharded" else None
-        part = self._ranks.on(together, device, self._tie_break(metadata.topk_backend)).select(
+        part = self._indexers.for_group(
+            together, device, self._tie_break(metadata.topk_backend)
+        ).select(
             queries[own],
             weights[own, :, 0],
             cache,
@@ -203,27 +202,27 @@ class SGLangIndexer:
         )
         if gathers:
             split.group.all_gatherv(part, sizes=split.rows_per_rank, output=out[:rows])
-        if self.observer is not None:
-            self.observer(layer_id, out[:rows], forward_batch)
+        if self._indexers.observer is not None:
+            self._indexers.observer(layer_id, out[:rows], forward_batch)
         if not slots:
-            map_positions(out[:rows], mapping, self._ranks.config.kernels)
+            map_positions(out[:rows], mapping, self._indexers.config.kernels)
         return out
 
     def _asking_for_positions(self, metadata: Any) -> Any:
-        if self.observer is None:
+        if self._indexers.observer is None:
             return metadata
         return dataclasses.replace(metadata, force_unfused_topk=True)
 
     def _observed(self, out: Tensor, layer_id: int, forward_batch: Any, metadata: Any) -> Tensor:
-        """Finish what SGLang returned for `_asking_for_positions`."""
-        if self.observer is not None:
+        """Show the observer the positions that SGLang returned, and map them for its attention."""
+        if self._indexers.observer is not None:
             rows = min(out.shape[0], metadata.get_seqlens_expanded().shape[0])
-            self.observer(layer_id, out[:rows], forward_batch)
-            map_positions(out[:rows], self._mapping(metadata, rows), self._ranks.config.kernels)
+            self._indexers.observer(layer_id, out[:rows], forward_batch)
+            map_positions(out[:rows], self._mapping(metadata, rows), self._indexers.config.kernels)
         return out
 
     def _mapping(self, metadata: Any, rows: int) -> IndexMap:
-        """What SGLang's attention expects of the positions, as in its `topk_transform`."""
+        """The mapping that SGLang's `topk_transform` would apply to positions in this step."""
         if metadata.force_unfused_topk or not self._settings.SGLANG_DSA_FUSE_TOPK.get():
             return UNMAPPED
         if metadata.topk_transform_method == TopkTransformMethod.RAGGED:

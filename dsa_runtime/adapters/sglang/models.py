@@ -1,24 +1,24 @@
-"""How much of each of SGLang's indexers is ours."""
+"""The classes of SGLang's indexers, and which of our hooks serve each."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from dsa_runtime.adapters.engines.coverage import (
-    Judge,
-    Reach,
-    Verdict,
-    Verdicts,
-    judge_model,
+    UNREAD_KEYS,
+    LayerCoverage,
+    ModelCoverage,
+    Role,
+    Rule,
+    find_coverage,
     selecting,
 )
-from dsa_runtime.adapters.engines.group_indexer import UNKNOWN_CODE, GroupIndexer
+from dsa_runtime.adapters.engines.indexers import UNKNOWN_CODE, EngineIndexers
 from dsa_runtime.adapters.finding import find
-from dsa_runtime.adapters.sglang import pooled
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer
+from dsa_runtime.adapters.sglang.pooled import PooledTopk
 from dsa_runtime.adapters.sglang.pooled_indexers import (
     DeepseekV4Indexer,
     GlmFlashIndexer,
@@ -28,72 +28,68 @@ from dsa_runtime.adapters.sglang.topk import DSATopKBackend
 
 USES_MEGAKERNEL = "sglang.srt.kernel_plugins.nvidia.binding:megakernel_enabled"
 _ATTENTION = "sglang.srt.layers.attention"
-_POOLED = "our scorer does not read its pooled keys"
 _TWO_LEVELS = "LiteTopK and the Triton choice of candidate blocks, if they are on, stay SGLang's"
 
 
 class SGLangModels:
-    """`indexer` is None if only the top-k is replaced. `tie_break` is as it takes it."""
+    """`indexer` is None if the plug-in replaces only the top-k."""
 
     def __init__(
         self,
-        ranks: GroupIndexer,
+        indexers: EngineIndexers,
         indexer: SGLangIndexer | None,
         tie_break: Callable[[Any], str | None],
     ) -> None:
-        self._indexer, self._kernels = indexer, ranks.config.kernels
-        self._flashinfer_tie_break = tie_break(DSATopKBackend.FLASHINFER)
-        self._v4, self._glm = DeepseekV4Indexer(ranks, tie_break), GlmFlashIndexer(ranks, tie_break)
+        self._indexer = indexer
+        self._topk = PooledTopk(indexers, tie_break(DSATopKBackend.FLASHINFER))
+        self._v4 = DeepseekV4Indexer(indexers, tie_break)
+        self._glm = GlmFlashIndexer(indexers, tie_break)
 
-    def judge(self, model: nn.Module, pool: Any, device: torch.device) -> Verdicts:
+    def coverage(self, model: nn.Module, pool: Any, device: torch.device) -> ModelCoverage:
         """Also replaces the kernels that only this model has. `pool` is None until there is one."""
-        notes: tuple[str, ...] = ()
-        if find(USES_MEGAKERNEL)():
-            notes = ("steps that run in a megakernel stay SGLang's",)
+        notes = ("steps that run in a megakernel stay SGLang's",) * bool(find(USES_MEGAKERNEL)())
 
-        def by_token(layer: Any) -> Verdict:
+        def by_token(layer: Any) -> LayerCoverage:
             sampled = getattr(layer, "sampled_prefill_topk", None)
-            why: str | None = UNKNOWN_CODE
-            if self._indexer is None or (why := self._indexer.obstacle(layer, pool, device)):
+            ours = self._indexer
+            if why := ours.why_engine_scores(layer, pool, device) if ours else UNKNOWN_CODE:
                 kept = (f"long prefills stay with {sampled.value}",) if sampled else ()
-                return Verdict(Reach.SELECTS, why or "", notes + kept, broadcasts=True)
+                return LayerCoverage(Role.SELECTS, why, notes + kept, broadcasts=True)
             off = (f"SGLang's {sampled.value} kernel is switched off",) if sampled else ()
             forced = bool(layer.num_init_tokens or layer.num_local_tokens)
             sizes = layer.n_heads, layer.index_topk
-            return Verdict(Reach.SCORES, "", notes + off, True, *sizes, forced)
+            return LayerCoverage(Role.SCORES, "", notes + off, True, *sizes, forced)
 
-        def by_group(indexer: PooledIndexer, attach: Callable[[], None]) -> Judge:
+        def by_pooled_key(indexer: PooledIndexer, attach: Callable[[], None]) -> Rule:
             top_k = selecting("", attach, *notes)
 
-            def judge(layer: Any) -> Verdict:
-                if (verdict := top_k(layer)).reach is Reach.NOTHING:
-                    return verdict
-                if why := indexer.obstacle(layer, device):
-                    return verdict._replace(why=why)
+            def rule(layer: Any) -> LayerCoverage:
+                if (found := top_k(layer)).role is Role.NOTHING:
+                    return found
+                if why := indexer.why_engine_scores(layer, device):
+                    return found._replace(why=why)
                 k = indexer.keys_selected(layer)
-                return Verdict(Reach.SCORES, notes=notes, heads=layer.n_heads, k=k)
+                return LayerCoverage(Role.SCORES, notes=notes, heads=layer.n_heads, k=k)
 
-            return judge
+            return rule
 
-        settings = self._kernels, self._flashinfer_tie_break
-        v4, v41 = (
-            partial(each, *settings)
-            for each in (pooled.attach_deepseek_v4, pooled.attach_deepseek_v41)
-        )
-        judges: dict[str, Judge] = {
+        topk = self._topk
+        rules: dict[str, Rule] = {
             f"{_ATTENTION}.dsa.dsa_indexer.Indexer": by_token,
-            f"{_ATTENTION}.dsv4.indexer.C4Indexer": by_group(self._v4, v4),
-            f"{_ATTENTION}.dsa.dsa_indexer_kpool.IndexerKPool": by_group(
-                self._glm, partial(pooled.attach_glm_flash, self._kernels)
+            f"{_ATTENTION}.dsv4.indexer.C4Indexer": by_pooled_key(
+                self._v4, topk.attach_deepseek_v4
+            ),
+            f"{_ATTENTION}.dsa.dsa_indexer_kpool.IndexerKPool": by_pooled_key(
+                self._glm, topk.attach_glm_flash
             ),
             f"{_ATTENTION}.dsv4.dsv41_sparse.DeepseekV41Indexer": selecting(
-                "it has two levels", v41, *notes, _TWO_LEVELS
+                "it has two levels", topk.attach_deepseek_v41, *notes, _TWO_LEVELS
             ),
             f"{_ATTENTION}.qsa.qsa_indexer.QSAIndexer": selecting(
-                _POOLED, pooled.attach_qwen, *notes
+                UNREAD_KEYS, topk.attach_qwen, *notes
             ),
             "sglang.srt.models.hunyuan_v4_flash.FlashIndexPool": selecting(
-                _POOLED, pooled.attach_hy4_flash, *notes
+                UNREAD_KEYS, topk.attach_hy4_flash, *notes
             ),
         }
-        return judge_model(model, judges)
+        return find_coverage(model, rules)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.engines.attaching import cannot_attach, check_replaceable, doing_without
-from dsa_runtime.adapters.engines.coverage import Reach, report
-from dsa_runtime.adapters.engines.group_indexer import EngineGroups, GroupIndexer
+from dsa_runtime.adapters.engines.attaching import cannot_attach, check_replaceable, optional_part
+from dsa_runtime.adapters.engines.coverage import Role, report
+from dsa_runtime.adapters.engines.indexers import EngineIndexers
 from dsa_runtime.adapters.engines.warming import warm_up
 from dsa_runtime.adapters.finding import engine_version, find
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer, check_sglang_unchanged
@@ -49,17 +49,14 @@ class _Hooks:
     broadcast, because its attention reads the same settings.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, config: PluginConfig) -> None:
         self.settings = find("sglang.srt.environ:envs")
         self.parallel = find("sglang.srt.runtime_context:get_parallel")
         self._plain = RuntimeConfig()
         tie_break = RuntimeConfig.from_environment().flashinfer_tie_break
         self._as_flashinfer = RuntimeConfig(tie_break=tie_break)
-        self._broadcasters = EngineGroups()
-
-    def group_indexer(self, config: PluginConfig) -> GroupIndexer:
         theirs = "broadcast" if self.settings.SGLANG_DSA_TOPK_BROADCAST.get() else "replicated"
-        return GroupIndexer(config, config.sync or theirs, self._broadcasters)
+        self.indexers = EngineIndexers(config, config.sync or theirs)
 
     def topk_func(self, theirs: Any, *args: Any, **kwargs: Any) -> Tensor:
         return DSATopKBackend.NATIVE.topk_func(*args, **kwargs, config=self.config_for(theirs))
@@ -72,10 +69,10 @@ class _Hooks:
     def broadcast(self, topk_indices: Tensor) -> None:
         group = self.parallel().attn_tp_group
         if group.world_size > 1:
-            self._broadcasters.open(group, topk_indices.device).broadcast(topk_indices)
+            self.indexers.broadcaster(group, topk_indices.device).broadcast(topk_indices)
 
     def model_loads(self, *_: Any, **__: Any) -> None:
-        """Runs as SGLang builds a DSA attention backend, once the split is known."""
+        """Runs when SGLang builds a DSA attention backend, by which time its TP groups exist."""
         if torch.cuda.is_available():
             create_backend("native", self._plain).prepare(torch.device("cuda"))
         if self.parallel().attn_dcp_size > 1:
@@ -92,7 +89,7 @@ def _attach(config: PluginConfig) -> None:
     """SGLang applies hooks later and only logs a failure, so every target is checked here."""
     registry = find("sglang.srt.plugins.hook_registry:HookRegistry")
     kinds = find("sglang.srt.plugins.hook_registry:HookType")
-    hooks = _Hooks()
+    hooks = _Hooks(config)
     check_replaceable(f"{_BACKEND}.topk_func", DSATopKBackend.topk_func)
     check_replaceable(f"{_BACKEND}.topk_transform", DSATopKBackend.topk_transform)
     find(f"{_BACKEND}.resolve")
@@ -101,26 +98,26 @@ def _attach(config: PluginConfig) -> None:
         (f"{_BACKEND}.topk_transform", hooks.topk_transform, kinds.REPLACE),
         (f"{_BACKEND}.resolve", hooks.model_loads, kinds.BEFORE),
     ]
-    ranks, indexer = hooks.group_indexer(config), None
-    if ranks.sync == "broadcast":
+    indexers, indexer = hooks.indexers, None
+    if indexers.sync == "broadcast":
         check_replaceable(_BROADCAST, hooks.broadcast)
         wanted.append((_BROADCAST, hooks.broadcast, kinds.REPLACE))
-    with ranks.falling_back("sglang"):
-        indexer = SGLangIndexer(ranks, hooks.tie_break)
+    with indexers.falling_back("sglang"):
+        indexer = SGLangIndexer(indexers, hooks.tie_break)
         wanted += ((target, hook, kinds.AROUND) for target, hook in indexer.hooks.items())
         if config.scorer is None:
             check_sglang_unchanged()
-    if not ranks.fell_back:  # an indexer that we do not know may need the plan
-        with doing_without(config, "sglang", "each step still plans for SGLang's own top-k"):
+    if not indexers.fell_back:  # an indexer that we do not know may need the plan
+        with optional_part(config, "sglang", "each step still plans for SGLang's own top-k"):
             check_replaceable(_PLAN, planning := _Planning(hooks), wraps=True)
             wanted.append((_PLAN, planning, kinds.AROUND))
-    if config.record_dir is not None:
-        recording = SGLangRecording(config, indexer)
+    if config.record:
+        recording = SGLangRecording(config, indexer and indexers)
         wanted += ((target, hook, kinds.AROUND) for target, hook in recording.hooks.items())
-    with doing_without(config, "sglang", "there is no warm-up and no report of what we cover"):
+    with optional_part(config, "sglang", "there is no warm-up and no report of what we cover"):
         find(_ALLOCATE)
         find(USES_MEGAKERNEL)
-        wanted.append((_ALLOCATE, _Preparation(hooks, ranks, indexer), kinds.AROUND))
+        wanted.append((_ALLOCATE, _Preparation(hooks, indexers, indexer), kinds.AROUND))
 
     if config.sync is not None:
         hooks.settings.SGLANG_DSA_TOPK_BROADCAST.set(config.sync == "broadcast")
@@ -130,7 +127,7 @@ def _attach(config: PluginConfig) -> None:
     _log.warning(
         "dsa-runtime is active in %s, with sync %r; what it covers follows once a model is loaded",
         engine_version("sglang"),
-        ranks.sync,
+        indexers.sync,
     )
     if hooks.settings.SGLANG_OPT_USE_PREFILL_LITE_TOPK.get():
         _log.warning(
@@ -153,30 +150,32 @@ class _Planning:
 class _Preparation:
     """Wraps the sizing of SGLang's cache, which comes after loading and before any capture."""
 
-    def __init__(self, hooks: _Hooks, ranks: GroupIndexer, indexer: SGLangIndexer | None) -> None:
-        self._hooks, self._ranks = hooks, ranks
-        self._models = SGLangModels(ranks, indexer, hooks.tie_break)
+    def __init__(
+        self, hooks: _Hooks, indexers: EngineIndexers, indexer: SGLangIndexer | None
+    ) -> None:
+        self._hooks, self._indexers = hooks, indexers
+        self._models = SGLangModels(indexers, indexer, hooks.tie_break)
         self._schedule = find("sglang.srt.runtime_context:get_schedule")
 
     def __call__(self, allocate: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
-        ranks, group = self._ranks, self._hooks.parallel().attn_tp_group
+        indexers, group = self._indexers, self._hooks.parallel().attn_tp_group
         on_gpu = runner.device == "cuda"
         device = torch.device("cuda", runner.gpu_id) if on_gpu else torch.device(runner.device)
-        sync = ranks.sync if group.world_size > 1 else "replicated"
+        sync = indexers.sync if group.world_size > 1 else "replicated"
 
         # SGLang gives its cache what is free now, so all that we need must be taken by then.
-        hoped = self._models.judge(runner.model, None, device)
-        warm_up(hoped, ranks, group, device)
-        sizes = [(each.k, each.heads) for _, each in hoped if each.reach is Reach.SCORES]
+        hoped = self._models.coverage(runner.model, None, device)
+        warm_up(hoped, indexers, group, device)
+        sizes = [(each.k, each.heads) for _, each in hoped if each.role is Role.SCORES]
         schedule, held = self._schedule(), None
         if sizes and not runner.is_draft_worker:
             rows = max(schedule.chunked_prefill_size or 0, 0) or schedule.max_prefill_tokens
-            held = ranks.reserve(rows, *max(sizes), device)
+            held = indexers.reserve(rows, *max(sizes), device)
         result = allocate(runner, *args, **kwargs)
         del held
 
-        verdicts = self._models.judge(runner.model, runner.token_to_kv_pool, device)
-        if verdicts or not runner.is_draft_worker:
-            needed = ranks.config.strict and not runner.is_draft_worker
-            report("sglang", runner.model, verdicts, sync, needed=needed)
+        coverage = self._models.coverage(runner.model, runner.token_to_kv_pool, device)
+        if coverage or not runner.is_draft_worker:
+            needed = indexers.config.strict and not runner.is_draft_worker
+            report("sglang", runner.model, coverage, sync, needed=needed)
         return result

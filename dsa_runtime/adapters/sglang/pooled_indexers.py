@@ -1,7 +1,7 @@
 """Our indexer in SGLang's layers whose FP8 keys each stand for several tokens.
 
-SGLang projects, pools and stores the keys as before. It has no broadcast for these layers, so a
-sync mode is all ours.
+SGLang projects, pools and stores the keys as before. It has no broadcast for these layers, so our
+`Indexer` does all the communication of a sync mode.
 """
 
 import functools
@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.adapters.engines.attaching import wrap_methods
-from dsa_runtime.adapters.engines.group_indexer import GroupIndexer
+from dsa_runtime.adapters.engines.indexers import EngineIndexers
 from dsa_runtime.adapters.engines.rows import request_of_rows
 from dsa_runtime.adapters.finding import find
-from dsa_runtime.adapters.sglang.pooled import expand_groups
+from dsa_runtime.adapters.sglang.pooled import tokens_of_keys
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
@@ -32,22 +32,24 @@ _Theirs = Callable[..., Any]
 
 
 class PooledIndexer(ABC):
-    """For one kind of layer. Its methods are wrapped only once a model has such a layer."""
+    """Serves one class of layer, whose methods are wrapped only when a model has such a layer."""
 
     digests: ClassVar[dict[str, str]]
     """Of the functions whose work we do."""
 
-    def __init__(self, ranks: GroupIndexer, tie_break: Callable[[Any], str | None]) -> None:
-        self._ranks, self._tie_break = ranks, tie_break
+    def __init__(self, indexers: EngineIndexers, tie_break: Callable[[Any], str | None]) -> None:
+        self._indexers, self._tie_break = indexers, tie_break
         self._context = find("sglang.srt.runtime_context")
 
     @functools.cached_property
     def _failure(self) -> str | None:
-        return self._ranks.try_wrapping("sglang", self.digests, lambda: wrap_methods(self._hooks()))
+        return self._indexers.try_wrapping(
+            "sglang", self.digests, lambda: wrap_methods(self._hooks())
+        )
 
-    def obstacle(self, layer: Any, device: torch.device) -> str | None:
-        """Why SGLang scores in `layer`. None: we do. All ranks of a group get the same answer."""
-        if why := self._ranks.obstacle(device, layer.n_heads, layer.head_dim):
+    def why_engine_scores(self, layer: Any, device: torch.device) -> str | None:
+        """Why SGLang scores in `layer`, or None if we score. A TP group's ranks all agree."""
+        if why := self._indexers.why_engine_scores(device, layer.n_heads, layer.head_dim):
             return why
         parallel = self._context.get_parallel()
         if parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1:
@@ -67,11 +69,11 @@ class PooledIndexer(ABC):
 
     def _indexer(self, device: torch.device, backend: Any) -> Indexer:
         group = self._context.get_parallel().attn_tp_group
-        return self._ranks.on(group, device, self._tie_break(backend))
+        return self._indexers.for_group(group, device, self._tie_break(backend))
 
 
 class DeepseekV4Indexer(PooledIndexer):
-    """Writes the slots of compressed entries into the step's metadata."""
+    """Writes the cache slots of the selected pooled keys into the step's metadata."""
 
     digests: ClassVar = {_V4: "2338d40ff69c"}
 
@@ -97,7 +99,7 @@ class DeepseekV4Indexer(PooledIndexer):
         q_lora_quant: Any = None,
     ) -> None:
         layer, batch = c4_indexer, forward_batch
-        if batch.forward_mode.is_idle() or self.obstacle(layer, x.device) is not None:
+        if batch.forward_mode.is_idle() or self.why_engine_scores(layer, x.device) is not None:
             options = alt_streams, enable_multi_stream, q_lora_ready, skip_compressor, q_lora_quant
             theirs(backend, x, q_lora, layer, batch, *options)
             return
@@ -120,7 +122,8 @@ class DeepseekV4Indexer(PooledIndexer):
         rows = min(queries.shape[0], slots.shape[0], step.compressed_seq_lens.shape[0])
         windows, capturer = _v4_windows(backend.forward_metadata, batch, rows), self._capturer()
         entries = core.c4_sparse_raw_indices
-        if entries is None and capturer is not None:
+        observer = self._indexers.observer
+        if entries is None and (capturer is not None or observer is not None):
             entries = slots.new_full((queries.shape[0], slots.shape[1]), -1)
         self._indexer(slots.device, backend.dsa_topk_backend).select(
             queries[:rows],
@@ -132,8 +135,10 @@ class DeepseekV4Indexer(PooledIndexer):
             out=(slots if entries is None else entries)[:rows],
         )
         if entries is not None:
+            if observer is not None:
+                observer(layer.layer_id, entries[:rows], batch)
             mapped = slots[:rows].copy_(entries[:rows])
-            map_positions(mapped, windows.mapping, self._ranks.config.kernels)
+            map_positions(mapped, windows.mapping, self._indexers.config.kernels)
         if capturer is not None:
             capturer.capture(pool.layer_mapping[layer.layer_id].compress_layer_id, entries)
 
@@ -164,7 +169,7 @@ def _v4_windows(metadata: Any, batch: Any, rows: int) -> Windows:
 
 
 class GlmFlashIndexer(PooledIndexer):
-    """Returns the tokens of the best groups, and then those of the unfinished one."""
+    """Returns the tokens of the selected pooled keys, and then the tokens not yet pooled."""
 
     digests: ClassVar = {
         f"{_GLM}._get_topk_paged": "b6a8b2a92692",
@@ -191,16 +196,16 @@ class GlmFlashIndexer(PooledIndexer):
         metadata: Any,
     ) -> Tensor:
         """Decode, verify and draft steps. Each row has its own row of the page table."""
-        if self.obstacle(layer, q_fp8.device) is not None:
+        if self.why_engine_scores(layer, q_fp8.device) is not None:
             out: Tensor = theirs(layer, forward_batch, layer_id, q_fp8, weights, metadata)
             return out
         mode = forward_batch.forward_mode
         drafts = mode.is_target_verify() or mode.is_draft_extend_v2()
         tokens = metadata.get_seqlens_expanded() if drafts else metadata.get_seqlens_int32()
-        groups, _, table, *_ = layer._get_kpool_decode_metadata(
+        keys, _, table, *_ = layer._get_kpool_decode_metadata(
             metadata, metadata.get_page_table_64(), tokens, PAGE_TOKENS, False
         )
-        windows = Windows(table[: tokens.shape[0]], groups)
+        windows = Windows(table[: tokens.shape[0]], keys)
         slots, offsets, _ = layer._kpool_fused_topk_mapping(metadata)
         mapping = IndexMap(slots, 1, None, offsets)
         return self._select(layer, layer_id, q_fp8, weights, metadata, windows, tokens, mapping)
@@ -216,7 +221,7 @@ class GlmFlashIndexer(PooledIndexer):
         weights: Tensor,
         metadata: Any,
     ) -> Tensor:
-        if self.obstacle(layer, q_fp8.device) is not None:
+        if self.why_engine_scores(layer, q_fp8.device) is not None:
             out: Tensor = theirs(layer, forward_batch, layer_id, q_fp8, weights, metadata)
             return out
         plan = metadata.attn_metadata.kpool_extend_plan
@@ -239,14 +244,16 @@ class GlmFlashIndexer(PooledIndexer):
         tokens: Tensor,
         mapping: IndexMap,
     ) -> Tensor:
-        """`windows` count groups, and `tokens` is each row's length. `queries` may be padded."""
+        """`windows` count pooled keys, and `tokens` is each row's length in tokens."""
         rows = tokens.shape[0]
-        groups = self._indexer(queries.device, metadata.topk_backend).select(
+        keys = self._indexer(queries.device, metadata.topk_backend).select(
             queries[:rows],
             weights[:rows, :, 0],
             PagedKeyCache.wrap(layer._get_index_k_read_buffer(self._pool(), layer_id)),
             windows,
             k=self.keys_selected(layer),
         )
-        given = groups, layer.index_kpool, tokens, mapping
-        return expand_groups(*given, queries.shape[0], self._ranks.config.kernels)
+        if self._indexers.observer is not None:
+            self._indexers.observer(layer_id, keys, metadata)
+        given = keys, layer.index_kpool, tokens, mapping
+        return tokens_of_keys(*given, queries.shape[0], self._indexers.config.kernels)

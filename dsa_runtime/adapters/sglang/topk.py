@@ -27,9 +27,10 @@ class TopkTransformMethod(IntEnum):
 
 
 class DSATopKBackend(Enum):
-    """As SGLang's, with `NATIVE`. No method is a collective.
+    """SGLang's enum of the same name, with `NATIVE` added. No method is a collective.
 
-    Each also takes `config`. None: the `SGLANG_DSA_*` variables as the process first read them.
+    Each method also takes `config`. Without one, it follows the `SGLANG_DSA_*` variables as the
+    process first read them.
     """
 
     NATIVE = "native"
@@ -127,13 +128,13 @@ class DSATopKBackend(Enum):
         config = process_config() if config is None else config
         try:
             return backends_of(config).named(self.value)
-        except TypeError:  # it cannot be hashed, so something in it has the wrong type
+        except TypeError:  # the config cannot be hashed, so one of its values has the wrong type
             check_values(config, backend_classes())
             raise
 
 
 def page_table_of(metadata: Any) -> tuple[Tensor, int]:
-    """The compact table if there is one, since SGLang's decode graphs drop the wide one."""
+    """The page table and its page size. SGLang's decode graphs have no table of single slots."""
     compact = getattr(metadata, "real_page_table", None)
     if compact is not None and hasattr(metadata, "page_size"):
         return compact, metadata.page_size
@@ -147,7 +148,7 @@ def page_table_of(metadata: Any) -> tuple[Tensor, int]:
 def _table_rows(
     logits: Tensor, owners: Sequence[int] | Tensor | None, cu_seqlens: Tensor | None
 ) -> Tensor | None:
-    """The page table's row for each row of logits. None: its own."""
+    """The page table's row for each row of logits, or None if row r uses row r."""
     rows, device = len(logits), logits.device
     if owners is not None and not (isinstance(owners, Tensor) and owners.device == device):
         owners = torch.as_tensor(owners, dtype=torch.int32, device=device)

@@ -1,25 +1,26 @@
-"""Our indexer in place of vLLM's `sparse_attn_indexer`, reading vLLM's key cache where it lies."""
+"""Our indexer in place of vLLM's `sparse_attn_indexer`, reading vLLM's own key cache."""
 
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.engines.attaching import check_replaceable, check_unchanged
-from dsa_runtime.adapters.engines.group_indexer import GroupIndexer, Observer
+from dsa_runtime.adapters.engines.attaching import check_replaceable, check_unchanged, put_in_place
+from dsa_runtime.adapters.engines.indexers import EngineIndexers
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.vllm.windows import decode_windows, prefill_windows
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
 
 MODULE = "vllm.model_executor.layers.sparse_attn_indexer"
-SEAM = f"{MODULE}:sparse_attn_indexer"
+FUNCTION = f"{MODULE}:sparse_attn_indexer"
 _METADATA = "vllm.v1.attention.backends.mla.indexer"
 _DIGESTS = {
-    SEAM: "b1eb2edaa8f5",
+    FUNCTION: "b1eb2edaa8f5",
     f"{_METADATA}:DeepSeekV32IndexerDecodeMetadata": "c4f210b35b5c",
     f"{_METADATA}:DeepseekV32IndexerPrefillChunkMetadata": "2538b07492e5",
 }
@@ -64,14 +65,14 @@ class IndexerArguments(NamedTuple):
 
 
 class VllmIndexer:
-    """Called as `sparse_attn_indexer` is. It writes token positions, which vLLM maps later."""
+    """Called in place of `sparse_attn_indexer`. It writes positions, which vLLM maps later."""
 
-    observer: Observer | None = None
-    """Sees every selection that a layer makes, on every rank."""
+    target: ClassVar[str] = FUNCTION
+    arguments: ClassVar[Callable[..., Any]] = IndexerArguments
 
-    def __init__(self, ranks: GroupIndexer) -> None:
-        check_replaceable(SEAM, IndexerArguments)
-        self._ranks, self.theirs = ranks, find(SEAM)
+    def __init__(self, indexers: EngineIndexers) -> None:
+        check_replaceable(self.target, type(self).arguments)
+        self._indexers, self.theirs = indexers, find(self.target)
         self._context = find("vllm.forward_context:get_forward_context")
         self._group = find("vllm.distributed:get_tp_group")
         self._name_of = find("vllm.utils.torch_utils:_resolve_layer_name")
@@ -79,12 +80,21 @@ class VllmIndexer:
         self._attends_densely = find(f"{MODULE}:should_skip_indexer_scoring")
         self._scales_are_bytes = find(f"{MODULE}:mqa_logits_use_mx_scales")
         self.left_to_vllm: set[str] = set()
-        """The key caches of layers that call us with only part of their step."""
+        """Names the key caches of the layers that call the function for only part of a step."""
         self._last_prefill: tuple[Any, list[tuple[slice, Windows]]] = None, []
 
-    def obstacle(self, layer: Any, heads: int, head_size: int, device: torch.device) -> str | None:
-        """Why vLLM scores. None: we do. `layer` is the module, or the arguments that it passes."""
-        if why := self._ranks.obstacle(device, heads, head_size):
+    def install(self) -> Callable[..., Tensor]:
+        """Take the function's place, and return the replacement."""
+        call = functools.wraps(self.theirs)(lambda *args, **kwargs: self(*args, **kwargs))
+        ours: Callable[..., Tensor] = find(f"{MODULE}:eager_break_during_capture")(call)
+        put_in_place(self.target, ours)
+        return ours
+
+    def why_engine_scores(
+        self, layer: Any, heads: int, head_size: int, device: torch.device
+    ) -> str | None:
+        """Why vLLM scores, or None if we score. `layer` is a module or a call's arguments."""
+        if why := self._indexers.why_engine_scores(device, heads, head_size):
             return why
         if layer.use_fp4_cache:
             return "the keys are mxfp4"
@@ -97,22 +107,35 @@ class VllmIndexer:
         return None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        call, context = IndexerArguments(*args, **kwargs), self._context()
+        call, context = type(self).arguments(*args, **kwargs), self._context()
         name, steps = self._name_of(call.k_cache_prefix), context.attn_metadata
-        buffer, k = call.topk_indices_buffer, call.topk_tokens
-        if call.candidate_blocks is not None or name in self.left_to_vllm:
+        buffer: Tensor = call.topk_indices_buffer
+        if getattr(call, "candidate_blocks", None) is not None or name in self.left_to_vllm:
             self.theirs(*call)
             return buffer
         rows, heads = call.q_quant.shape[:2]
-        ours = self.obstacle(call, heads, call.head_dim, buffer.device) is None
-        if not isinstance(steps, dict):  # vLLM measures the peak of memory with this step
+        k = call.topk_tokens // getattr(call, "index_kpool", 1)
+        we_score = self.why_engine_scores(call, heads, call.head_dim, buffer.device) is None
+        if not isinstance(steps, dict):  # vLLM measures its peak memory with this step
             self.theirs(*call)
-            if ours:
-                self._ranks.reserve(rows, k, heads, buffer.device)
+            if we_score:
+                self._indexers.reserve(rows, k, heads, buffer.device)
             return buffer
+        selected, observer = (
+            self._run_step(call, context, name, k, we_score),
+            self._indexers.observer,
+        )
+        if selected is not None and observer is not None:
+            observer(self._number_of(name), selected, steps[name])
+        return buffer
 
+    def _run_step(
+        self, call: Any, context: Any, name: str, k: int, we_score: bool
+    ) -> Tensor | None:
+        """Fill vLLM's buffer. Returns the `[rows, k]` selected keys, or None if there are none."""
+        steps, buffer = context.attn_metadata, call.topk_indices_buffer
         step = steps[name]
-        if not ours:
+        if not we_score:
             self.theirs(*call)
         elif not (call.skip_k_cache_insert and call.skip_topk_buffer_clear):
             # Given no rows to score, vLLM only stores the step's keys and clears the buffer.
@@ -124,34 +147,33 @@ class VllmIndexer:
         if attention and self._attends_densely(
             steps.get(attention), context.cudagraph_runtime_mode
         ):
-            return buffer
-        if ours:
-            self.select(call.q_quant, call.weights, call.kv_cache, step, buffer[:, :k])
-        elif self._ranks.sync == "broadcast" and call.dcp_world_size == 1:
+            return None
+        if we_score:
+            self._select(call, step, buffer[:, :k])
+        elif self._indexers.sync == "broadcast" and call.dcp_world_size == 1:
             shared = step.num_decode_tokens if _is_divided(step) else count_rows(step)
-            self._ranks.on(self._group(), buffer.device).runtime.broadcast(buffer[:shared, :k])
-        if self.observer is not None:
-            self.observer(self._number_of(name), buffer[: count_rows(step), :k], step)
-        return buffer
+            runtime = self._indexers.for_group(self._group(), buffer.device).runtime
+            runtime.broadcast(buffer[:shared, :k])
+        selected: Tensor = buffer[: count_rows(step), :k]
+        return selected
 
-    def select(
-        self, queries: Tensor, weights: Tensor, keys: Tensor, step: Any, out: Tensor
-    ) -> None:
-        """Score the step's rows against vLLM's cache of `keys`, and write positions to `out`."""
+    def _select(self, call: Any, step: Any, out: Tensor) -> None:
+        """Score the step's rows against vLLM's key cache, and write the selected keys to `out`."""
+        queries, weights, keys = call.q_quant, call.weights, call.kv_cache
         cache, k = PagedKeyCache.wrap(keys), out.shape[1]
-        group = None if self._ranks.sync == "replicated" else self._group()
-        indexer = self._ranks.on(group, out.device)
+        group = None if self._indexers.sync == "replicated" else self._group()
+        indexer = self._indexers.for_group(group, out.device)
         if count := step.num_decode_tokens:
-            windows = decode_windows(step.decode, count, self._ranks)
+            windows = decode_windows(step.decode, count, self._indexers)
             indexer.select(queries[:count], weights[:count], cache, windows, k=k, out=out[:count])
         if (prefill := step.prefill) is None:
             return
         if _is_divided(step):
-            indexer, own = self._ranks.on(None, out.device), prefill.shardq_gather_indices
+            indexer, own = self._indexers.for_group(None, out.device), prefill.shardq_gather_indices
             if own is not None and own.shape[0] != queries.shape[0]:
                 queries, weights = queries[own], weights[own]
         known, runs = self._last_prefill
-        if known is not prefill:  # a step's layers share it
+        if known is not prefill:  # all layers of a step share one prefill's metadata
             runs = prefill_windows(prefill)
             self._last_prefill = prefill, runs
         for rows, windows in runs:
@@ -160,7 +182,7 @@ class VllmIndexer:
 
 @contextmanager
 def standing_in(steps: dict[str, Any], name: str, other: Any) -> Iterator[None]:
-    """Inside, the layer `name` sees `other` in place of its step's metadata."""
+    """Within the block, the layer `name` sees `other` in place of its step's metadata."""
     step, steps[name] = steps[name], other
     try:
         yield
@@ -169,12 +191,12 @@ def standing_in(steps: dict[str, Any], name: str, other: Any) -> Iterator[None]:
 
 
 def _is_divided(step: Any) -> bool:
-    """Whether each rank has prefill rows of its own (ShardQ), to which only it attends."""
+    """Whether vLLM's ShardQ gives each rank its own prefill rows to select and attend for."""
     return step.prefill is not None and step.prefill.shardq_split is not None
 
 
 def count_rows(step: Any) -> int:
-    """Those at the top of the buffer that hold this step's selection."""
+    """How many rows at the top of the buffer hold this step's selection."""
     if _is_divided(step):
         return int(step.prefill.shardq_query_start_loc_cpu[-1])
     return int(step.num_decode_tokens + step.num_prefill_tokens)

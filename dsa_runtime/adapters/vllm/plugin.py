@@ -10,19 +10,18 @@ from torch import Tensor
 from dsa_runtime.adapters.engines.attaching import (
     cannot_attach,
     check_replaceable,
-    doing_without,
-    put_in_place,
+    optional_part,
+    replace,
 )
 from dsa_runtime.adapters.engines.coverage import report
-from dsa_runtime.adapters.engines.group_indexer import EngineGroups, GroupIndexer
+from dsa_runtime.adapters.engines.indexers import EngineIndexers
 from dsa_runtime.adapters.engines.warming import warm_up
 from dsa_runtime.adapters.finding import engine_version, find
-from dsa_runtime.adapters.vllm.indexer import MODULE, SEAM, VllmIndexer, check_vllm_unchanged
+from dsa_runtime.adapters.vllm.indexer import VllmIndexer, check_vllm_unchanged
 from dsa_runtime.adapters.vllm.models import VllmModels
 from dsa_runtime.adapters.vllm.recording import VllmRecording
 from dsa_runtime.config.plugin import PluginConfig
 from dsa_runtime.errors import UnavailableError
-from dsa_runtime.topk.select import select_topk
 
 _TESTED = "0.35.0"
 _SELECTOR = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
@@ -30,14 +29,19 @@ _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _FUSED_PREFILL = "VLLM_USE_FUSED_MQA_TOPK"
 
 _log = logging.getLogger(__name__)
+_attached: list[EngineIndexers] = []
 _operators: list[torch.library.Library] = []  # an operator's kernel lives as long as its library
 
 
 class _Methods:
     """What `SparseIndexerTopk`'s methods of the same names become."""
 
+    def __init__(self, indexers: EngineIndexers) -> None:
+        self._topk = indexers.topk
+
     def forward(
         self,
+        selector: Any,
         logits: Tensor,
         seq_lens: Tensor,
         next_n: int,
@@ -52,10 +56,11 @@ class _Methods:
                 next_n - 1, -1, -1, dtype=lengths.dtype, device=lengths.device
             )
             lengths = (lengths[:, None] - shorter_by).flatten()
-        select_topk(logits, lengths[:rows], topk_tokens, out=topk_indices[:rows, :topk_tokens])
+        self._topk(logits, lengths[:rows], topk_tokens, out=topk_indices[:rows, :topk_tokens])
 
     def forward_prefill(
         self,
+        selector: Any,
         logits: Tensor,
         row_starts: Tensor | None,
         row_ends: Tensor,
@@ -64,10 +69,10 @@ class _Methods:
     ) -> None:
         lengths = row_ends if row_starts is None else row_ends - row_starts
         out = topk_indices[: len(logits), :topk_tokens]
-        select_topk(logits, lengths, topk_tokens, row_starts, out=out)
+        self._topk(logits, lengths, topk_tokens, row_starts, out=out)
 
     def prefill_takes_bf16_logits(
-        self, logits: Tensor, topk_tokens: int, dcp_world_size: int
+        self, selector: Any, logits: Tensor, topk_tokens: int, dcp_world_size: int
     ) -> bool:
         """True would send the chunk to DeepSelect, past `forward_prefill`."""
         return False
@@ -88,29 +93,29 @@ def register() -> None:
 
 def _attach(config: PluginConfig) -> None:
     """Everything is checked before anything is replaced."""
-    selector = find(_SELECTOR)
-    if getattr(selector, "forward", None) is _Methods.forward:
+    if _attached:
         return
-    for name in _REPLACED:
-        check_replaceable(f"{_SELECTOR}.{name}", getattr(_Methods, name))
-    ranks = GroupIndexer(config, config.sync or "replicated", EngineGroups())
+    indexers = EngineIndexers(config, config.sync or "replicated")
+    methods = {f"{_SELECTOR}.{name}": getattr(_Methods(indexers), name) for name in _REPLACED}
+    for target, ours in methods.items():
+        check_replaceable(target, ours)
     indexer = worker = None
-    with ranks.falling_back("vllm"):
-        indexer = VllmIndexer(ranks)
+    with indexers.falling_back("vllm"):
+        indexer = VllmIndexer(indexers)
         if config.scorer is None:
             check_vllm_unchanged()
-    recording = None if config.record_dir is None else VllmRecording(config, indexer)
-    with doing_without(config, "vllm", "there is no warm-up and no report of what we cover"):
+    recording = VllmRecording(config, indexer and indexers) if config.record else None
+    with optional_part(config, "vllm", "there is no warm-up and no report of what we cover"):
         find(f"{_WORKER}.load_model")
         worker = find(_WORKER)
     _switch_off_fused_prefill(find("vllm.envs"))
 
-    for name in _REPLACED:
-        setattr(selector, name, getattr(_Methods, name))
+    replace(methods)
+    _attached.append(indexers)
     if indexer is not None:
         _replace_indexer(indexer)
     if worker is not None:
-        _follow_loading(worker, ranks, VllmModels(ranks, indexer))
+        _follow_loading(worker, indexers, VllmModels(indexers, indexer))
     if recording is not None:
         recording.install()
     # vLLM sets up only its own loggers, so only a warning is shown.
@@ -130,46 +135,40 @@ def _switch_off_fused_prefill(settings: Any) -> None:
 
 def _replace_indexer(indexer: VllmIndexer) -> None:
     """Models call the function by name, or as an operator, at which vLLM splits compiled graphs."""
-
-    @functools.wraps(indexer.theirs)
-    def call(*args: Any, **kwargs: Any) -> Tensor:
-        return indexer(*args, **kwargs)
-
-    ours = find(f"{MODULE}:eager_break_during_capture")(call)
-    put_in_place(SEAM, ours)
+    ours = indexer.install()
     library = torch.library.Library("vllm", "IMPL")
     key = find("vllm.platforms:current_platform").dispatch_key
     library.impl("sparse_attn_indexer", ours, key, allow_override=True)
     _operators.append(library)
 
 
-def _follow_loading(worker: Any, ranks: GroupIndexer, models: VllmModels) -> None:
+def _follow_loading(worker: Any, indexers: EngineIndexers, models: VllmModels) -> None:
     """vLLM profiles its memory next, and may capture graphs for that."""
     load_model = worker.load_model
 
     @functools.wraps(load_model)
     def load_and_prepare(self: Any, *args: Any, **kwargs: Any) -> None:
         load_model(self, *args, **kwargs)
-        _prepare(self, ranks, models)
+        _prepare(self, indexers, models)
 
     worker.load_model = load_and_prepare
 
 
-def _prepare(worker: Any, ranks: GroupIndexer, models: VllmModels) -> None:
+def _prepare(worker: Any, indexers: EngineIndexers, models: VllmModels) -> None:
     group, device = find("vllm.distributed:get_tp_group")(), worker.device
-    if ranks.sync != "replicated" and worker.parallel_config.use_ubatching:
+    if indexers.sync != "replicated" and worker.parallel_config.use_ubatching:
         _log.warning(
             "dsa-runtime: sync is %r, but microbatches run on two threads, which cannot share our "
             "collectives; every rank selects for itself",
-            ranks.sync,
+            indexers.sync,
         )
-        ranks.sync = "replicated"
-    sync = ranks.sync if group.world_size > 1 else "replicated"
+        indexers.sync = "replicated"
+    sync = indexers.sync if group.world_size > 1 else "replicated"
     target = worker.get_model()
     for model in (target, worker.get_draft_model()):
         if model is None:
             continue
-        verdicts = models.judge(model, device)
-        if verdicts or model is target:
-            report("vllm", model, verdicts, sync, needed=ranks.config.strict and model is target)
-        warm_up(verdicts, ranks, group, device)
+        coverage = models.coverage(model, device)
+        if coverage or model is target:
+            report("vllm", model, coverage, sync, needed=indexers.config.strict and model is target)
+        warm_up(coverage, indexers, group, device)

@@ -5,22 +5,22 @@ from typing import Any
 
 import torch
 
-from dsa_runtime.adapters.engines.group_indexer import GroupIndexer
+from dsa_runtime.adapters.engines.indexers import EngineIndexers
 from dsa_runtime.adapters.engines.rows import request_of_rows
 from dsa_runtime.cache.windows import Windows
 
 
-def decode_windows(decode: Any, rows: int, ranks: GroupIndexer) -> Windows:
-    """For the step's first `rows` rows. A captured graph reads vLLM's own buffers through them.
+def decode_windows(decode: Any, rows: int, indexers: EngineIndexers) -> Windows:
+    """The windows of a step's first `rows` rows. In a graph they follow vLLM's own buffers.
 
     `decode.seq_lens` has a row for each request, and a column for each of its draft rows.
     """
     requests = decode.decode_lens.shape[0]
     table, lengths = decode.block_table[:requests], decode.seq_lens[:requests]
     if not decode.requires_padding and lengths.numel() == rows:
-        owners = ranks.owners(rows, rows // requests, table.device)
+        owners = indexers.owners(rows, rows // requests, table.device)
         return Windows(table, lengths.reshape(rows), owners)
-    # Some requests have fewer rows than others, and those are their last. The rest is padding.
+    # A request with fewer rows uses the last columns of its lengths. Other rows are padding.
     ends = decode.decode_lens.cumsum(0, dtype=torch.int32)
     every_row = torch.arange(rows, dtype=torch.int32, device=table.device)
     owners = request_of_rows(ends, every_row)
@@ -30,10 +30,10 @@ def decode_windows(decode: Any, rows: int, ranks: GroupIndexer) -> Windows:
 
 
 def prefill_windows(prefill: Any) -> list[tuple[slice, Windows]]:
-    """Runs of rows and their windows.
+    """Each range of prefill rows that is one call of our indexer, with its windows.
 
-    vLLM cuts a long request into chunks that fit its scratch. We join those again, since the
-    indexer cuts for its own, and each call may cost a collective.
+    vLLM cuts a long request into chunks that fit its scratch. We join those chunks again, because
+    our indexer cuts rows to fit its own scratch, and each call may cost a collective.
     """
     found = []
     for _, same_requests in itertools.groupby(prefill.chunks, lambda chunk: chunk.req_start):

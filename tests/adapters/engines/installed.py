@@ -13,9 +13,8 @@ import pytest
 import torch
 
 from dsa_runtime.adapters.engines import attaching
-from dsa_runtime.adapters.sglang import pooled as sglang_pooled
+from dsa_runtime.adapters.vllm import indexer as vllm_indexer
 from dsa_runtime.adapters.vllm import plugin as vllm_plugin
-from dsa_runtime.adapters.vllm import pooled_indexer
 
 
 def skip_without(engine):
@@ -80,7 +79,7 @@ def restoring_replacements():
         put_in_place(target, lambda *args, **kwargs: ours(*args, **kwargs))  # each its own object
         functools.update_wrapper(attaching.find(target), ours)
 
-    users = attaching, sglang_pooled, vllm_plugin, pooled_indexer
+    users = attaching, vllm_indexer
     with contextlib.ExitStack() as patches:
         for module in users:
             patches.enter_context(mock.patch.object(module, "put_in_place", remember))
@@ -132,5 +131,6 @@ def restoring_vllm():
         mock.patch.dict(envs.environment_variables),
     ):
         yield
+    vllm_plugin._attached.clear()
     while vllm_plugin._operators:
         vllm_plugin._operators.pop()._destroy()

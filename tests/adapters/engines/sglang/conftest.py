@@ -5,7 +5,7 @@ LAYER_CLASS = "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer"
 
 @pytest.fixture
 def native(load_sglang_plugins, monkeypatch):
-    """Loads the plug-in, and returns its `SGLangIndexer`, if it has one."""
+    """Loads the plug-in, and returns its `EngineIndexers`, if it has one."""
     from sglang.srt.layers.attention.dsa import dsa_indexer, utils
     from sglang.srt.plugins import HookRegistry
 
@@ -20,6 +20,6 @@ def native(load_sglang_plugins, monkeypatch):
             monkeypatch.setenv(f"DSA_RUNTIME_{name.upper()}", value)
         load_sglang_plugins()
         hooks = HookRegistry._hooks.get(f"{LAYER_CLASS}._get_topk_paged")
-        return hooks and hooks[0][1].__self__
+        return hooks and hooks[0][1].__self__._indexers
 
     return load

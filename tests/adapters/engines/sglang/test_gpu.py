@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dsa_runtime.adapters.sglang.plugin import _Hooks
+from dsa_runtime.config.plugin import PluginConfig
 from tests.adapters.sglang_steps import STEPS, step
 from tests.comm.engine import coordinator, engine_group
 from tests.ranks import run_ranks
@@ -57,7 +58,10 @@ def broadcast_over_sglangs_pynccl(rank):
     device_group = engine_group(rank, "nccl", [(0, 1)])
     pynccl = PyNcclCommunicator(torch.distributed.group.WORLD, torch.cuda.current_device())
     group = coordinator(device_group, pynccl)
-    hooks, indices = _Hooks(), torch.full((4, 2048), rank, dtype=torch.int32, device="cuda")
+    hooks, indices = (
+        _Hooks(PluginConfig()),
+        torch.full((4, 2048), rank, dtype=torch.int32, device="cuda"),
+    )
     with get_parallel().override(attn_tp_group=group):
         hooks.broadcast(indices)
         seen = [indices.unique().tolist()]
@@ -69,7 +73,7 @@ def broadcast_over_sglangs_pynccl(rank):
         graph.replay()
         seen.append(indices.unique().tolist())
     torch.distributed.barrier()  # the sender never waits, and must not exit first
-    (broadcaster,) = hooks._broadcasters.values()
+    (broadcaster,) = hooks.indexers._broadcasters.values()
     return seen, broadcaster.transport(capturing=True)
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from bench.engines.launching import advertise_entry_points
 from dsa_runtime import DSAError
-from dsa_runtime.adapters.engines.group_indexer import SCRATCH_BYTES
+from dsa_runtime.adapters.engines.indexers import SCRATCH_BYTES
 from tests.adapters.engines import installed
 from tests.adapters.engines.batches import K, Requests, Scored, Seen, padded
 from tests.adapters.engines.sglang.modules import LAYER, STEPS, Step, make_layer, server, start
@@ -159,16 +159,16 @@ def test_start_up_says_who_scores(native, caplog, scorer, change, said):
 
 
 def test_our_scratch_is_taken_while_sglang_sizes_its_cache(native):
-    from dsa_runtime.adapters.engines.group_indexer import GroupIndexer
+    from dsa_runtime.adapters.engines.indexers import EngineIndexers
 
     native()
-    held, reserve = [], GroupIndexer.reserve
+    held, reserve = [], EngineIndexers.reserve
 
     def remember(*arguments):
         held.append(weakref.ref(taken := reserve(*arguments)))
         return taken
 
-    with server(), mock.patch.object(GroupIndexer, "reserve", remember):
+    with server(), mock.patch.object(EngineIndexers, "reserve", remember):
         from sglang.srt.model_executor.model_runner import ModelRunner
 
         runner = mock.Mock(model=make_layer(), device="cpu", is_draft_worker=False)
@@ -203,7 +203,7 @@ def test_a_changed_indexer_leaves_us_the_top_k(native, monkeypatch, caplog, swit
 
     changed = "_get_topk_ragged" if change == "parameters" else "_mask_init_and_local_tokens"
     monkeypatch.setattr(Indexer, changed, newer if change == "parameters" else lambda *_: None)
-    monkeypatch.setattr("dsa_runtime.adapters.engines.group_indexer._is_hopper", bool)
+    monkeypatch.setattr("dsa_runtime.adapters.engines.indexers._is_hopper", bool)
     if switch == "strict":
         with pytest.raises(SystemExit, match=f"cannot attach to sglang.*{changed}"):
             native(plugin=switch, scorer="")

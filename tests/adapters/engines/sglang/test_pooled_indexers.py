@@ -195,7 +195,7 @@ def test_start_up_says_why_sglang_scores(native, caplog, arguments, said):
 @pytest.mark.parametrize("kind", [DeepseekV4Indexer, GlmFlashIndexer])
 def test_a_changed_indexer_leaves_us_the_top_k(native, monkeypatch, caplog, kind, switch):
     monkeypatch.setattr(kind, "digests", dict.fromkeys(kind.digests, "of another release"))
-    monkeypatch.setattr("dsa_runtime.adapters.engines.group_indexer._is_hopper", bool)
+    monkeypatch.setattr("dsa_runtime.adapters.engines.indexers._is_hopper", bool)
     native(plugin=switch, scorer="")
     requests, scored = Requests([300, 500], [1, 1], RATIO), Scored(monkeypatch)
     with server():

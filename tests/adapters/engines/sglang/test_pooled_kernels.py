@@ -1,13 +1,12 @@
 """Our stand-ins for the CUDA kernels of SGLang's pooling models, beside those kernels."""
 
-from functools import partial
-
 import pytest
 import torch
 
+from dsa_runtime.adapters.engines.indexers import EngineIndexers
 from dsa_runtime.adapters.finding import find
-from dsa_runtime.adapters.sglang import pooled
-from dsa_runtime.config import KernelConfig
+from dsa_runtime.adapters.sglang.pooled import PooledTopk
+from dsa_runtime.config.plugin import PluginConfig
 from tests.selection_checks import ints, seeded
 from tests.topk.backend_checks import assert_same_sets, tie_free
 
@@ -57,19 +56,18 @@ class Problem:
         return [kernel(self.scores, self.lengths, K, starts) for starts in (None, self.starts)]
 
 
-V4 = partial(pooled.attach_deepseek_v4, KernelConfig(), None)
-V41 = partial(pooled.attach_deepseek_v41, KernelConfig(), None)
+V4, V41 = PooledTopk.attach_deepseek_v4, PooledTopk.attach_deepseek_v41
 CASES = {
     f"{KERNELS}.dsv4.topk:topk_transform_paged": (V4, Problem.paged),
     f"{KERNELS}.dsv4.topk:topk_transform_paged_v2": (V4, Problem.planned),
     f"{KERNELS}.dsv4.topk:topk_transform_ragged_v2": (V41, Problem.ragged),
     f"{KERNELS}.dsv4.topk:topk_transform_bf16_small": (V41, Problem.within_blocks),
     f"{LAYERS}.dsa.kpool_fp8_index:topk_from_pooled_history_logits": (
-        partial(pooled.attach_glm_flash, KernelConfig()),
+        PooledTopk.attach_glm_flash,
         Problem.groups_and_tail,
     ),
-    f"{LAYERS}.qsa.kernel:qsa_fast_topk": (pooled.attach_qwen, Problem.between),
-    f"{KERNELS}.fast_topk:fast_topk": (pooled.attach_qwen, Problem.in_windows),
+    f"{LAYERS}.qsa.kernel:qsa_fast_topk": (PooledTopk.attach_qwen, Problem.between),
+    f"{KERNELS}.fast_topk:fast_topk": (PooledTopk.attach_qwen, Problem.in_windows),
 }
 
 
@@ -77,7 +75,7 @@ CASES = {
 def test_we_select_the_same_sets(sglang, target):
     attach, call = CASES[target]
     theirs = call(Problem(), stock := find(target))
-    attach()
+    attach(PooledTopk(EngineIndexers(PluginConfig(), "replicated"), None))
     assert find(target) is not stock
     for found, expected in zip(call(Problem(), find(target)), theirs, strict=True):
         assert_same_sets(found, expected)

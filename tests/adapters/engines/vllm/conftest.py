@@ -7,7 +7,7 @@ from dsa_runtime.adapters.vllm.indexer import VllmIndexer
 
 @pytest.fixture
 def native(load_vllm_plugins, monkeypatch):
-    """Loads the plug-in, and returns its `VllmIndexer`."""
+    """Loads the plug-in, and returns its `EngineIndexers`."""
     monkeypatch.setenv("DSA_RUNTIME_SCORER", "native")
 
     def load(**variables):
@@ -16,7 +16,7 @@ def native(load_vllm_plugins, monkeypatch):
         with mock.patch.object(VllmIndexer, "__init__", autospec=True, wraps=None) as made:
             made.side_effect = construct
             load_vllm_plugins()
-        return made.call_args.args[0]
+        return made.call_args.args[1]
 
     construct = VllmIndexer.__init__
     return load

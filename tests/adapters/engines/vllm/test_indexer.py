@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from bench.engines.launching import advertise_entry_points
 from dsa_runtime import DSAError
-from dsa_runtime.adapters.engines.group_indexer import SCRATCH_BYTES
+from dsa_runtime.adapters.engines.indexers import SCRATCH_BYTES
 from tests.adapters.engines import installed
 from tests.adapters.engines.batches import Requests, Scored, Seen, padded, small
 from tests.adapters.engines.vllm.modules import (
@@ -163,10 +163,12 @@ def test_a_changed_indexer_leaves_us_the_top_k(loading, monkeypatch, caplog, swi
     from dsa_runtime.adapters.vllm import indexer
 
     if change == "code":
-        monkeypatch.setitem(indexer._DIGESTS, indexer.SEAM, "of another release")
+        monkeypatch.setitem(indexer._DIGESTS, indexer.FUNCTION, "of another release")
     else:
-        monkeypatch.setattr(indexer, "IndexerArguments", lambda hidden_states, k_cache_prefix: None)
-    monkeypatch.setattr("dsa_runtime.adapters.engines.group_indexer._is_hopper", bool)
+        monkeypatch.setattr(
+            indexer.VllmIndexer, "arguments", lambda hidden_states, k_cache_prefix: None
+        )
+    monkeypatch.setattr("dsa_runtime.adapters.engines.indexers._is_hopper", bool)
     if switch == "strict":
         with pytest.raises(DSAError, match=r"cannot attach to vllm.*sparse_attn_indexer"):
             loading(plugin=switch, scorer="")
