@@ -28,6 +28,8 @@ def check_replaceable(target: str, ours: Callable[..., Any], *, wraps: bool = Fa
     known = list(inspect.signature(ours).parameters.values())[wraps:]
     if theirs[:1] == ["self"]:  # a hook may give the engine's object another name
         theirs, known = theirs[1:], known[1:]
+    if rest := [n for n, each in enumerate(known) if each.kind is each.VAR_POSITIONAL]:
+        theirs, known = theirs[: rest[0]], known[: rest[0]]  # the hook passes the others on
     names, added = [each.name for each in known], known[len(theirs) :]
     if names[: len(theirs)] != theirs or any(each.default is each.empty for each in added):
         raise UnavailableError(

@@ -76,7 +76,6 @@ class VllmIndexer:
         self._context = find("vllm.forward_context:get_forward_context")
         self._group = find("vllm.distributed:get_tp_group")
         self._name_of = find("vllm.utils.torch_utils:_resolve_layer_name")
-        self._number_of = find("vllm.model_executor.models.utils:extract_layer_index")
         self._attends_densely = find(f"{MODULE}:should_skip_indexer_scoring")
         self._scales_are_bytes = find(f"{MODULE}:mqa_logits_use_mx_scales")
         self.left_to_vllm: set[str] = set()
@@ -126,7 +125,7 @@ class VllmIndexer:
             self._indexers.observer,
         )
         if selected is not None and observer is not None:
-            observer(self._number_of(name), selected, steps[name])
+            observer(layer_number(name), selected, steps[name])
         return buffer
 
     def _run_step(
@@ -178,6 +177,13 @@ class VllmIndexer:
             self._last_prefill = prefill, runs
         for rows, windows in runs:
             indexer.select(queries[rows], weights[rows], cache, windows, k=k, out=out[rows])
+
+
+@functools.cache
+def layer_number(name: str) -> int:
+    """From a module's dotted name. LongCat's "layers.3.self_attn.1" is attention layer 7."""
+    numbers = [int(part) for part in name.split(".") if part.isdigit()]
+    return functools.reduce(lambda layer, attention: 2 * layer + attention, numbers, 0)
 
 
 @contextmanager
