@@ -8,7 +8,7 @@ import torch
 
 from bench.collectives.lone_rank import deliver, lone_ranks
 from dsa_runtime import Indexer, RuntimeConfig, TopKRuntime
-from dsa_runtime.adapters.engines.coverage import LayerCoverage, Role
+from dsa_runtime.adapters.engines.coverage import LayerCoverage, OurRole
 from dsa_runtime.adapters.engines.warming import builds_for, warm_up
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.jit.gpu import Gpu
@@ -16,7 +16,7 @@ from tests.indexer.cases import FP8
 from tests.indexer.tied_batches import TiedBatch
 
 HEADS, K = 64, 2048
-COVERAGE = [("Indexer", LayerCoverage(Role.SCORES, heads=HEADS, k=K))]
+COVERAGE = [("Indexer", LayerCoverage(OurRole.SCORES, heads=HEADS, k=K))]
 BATCHES = (
     [(3000, 1)],
     [(70_000, 1)] * 2,

@@ -19,7 +19,7 @@ _INDEXER_NAME = re.compile(r"Index(er|Pool)$")
 _log = logging.getLogger(__name__)
 
 
-class Role(Enum):
+class OurRole(Enum):
     """How much of a layer's indexer the plug-in runs."""
 
     SCORES = "we score and select"
@@ -30,7 +30,7 @@ class Role(Enum):
 class LayerCoverage(NamedTuple):
     """What the plug-in does for one layer's indexer."""
 
-    role: Role
+    role: OurRole
     why: str = ""
     """Why the plug-in does no more than `role`."""
     notes: tuple[str, ...] = ()
@@ -62,8 +62,8 @@ def selecting(why: str, attach: Callable[[], None], *notes: str) -> Rule:
         try:
             attach()
         except UnavailableError as error:
-            return LayerCoverage(Role.NOTHING, str(error))
-        return LayerCoverage(Role.SELECTS, why, notes)
+            return LayerCoverage(OurRole.NOTHING, str(error))
+        return LayerCoverage(OurRole.SELECTS, why, notes)
 
     return lambda _: coverage()
 
@@ -89,7 +89,7 @@ def _walk(
             return
     inside = [each for child in module.children() for each in _walk(child, rules, seen)]
     if not inside and _INDEXER_NAME.search(name) and any(module.children()):
-        yield name, LayerCoverage(Role.NOTHING, "we have no hook in this indexer")
+        yield name, LayerCoverage(OurRole.NOTHING, "we have no hook in this indexer")
     yield from inside
 
 
@@ -109,7 +109,7 @@ def report(
         lines += (f"  {note}" for note in (*layer.notes, *_about_sync(layer, sync)))
     where = f"{type(model).__name__} in {engine_version(distribution)}"
     listed = "".join(f"\n  {line}" for line in lines or ["it has no indexer"])
-    if any(layer.role is not Role.NOTHING for _, layer in coverage):
+    if any(layer.role is not OurRole.NOTHING for _, layer in coverage):
         _log.warning("dsa-runtime covers %s:%s", where, listed)
     elif needed:
         raise UnavailableError(
@@ -120,9 +120,9 @@ def report(
 
 
 def _about_sync(layer: LayerCoverage, sync: str) -> Iterator[str]:
-    if sync == "replicated" or layer.role is Role.NOTHING:
+    if sync == "replicated" or layer.role is OurRole.NOTHING:
         return
-    if layer.role is Role.SCORES:
+    if layer.role is OurRole.SCORES:
         yield "the ranks divide the work" if sync == "sharded" else "only rank 0 scores"
     elif sync == "broadcast" and layer.broadcasts:
         yield "every rank scores, and takes rank 0's selection"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dsa_runtime.adapters.engines.coverage import Role, LayerCoverage, ModelCoverage
+from dsa_runtime.adapters.engines.coverage import LayerCoverage, ModelCoverage, OurRole
 from dsa_runtime.adapters.engines.indexers import SCRATCH_BYTES, EngineIndexers
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.indexer.layout import BatchLayout, Layout, Setup
@@ -25,12 +25,14 @@ _MOST_THREADS = 16
 _log = logging.getLogger(__name__)
 
 
-def warm_up(coverage: ModelCoverage, indexers: EngineIndexers, group: Any, device: torch.device) -> None:
+def warm_up(
+    coverage: ModelCoverage, indexers: EngineIndexers, group: Any, device: torch.device
+) -> None:
     """Load our kernels, and open `group` if a layer will use it, which makes this a collective."""
     if device.type == "cuda":
         gpu = describe_gpu(device.index, indexers.config.kernels)
         _load(builds_for(coverage, gpu, indexers.sync == "sharded" and group.world_size > 1))
-    scores = any(layer.role is Role.SCORES for _, layer in coverage)
+    scores = any(layer.role is OurRole.SCORES for _, layer in coverage)
     if scores or (indexers.sync == "broadcast" and any(each.broadcasts for _, each in coverage)):
         indexers.for_group(group, device)
 
@@ -45,11 +47,11 @@ def _load(builds: list[Build]) -> None:
 def builds_for(coverage: ModelCoverage, gpu: Gpu, sharded: bool) -> list[Build]:
     """List the kernels that a model's layers can launch, for batches of any shape."""
     builds: list[Build] = []
-    for layer in dict.fromkeys(each for _, each in coverage if each.role is not Role.NOTHING):
+    for layer in dict.fromkeys(each for _, each in coverage if each.role is not OurRole.NOTHING):
         # Even where we score, the engine calls the top-k and the mapping alone for short batches.
         builds += topk.builds(gpu, topk.Form(torch.float32, any_arguments=False))
         builds += [*mapping_builds(gpu), EXPAND_GROUPS.build(gpu, {})]
-        if layer.role is Role.SCORES:
+        if layer.role is OurRole.SCORES:
             builds += _indexer_builds(layer, gpu, sharded)
         else:
             builds += topk.builds(gpu, topk.Form(torch.bfloat16, any_arguments=False))

@@ -27,38 +27,49 @@ class DSAIndexerMetadata:
     config: RuntimeConfig | None = field(default=None, kw_only=True)
 
     def get_seqlens_int32(self) -> Any:
+        """Each request's length in tokens."""
         return self.attn_metadata.cache_seqlens_int32
 
     def get_seqlens_expanded(self) -> Any:
+        """Each row's window length."""
         return self.attn_metadata.dsa_seqlens_expanded
 
     def get_page_table_1(self) -> Any:
+        """The cache slot of each request's every token."""
         return self.attn_metadata.page_table_1
 
     def get_page_table_64(self) -> Any:
+        """The page table through which the indexer reads its keys."""
         own = self.indexer_page_table
         return self.attn_metadata.real_page_table if own is None else own
 
     def get_logical_page_table(self) -> Any:
+        """The page table before the cache translates its pages."""
         table = getattr(self.attn_metadata, "indexer_logical_page_table", None)
         return table if table is not None else self.get_page_table_64()
 
     def get_indexer_kvcache_range(self) -> Any:
+        """Each row's first key and end, among the batch's keys laid end to end."""
         return self.attn_metadata.indexer_k_start_end
 
     def get_indexer_kvcache_start_cpu(self) -> Any:
+        """Each row's first key, on the host."""
         return self.attn_metadata.indexer_k_start_cpu
 
     def get_indexer_seq_len(self) -> Any:
+        """The lengths of the requests that this rank scores."""
         return self.attn_metadata.indexer_seq_lens
 
     def get_indexer_seq_len_cpu(self) -> Any:
+        """`get_indexer_seq_len()` on the host."""
         return self.attn_metadata.indexer_seq_lens_cpu
 
     def get_dsa_extend_len_cpu(self) -> Any:
+        """How many rows each request has in this step, as a list."""
         return self.attn_metadata.dsa_extend_seq_lens_list
 
     def get_token_to_batch_idx(self) -> Any:
+        """Each row's request."""
         return self.attn_metadata.token_to_batch_idx
 
     def topk_transform(

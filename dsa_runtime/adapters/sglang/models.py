@@ -10,7 +10,7 @@ from dsa_runtime.adapters.engines.coverage import (
     UNREAD_KEYS,
     LayerCoverage,
     ModelCoverage,
-    Role,
+    OurRole,
     Rule,
     find_coverage,
     selecting,
@@ -54,22 +54,22 @@ class SGLangModels:
             ours = self._indexer
             if why := ours.why_engine_scores(layer, pool, device) if ours else UNKNOWN_CODE:
                 kept = (f"long prefills stay with {sampled.value}",) if sampled else ()
-                return LayerCoverage(Role.SELECTS, why, notes + kept, broadcasts=True)
+                return LayerCoverage(OurRole.SELECTS, why, notes + kept, broadcasts=True)
             off = (f"SGLang's {sampled.value} kernel is switched off",) if sampled else ()
             forced = bool(layer.num_init_tokens or layer.num_local_tokens)
             sizes = layer.n_heads, layer.index_topk
-            return LayerCoverage(Role.SCORES, "", notes + off, True, *sizes, forced)
+            return LayerCoverage(OurRole.SCORES, "", notes + off, True, *sizes, forced)
 
         def by_pooled_key(indexer: PooledIndexer, attach: Callable[[], None]) -> Rule:
             top_k = selecting("", attach, *notes)
 
             def rule(layer: Any) -> LayerCoverage:
-                if (found := top_k(layer)).role is Role.NOTHING:
+                if (found := top_k(layer)).role is OurRole.NOTHING:
                     return found
                 if why := indexer.why_engine_scores(layer, device):
                     return found._replace(why=why)
                 k = indexer.keys_selected(layer)
-                return LayerCoverage(Role.SCORES, notes=notes, heads=layer.n_heads, k=k)
+                return LayerCoverage(OurRole.SCORES, notes=notes, heads=layer.n_heads, k=k)
 
             return rule
 

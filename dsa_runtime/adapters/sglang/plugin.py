@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.adapters.engines.attaching import cannot_attach, check_replaceable, optional_part
-from dsa_runtime.adapters.engines.coverage import Role, report
+from dsa_runtime.adapters.engines.coverage import OurRole, report
 from dsa_runtime.adapters.engines.indexers import EngineIndexers
 from dsa_runtime.adapters.engines.warming import warm_up
 from dsa_runtime.adapters.finding import engine_version, find
@@ -166,7 +166,7 @@ class _Preparation:
         # SGLang gives its cache what is free now, so all that we need must be taken by then.
         hoped = self._models.coverage(runner.model, None, device)
         warm_up(hoped, indexers, group, device)
-        sizes = [(each.k, each.heads) for _, each in hoped if each.role is Role.SCORES]
+        sizes = [(each.k, each.heads) for _, each in hoped if each.role is OurRole.SCORES]
         schedule, held = self._schedule(), None
         if sizes and not runner.is_draft_worker:
             rows = max(schedule.chunked_prefill_size or 0, 0) or schedule.max_prefill_tokens

@@ -20,6 +20,8 @@ from dsa_runtime.tracing import between_graphs
 
 
 class TopkTransformMethod(IntEnum):
+    """How `topk_transform` maps the selected positions."""
+
     PAGED = 1
     """Positions become cache slots, through the page table."""
     RAGGED = 2
@@ -46,15 +48,19 @@ class DSATopKBackend(Enum):
         raise ConfigError(not_among("the top-k backend", value, members))
 
     def is_native(self) -> bool:
+        """Whether this backend is our own top-k."""
         return self is DSATopKBackend.NATIVE
 
     def is_sgl_kernel(self) -> bool:
+        """Whether this backend is sgl-kernel's top-k."""
         return self is DSATopKBackend.SGL_KERNEL
 
     def is_torch(self) -> bool:
+        """Whether this backend is `torch.topk`."""
         return self is DSATopKBackend.TORCH
 
     def is_flashinfer(self) -> bool:
+        """Whether this backend is FlashInfer's top-k."""
         return self is DSATopKBackend.FLASHINFER
 
     @between_graphs
@@ -100,26 +106,11 @@ class DSATopKBackend(Enum):
                 shard too.
         """
         backend = self._backend(config)
-        if force_unfused_topk or not backend.config.fuse_topk:
-            mapping = UNMAPPED
-        elif topk_transform_method == TopkTransformMethod.RAGGED:
-            if topk_indices_offset is None:
-                raise ArgumentError("a RAGGED transform needs topk_indices_offset, got None")
-            mapping = IndexMap(offsets=topk_indices_offset)
-        elif topk_transform_method == TopkTransformMethod.PAGED:
-            table, page_size = page_table_of(attn_metadata)
-            owners = batch_idx_list
-            sharded = getattr(attn_metadata, "prefill_cp_sharded", False) and not packed_extend_topk
-            if owners is None and row_starts is not None and not sharded:
-                listed = getattr(attn_metadata, "token_to_batch_idx", None)
-                owners = listed if listed is not None and len(listed) == len(logits) else None
-            decoding = owners is None and row_starts is None and len(table) == len(logits)
-            table_rows = None if decoding else _table_rows(logits, owners, cu_seqlens_q_topk)
-            mapping = IndexMap(table, page_size, table_rows)
-        else:
-            raise ArgumentError(
-                f"topk_transform_method must be PAGED or RAGGED, got {topk_transform_method!r}"
-            )
+        mapping = UNMAPPED
+        if backend.config.fuse_topk and not force_unfused_topk:
+            tables = attn_metadata, cu_seqlens_q_topk, topk_indices_offset
+            rows = row_starts, batch_idx_list, packed_extend_topk
+            mapping = transform_mapping(logits, topk_transform_method, *tables, *rows)
         tie_break = backend.config.tie_break
         request = Selection(logits, lengths, topk, row_starts, tie_break, mapping=mapping)
         return run_selection(backend, request)
@@ -131,6 +122,32 @@ class DSATopKBackend(Enum):
         except TypeError:  # the config cannot be hashed, so one of its values has the wrong type
             check_values(config, backend_classes())
             raise
+
+
+def transform_mapping(
+    logits: Tensor,
+    method: TopkTransformMethod,
+    metadata: Any,
+    cu_seqlens: Tensor | None,
+    offsets: Tensor | None,
+    row_starts: Tensor | None,
+    owners: Sequence[int] | Tensor | None,
+    packed_extend: bool,
+) -> IndexMap:
+    """The mapping that the arguments of `DSATopKBackend.topk_transform` describe."""
+    if method == TopkTransformMethod.RAGGED:
+        if offsets is None:
+            raise ArgumentError("a RAGGED transform needs topk_indices_offset, got None")
+        return IndexMap(offsets=offsets)
+    if method != TopkTransformMethod.PAGED:
+        raise ArgumentError(f"topk_transform_method must be PAGED or RAGGED, got {method!r}")
+    table, page_size = page_table_of(metadata)
+    sharded = getattr(metadata, "prefill_cp_sharded", False) and not packed_extend
+    if owners is None and row_starts is not None and not sharded:
+        listed = getattr(metadata, "token_to_batch_idx", None)
+        owners = listed if listed is not None and len(listed) == len(logits) else None
+    decoding = owners is None and row_starts is None and len(table) == len(logits)
+    return IndexMap(table, page_size, None if decoding else _table_rows(logits, owners, cu_seqlens))
 
 
 def page_table_of(metadata: Any) -> tuple[Tensor, int]:

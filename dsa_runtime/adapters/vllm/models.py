@@ -10,7 +10,7 @@ from dsa_runtime.adapters.engines.coverage import (
     UNREAD_KEYS,
     LayerCoverage,
     ModelCoverage,
-    Role,
+    OurRole,
     Rule,
     find_coverage,
     selecting,
@@ -74,7 +74,7 @@ class VllmModels:
             if self._indexer is not None:
                 self._indexer.left_to_vllm.add(layer.indexer_op.k_cache.prefix)
             found = with_blocks(layer)  # the rows' top-k is ours even if the blocks' is not
-            return found._replace(reach=Role.SELECTS)
+            return found._replace(role=OurRole.SELECTS)
 
         rules: dict[str, Rule] = {
             f"{MODULE}.SparseAttnIndexer": by_token,
@@ -82,7 +82,7 @@ class VllmModels:
             f"{_MODELS}.deepseek_v41.attention.DeepseekV4Indexer": two_levels,
             f"{KPOOL}.SparseAttnIndexerKpool": glm_flash,
             f"{_MODELS}.hy_v4_flash.nvidia.compressed_indexer.FlashCompressedIndexer": (
-                lambda _: LayerCoverage(Role.SELECTS, UNREAD_KEYS)
+                lambda _: LayerCoverage(OurRole.SELECTS, UNREAD_KEYS)
             ),
             f"{_MODELS}.qwen4_exp.nvidia.qsa_indexer.QSAIndexer": selecting(
                 UNREAD_KEYS, partial(pooled.attach_qwen, self._indexers)
@@ -102,7 +102,7 @@ def _scorable(
     (heads, head_size, k), divided = sizes, getattr(layer, "dcp_world_size", 1) > 1
     notes += (_MERGED,) * divided
     if indexer is None:
-        return LayerCoverage(Role.SELECTS, UNKNOWN_CODE, notes)
+        return LayerCoverage(OurRole.SELECTS, UNKNOWN_CODE, notes)
     if why := indexer.why_engine_scores(layer, heads, head_size, device):
-        return LayerCoverage(Role.SELECTS, why, notes, broadcasts=not divided)
-    return LayerCoverage(Role.SCORES, notes=notes, heads=heads, k=k)
+        return LayerCoverage(OurRole.SELECTS, why, notes, broadcasts=not divided)
+    return LayerCoverage(OurRole.SCORES, notes=notes, heads=heads, k=k)
