@@ -39,15 +39,16 @@ class PluginConfig:
             return None
         scorer = _read_name("DSA_RUNTIME_SCORER", ENGINE_SCORERS, problems)
         sync = _read_name("DSA_RUNTIME_SYNC", SYNC_MODES, problems)
+        record = _read_name("DSA_RUNTIME_RECORD", tuple(BOOLEANS), problems)
         if problems:
             raise refusal(problems)
         folder = os.environ.get("DSA_RUNTIME_RECORD_DIR", "").strip()
         record_dir = check_path("DSA_RUNTIME_RECORD_DIR", folder).absolute() if folder else None
-        return cls(switch == "strict", scorer, sync, record_dir)
+        return cls(switch == "strict", scorer, sync, record_dir, record=BOOLEANS[record or "0"])
 
 
 def _read_name(variable: str, names: tuple[str, ...], problems: list[str]) -> str | None:
-    """Which of `names` a variable holds. None if it is empty, or if it adds to `problems`."""
+    """Which of `names` a variable holds. None if it is empty, or wrong, which adds a problem."""
     text = os.environ.get(variable, "")
     if canonical(text) in names:
         return canonical(text)

@@ -185,6 +185,17 @@ def test_no_module_keeps_a_setting_in_a_global():
     assert users == {"dsa_runtime/topk/registry.py", "dsa_runtime/adapters/sglang/topk.py"}
 
 
+def test_the_plug_ins_select_with_their_own_settings():
+    """`select_topk` reads the process's settings unless it is given a backend, as there."""
+    callers = {
+        name
+        for name, tree in sources()
+        if re.match("dsa_runtime/adapters/(engines|sglang|vllm)/", name)
+        and any(getattr(node, "id", None) == "select_topk" for node in ast.walk(tree))
+    }
+    assert callers == {"dsa_runtime/adapters/engines/indexers.py"}
+
+
 def test_the_docs_list_every_flag_and_variable():
     page = (ROOT / "docs/configuration.md").read_text()
     flags = [flag for names, _, _ in FLAGS.values() for flag in names.split()]

@@ -86,7 +86,8 @@ class EngineIndexers:
     def topk(self, *args: Any, **options: Any) -> Tensor:
         """`select_topk` with the plug-in's settings, for scores that the engine computed."""
         # Only a backend's name can enter a compiled graph.
-        return select_topk(*args, backend="native" if is_traced() else self._topk, **options)
+        options["backend"] = "native" if is_traced() else self._topk
+        return select_topk(*args, **options)
 
     def broadcaster(self, group: Any, device: torch.device) -> Broadcaster:
         """Our collectives on one of the engine's process groups.
