@@ -6,12 +6,14 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from dsa_comm import CommError
 from dsa_comm.bootstrap.parent import end_with_torchrun
 from dsa_runtime.config.flags import add_runtime_arguments, runtime_config
 from dsa_runtime.config.settings import read_api_key
 from dsa_runtime.errors import DSAError
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.service.config import add_service_arguments, service_config
+from dsa_runtime.service.failures import exhausted_memory
 from dsa_runtime.service.lifetime import exit_now
 from dsa_runtime.service.server import run_rank
 from dsa_runtime.topk.registry import backend_classes
@@ -52,14 +54,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         service = service_config(flags, read_api_key())
         runtime = TopKRuntime(runtime_config(flags, backend_classes()), relay_errors=False)
-    except DSAError as error:
+    except (DSAError, CommError) as error:
         _log.error("%s", error)
         return 1
     _start_logging(flags.log_level, runtime.rank)
     try:
         status = run_rank(runtime, service)
     except Exception as error:
-        _log.error("%s; stopping", error, exc_info=not isinstance(error, DSAError))
+        if where := exhausted_memory(error, runtime.device):
+            remedy = "lower --cache-tokens, --graph-columns or --batch-rows"
+            _log.error("out of memory on %s; %s. %s", where, remedy, error)
+        else:
+            _log.error("%s; stopping", error, exc_info=not isinstance(error, DSAError | CommError))
         exit_now(1)
     runtime.close()
     return status

@@ -1,5 +1,6 @@
 """`Client`: calls the service's `topk` model, and opens sequences of its `indexer` model."""
 
+import math
 import uuid
 from functools import partial
 from typing import Any
@@ -20,6 +21,8 @@ from dsa_runtime.protocol.refusal import ServiceError
 
 # The parts of a body below this size are joined, so that they are sent in one write.
 _JOIN_BYTES = 1 << 18
+# A socket's timeout must fit 31 bits of milliseconds. A longer one means no timeout.
+_LONGEST_TIMEOUT = 2_000_000
 
 
 class Client:
@@ -38,9 +41,10 @@ class Client:
     ) -> None:
         self.url, self._connections = url, Connections(url)
         try:
-            self._timeout = None if timeout is None else positive_seconds("timeout", timeout)
+            seconds = math.inf if timeout is None else positive_seconds("timeout", timeout)
         except SetupError as error:
             raise ConfigError(str(error)) from None
+        self._timeout = seconds if seconds <= _LONGEST_TIMEOUT else None
         key = read_api_key(api_key)
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 

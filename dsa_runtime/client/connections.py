@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import urllib3
 from urllib3.exceptions import ClosedPoolError, HTTPError, ProtocolError, SSLError
+from urllib3.util import parse_url
 
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.protocol.refusal import ServiceError
@@ -23,6 +24,7 @@ class Connections:
         try:
             parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
             self._port = parts.port
+            parse_url(parts.geturl())  # urllib3 is stricter about the host's characters
         except ValueError as error:
             raise ConfigError(f"url {url!r} is not valid: {error}") from None
         if parts.scheme not in _POOL_CLASSES or not parts.hostname:

@@ -27,7 +27,10 @@ def encode_request(
     entries, parts = [], []
     for name, values in without_none(inputs).items():
         tensor = to_host_tensor(name, values)
-        parts.append(to_bytes(to_array(tensor)))
+        try:
+            parts.append(to_bytes(to_array(tensor)))
+        except (MemoryError, ValueError) as error:  # a view, such as an expanded one, is copied
+            raise ArgumentError(f"{name} is too large to send: {error}") from None
         entry = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
         entries.append({**entry, "parameters": {"binary_data_size": len(parts[-1])}})
     parameters = {**without_none(parameters), "binary_data_output": True}
@@ -40,11 +43,13 @@ def to_host_tensor(name: str, values: Any) -> Tensor:
     if not isinstance(values, Tensor | np.ndarray):
         try:
             values = np.array(values)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError, MemoryError) as error:
             raise ArgumentError(
                 f"{name} must be a tensor, or numbers that form one: {error}"
             ) from None
     tensor = as_tensor(name, values)
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+        raise ArgumentError(f"{name} must be a dense tensor with data, not meta, nested or sparse")
     if tensor.dtype == torch.float8_e4m3fn and name in ("keys", "queries"):
         tensor = tensor.view(torch.uint8)
     if tensor.dtype not in DATATYPES:
@@ -60,9 +65,10 @@ def decode_response(url: str, response: BaseHTTPResponse) -> Tensor:
         output, parameters = document["outputs"][0], document["parameters"]
         data = memoryview(response.data)[json_length:]
         array = from_binary(OUTPUT, output["datatype"], output["shape"], data, lambda _: None)
-    except (ValueError, LookupError, TypeError) as error:
+        ranks_agree = parameters.get("ranks_agree", True)
+    except (ValueError, LookupError, TypeError, AttributeError, ServiceError) as error:
         raise ServiceError(f"{url} did not answer as dsa-runtime does", 200) from error
-    if parameters.get("ranks_agree") is False:
+    if not ranks_agree:
         raise GroupError(f"the ranks of group {parameters['group']} hold different indices")
     return to_tensor(array)
 

@@ -12,7 +12,7 @@ from dsa_runtime.arguments import check_integer
 from dsa_runtime.cache.grouping import Expansion, Grouping
 from dsa_runtime.client.encoding import to_host_tensor, without_none
 from dsa_runtime.config.limits import MAX_COLUMNS
-from dsa_runtime.errors import ConfigError
+from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.protocol.refusal import ServiceError
 
 # After one of these statuses a step has certainly not run. After any other, it may have.
@@ -146,8 +146,8 @@ class IndexerSequence:
         parameters = {**self._parameters, **parameters, "sequence_owner": self._owner}
         try:
             indices = self._infer(inputs, parameters, f"{self._owner}-{self._steps}")
-        except ServiceError as error:
-            if error.status in _NOT_RUN:
+        except (ArgumentError, ServiceError) as error:
+            if isinstance(error, ArgumentError) or error.status in _NOT_RUN:
                 self._owner = owner_before
             raise
         self._steps += 1

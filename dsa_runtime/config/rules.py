@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +28,7 @@ from dsa_runtime.version import __version__
 
 _BACKEND_SETTINGS = ("backend", *(f"{phase}_backend" for phase in PHASES))
 _RANGES = {"tp": (1, None), "dp": (1, None), "audit_every": (0, None), "topk": (1, MAX_K)}
+_MAX_SECONDS = 10**9  # torch adds a timeout to a 64-bit clock of nanoseconds
 _PER_RANK_SETTINGS = ("device", "kernels")
 
 Registered = Mapping[str, BackendType]
@@ -71,8 +71,9 @@ def _values_are_in_range(context: _Context) -> Iterator[str]:
         if not (_in_range(setting, value) or _left_unset(setting, value)):
             limits = f"from {least} to {most}" if most else f"of at least {least}"
             yield f"{setting} must be an int {limits}, got {value!r}"
-    if type(config.timeout) not in (int, float) or not 0 < config.timeout < math.inf:
-        yield f"timeout must be a positive number of seconds, got {config.timeout!r}"
+    if type(config.timeout) not in (int, float) or not 0 < config.timeout <= _MAX_SECONDS:
+        limit = f"up to {_MAX_SECONDS:,}"
+        yield f"timeout must be a positive number of seconds, {limit}, got {config.timeout!r}"
     for each in dataclasses.fields(config):
         value = getattr(config, each.name)
         if isinstance(each.default, bool) and not isinstance(value, bool):

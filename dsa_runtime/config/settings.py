@@ -37,7 +37,7 @@ VARIABLES: dict[str, tuple[str, Mapping[str, Any]]] = {
 
 def _default_cache_dir() -> Path:
     if chosen := os.environ.get("DSA_RUNTIME_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return Path(chosen)  # `KernelConfig` expands `~`
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dsa-runtime")
 
 
@@ -160,6 +160,8 @@ def process_config() -> RuntimeConfig:
 
 def read_api_key(given: str | None = None) -> str | None:
     """The key that the server demands and the client sends: `given`, or else the variable's."""
+    if not isinstance(given, str | None):
+        raise ConfigError(f"api_key must be a string, got {type(given).__name__}")
     key = (os.environ.get("DSA_RUNTIME_API_KEY", "") if given is None else given).strip()
     if not (key.isascii() and key.isprintable()):
         name = "DSA_RUNTIME_API_KEY" if given is None else "api_key"

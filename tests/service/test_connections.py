@@ -31,6 +31,15 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", "0")
         self.end_headers()
 
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        body = self.server.script.pop(0)
+        self.send_response(200)
+        self.send_header("Inference-Header-Content-Length", str(len(body)))
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
     def log_message(self, *_):
         pass
 
@@ -77,6 +86,20 @@ def test_proxy_variables_are_ignored_and_the_urls_path_is_kept(server, monkeypat
     with Client(f"{server.url}/behind/a/gateway/") as client:
         assert client.ready()
     assert server.seen[0][1] == "/behind/a/gateway/v2/health/ready"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"<html>",
+        b'{"outputs": [{"datatype": "INT32", "shape": [0, 1]}], "parameters": null}',
+        b'{"outputs": [{"datatype": "INT32", "shape": [1, 1]}], "parameters": {}}',
+    ],
+)
+def test_a_response_from_some_other_server_is_named_as_such(server, body):
+    server.script += [body]
+    with Client(server.url) as client, pytest.raises(ServiceError, match="as dsa-runtime does"):
+        client.topk([1.0], None, 1)
 
 
 def test_each_thread_keeps_a_connection_until_close(server):

@@ -7,6 +7,7 @@ import socket
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from hypothesis import strategies as st
 from dsa_runtime import Client, DSAError, ServiceError
 from dsa_runtime.reference import reference_topk
 from tests.service.job import INDEXER, TOPK, Job, wait_until
+from tests.service.one_rank.steps import END, START, post_step
+from tests.service.tokens import Tokens
 
 pytestmark = pytest.mark.xdist_group("service-requests")
 
@@ -326,6 +329,22 @@ def test_an_idle_sequence_expires(job):
         with pytest.raises(ServiceError, match="expired after 1 s") as caught:
             sequence.append(torch.ones(1, 128))
         assert caught.value.status == 404
+
+
+def test_an_expired_sequence_does_not_get_the_last_answer_of_a_former_one(job):
+    post = partial(post_step, job, "again", None)
+    post(0, 20, **START)
+    assert post(20, 21, **END).status == 200
+    post(0, 20, Tokens(20, seed=1), **START)
+    wait_until(lambda: job.metric("dsa_sequences") == 0, 20, "it to expire")
+    assert post(20, 21, **END).status == 404
+
+
+def test_refused_starts_do_not_keep_an_abandoned_sequence_alive(job):
+    post = partial(post_step, job, "abandoned", None)
+    post(0, 2, sequence_owner="crashed", **START)
+    start = partial(post, 0, 1, sequence_owner="restarted", **START, **END)
+    wait_until(lambda: start().status == 200, 20, "it to expire")
 
 
 def places(node):

@@ -125,27 +125,30 @@ class IndexerModel(Model):
         tokens, keys_digest, fingerprint = await offload(
             request.values, read_tokens, step, request.inputs
         )
-        earlier = (
-            self._retries.earlier(step, fingerprint, sequence.incarnation) if sequence else None
-        )
+        earlier = self._retries.earlier(step, fingerprint, sequence) if sequence else None
         if sequence is None or (earlier and earlier.incarnation is not sequence.incarnation):
-            if answer := self._retries.closing_answers.get(fingerprint):
-                return answer
+            kept = self._retries.closing_answers.get(fingerprint)
+            if kept and self._sequences.has_ended(step):
+                return kept
             raise _stale_retry(step) if sequence else self._sequences.missing(step)
+        if step.start and sequence.first_step is not None:
+            _check_repeated_start(sequence, step, fingerprint)
         if group not in (None, sequence.group):
             raise ServiceError(
                 f"sequence {quoted(step.sequence)} lives on group {sequence.group}, not {group}"
             )
-        answer = _no_rows(sequence, step)
+        answer, appended_at = _no_rows(sequence, step), None
         if step.truncate is not None:
             _truncate(sequence, step, step.truncate, earlier)
         else:
             position = _position(sequence, step, keys_digest, earlier)
             if tokens.length(step) or len(tokens.keys):
-                answer = await self._append(sequence, step, tokens, position)
+                answer, appended_at = await self._append(sequence, step, tokens, position), position
                 sequence.last_steps[step.layer] = position, keys_digest
-        sequence.owners.add(step.owner)
-        self._retries.note(step, fingerprint, sequence.incarnation, answer)
+            answer.parameters["position"] = position
+        if sequence.first_step is None:
+            sequence.first_step = fingerprint
+        self._retries.note(step, fingerprint, EarlierRun(sequence.incarnation, appended_at), answer)
         if step.end:
             self._sequences.close(sequence, ENDED)
         return answer
@@ -164,16 +167,15 @@ class IndexerModel(Model):
         before = sequence.holds(step.layer)
         sequence.resize(step.layer, _length_after(sequence, step, tokens, position))
         try:
-            answer = await self._run(sequence, step, tokens, position)
+            return await self._run(sequence, step, tokens, position)
         except BaseException:
             sequence.resize(step.layer, before)
             raise
-        answer.parameters["position"] = position
-        return answer
 
     async def _run(
         self, sequence: OpenSequence, step: SequenceStep, tokens: Tokens, position: int
     ) -> Answer:
+        """Run a step in parts that each fit a batch, and join the parts' rows."""
         grouping, size = step.grouping, step.grouping.tokens_per_key
         if tokens.queries is None:
             position, at_once = position // size, _BATCH_KEYS
@@ -192,15 +194,34 @@ class IndexerModel(Model):
                     indices=await offload(answer.indices.size * size, _expand, *given)
                 )
             answers.append(answer)
-        if len(answers) < 2:
-            return answers[0] if answers else _no_rows(sequence, step)
+        if tokens.queries is None:
+            return _no_rows(sequence, step)
+        if len(answers) == 1:
+            return answers[0]
         parameters = min((a.parameters for a in answers), key=lambda p: p.get("ranks_agree", True))
         indices = await asyncio.to_thread(np.concatenate, [a.indices for a in answers])
         return Answer(indices, parameters)
 
 
 def _no_rows(sequence: OpenSequence, step: SequenceStep) -> Answer:
-    return Answer(np.empty((0, step.options.k), np.int32), {"group": sequence.group})
+    """The answer to a step without queries. It has the columns and parameters of any other."""
+    k, verified = step.options.k, {"ranks_agree": True} if step.verify else {}
+    indices = np.empty((0, step.grouping.result_width(k) if k else 0), np.int32)
+    return Answer(indices, {"group": sequence.group, **verified})
+
+
+def _check_repeated_start(sequence: OpenSequence, step: SequenceStep, fingerprint: bytes) -> None:
+    """Refuse `sequence_start` on an open sequence, unless it comes from the client that opened it.
+
+    Without an owner, the only sign of that client is a retry of its first step, in every part.
+    """
+    can_be_retry = step.request_id is not None or step.position is not None
+    if step.owner is None and not (can_be_retry and fingerprint == sequence.first_step):
+        raise ServiceError(
+            f"sequence_start is set, but sequence {quoted(step.sequence)} is already open; use "
+            "another sequence_id, or if the sequence is yours, leave out sequence_start or end it "
+            "first"
+        )
 
 
 def _length_after(
@@ -247,7 +268,7 @@ def _position(
         if (earlier.position, keys_digest) != last_step:
             raise _stale_retry(step)
         return earlier.position
-    position = length if step.position is None else step.position
+    position = 0 if step.start else length if step.position is None else step.position
     if position != length and (position, keys_digest) != last_step:
         raise _wrong_position(step, sequence.holds(step.layer))
     return position

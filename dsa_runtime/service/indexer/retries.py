@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from dsa_runtime.service.dispatch.batching import Answer
 from dsa_runtime.service.indexer.bounded_dict import BoundedDict
-from dsa_runtime.service.indexer.sequences import Incarnation
+from dsa_runtime.service.indexer.sequences import Incarnation, OpenSequence
 from dsa_runtime.service.indexer.step import SequenceStep
 
 _KEPT_STEPS = 1 << 16
@@ -15,7 +15,7 @@ _KEPT_INDICES = 1 << 14
 
 class EarlierRun(NamedTuple):
     incarnation: Incarnation
-    position: int | None
+    position: int | None  # where the step's tokens went, or None if it had none
 
 
 class Retries:
@@ -27,9 +27,10 @@ class Retries:
         self.closing_answers = BoundedDict[Answer](_KEPT_ANSWERS)
 
     def earlier(
-        self, step: SequenceStep, fingerprint: bytes, now: Incarnation
+        self, step: SequenceStep, fingerprint: bytes, sequence: OpenSequence
     ) -> EarlierRun | None:
         """The earlier run of this same request, in this sequence or a former one of its name."""
+        now = sequence.incarnation
         run = self._runs[step.end].get(fingerprint)
         if run is None or run.incarnation is now:
             return run
@@ -38,11 +39,9 @@ class Retries:
         again = now.request_id is not None and now.request_id == run.incarnation.request_id
         return None if again else run
 
-    def note(
-        self, step: SequenceStep, fingerprint: bytes, now: Incarnation, answer: Answer
-    ) -> None:
+    def note(self, step: SequenceStep, fingerprint: bytes, run: EarlierRun, answer: Answer) -> None:
         if step.request_id is not None:
-            self._runs[step.end][fingerprint] = EarlierRun(now, answer.parameters.get("position"))
+            self._runs[step.end][fingerprint] = run
         if step.end and answer.indices.size <= _KEPT_INDICES:
             # The indices are a view, which would keep their whole batch in memory.
             self.closing_answers[fingerprint] = answer._replace(indices=answer.indices.copy())

@@ -53,6 +53,8 @@ _NOTHING = LayerLength()
 @dataclass
 class OpenSequence:
     name: str
+    owner: str | None
+    """The `sequence_owner` of the first step. Every later step must have the same, or also none."""
     incarnation: Incarnation
     group: int
     allocator: PageAllocator
@@ -60,8 +62,8 @@ class OpenSequence:
     held: dict[int, LayerLength] = field(default_factory=dict)
     last_steps: dict[int, Hashable] = field(default_factory=dict)
     """For each layer that has had keys, its last step's position and digest, to allow a retry."""
-    owners: set[str | None] = field(default_factory=set)
-    """The `sequence_owner` of each step that has succeeded."""
+    first_step: bytes | None = None
+    """The fingerprint of the step that started the sequence, once that step has succeeded."""
     busy: bool = False
     last_used: float = field(default_factory=time.monotonic)
 
@@ -145,7 +147,7 @@ class Sequences:
             yield sequence
         finally:
             sequence.busy, sequence.last_used = False, time.monotonic()
-            if not sequence.owners:
+            if sequence.first_step is None:
                 self.close(sequence, None)
             elif sequence.name in self._open:
                 self._open.move_to_end(sequence.name)
@@ -157,42 +159,56 @@ class Sequences:
         self._counts[sequence.group] -= 1
         del self._open[sequence.name]
         if reason is not None:
-            for owner in {None, *sequence.owners}:
-                self._close_reasons[sequence.name, owner] = reason
+            self._close_reasons[sequence.name, sequence.owner] = reason
+
+    def has_ended(self, step: SequenceStep) -> bool:
+        """Whether the last sequence of this name and owner was closed by `sequence_end`."""
+        return self._close_reasons.get((step.sequence, step.owner)) == ENDED
 
     def missing(self, step: SequenceStep) -> ServiceError:
         """The error for a step whose sequence is not open."""
-        reason = self._close_reasons.get((step.sequence, step.owner)) or (
+        reason = self._close_reasons.get((step.sequence, step.owner))
+        if step.end and step.owner is not None:  # its first step may still be on the way
+            self._close_reasons[step.sequence, step.owner] = ENDED
+        if step.sequence in self._open and (reason is None or step.owner is None):
+            return self._taken(step, 404)
+        reason = reason or (
             f"is lost, or was never started: this server came up "
             f"{time.monotonic() - self._since:.0f} s ago, and a restart loses every sequence"
         )
-        if step.end and step.owner is not None:  # its first step may still be on the way
-            self._close_reasons[step.sequence, step.owner] = ENDED
         return ServiceError(
             f"sequence {quoted(step.sequence)} {reason}; "
             "send its keys again from position 0, with sequence_start",
             404,
         )
 
+    def _taken(self, step: SequenceStep, status: int) -> ServiceError:
+        return ServiceError(
+            f"sequence {quoted(step.sequence)} belongs to another client (its sequence_owner "
+            "differs); use another sequence_id, or wait until that client ends it or leaves it "
+            f"idle for {self._config.sequence_timeout} s",
+            status,
+        )
+
     def _find(self, step: SequenceStep, place: Callable[[], int]) -> OpenSequence | None:
-        name, owner, sequence = step.sequence, step.owner, self._open.get(step.sequence)
-        if not step.start:
-            return sequence if sequence and (owner is None or owner in sequence.owners) else None
-        if owner is not None and self._close_reasons.get((name, owner)) == ENDED:
+        sequence = self._open.get(step.sequence)
+        if sequence is not None and sequence.owner == step.owner:
+            return sequence
+        if not step.start or (step.owner is not None and self.has_ended(step)):
             return None
         if sequence is not None:
-            return sequence
+            raise self._taken(step, 400)
         if len(self._open) >= self._config.max_sequences:
             raise unavailable(
                 f"{len(self._open)} sequences are open, which is the limit (--max-sequences); "
                 "end one, or try again"
             )
         group = place()
-        self._open[name] = OpenSequence(
-            name, Incarnation(step.request_id), group, self._allocators[group]
-        )
         self._counts[group] += 1
-        return self._open[name]
+        sequence = self._open[step.sequence] = OpenSequence(
+            step.sequence, step.owner, Incarnation(step.request_id), group, self._allocators[group]
+        )
+        return sequence
 
     def _expire(self) -> None:
         timeout, idle = self._config.sequence_timeout, []

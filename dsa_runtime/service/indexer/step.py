@@ -41,7 +41,12 @@ _INFINITIES: dict[np.dtype[Any], list[tuple[type, int]]] = {
     BF16: [(np.int16, 0x7F80), (np.uint16, 0xFF80)],
     FP8: [(np.int8, 0x7F), (np.uint8, 0xFF)],
 }
-_NO_KEYS = np.empty((0, FP8_KEYS.head_size), np.float32)
+# What each input stands for when it is `[]`, which is how JSON writes any shape of no rows.
+_EMPTY = {
+    "keys": np.empty((0, FP8_KEYS.head_size), np.float32),
+    "queries": np.empty((0, 64, FP8_KEYS.head_size), np.float32),
+    "weights": np.empty((0, 64), np.float32),
+}
 
 
 class SequenceStep(NamedTuple):
@@ -133,7 +138,7 @@ def read_step(request: InferRequest, options: SelectOptions) -> SequenceStep:
         end=end,
         truncate=truncate,
         named_layer=request.integer("layer", 0, _MAX_LAYER),
-        position=0 if start else position,
+        position=position,
         options=options,
         verify=request.flag("verify"),
         grouping=grouping,
@@ -162,13 +167,9 @@ def read_tokens(step: SequenceStep, inputs: dict[str, Array]) -> tuple[Tokens, b
     if length != 1:
         check_finite(tokens)
     keys_digest = _digest(b"%d " % length, keys)
-    if step.request_id is None and not step.end:  # `Retries` does not remember such a step
+    if step.request_id is None and not (step.start or step.end):  # such a step is not remembered
         return tokens, keys_digest, b""
-    # The queries are by far the largest, and matter only where an answer is kept.
-    fingerprint = _digest(
-        keys_digest + ascii(step).encode(), weights, queries if step.end else None
-    )
-    return tokens, keys_digest, fingerprint
+    return tokens, keys_digest, _digest(keys_digest + ascii(step).encode(), weights, queries)
 
 
 def _digest(start: bytes, *arrays: Array | None) -> bytes:
@@ -198,9 +199,8 @@ def _not_finite(name: str, values: torch.Tensor) -> ServiceError:
 
 def _read_shapes(inputs: dict[str, Array], pooled: bool) -> Tokens:
     size = FP8_KEYS.head_size
-    keys = inputs.get("keys", _NO_KEYS)
-    if pooled and keys.shape == (0,):  # as JSON writes an empty array of any shape
-        keys = _NO_KEYS
+    inputs = {name: _EMPTY[name] if each.shape == (0,) else each for name, each in inputs.items()}
+    keys = inputs.get("keys", _EMPTY["keys"])
     keys = _floats("keys", keys, ["groups" if pooled else "tokens", size], "")
     if keys.dtype == FP8:  # FP8 keys come without scales, so they are quantised again
         keys = to_array(to_floats(keys).bfloat16())

@@ -1,11 +1,14 @@
 """One server for the whole folder."""
 
+import uuid
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
 from tests.service.job import Job, wait_until
 from tests.service.one_rank import hooked
+from tests.service.one_rank.steps import post_step
 
 FLAGS = "--cache-tokens 65536 --max-queued-mb 128 --client-timeout 2"
 
@@ -42,3 +45,14 @@ def holding(gate):
             gate.unlink()
 
     return shut
+
+
+@pytest.fixture
+def name():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def post(job, name):
+    """Sends a step of the sequence `name`."""
+    return partial(post_step, job, name)

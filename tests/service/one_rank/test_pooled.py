@@ -10,12 +10,14 @@ from tests.indexer.cases import make_indexer
 from tests.indexer.test_pooled import WITH_TAIL, each_grouping
 from tests.models.configs import random_front_end, tokens
 from tests.service.job import INDEXER
+from tests.service.one_rank.steps import END, START, post_step
 from tests.service.one_rank.test_same_bytes import UnreliableClient
 from tests.service.tokens import PooledTokens
 
 pytestmark = pytest.mark.xdist_group("service-one-rank")
 
 K = 5
+POOLED = {"tokens_per_key": 4, "expansion": "groups and tail"}
 TOKENS = PooledTokens(40, WITH_TAIL)
 
 
@@ -115,3 +117,49 @@ def test_the_limit_on_an_answer_counts_its_tokens(job):
         assert sequence.length() == 128
     with pytest.raises(DSAError, match="grouping must be a Grouping"):
         job.client.sequence(grouping=4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_steps_that_differ_only_in_their_queries_are_not_retries(job, name, dtype):
+    given = PooledTokens(40, WITH_TAIL)
+    given.weights, given.queries = torch.ones_like(given.weights), given.queries.to(dtype)
+    own = {"tokens": given, "k": K, **POOLED}
+    post_step(job, name, "one id", 0, 8, **own, **START)
+    replies = [post_step(job, name, "one id", at, at + 1, **own) for at in (8, 9, 9, 10)]
+    post_step(job, name, "one id", **END)
+    assert [reply.indices for reply in replies] == given.expected(K)[[8, 9, 9, 10]].tolist()
+
+
+@each_grouping
+def test_an_empty_step_has_as_many_columns_as_any_other(job, grouping):
+    given = PooledTokens(20, grouping)
+    expected = given.expected(K)
+    with job.client.sequence(K, grouping=grouping) as sequence:
+        for first, end in [(0, 0), (0, 9), (9, 9), (9, 20)]:
+            answer = sequence.step(*given.step(first, end))
+            assert answer.shape == expected[first:end].shape
+            assert torch.equal(answer, expected[first:end])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "parameters", "columns"),
+    [
+        ({}, {**POOLED, **END}, 23),
+        ({}, {**POOLED, "truncate": 0}, 23),
+        ({}, {**POOLED, "tokens": 1}, 23),
+        ({"keys": [[1] * 128]}, POOLED, 23),
+        ({"keys": [], "queries": [], "weights": []}, POOLED, 23),
+        ({"keys": [], "queries": [], "weights": []}, {}, K),
+        ({"keys": []}, {}, K),
+    ],
+)
+def test_every_step_without_rows_has_the_usual_response(job, name, inputs, parameters, columns):
+    post_step(job, name, None, **START)
+    inputs = [{"name": each, "data": data} for each, data in inputs.items()]
+    parameters = {"sequence_id": name, "k": K, "verify": True, **parameters}
+    reply = job.request(INDEXER, {"inputs": inputs, "parameters": parameters})
+    post_step(job, name, None, **END)
+    assert reply.status == 200, reply.error
+    assert reply.json["outputs"][0]["shape"] == [0, columns]
+    assert reply.json["parameters"]["ranks_agree"] is True
+    assert reply.json["parameters"].get("position") == (None if "truncate" in parameters else 0)

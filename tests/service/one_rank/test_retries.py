@@ -2,42 +2,17 @@
 
 import gzip
 import json
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from dsa_runtime import ServiceError
 from dsa_runtime.errors import ArgumentError
 from tests.service.job import INDEXER, wait_until
+from tests.service.one_rank.steps import END, START, K, right
 from tests.service.tokens import Tokens
 
 pytestmark = pytest.mark.xdist_group("service-one-rank")
-
-K = 8
-TOKENS = Tokens(40)
-START, END = {"sequence_start": True}, {"sequence_end": True}
-
-
-@pytest.fixture
-def name():
-    return uuid.uuid4().hex
-
-
-@pytest.fixture
-def post(job, name):
-    def send(request_id, first=0, end=0, tokens=TOKENS, **parameters):
-        named = zip(("keys", "queries", "weights"), tokens.step(first, end), strict=True)
-        inputs = [{"name": each, "data": values.tolist()} for each, values in named if end > first]
-        parameters = {"sequence_id": name, "k": K, **parameters}
-        return job.request(INDEXER, {"id": request_id, "inputs": inputs, "parameters": parameters})
-
-    return send
-
-
-def right(first, end):
-    return TOKENS.expected(first, end, K).flatten().tolist()
 
 
 @pytest.mark.parametrize("span", [(20, 21), (0, 0)], ids=["with a token", "without"])
@@ -87,29 +62,15 @@ def test_a_kept_answer_is_not_given_to_other_queries(post):
     assert post(None, 20, 21, other, position=20, **END).status == 404
 
 
-def test_a_client_whose_sequence_is_gone_cannot_touch_the_next_of_that_id(job, post, name):
-    former = job.client.sequence(K, sequence_id=name)
-    former.append(TOKENS.keys[:20])
-    post(None, **END)
-    with job.client.sequence(K, sequence_id=name) as present:
-        present.append(TOKENS.keys[:20])
-        with pytest.raises(ServiceError, match="has ended"):
-            former.append(TOKENS.keys[:1])
-        former.close()
-        assert present.step(*TOKENS.step(20, 21)).flatten().tolist() == right(20, 21)
-
-
-def test_two_handles_may_share_a_sequence_by_layer(job, name):
-    first, second = (job.client.sequence(K, sequence_id=name) for _ in range(2))
-    with first, second:
-        for span in [(0, 20), (20, 21)]:
-            for layer, handle in enumerate([first, second]):
-                assert handle.step(*TOKENS.step(*span), layer).flatten().tolist() == right(*span)
-
-
-def test_a_first_step_that_arrives_after_its_owners_close_opens_nothing(post):
-    assert post(None, sequence_owner="me", **END).status == 404
-    assert "has ended" in post(None, 0, 20, sequence_owner="me", **START).error
+def test_a_step_after_a_truncation_with_an_old_id_and_other_queries_is_new(post):
+    other = Tokens(40)
+    other.queries = -other.queries
+    post("a", 0, 20, **START)
+    post("step 20", 20, 21, other, position=20)
+    post("cut", truncate=20)
+    reply = post("step 20", 20, 21, position=20)
+    post("close", **END)
+    assert (reply.status, reply.indices) == (200, right(20, 21))
 
 
 def test_retries_around_a_truncation_change_nothing(post):
