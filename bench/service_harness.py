@@ -1,4 +1,4 @@
-"""Servers and connections for bench/service_load.py. Run alone, it is the bare aiohttp echo."""
+"""Servers and connections for bench/service_load.py. Run as a script, it is an echo server."""
 
 import asyncio
 import json

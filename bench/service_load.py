@@ -31,7 +31,7 @@ def topk_request(rows: int, columns: int, k: int) -> tuple[Request, bytes]:
 
 
 def round_trips(port: int, request: Request, count: int, ending: bytes) -> list[float]:
-    """Seconds for each of `count` requests from Python's http.client, as `Client` sends them."""
+    """Seconds for each of `count` requests on one connection of Python's http.client."""
     times = []
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         for _ in range(count + 1):
@@ -45,14 +45,14 @@ def round_trips(port: int, request: Request, count: int, ending: bytes) -> list[
 
 
 def latency(server: Server, _: argparse.Namespace) -> None:
-    """One client's median, in alternating rounds with an echo of the same bytes."""
-    with echo() as mirror:
+    """One client's median latency, in rounds that alternate with a server that only echoes."""
+    with echo() as echo_server:
         for rows, columns, k in ((1, 1024, 64), (1, 8192, 2048)):
             request, answer = topk_request(rows, columns, k)
             ours, bare = [], []
             for _round in range(10):
                 ours += round_trips(server.port, request, 100, answer)
-                bare += round_trips(mirror.port, request, 100, request.body)
+                bare += round_trips(echo_server.port, request, 100, request.body)
             median, floor = statistics.median(ours), statistics.median(bare)
             print(
                 f"latency [{rows}, {columns}] k={k}: {median * 1e6:.0f} us, "
@@ -89,7 +89,7 @@ async def _decode_rates(ports: list[int], context: int) -> list[float]:
     """For each port, the median rate of one client and of 64."""
     prompt = {"keys": RANDOM.standard_normal((context, 128)).astype("f2")}
     async with AsyncExitStack() as stack:
-        crowds = []
+        client_sets = []
         for port in ports:
             decoders = []
             for name in range(64):
@@ -100,15 +100,17 @@ async def _decode_rates(ports: list[int], context: int) -> list[float]:
                     await connection.answer(about(prompt, sequence_start=True))
                     stack.push_async_callback(connection.answer, about({}, sequence_end=True))
                 decoders.append(Decoder(connection, name, context))
-            crowds += [decoders[:1], decoders]
-        rounds = [[await _steps_a_second(crowd, 0.3) for crowd in crowds] for _ in range(9)]
+            client_sets += [decoders[:1], decoders]
+        rounds = [
+            [await _steps_a_second(clients, 0.3) for clients in client_sets] for _ in range(9)
+        ]
     return list(np.median(rounds, axis=0))
 
 
 def indexer(server: Server, flags: argparse.Namespace) -> None:
     """Decode steps a second with 64 heads from one client and from 64, in alternating rounds."""
-    with echo() as mirror:
-        rates = asyncio.run(_decode_rates([server.port, mirror.port], flags.context))
+    with echo() as echo_server:
+        rates = asyncio.run(_decode_rates([server.port, echo_server.port], flags.context))
     names = f"indexer at {flags.context} tokens", "echo of the same steps"
     for name, one, many in zip(names, rates[::2], rates[1::2], strict=True):
         print(f"{name}: 1 client {one:.0f} steps/s, 64 clients {many:.0f}, {many / one:.2f} times")
@@ -124,7 +126,7 @@ def idle(server: Server, _: argparse.Namespace) -> None:
 
 
 def _mixture() -> list[tuple[Request, int, bytes]]:
-    """Requests, each with its right status and the ending of its right answer."""
+    """Good and bad requests, each with the expected status and the last bytes of its response."""
     good = [topk_request(1 + i % 3, 64 + 97 * i, (16, 2048)[i % 2]) for i in range(12)]
     cases = [(request, 200, answer) for request, answer in good]
     request, answer = good[0]

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from dsa_comm import CommError
+from dsa_comm.bootstrap.job import keep_on_loopback
 from dsa_comm.bootstrap.parent import end_with_torchrun
 from dsa_runtime.config.flags import add_runtime_arguments, runtime_config
 from dsa_runtime.config.settings import read_api_key
@@ -53,6 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _start_logging(flags.log_level, None)
     try:
         service = service_config(flags, read_api_key())
+        keep_on_loopback()  # the ports of gloo and NCCL have no authentication
         runtime = TopKRuntime(runtime_config(flags, backend_classes()), relay_errors=False)
     except (DSAError, CommError) as error:
         _log.error("%s", error)

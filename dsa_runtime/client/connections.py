@@ -68,6 +68,6 @@ class Connections:
             pool = _POOL_CLASSES[self._scheme](self._host, self._port)
             # urllib3's own queue has a fixed size, and a lock that `fork` could copy while another
             # thread holds it. This queue keeps a connection for every thread, and has no such lock.
-            pool.pool = queue.SimpleQueue()  # type: ignore[assignment]
+            pool.pool = queue.SimpleQueue()
             pool = self._pools.setdefault(os.getpid(), pool)
         return pool

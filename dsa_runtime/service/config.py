@@ -2,10 +2,12 @@
 
 import argparse
 from dataclasses import dataclass, field, fields
+from typing import Any
 
-from dsa_runtime.cache.arithmetic import SCALE_FORMATS
+from dsa_runtime.cache.arithmetic import ARITHMETICS, SCALE_FORMATS
 from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.config.limits import MAX_COLUMNS, MAX_K
+from dsa_runtime.config.spelling import canonical
 from dsa_runtime.errors import ConfigError
 
 MIB = 1 << 20
@@ -16,7 +18,7 @@ def _number(default: int, text: str, least: int = 1, most: int = 2**31 - 1) -> i
     return field(default=default, metadata={"flag": flag, "range": (least, most)})
 
 
-def _text(default: str, text: str, **argparse_options: object) -> str:
+def _text(default: str | None, text: str, **argparse_options: object) -> Any:
     return field(default=default, metadata={"flag": {"help": text, **argparse_options}})
 
 
@@ -27,9 +29,15 @@ class ServiceConfig:
     api_key: str | None = field(default=None, repr=False)
     host: str = _text("127.0.0.1", "address to listen on")
     port: int = _number(8000, "HTTP port; 0 takes a free one", 0, 65535)
-    scale_format: str = _text(
-        "float32",
-        "how the indexer scales FP8 keys and queries; ue8m0 rounds scales to powers of two",
+    arithmetic: str | None = _text(
+        None,
+        "quantise the indexer's keys and queries as an engine does, with its rotation if any",
+        type=canonical,
+        choices=[name for name, each in ARITHMETICS.items() if each.key_format == "fp8"],
+    )
+    scale_format: str | None = _text(
+        None,
+        "without --arithmetic, the FP8 scales: float32 (the default), or ue8m0 for powers of two",
         type=str.lower,
         choices=SCALE_FORMATS,
     )
@@ -50,6 +58,8 @@ class ServiceConfig:
         for name, (least, most) in _RANGES.items():
             if not least <= (value := getattr(self, name)) <= most:
                 problems.append(f"{flag_name(name)} must be from {least} to {most}, got {value}")
+        if self.arithmetic and self.scale_format:
+            problems.append("--arithmetic implies a --scale-format; pass only one of the two")
         if not self.host.strip():
             problems.append("--host is empty; pass 0.0.0.0 to listen on every interface")
         if problems:
@@ -74,7 +84,8 @@ def add_service_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("service")
     for setting in _FLAGS:
         flag = setting.metadata["flag"]
-        flag = {**flag, "help": flag["help"] + " (default: %(default)s)"}
+        if setting.default is not None:
+            flag = {**flag, "help": flag["help"] + " (default: %(default)s)"}
         group.add_argument(flag_name(setting.name), default=setting.default, **flag)
 
 

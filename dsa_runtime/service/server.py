@@ -30,7 +30,10 @@ from dsa_runtime.service.topk.model import TopKModel
 # A frozen rank is killed this long after the timeout, which gives the others time to report it.
 _GRACE_SECONDS = 3.0
 # Every rank must have the same value of these settings. Only rank 0 reads the others.
-_SHARED_SETTINGS = ("batch_rows", "graph_k", "graph_columns", "cache_tokens", "scale_format")
+_SHARED_SETTINGS = (
+    *("batch_rows", "graph_k", "graph_columns"),
+    *("cache_tokens", "arithmetic", "scale_format"),
+)
 
 _log = logging.getLogger(__name__)
 

@@ -95,6 +95,7 @@ class Job:
             "DSA_RUNTIME_API_KEY": "",
             **(env or {}),
         }
+        environment = {name: value for name, value in environment.items() if value is not None}
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("wb") as log:

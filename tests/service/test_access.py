@@ -1,7 +1,9 @@
 """Who can reach the service, and with which settings it starts."""
 
+import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -63,3 +65,14 @@ def test_the_client_loads_no_server_library():
         "print([name for name in ('aiohttp', 'prometheus_client', 'cupy') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).strip() == b"[]"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface is Linux's lo")
+def test_the_ranks_of_one_node_listen_on_loopback_only():
+    with suppress(OSError):
+        if socket.gethostbyname(socket.gethostname()) == "127.0.0.1":
+            pytest.skip("gloo would pick loopback anyway, since the host's name resolves to it")
+    with Job(2, "--tp 2", env={"GLOO_SOCKET_IFNAME": None}) as job:
+        ranks = job.wait_ready().ranks.values()
+        sockets = [each for rank in ranks for each in rank.net_connections()]
+        assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}

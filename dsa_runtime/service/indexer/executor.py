@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.cache.arithmetic import choose_arithmetic
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.cache.paged import PagedKeyCache
@@ -12,7 +13,7 @@ from dsa_runtime.cache.windows import Windows
 from dsa_runtime.indexer.indexer import Indexer
 from dsa_runtime.protocol.tensors import to_floats
 from dsa_runtime.service.backend_support import BackendSupport
-from dsa_runtime.service.config import MIB
+from dsa_runtime.service.config import MIB, ServiceConfig
 from dsa_runtime.service.dispatch.executor import Executor, Inputs
 
 # The indexer's memory for scores. It fits a row of the longest sequence, and the default graphs.
@@ -25,6 +26,15 @@ def graph_name(heads: int, fp8: bool) -> str:
     FP8 queries have graphs of their own, since they are scored without being quantised.
     """
     return f"{heads} heads of {'FP8' if fp8 else 'floats'}" if heads in FP8_KEYS.head_counts else ""
+
+
+def graphs_take_only_bf16(config: ServiceConfig) -> bool:
+    """Graphs have FP32 buffers for any input, unless widening would change the quantised bytes.
+
+    It would with an arithmetic that rounds rotated values back to the input's dtype.
+    """
+    how = choose_arithmetic(config.arithmetic)
+    return any(each.hadamard and each.rounds_rotated for each in (how.keys, how.queries))
 
 
 class IndexerExecutor(Executor):
@@ -42,6 +52,7 @@ class IndexerExecutor(Executor):
             self._cache = PagedKeyCache(
                 config.cache_pages,
                 runtime.device,
+                arithmetic=config.arithmetic,
                 scale_format=config.scale_format,
                 kernels=runtime.config.kernels,
             )
@@ -65,13 +76,14 @@ class IndexerExecutor(Executor):
         )
 
     def _empty(self, heads: int, fp8: bool) -> Inputs:
-        """A graph's buffers. Its floats are FP32, to which quantising would widen them anyway."""
+        """A graph's buffers, with rows that store no key and have empty windows."""
+        floats = torch.bfloat16 if graphs_take_only_bf16(self.config) else torch.float32
         zeros, rows = self.zeros, self.config.batch_rows
         per_row = zeros(3, rows, dtype=torch.int32)
-        per_row[0] = -1  # store nothing
+        per_row[0] = -1
         return {
-            "keys": zeros(rows, FP8_KEYS.head_size),
-            "queries": zeros(rows, heads, FP8_KEYS.head_size, dtype=torch.uint8 if fp8 else None),
+            "keys": zeros(rows, FP8_KEYS.head_size, dtype=floats),
+            "queries": zeros(rows, heads, FP8_KEYS.head_size, dtype=torch.uint8 if fp8 else floats),
             "weights": zeros(rows, heads),
             "page_table": zeros(rows, pages_for(self.config.graph_columns), dtype=torch.int32),
             "per_row": per_row,

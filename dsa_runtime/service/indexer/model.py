@@ -16,11 +16,11 @@ from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.cache.page_allocator import slots_of
 from dsa_runtime.protocol.messages import InferRequest
 from dsa_runtime.protocol.refusal import ServiceError, quoted
-from dsa_runtime.protocol.tensors import FP8, Array, to_tensor
+from dsa_runtime.protocol.tensors import BF16, FP8, Array, to_tensor
 from dsa_runtime.service.backend_support import BackendSupport
 from dsa_runtime.service.dispatch.batching import Answer, QueuedRequest
 from dsa_runtime.service.dispatch.dispatcher import Dispatcher
-from dsa_runtime.service.indexer.executor import graph_name
+from dsa_runtime.service.indexer.executor import graph_name, graphs_take_only_bf16
 from dsa_runtime.service.indexer.ordering import SequenceLocks
 from dsa_runtime.service.indexer.retries import EarlierRun, Retries
 from dsa_runtime.service.indexer.sequences import ENDED, LayerLength, OpenSequence, Sequences
@@ -99,6 +99,7 @@ class IndexerModel(Model):
     ) -> None:
         super().__init__(dispatchers, support)
         self._work = _BATCH_WORK[support.device_type]
+        self._bf16_graphs = graphs_take_only_bf16(support.config)
         self._sequences = Sequences(len(dispatchers), support.config, metrics)
         self._locks, self._retries = SequenceLocks(), Retries()
 
@@ -187,6 +188,8 @@ class IndexerModel(Model):
         for first in range(0, len(tokens.keys), at_once):
             part = tokens.part(first, at_once)
             queued = QueuedTokens(sequence, step, part, position + first, self._work)
+            if self._bf16_graphs and not part.are_in(BF16, FP8):
+                queued.graph = ""
             answer = await self.dispatchers[sequence.group].submit(queued)
             if grouping.expands and queued.rows:
                 given = grouping, answer.indices, queued.positions

@@ -42,8 +42,8 @@ _INFINITIES: dict[np.dtype[Any], list[tuple[type, int]]] = {
     FP8: [(np.int8, 0x7F), (np.uint8, 0xFF)],
 }
 # What each input stands for when it is `[]`, which is how JSON writes any shape of no rows.
-_EMPTY = {
-    "keys": np.empty((0, FP8_KEYS.head_size), np.float32),
+_EMPTY: dict[str, Array] = {
+    "keys": np.empty((0, FP8_KEYS.head_size), BF16),
     "queries": np.empty((0, 64, FP8_KEYS.head_size), np.float32),
     "weights": np.empty((0, 64), np.float32),
 }
@@ -89,9 +89,13 @@ class Tokens(NamedTuple):
         """Spread pooled keys over T rows: each in the row of its last token, zeros elsewhere."""
         if self.queries is None or size == 1:
             return self
-        keys = np.zeros((len(self.queries), self.keys.shape[1]), np.float32)
-        keys[size - 1 - position % size :: size] = to_floats(self.keys).float().numpy()
+        keys = np.zeros((len(self.queries), self.keys.shape[1]), self.keys.dtype)
+        keys[size - 1 - position % size :: size] = self.keys
         return self._replace(keys=keys)
+
+    def are_in(self, *dtypes: np.dtype[Any]) -> bool:
+        """Whether the keys and queries each have one of `dtypes`."""
+        return all(each is None or each.dtype in dtypes for each in (self.keys, self.queries))
 
     def part(self, first: int, count: int) -> "Tokens":
         own = slice(first, first + count)

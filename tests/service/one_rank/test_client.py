@@ -9,7 +9,7 @@ import torch
 
 from dsa_runtime import Client, ServiceError
 from dsa_runtime.errors import ArgumentError, ConfigError
-from tests.service.job import wait_until
+from tests.service.job import ROOT, wait_until
 from tests.service.one_rank.hooked import HELD
 from tests.service.tokens import Tokens
 
@@ -70,6 +70,15 @@ def test_close_frees_a_sequence_whose_first_step_timed_out(job, holding):
         impatient._timeout = 60
         sequence.close()
     assert job.metric("dsa_cache_pages", state="used") == 0
+
+
+def test_the_program_in_the_docs(job):
+    program = (ROOT / "docs/service-protocol.md").read_text().split("```py\n")[1].split("```")[0]
+    address, names = '"http://127.0.0.1:8000"', {}
+    assert address in program
+    exec(program.replace(address, repr(job.url)), names)
+    assert names["indices"].shape == (3, 2048)
+    assert names["indices"][:, :4].tolist() == [[0, 1, 2, 3]] * 3
 
 
 def test_numpy_stands_for_python_and_torch(job):

@@ -55,7 +55,8 @@ def test_any_steps_with_lost_answers_give_the_librarys_prefill(job, grouping):
 def test_a_front_ends_keys_pooled_step_by_step(job, kind, earlier):
     front = random_front_end(kind)
     queries, rows, weights = front(*tokens(kind, 60))
-    cache, indexer = front.new_cache(1), front.new_indexer(make_indexer("cpu").runtime)
+    cache = front.new_cache(1, scale_format="float32")  # as a server without --arithmetic
+    indexer = front.new_indexer(make_indexer("cpu").runtime)
     expected = indexer.select(queries, weights, cache, cache.append(0, rows))
     size = indexer.grouping.tokens_per_key
     with job.client.sequence(front.k, grouping=indexer.grouping) as sequence:
