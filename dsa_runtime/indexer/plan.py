@@ -22,7 +22,7 @@ from dsa_runtime.indexer.stages.score import CallScorer, Score
 from dsa_runtime.indexer.stages.select import CallBackend, Select, SelectAndExpand, SelectNothing
 from dsa_runtime.jit.loader import Build
 from dsa_runtime.kernels.common.candidates import ROW_LISTS_WORDS
-from dsa_runtime.kernels.division.shapes import MOST_DIVIDED_ROWS, DealingShape, division_shape
+from dsa_runtime.kernels.division.shapes import MAX_DIVIDED_ROWS, AssignmentShape, division_shape
 from dsa_runtime.kernels.scoring.launcher import has_wgmma
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.modes import Sharded, SyncMode
@@ -81,8 +81,8 @@ def choose_mode(mode: SyncMode, rows: int, k: int, divisible: bool) -> SyncMode:
     """
     if not (isinstance(mode, Sharded) and divisible and rows):
         return mode
-    if rows > MOST_DIVIDED_ROWS:
-        return DividedRows(mode.ranks, mode.rank, DealingShape(rows, k, mode.ranks))
+    if rows > MAX_DIVIDED_ROWS:
+        return DividedRows(mode.ranks, mode.rank, AssignmentShape(rows, k, mode.ranks))
     return DividedKeys(mode.ranks, mode.rank, division_shape(rows, k, mode.ranks))
 
 
@@ -139,7 +139,7 @@ def kernels_for(layout: Layout, setup: Setup, mode: SyncMode) -> Iterator[Build]
     """
     assert layout.batch is not None
     assert setup.gpu is not None
-    row_counts = 1, MOST_DIVIDED_ROWS, 2 * MOST_DIVIDED_ROWS * mode.ranks
+    row_counts = 1, MAX_DIVIDED_ROWS, 2 * MAX_DIVIDED_ROWS * mode.ranks
     for rows, width in itertools.product(row_counts, (layout.k + 1, _WIDE_TABLE)):
         call = layout._replace(rows=rows, batch=layout.batch._replace(width=width, sequences=rows))
         plan = plan_call(call, setup, choose_mode(mode, rows, call.k, not call.has_blocks))

@@ -8,7 +8,7 @@ from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.indexer.batch import Batch
 from dsa_runtime.indexer.layout import BatchLayout, BlockLayout
-from dsa_runtime.kernels.chunks.launcher import packing_bytes
+from dsa_runtime.kernels.chunks.launcher import compaction_bytes
 
 # Chunks are as large as the budget allows. On an H100, chunks that stay in L2 (a budget of 32 MB)
 # are 8 to 21% slower, and selecting on a second stream gains nothing.
@@ -58,7 +58,7 @@ class Scratch(NamedTuple):
         """Return where the list of chunks and the rows' starts begin, as kernels take them."""
         if (start := self.chunk_table_at) is None:
             return None, None
-        return buffer[start + packing_bytes(self.chunk_rows)[0] // 4 :], buffer[start:]
+        return buffer[start + compaction_bytes(self.chunk_rows)[0] // 4 :], buffer[start:]
 
 
 def cut_on_host(budget: int, rows: int, batch: BatchLayout, copies_keys: bool = False) -> Scratch:
@@ -90,7 +90,7 @@ def compact(budget: int, rows: int, batch: BatchLayout) -> Scratch | None:
     """Lay out compacted scores. Return None if they would not fit, or would not pay."""
     size, columns = budget // 4, pages_for(batch.width) * PAGE_TOKENS
     queries = rows * _query_size(batch)
-    room = (size - queries - sum(packing_bytes(rows)) // 4) // PAGE_TOKENS * PAGE_TOKENS
+    room = (size - queries - sum(compaction_bytes(rows)) // 4) // PAGE_TOKENS * PAGE_TOKENS
     needed = rows * columns + queries > size and room < _FULL_CHUNK_ROWS * columns
     if not needed or room < max(columns, size // 4):
         return None

@@ -1,4 +1,4 @@
-"""From a kernel's source to a function that is loaded on a GPU. A process loads each one once."""
+"""Compiles a kernel and loads it on a GPU. A process loads each variant only once."""
 
 import functools
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Grid(NamedTuple):
     """Dynamic shared memory for each block."""
 
     def describe(self, overlap: bool) -> Any:
-        """As a `CUlaunchConfig`. `overlap`: it may start before the kernel before it ends."""
+        """Return a `CUlaunchConfig`. `overlap` asks for programmatic dependent launch."""
         driver = import_driver()
         kinds, attributes = driver.CUlaunchAttributeID, []
         if overlap:
@@ -48,9 +48,9 @@ class Grid(NamedTuple):
 class KernelSource:
     """An `extern "C"` kernel called `name`, which takes one struct of `arguments`.
 
-    `DSA_HOPPER` is defined for it. Where that is 1, it may start while the kernel before it still
-    runs, so it must wait for that one (`griddepcontrol.wait`) before it writes global memory,
-    or trusts what it reads there.
+    The macro `DSA_HOPPER` is defined when the kernel is loaded. If that macro is 1, the kernel may
+    start while the previous kernel still runs. It must then execute `griddepcontrol.wait` before
+    it writes global memory, or trusts what it reads there.
     """
 
     path: Path
@@ -89,7 +89,7 @@ class Kernel:
     gpu: Gpu
     function: Any
     spare_shared_bytes: int
-    """The most dynamic shared memory that it can have."""
+    """The most dynamic shared memory that a block of this kernel can have."""
 
     def resident_clusters(self, threads: int, cluster: int, shared_bytes: int) -> int:
         """How many clusters of this shape the device runs at once; 0 if it can run none."""

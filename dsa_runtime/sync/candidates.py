@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.config.settings import KernelConfig
-from dsa_runtime.kernels.common.candidates import QUAD_WORDS
+from dsa_runtime.kernels.common.candidates import VECTOR_WORDS
 from dsa_runtime.kernels.merge.launcher import MergeSettings, launch_merge
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.topk.cpu import ordered_keys
@@ -73,11 +73,11 @@ def write_lists(
     `places` says where each row's positions and radix keys go. A place of 0 leaves the keys out.
     """
     columns, (for_positions, for_keys) = torch.arange(positions.shape[1]), places
-    part[QUAD_WORDS * for_positions.long()[:, None] + columns] = (positions + 1).int()
+    part[VECTOR_WORDS * for_positions.long()[:, None] + columns] = (positions + 1).int()
     ranks = (ordered_keys(scores.float().view(torch.int32)) - 1) ^ _SIGN
     keys = _rank_keys(ranks).masked_fill_(positions < 0, 0)
     wanted = for_keys > 0
-    part[QUAD_WORDS * for_keys[wanted].long()[:, None] + columns] = keys[wanted]
+    part[VECTOR_WORDS * for_keys[wanted].long()[:, None] + columns] = keys[wanted]
 
 
 def merge(
@@ -122,7 +122,7 @@ def _winners(words: Tensor, rows: RowLists, count: int, rules: Rules) -> Tensor:
 
     def read(first: Tensor, second: Tensor) -> Tensor:
         lines = torch.cat([first, second + rows.step * torch.arange(count - 1)], 1)
-        return words[(QUAD_WORDS * lines[:, :, None] + torch.arange(rules.free)).flatten(1)]
+        return words[(VECTOR_WORDS * lines[:, :, None] + torch.arange(rules.free)).flatten(1)]
 
     positions = read(rows.first_positions, rows.second_positions).long() - 1
     if count == 1:

@@ -16,7 +16,7 @@ from dsa_runtime.arguments import check_integer
 from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.kernels.common.candidates import QUAD_WORDS, ROW_LISTS_WORDS, list_quads
+from dsa_runtime.kernels.common.candidates import ROW_LISTS_WORDS, VECTOR_WORDS, list_vectors
 from dsa_runtime.kernels.merge.launcher import SliceSettings, launch_find_ranges, launch_pack
 from dsa_runtime.sync.candidates import CandidateMode, RowLists, merge, write_lists
 from dsa_runtime.topk.base import Backend
@@ -53,7 +53,7 @@ class ContextParallel(CandidateMode):
     call = "select_context_parallel"
 
     def part_shape(self, rows: int, k: int) -> tuple[int, ...]:
-        return (QUAD_WORDS * (1 + 2 * rows * list_quads(k)) if rows else 0,)
+        return (VECTOR_WORDS * (1 + 2 * rows * list_vectors(k)) if rows else 0,)
 
     def exchange(self, group: Broadcaster, part: Tensor) -> Tensor:
         return group.all_gather(part)
@@ -116,7 +116,7 @@ class SliceCandidates:
             backend, Selection(scores, counts, rules.free, begins, rules.tie_break)
         )
         if found.is_cuda:
-            lists = self.part[QUAD_WORDS:].view(len(lengths), -1)[rows]
+            lists = self.part[VECTOR_WORDS:].view(len(lengths), -1)[rows]
             launch_pack((scores, found, begins, starts, lists), self._settings)
             return
         columns = (found + begins[:, None]).masked_fill_(found < 0, 0)
@@ -143,9 +143,9 @@ class SliceCandidates:
         lengths = lengths.clamp(0, _LAST_POSITION)
         if self._mode.interleave is None:
             part[1], part[2] = own.first, own.first + cols
-        quads, step = list_quads(rules.k), torch.tensor(len(part) // QUAD_WORDS)
-        place, ranks = 1 + 2 * quads * torch.arange(len(lengths)), torch.tensor(self._mode.ranks)
-        places = place, place + quads, place + step, place + step + quads
+        vectors, step = list_vectors(rules.k), torch.tensor(len(part) // VECTOR_WORDS)
+        place, ranks = 1 + 2 * vectors * torch.arange(len(lengths)), torch.tensor(self._mode.ranks)
+        places = place, place + vectors, place + step, place + step + vectors
         lists = RowLists(lengths, ranks, *places, step, torch.tensor(False)).stacked()
         begin = own.count_before(starts + rules.keep_first).clamp_(max=cols)
         end = own.count_before(starts + lengths - rules.keep_last).clamp_(max=cols)

@@ -32,8 +32,8 @@ def test_the_kernels_that_divide_are_loaded_only_under_sharded(arch, hopper, tmp
     alone, sharded = (
         {build.source.name for build in builds_for(COVERAGE, gpu, each)} for each in (False, True)
     )
-    dividing = {"divide_keys", "deal_rows", "select_pieces", "merge_candidates"}
-    assert sharded - alone == dividing | ({"score_pieces"} if arch == "sm_90" else set())
+    dividing = {"divide_keys", "assign_rows", "select_key_ranges", "merge_candidates"}
+    assert sharded - alone == dividing | ({"score_key_ranges"} if arch == "sm_90" else set())
 
 
 @pytest.mark.gpu

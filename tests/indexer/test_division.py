@@ -14,8 +14,8 @@ from bench.collectives.lone_rank import deliver, lone_ranks
 from dsa_runtime import Grouping, Indexer, RuntimeConfig, Windows, select_topk
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.indexer.division.balance import KeyRanges, assign_rows, divide_keys
-from dsa_runtime.kernels.division.launcher import Divided, launch_division
-from dsa_runtime.kernels.division.shapes import DealingShape, division_shape
+from dsa_runtime.kernels.division.launcher import DivisionSettings, launch_division
+from dsa_runtime.kernels.division.shapes import AssignmentShape, division_shape
 from dsa_runtime.reference import reference_topk
 from dsa_runtime.topk.request import Rules
 from tests.cache.formats import each_format
@@ -207,7 +207,7 @@ def test_the_ranks_rows_have_equal_total_lengths(ranks):
         torch.full((4096,), 32 * K),
         torch.tensor([64 * K] * 4 + [3 * K] * (4 * ranks - 4)).repeat(256),
     ):
-        shape = DealingShape(len(lengths), 2048, ranks)
+        shape = AssignmentShape(len(lengths), 2048, ranks)
         places = assign_rows(shape, lengths).long()
         assert len(places.unique()) == len(places)
         scored = lengths * (lengths > 2048)
@@ -221,9 +221,9 @@ def test_the_buffer_is_at_most_three_times_the_result():
     for rows, k, ranks in itertools.product((64, 65, 100, 512), (63, 512, 2048), (*RANKS, 16, 32)):
         shape = division_shape(rows, k, ranks)
         assert not shape.gathers
-        assert 4 * shape.part_quads <= 3 * rows * k
+        assert 4 * shape.part_vectors <= 3 * rows * k
     for rows, ranks in itertools.product((513, 4096, 4097, 100_000), RANKS):
-        assert rows <= ranks * DealingShape(rows, 2048, ranks).rows_each <= 1.07 * rows
+        assert rows <= ranks * AssignmentShape(rows, 2048, ranks).rows_each <= 1.07 * rows
 
 
 @pytest.mark.gpu
@@ -235,8 +235,8 @@ def test_the_kernels_plan_as_the_cpu_does():
         expected = divide_keys(
             shape, rank, Windows(batch.table, batch.lengths, batch.owners), rules
         )
-        plan, part = expected.cuda().zero_(), torch.ones(4 * shape.part_quads).int().cuda()
-        call = Divided(rank, windows.width, 64, *rules[2:], False, KernelConfig())
+        plan, part = expected.cuda().zero_(), torch.ones(4 * shape.part_vectors).int().cuda()
+        call = DivisionSettings(rank, windows.width, 64, *rules[2:], False, KernelConfig())
         launch_division((*windows[1:3], *plan, part, windows.page_table), (shape, call))
         plan[0, :, KeyRanges._fields.index("entry")] = -1
         assert torch.equal(plan.cpu(), expected)

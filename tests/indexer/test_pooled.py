@@ -17,7 +17,7 @@ from dsa_runtime import (
     TopKRuntime,
     Windows,
 )
-from dsa_runtime.kernels.expansion.launcher import EXPAND_GROUPS, SELECT_GROUPS
+from dsa_runtime.kernels.expansion.launcher import EXPAND_POOLED_KEYS, SELECT_POOLED_KEYS
 from dsa_runtime.kernels.topk.plan import SHORT, Form
 from dsa_runtime.reference import reference_topk
 from tests.indexer.cases import filled_cache, make_indexer, normal, queries_and_weights
@@ -188,7 +188,7 @@ def test_mistakes_are_named():
 @pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs cupy")
 def test_the_kernels_compile(tmp_path):
     selecting = SHORT.defines(Form(torch.float32, any_arguments=False), hopper=False)
-    for source, defines in [(EXPAND_GROUPS, {}), (SELECT_GROUPS, selecting)]:
+    for source, defines in [(EXPAND_POOLED_KEYS, {}), (SELECT_POOLED_KEYS, selecting)]:
         cubin = source.compile("sm_80", defines | {"DSA_HOPPER": False}, tmp_path)
         assert cubin.startswith(b"\x7fELF")
 
@@ -244,7 +244,11 @@ def test_expansion_and_mapping_take_no_launch_of_their_own():
         indexer.select(*batch, slots=True, slot_table=table)
         torch.cuda.synchronize()
     launched = {event.name for event in profile.events()}
-    assert launched & set(kernel_names()) == {"quantise_queries", "score_pages", "select_groups"}
+    assert launched & set(kernel_names()) == {
+        "quantise_queries",
+        "score_pages",
+        "select_pooled_keys",
+    }
 
 
 @pytest.mark.gpu

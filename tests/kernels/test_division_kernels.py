@@ -21,13 +21,13 @@ def test_the_kernels_compile(tmp_path):
     one_row = choose_variant(FP8_KEYS, 64, 1)
     jobs = [
         (
-            division.SELECT_PIECES,
+            division.SELECT_KEY_RANGES,
             "sm_90",
             division.selector_defines(division.selector_for(1), True),
         ),
-        (division.SCORE_PIECES, "sm_90a", division.scorer_defines(one_row, False)),
+        (division.SCORE_KEY_RANGES, "sm_90a", division.scorer_defines(one_row, False)),
         (division.DIVIDE_KEYS, "sm_90", division.planner_defines(64, False)),
-        (division.DEAL_ROWS, "sm_80", division.planner_defines(64, True)),
+        (division.ASSIGN_ROWS, "sm_80", division.planner_defines(64, True)),
         (merge.MERGE_CANDIDATES, "sm_80", merge.merge_defines(8192, True)),
         (merge.FIND_RANGES, "sm_100", merge.slice_defines(torch.float32)),
         (merge.PACK_CANDIDATES, "sm_90", merge.slice_defines(torch.float16)),
@@ -50,7 +50,7 @@ def test_clean(tool, work):
 
 
 def run_division():
-    """Teams of several sizes, more pieces than blocks, each collective, and dealt rows."""
+    """Subclusters of several sizes, more key ranges than blocks, each collective, whole rows."""
     for sequences, k in (
         ([(40_000, 2)], 2048),
         ([(70_000, 1), (9000, 3), (0, 2), (300, 20)], 64),
@@ -60,7 +60,7 @@ def run_division():
         batch = TiedBatch(0, sequences, "cuda", distinct=3000)
         rules = {"k": k, "keep_last": 5}
         assert_undivided_bytes([batch.on_rank(rank) for rank in range(2)], "cuda", rules)
-    batch = TiedBatch(0, [(9000, 2), (3000, 1)], "cuda")  # in chunks, after a plan of its own
+    batch = TiedBatch(0, [(9000, 2), (3000, 1)], "cuda")  # in chunks, with a separate plan launch
     arguments = [batch.on_rank(rank) for rank in range(2)]
     assert_undivided_bytes(arguments, "cuda", {"k": 64}, memory_budget=90_000)
 

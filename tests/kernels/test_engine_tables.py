@@ -19,11 +19,11 @@ def random_cache(pages=PAGES):
     return cache
 
 
-def family_table(chance, sequences, families, prefixes_only=True):
-    """Each sequence copies the start of an earlier one of its family."""
+def shared_prefix_table(chance, sequences, prefix_groups, prefixes_only=True):
+    """Each sequence copies the first pages of an earlier sequence in its prefix group."""
     table = torch.randint(PAGES, (sequences, TABLE_PAGES), dtype=torch.int32)
-    for own in range(families, sequences):
-        source = chance.randrange(own % families, own, families)
+    for own in range(prefix_groups, sequences):
+        source = chance.randrange(own % prefix_groups, own, prefix_groups)
         common = chance.choice([TABLE_PAGES, 590, chance.randint(300, TABLE_PAGES), 140])
         table[own, :common] = table[source, :common]
         if not prefixes_only:
@@ -46,13 +46,13 @@ def test_one_graph_stays_right_as_sharing_comes_and_goes(heads, sequences, rows_
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         scores, indices = indexer.scores(*batch), indexer.select(*batch)
-    for families, prefixes_only in ((1, True), (sequences, True), (5, True), (2, False)):
-        table.copy_(family_table(chance, sequences, families, prefixes_only))
+    for prefix_groups, prefixes_only in ((1, True), (sequences, True), (5, True), (2, False)):
+        table.copy_(shared_prefix_table(chance, sequences, prefix_groups, prefixes_only))
         ends = [chance.choice([38_400, 38_001, chance.randrange(38_400)]) for _ in range(sequences)]
         windows.lengths.copy_(Windows.speculative(table, torch.tensor(ends), rows_each).lengths)
         graph.replay()
         expected = scores_one_by_one(indexer, *batch)
-        assert same_bits(scores, expected), (families, prefixes_only)
+        assert same_bits(scores, expected), (prefix_groups, prefixes_only)
         assert torch.equal(indices, select_topk(expected, windows.lengths, 512))
 
 
@@ -92,7 +92,7 @@ def test_chunks_follow_the_lengths_in_one_graph(portable, dtype, sequences, rows
 
 
 def test_a_repeated_call_follows_its_arguments():
-    """Layers differ only in addresses, so all but the first take remembered launches."""
+    """Layers differ only in addresses, so later layers reuse the first one's launches."""
     indexer, table = make_indexer("cuda", 64), torch.arange(40, device="cuda").int().view(2, 20)
     for layer, options in enumerate([{}, {}, {"keep_first": 5}, {"slots": True}, {"k": 9}, {}]):
         cache = PagedKeyCache(40 + layer % 2, "cuda", hadamard=layer == 5)

@@ -1,4 +1,4 @@
-"""What only the CUDA kernels can get wrong."""
+"""Tests of the indexer that only its CUDA kernels could fail."""
 
 import importlib.util
 import random
@@ -32,7 +32,7 @@ def test_the_kernels_compile(arch, tmp_path):
     if arch == "sm_90":
         variants = {choose_variant(FP8_KEYS, h, n) for h in (16, 32, 64) for n in range(10)}
         variants.add(sharing := choose_variant(FP8_KEYS, 32, 1, may_share=True))
-        builds.append((scoring.HOPPER_SCORER, "sm_90a", sharing.defines(packed=True)))
+        builds.append((scoring.HOPPER_SCORER, "sm_90a", sharing.defines(compacted=True)))
         builds.append((chunks.PLAN_CHUNKS, arch, scoring.portable_defines(FP8_KEYS, 0)))
         prefill = choose_variant(FP8_KEYS, 64, 0)
         builds.append((chunks.LATER_CHUNKS, "sm_90a", chunks.later_defines(prefill)))
@@ -71,7 +71,7 @@ def test_random_ragged_batches_match_the_portable_kernel(heads):
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", [16, 32, 64])
 def test_scores_repeat_under_full_load(heads):
-    """A page that is freed too early shows only in a few scores of a million."""
+    """A stage of the ring that is released too early corrupts only a few scores in a million."""
     indexer, cache = make_indexer("cuda"), filled_cache([32_768], "cuda")
     batch = *queries_and_weights(0, 4096, heads, "cuda", FP8), cache, cache.windows({0: 4096})
     first = indexer.scores(*batch)
@@ -134,11 +134,11 @@ def test_wild_windows_read_and_write_nothing_out_of_bounds(portable):
     good = cache.windows({0: 1})
     table = torch.cat([good.page_table, good.page_table * 0 - 5, good.page_table + 2**30])
     lengths = torch.tensor([2**31 - 1, 256, 256, 256, 256], dtype=torch.int32, device="cuda")
-    owners = torch.tensor([0, 1, 2, -7, 2**30], dtype=torch.int32, device="cuda")
+    table_rows = torch.tensor([0, 1, 2, -7, 2**30], dtype=torch.int32, device="cuda")
     queries, weights = queries_and_weights(0, 5, 32, "cuda")
     before = cache.data.clone()
     cache.store(queries[:2, 0], torch.tensor([cache.pages * 64, 2**40], device="cuda"))
-    indices = indexer.select(queries, weights, cache, Windows(table, lengths, owners))
+    indices = indexer.select(queries, weights, cache, Windows(table, lengths, table_rows))
     assert torch.equal(indices[:1], indexer.select(queries[:1], weights[:1], cache, good))
     assert indices[1:3].tolist() == [list(range(64))] * 2  # missing pages score zero
     assert (indices[3:] == -1).all()  # rows that name no sequence are empty

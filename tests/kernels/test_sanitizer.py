@@ -19,8 +19,8 @@ from tests.kernels.test_engine_tables import random_cache
 from tests.kernels.test_topk import rows_for_every_path
 from tests.selection_checks import assert_matches, ints, noise
 
-WORKS = "topk", "indexer", "formats", "skewed", "shared", "packed", "packed_decode"
-WORKS += "recording", "groups"
+WORKS = "topk", "indexer", "formats", "skewed", "shared", "compacted", "compacted_decode"
+WORKS += "recording", "pooled_keys"
 
 
 def test_every_kernel_is_watched():
@@ -73,7 +73,7 @@ def run_formats():
         assert torch.equal(indexer.select(*batch).cpu(), expected)
 
 
-def run_groups():
+def run_pooled_keys():
     for options in ({}, {"memory_budget": 100_000}):
         test_pooled.check_fused(9000, 4, **options)
 
@@ -97,7 +97,7 @@ def run_shared():
     assert scores[:, :35_800].isfinite().all()
 
 
-def run_packed(rows_each=12):
+def run_compacted(rows_each=12):
     table = torch.randint(64, (12 // rows_each, 560), dtype=torch.int32, device="cuda")
     windows = Windows.speculative(table, ints(*[9000] * len(table)).cuda(), rows_each)
     batch = *queries_and_weights(0, 12, 16, "cuda"), random_cache(64), windows
@@ -105,5 +105,5 @@ def run_packed(rows_each=12):
     assert torch.equal(make_indexer("cuda", memory_budget=220_000).select(*batch).cpu(), expected)
 
 
-def run_packed_decode():
-    run_packed(rows_each=1)
+def run_compacted_decode():
+    run_compacted(rows_each=1)

@@ -1,4 +1,4 @@
-"""What only the CUDA kernel can get wrong: its paths, launches, graphs and streams."""
+"""Top-k tests that only the CUDA kernel could fail: paths, launches, graphs and streams."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor

@@ -16,7 +16,7 @@ from dsa_runtime.indexer.layout import BatchLayout, Layout, Setup
 from dsa_runtime.indexer.plan import kernels_for
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.loader import Build
-from dsa_runtime.kernels.expansion.launcher import EXPAND_GROUPS
+from dsa_runtime.kernels.expansion.launcher import EXPAND_POOLED_KEYS
 from dsa_runtime.kernels.mapping.launcher import mapping_builds
 from dsa_runtime.kernels.topk import plan as topk
 from dsa_runtime.sync.modes import Replicated, Sharded
@@ -50,7 +50,7 @@ def builds_for(coverage: ModelCoverage, gpu: Gpu, sharded: bool) -> list[Build]:
     for layer in dict.fromkeys(each for _, each in coverage if each.role is not OurRole.NOTHING):
         # Even where we score, the engine calls the top-k and the mapping alone for short batches.
         builds += topk.builds(gpu, topk.Form(torch.float32, any_arguments=False))
-        builds += [*mapping_builds(gpu), EXPAND_GROUPS.build(gpu, {})]
+        builds += [*mapping_builds(gpu), EXPAND_POOLED_KEYS.build(gpu, {})]
         if layer.role is OurRole.SCORES:
             builds += _indexer_builds(layer, gpu, sharded)
         else:

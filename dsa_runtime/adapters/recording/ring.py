@@ -18,10 +18,10 @@ from torch import Tensor
 from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import call_driver, describe_gpu
 from dsa_runtime.kernels.packing.launcher import (
-    AIM_PACKING,
+    BEGIN_STEP,
     PACK_ROWS,
     PackingSettings,
-    launch_aiming,
+    launch_begin_step,
     launch_packing,
 )
 from dsa_runtime.recordings.packed_layer import PackedLayer
@@ -135,7 +135,7 @@ class GpuPacker:
         _, layers, record_bytes = ring.shape
         self._settings = PackingSettings(self._gpu, record_bytes, layers * record_bytes)
         PACK_ROWS.load(self._gpu, {})
-        AIM_PACKING.load(self._gpu, {})
+        BEGIN_STEP.load(self._gpu, {})
         with torch.inference_mode(False):
             self._step = torch.zeros(1, dtype=torch.int64, device=device)
             self._no_rows = self._step, *[self._step[:0]] * 3
@@ -147,10 +147,12 @@ class GpuPacker:
         self._facts = int(mapped) + ring.shape.facts_start
 
     def aim(self, place: int, facts: Facts) -> None:
-        launch_aiming((self._step, *facts), self._gpu, (self._facts, place % self._ring.shape.rows))
+        launch_begin_step(
+            (self._step, *facts), self._gpu, (self._facts, place % self._ring.shape.rows)
+        )
 
     def rest(self) -> None:
-        launch_aiming(self._no_rows, self._gpu, (0, 0))
+        launch_begin_step(self._no_rows, self._gpu, (0, 0))
 
     def pack(self, column: int, positions: Tensor) -> None:
         records = self._records + column * self._ring.shape.record_bytes

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.windows import Windows
-from dsa_runtime.kernels.common.candidates import list_quads
-from dsa_runtime.kernels.division.shapes import LEAST_PAGES, DealingShape, DivisionShape
+from dsa_runtime.kernels.common.candidates import list_vectors
+from dsa_runtime.kernels.division.shapes import MIN_PAGES_PER_RANK, AssignmentShape, DivisionShape
 from dsa_runtime.sync.candidates import RowLists
 from dsa_runtime.topk.request import Rules
 
@@ -60,9 +60,9 @@ def divide_keys(shape: DivisionShape, rank: int, windows: Windows, rules: Rules)
     least = ((pages + 1) // 2).clamp(max=pages_for(shape.k))
     first = (start + least - 1) // each
     last = (start + torch.maximum(pages - pages_for(shape.k), least - 1)) // each
-    if total < LEAST_PAGES * shape.ranks:
+    if total < MIN_PAGES_PER_RANK * shape.ranks:
         first = last = index % shape.ranks
-    cut, quads = first < last, list_quads(shape.k)
+    cut, vectors = first < last, list_vectors(shape.k)
 
     def place(sender: Tensor, offset: int = 0) -> tuple[Tensor, Tensor]:
         """Return where `sender`'s positions and radix keys are, if parts are `offset` apart."""
@@ -72,10 +72,10 @@ def divide_keys(shape: DivisionShape, rank: int, windows: Windows, rules: Rules)
             for_cut = shape.rows + 3 * ((sender - later) * shape.run_rows + member)
             positions, keys = torch.where(later > 0, for_cut + 1, index), for_cut + 2 * later
         base = 1 + sender * offset
-        return base + positions * quads, (base + keys * quads) * cut
+        return base + positions * vectors, (base + keys * vectors) * cut
 
-    apart = shape.part_quads * shape.gathers
-    step = torch.tensor(apart or 3 * shape.run_rows * quads)
+    apart = shape.part_vectors * shape.gathers
+    step = torch.tensor(apart or 3 * shape.run_rows * vectors)
     firsts = (column * scored for column in (last - first + 1, *place(first, apart)))
     laters = (column * scored * cut for column in (*place(first + 1, apart), step, cut))
     lists = RowLists(lengths, *firsts, *laters)
@@ -91,7 +91,7 @@ def divide_keys(shape: DivisionShape, rank: int, windows: Windows, rules: Rules)
     return torch.stack([torch.stack(ranges, 1).int(), lists.stacked()])
 
 
-def assign_rows(shape: DealingShape, lengths: Tensor) -> Tensor:
+def assign_rows(shape: AssignmentShape, lengths: Tensor) -> Tensor:
     """Return each row's place among the `shape.ranks * shape.rows_each` rows that are gathered.
 
     Rows go to the ranks in tiles of neighbours. Each rank must get the same number of tiles, and

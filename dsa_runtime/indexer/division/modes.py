@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dsa_comm import Broadcaster
-from dsa_runtime.kernels.common.candidates import QUAD_WORDS
-from dsa_runtime.kernels.division.shapes import DealingShape, DivisionShape
+from dsa_runtime.kernels.common.candidates import VECTOR_WORDS
+from dsa_runtime.kernels.division.shapes import AssignmentShape, DivisionShape
 from dsa_runtime.sync.candidates import CandidateMode
 from dsa_runtime.sync.modes import SyncMode
 
@@ -21,7 +21,7 @@ class DividedKeys(CandidateMode):
     shape: DivisionShape
 
     def part_shape(self, rows: int, k: int) -> tuple[int, ...]:
-        return (QUAD_WORDS * self.shape.part_quads,)
+        return (VECTOR_WORDS * self.shape.part_vectors,)
 
     def exchange(self, group: Broadcaster, part: Tensor) -> Tensor:
         return group.all_gather(part) if self.shape.gathers else group.all_reduce(part)[None]
@@ -31,7 +31,7 @@ class DividedKeys(CandidateMode):
 class DividedRows(SyncMode):
     """For many rows, as in prefill: each rank takes whole rows, of about equal total length."""
 
-    shape: DealingShape
+    shape: AssignmentShape
 
     def part_shape(self, rows: int, k: int) -> tuple[int, ...]:
         return self.shape.rows_each, k

@@ -87,7 +87,7 @@ class DivideAndScore(ScoreRanges):
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
         tensors, settings = self.arguments(frame)
         table, lengths, table_rows, _ = frame.request.windows
-        launch = launcher.prepare_scoring_pieces(
+        launch = launcher.prepare_key_range_scoring(
             (tensors, settings), (lengths, table_rows, table), _settings(frame)
         )
         both = *_on_callers_table(frame, tensors), *_division_tensors(frame)
@@ -152,13 +152,13 @@ class SelectInSlices(Stage):
         return frame
 
 
-def division_settings(frame: Frame) -> launcher.Divided:
+def division_settings(frame: Frame) -> launcher.DivisionSettings:
     _, tie_break, first, last = frame.request.rules
     place = frame.tools.mode.rank, frame.request.windows.width, PAGE_TOKENS
-    return launcher.Divided(*place, first, last, tie_break == "large", frame.tools.config)
+    return launcher.DivisionSettings(*place, first, last, tie_break == "large", frame.tools.config)
 
 
-def _settings(frame: Frame) -> tuple[DivisionShape, launcher.Divided]:
+def _settings(frame: Frame) -> tuple[DivisionShape, launcher.DivisionSettings]:
     assert isinstance(frame.tools.mode, DividedKeys)
     return frame.tools.mode.shape, division_settings(frame)
 

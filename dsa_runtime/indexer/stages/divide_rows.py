@@ -20,7 +20,7 @@ from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.launch import BoundLaunch
 from dsa_runtime.jit.loader import Build
 from dsa_runtime.kernels.division import launcher
-from dsa_runtime.kernels.division.shapes import DealingShape
+from dsa_runtime.kernels.division.shapes import AssignmentShape
 
 
 class MakeContiguous(Stage):
@@ -48,14 +48,14 @@ class AssignRows(KernelStage):
         )
         copies = queries, own_queries, weights, own_weights
         tensors = lengths, table_rows, *copies, windows, frame.buffers.routes, table
-        launch = launcher.launch_dealing.bind(tensors, (shape, division_settings(frame)))
+        launch = launcher.launch_assignment.bind(tensors, (shape, division_settings(frame)))
         own = Batch(
             own_queries, own_weights, cache, Windows(table, windows[0], windows[1], longest)
         )
         return launch, frame._replace(batch=own)
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
-        return launcher.planner_builds(launcher.DEAL_ROWS, gpu, PAGE_TOKENS)
+        return launcher.planner_builds(launcher.ASSIGN_ROWS, gpu, PAGE_TOKENS)
 
     @staticmethod
     def share_words(rows: int, batch: BatchLayout) -> int:
@@ -80,6 +80,6 @@ class AssignRowsOnCpu(Stage):
         return frame._replace(batch=Batch(queries, weights[rows], cache, windows))
 
 
-def _shape(frame: Frame) -> DealingShape:
+def _shape(frame: Frame) -> AssignmentShape:
     assert isinstance(frame.tools.mode, DividedRows)
     return frame.tools.mode.shape

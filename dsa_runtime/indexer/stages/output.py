@@ -8,7 +8,7 @@ from dsa_runtime.indexer.stages.base import UNUSED, Frame, Stage
 from dsa_runtime.indexer.token_writer import TokenWriter
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.loader import Build
-from dsa_runtime.kernels.expansion.launcher import EXPAND_GROUPS
+from dsa_runtime.kernels.expansion.launcher import EXPAND_POOLED_KEYS
 from dsa_runtime.kernels.mapping.launcher import mapping_builds
 from dsa_runtime.kernels.merge.launcher import merge_builds
 from dsa_runtime.sync.candidates import merge
@@ -91,7 +91,7 @@ class Expand(Stage):
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
-        return [EXPAND_GROUPS.build(gpu, {})]
+        return [EXPAND_POOLED_KEYS.build(gpu, {})]
 
 
 class CopyToOut(Stage):

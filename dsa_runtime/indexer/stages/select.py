@@ -11,7 +11,7 @@ from dsa_runtime.indexer.stages.output import token_writer
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.launch import BoundLaunch
 from dsa_runtime.jit.loader import Build
-from dsa_runtime.kernels.expansion.launcher import SELECT_GROUPS, prepare_group_selection
+from dsa_runtime.kernels.expansion.launcher import SELECT_POOLED_KEYS, prepare_pooled_selection
 from dsa_runtime.kernels.topk import plan as topk
 from dsa_runtime.kernels.topk.launcher import TopkSettings, TopkTensors, launch_topk
 from dsa_runtime.topk.backends.native import kernel_settings
@@ -44,7 +44,7 @@ class Select(KernelStage):
     def arguments(self, frame: Frame) -> tuple[TopkTensors, TopkSettings]:
         request = _selection(frame, self.maps)
         tensors = request.tensors(frame.buffers.part[frame.rows, : request.k])
-        settings = kernel_settings(request, frame.tools.config)._replace(packed=self.compacted)
+        settings = kernel_settings(request, frame.tools.config)._replace(compacted=self.compacted)
         return tensors, settings  # type: ignore[return-value]
 
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
@@ -61,10 +61,12 @@ class SelectAndExpand(KernelStage):
 
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
         select, expand = Select(maps=False).arguments(frame), token_writer(frame).arguments()
-        return BoundLaunch(prepare_group_selection(select, expand), (*select[0], *expand[0])), frame
+        launch = prepare_pooled_selection(select, expand)
+        return BoundLaunch(launch, (*select[0], *expand[0])), frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
-        return topk.builds(gpu, topk.Form(torch.float32, layout.forced > 0, source=SELECT_GROUPS))
+        form = topk.Form(torch.float32, layout.forced > 0, source=SELECT_POOLED_KEYS)
+        return topk.builds(gpu, form)
 
 
 class SelectNothing(Stage):

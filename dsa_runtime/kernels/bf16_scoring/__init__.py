@@ -1,1 +1,1 @@
-"""The scorer for every key format and number of heads that kernels/scoring does not take."""
+"""The scorer for the key formats and head counts that kernels/scoring does not take."""

@@ -23,18 +23,8 @@ constexpr int kLaneKeys = 2 * kMTiles;  // keys `lane / 4` + 0, 8, 16 and 24 of 
 // registers.
 constexpr bool kLoadsEarly = kEncoding != Encoding::kBf16;
 
-struct StridedPages {
-  const char* data;
-  long long count, stride;
-};
-
-struct Bf16Arguments {
-  StridedPages cache;
-  ScoringCall call;
-};
-
 // For each N tile, the two head weights of each of the four lanes that share a key.
-__shared__ float2 weight_pairs[DSA_MOST_VECTORS / 2];
+__shared__ float2 weight_pairs[DSA_MAX_VECTORS / 2];
 
 DEVICE void load_queries(const ScoringCall& call, const WorkItem& item, unsigned n_tiles) {
   const int vectors = item.rows * kHeads;
@@ -168,7 +158,7 @@ struct PageNumbers {
   }
 };
 
-DEVICE void score_item(const Bf16Arguments& arguments, const WorkItem& item, unsigned n_tiles) {
+DEVICE void score_item(const StridedArguments& arguments, const WorkItem& item, unsigned n_tiles) {
   const ScoringCall& call = arguments.call;
   const int first_key = warp_id() % 2 * 32 + lane_id() / 4, page_offset = warp_id() / 2;
   PageNumbers numbers{item.first_page + page_offset};
@@ -193,7 +183,7 @@ DEVICE void score_item(const Bf16Arguments& arguments, const WorkItem& item, uns
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM) void score_as_bf16(
-    const __grid_constant__ Bf16Arguments arguments) {
+    const __grid_constant__ StridedArguments arguments) {
   extern __shared__ char buffer[];
   __shared__ BlockRange range;
   const unsigned n_tiles = matrix_address(buffer);

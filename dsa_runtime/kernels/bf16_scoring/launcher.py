@@ -3,14 +3,13 @@
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
-from dsa_runtime.jit.structs import INT64, POINTER, c_struct
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.kernels.scoring.launcher import (
     PER_CALL,
-    ScoringCall,
     ScoringSettings,
     ScoringTensors,
+    StridedArguments,
     describe_call,
     has_wgmma,
     with_wgmma,
@@ -18,17 +17,16 @@ from dsa_runtime.kernels.scoring.launcher import (
 from dsa_runtime.kernels.scoring.plan import SWIZZLE_BYTES
 
 _THREADS = 128
-# Hopper's instruction takes this many heads. Four, or longer vectors, are faster with `mma.sync`.
+# The wgmma path multiplies 32 heads at a time. With four heads, or with a larger head size,
+# `mma.sync` is faster.
 _WGMMA_HEADS, _WGMMA_HEAD_SIZE = 32, 128
-_BLOCKS_PER_SM = 3  # which leaves a thread 168 registers, enough for the widest keys
-# A block holds this many query values, 64 KB. More rows would share a reading of the keys, but
-# three blocks would no longer fit one of Hopper's multiprocessors.
+_BLOCKS_PER_SM = 3  # more would leave a thread under the 168 registers that the widest keys need
+# A block holds this many query values, 64 KB. With more, one read of the keys would serve more
+# rows, but three blocks would no longer fit one of Hopper's multiprocessors.
 _QUERY_VALUES = 1 << 15
-_MOST_ROWS = 32  # schedule.cuh gives a lane to each row of a tile
+_MAX_ROWS = 32  # schedule.cuh gives a lane to each row of a tile
 
-_StridedPages = c_struct("StridedPages", data=POINTER, count=INT64, stride=INT64)
-_Arguments = c_struct("Bf16Arguments", cache=_StridedPages, call=ScoringCall)
-BF16_SCORER = kernel_source("bf16_scoring/bf16_scoring.cu", "score_as_bf16", _Arguments)
+BF16_SCORER = kernel_source("bf16_scoring/bf16_scoring.cu", "score_as_bf16", StridedArguments)
 
 
 @Launcher
@@ -37,17 +35,17 @@ def launch_bf16_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> L
     layout, heads, rows_each = settings.layout, tensors.queries.shape[1], settings.rows_each
     gpu = describe_gpu(tensors.scores.get_device(), settings.config)
     kernel = build(gpu, layout, heads).load()
-    octet_bytes = 8 * 2 * layout.head_size  # eight query vectors in bfloat16
-    octets = (kernel.spare_shared_bytes - SWIZZLE_BYTES) // octet_bytes
-    vectors = min(8 * octets, _QUERY_VALUES // layout.head_size)
-    tile = min(vectors // heads, _MOST_ROWS, rows_each or _MOST_ROWS)
+    n_tile_bytes = 8 * 2 * layout.head_size  # an MMA's N tile: eight bfloat16 query vectors
+    n_tiles = (kernel.spare_shared_bytes - SWIZZLE_BYTES) // n_tile_bytes
+    vectors = min(8 * n_tiles, _QUERY_VALUES // layout.head_size)
+    tile = min(vectors // heads, _MAX_ROWS, rows_each or _MAX_ROWS)
     pages = tensors.scores.numel() // layout.page_tokens
     grid = Grid(
         min(_BLOCKS_PER_SM * gpu.multiprocessors, pages),
         _THREADS,
-        shared_bytes=SWIZZLE_BYTES + -(-tile * heads // 8) * octet_bytes,
+        shared_bytes=SWIZZLE_BYTES + -(-tile * heads // 8) * n_tile_bytes,
     )
-    arguments = _Arguments(call=describe_call(tensors, settings, tile))
+    arguments = StridedArguments(call=describe_call(tensors, settings, tile))
     return Launch(kernel, grid, arguments, PER_CALL)
 
 
@@ -63,7 +61,7 @@ def defines(layout: PageLayout, heads: int, wgmma: bool) -> dict[str, int]:
         "DSA_THREADS": _THREADS,
         "DSA_WGMMA": wgmma,
         "DSA_BLOCKS_PER_SM": _BLOCKS_PER_SM,
-        "DSA_MOST_VECTORS": _QUERY_VALUES // layout.head_size,
+        "DSA_MAX_VECTORS": _QUERY_VALUES // layout.head_size,
         "DSA_ANY_ARGUMENTS": True,
-        "DSA_PACKED": False,
+        "DSA_COMPACTED": False,
     }

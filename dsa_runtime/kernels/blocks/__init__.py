@@ -1,1 +1,1 @@
-"""Selection in two levels: scoring blocks of keys, and collecting the keys of the best."""
+"""Candidate blocks: finds each block's best score, and gathers the chosen blocks' keys."""

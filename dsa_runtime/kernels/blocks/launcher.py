@@ -14,7 +14,7 @@ from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
 
 _MAXIMA_THREADS, _COLLECT_THREADS = 256, 128
-_MAXIMA_BLOCKS_PER_SM = 16  # twice what fits, so that long rows among short ones even out
+_MAXIMA_BLOCKS_PER_SM = 16  # twice what is resident, to balance long rows among short ones
 
 _Windows = c_struct("BlockWindows", lengths=Indices, table_rows=Indices, tables=INT32, width=INT32)
 _WINDOW_ADDRESSES = "windows.lengths.data", "windows.table_rows.data"
@@ -54,7 +54,7 @@ class BlockSettings(NamedTuple):
     block_keys: int
     tables: int
     width: int
-    """The rows of the windows' page table, and their greatest length."""
+    """`tables` is the number of rows in the page table, and `width` the longest possible window."""
     config: KernelConfig
 
 
@@ -62,7 +62,7 @@ class MaximaTensors(NamedTuple):
     lengths: Tensor
     table_rows: Tensor | None
     scores: Tensor
-    """float32, whose rows have room for whole pages."""
+    """float32 `[rows, columns]`, where the columns are a whole number of pages."""
     maxima: Tensor
     counts: Tensor
 

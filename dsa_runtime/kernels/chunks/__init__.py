@@ -1,1 +1,1 @@
-"""Chunks of rows that follow the lengths on the device, for batches that may outgrow a scratch."""
+"""Cuts a batch into chunks on the device, when its scores might not fit the scratch buffer."""

@@ -14,7 +14,7 @@
 
 constexpr int kAllThreads = kThreads + 128;  // the producer warpgroup does not select
 static_assert(kThreads == 128 * kWarpgroups);
-using MainLayout = ConsumerLayout<DSA_ROWS, DSA_CREWS>;
+using MainLayout = ConsumerLayout<DSA_ROWS, DSA_ROW_SETS>;
 using Scheduler = PageScheduler<NoSharedPages>;
 
 struct LaterChunkArguments {
@@ -37,14 +37,14 @@ DEVICE unsigned read_finished(const ChunkPlan& plan) {
 }
 
 // Takes the next task and waits until it may start. Returns false if no task is left.
-DEVICE bool take_task(const Packing& packing) {
-  ChunkPlan& plan = *packing.plan;
+DEVICE bool take_task(const Compaction& compaction) {
+  ChunkPlan& plan = *compaction.plan;
   const unsigned phases = 2 * (plan.chunks - 1);
   if (threadIdx.x == 0) {
     const unsigned task = task_taken = atomicAdd(&plan.started, 1), phase = task / gridDim.x;
     if (phase < phases) {
       const int* firsts = plan.firsts + 1 + phase / 2;
-      later_span = {firsts[0], firsts[1] - firsts[0], packing.starts[firsts[0]]};
+      later_span = {firsts[0], firsts[1] - firsts[0], compaction.starts[firsts[0]]};
       while (read_finished(plan) < phase * gridDim.x) {
       }
     }
@@ -60,7 +60,7 @@ DEVICE void select_rows(const TopkArguments& arguments, int part) {
     clear_bins();
     clear_bin_entries();
     sync_block();
-    const Score* scores = arguments.scores + later_span.offset(arguments.packing, row, 0);
+    const Score* scores = arguments.scores + later_span.offset(arguments.compaction, row, 0);
     select_row(arguments, find_row(arguments, scores, later_span.first + row), {1, 0});
     sync_block();
   }
@@ -74,7 +74,7 @@ extern "C" __global__ __launch_bounds__(kAllThreads, 1) void later_chunks(
   const ScoringCall& call = arguments.call;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (LIKELY(call.packing.plan->chunks == 1)) return;
+  if (LIKELY(call.compaction.plan->chunks == 1)) return;
 
   // The scoring and selection phases use the same dynamic shared memory in turn.
   const unsigned queries = warp_uniform(matrix_address(candidate_list));
@@ -99,7 +99,7 @@ extern "C" __global__ __launch_bounds__(kAllThreads, 1) void later_chunks(
   } else {
     take_registers<MainLayout>();
     ring.join<MainLayout>(warpgroup);
-    while (take_task(call.packing)) {
+    while (take_task(call.compaction)) {
       const int part = task_taken % gridDim.x;
       if (task_taken / gridDim.x % 2) {
         select_rows(arguments.topk, part);
@@ -111,7 +111,7 @@ extern "C" __global__ __launch_bounds__(kAllThreads, 1) void later_chunks(
                                   queries + warpgroup * MainLayout::kQueryBytes);
       }
       sync_block();
-      if (threadIdx.x == 0) count_finished(*call.packing.plan);
+      if (threadIdx.x == 0) count_finished(*call.compaction.plan);
     }
     if (threadIdx.x == 0) ended = true;
     sync_block(true);

@@ -1,4 +1,4 @@
-"""Launches plan_chunks.cu and later_chunks.cu, which only Hopper runs."""
+"""Launches plan_chunks.cu and later_chunks.cu, which run only on Hopper."""
 
 import torch
 
@@ -29,12 +29,12 @@ PLAN_CHUNKS = kernel_source("chunks/plan_chunks.cu", "plan_chunks", _PlannerArgu
 LATER_CHUNKS = kernel_source("chunks/later_chunks.cu", "later_chunks", _LaterChunkArguments)
 
 _PLANNER_THREADS = 1024
-_SELECTOR = LONG_FEW._replace(clusters=False, held_tiles=1)
-_FORM = Form(torch.float32, any_arguments=True, packed=True)
+_SELECTOR = LONG_FEW._replace(clusters=False, register_tiles=1)
+_FORM = Form(torch.float32, any_arguments=True, compacted=True)
 
 
-def packing_bytes(rows: int) -> tuple[int, int]:
-    """The sizes of a `Packing`'s starts and of its plan, which has at most a chunk for each row."""
+def compaction_bytes(rows: int) -> tuple[int, int]:
+    """Return the sizes of a `Compaction`'s starts and of its plan, for at most one chunk a row."""
     return 8 * (rows + 1), 4 * (rows + 4)
 
 
@@ -44,7 +44,7 @@ def planning_build(gpu: Gpu, layout: PageLayout) -> Build:
 
 def later_chunk_builds(gpu: Gpu, layout: PageLayout, heads: int) -> list[Build]:
     """Every variant that `prepare_later_chunks` can launch for these keys and heads."""
-    variants = (each for each in every_variant(layout, heads) if not each.bundle_rows)
+    variants = (each for each in every_variant(layout, heads) if not each.prefix_tile_rows)
     return [_later_chunk_build(gpu, each._replace(warpgroups=4)) for each in variants]
 
 
@@ -55,10 +55,10 @@ def _later_chunk_build(gpu: Gpu, variant: ScorerVariant) -> Build:
 def prepare_planning(
     gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings, room: int
 ) -> Launch:
-    """For a scratch of `room` scores. It takes the lengths, the table rows and the `Packing`."""
+    """Plan for `room` scores of scratch. Takes lengths, table_rows and a `Compaction`."""
     kernel = planning_build(gpu, settings.layout).load()
     arguments = _PlannerArguments(call=scoring.describe_call(tensors, settings, 1), room=room)
-    per_call = "call.lengths.data", "call.table_rows.data", "call.packing"
+    per_call = "call.lengths.data", "call.table_rows.data", "call.compaction"
     return Launch(kernel, Grid(1, _PLANNER_THREADS), arguments, per_call)
 
 
@@ -84,4 +84,4 @@ def prepare_later_chunks(
 
 def later_defines(variant: ScorerVariant) -> dict[str, int]:
     own = {"DSA_LATER_CHUNKS": True}
-    return {**variant.defines(packed=True), **_SELECTOR.defines(_FORM, hopper=True), **own}
+    return {**variant.defines(compacted=True), **_SELECTOR.defines(_FORM, hopper=True), **own}

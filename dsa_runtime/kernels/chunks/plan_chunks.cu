@@ -27,7 +27,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void plan_chunks(
     const __grid_constant__ PlannerArguments arguments) {
   __shared__ int warp_pages[kThreads / 32];
   const ScoringCall& call = arguments.call;
-  const auto [plan, starts] = call.packing;
+  const auto [plan, starts] = call.compaction;
   let_next_kernel_start();
   wait_for_previous_kernel();
 

@@ -1,10 +1,10 @@
-"""The sizes of the buffers in which candidates travel, and of candidates.cuh's `RowLists`."""
+"""Sizes in the buffers of candidates that ranks exchange, and of candidates.cuh's `RowLists`."""
 
-QUAD_WORDS = 4
-"""Places in a buffer are counted in quads of int32 words. The first quad is a header."""
+VECTOR_WORDS = 4
+"""Offsets in a buffer count 16-byte vectors of four int32 words. The first one is a header."""
 ROW_LISTS_WORDS = 8
 
 
-def list_quads(k: int) -> int:
-    """The size of a list of `k` positions, or of their keys."""
-    return -(-k // QUAD_WORDS)
+def list_vectors(k: int) -> int:
+    """Return the number of vectors in a list of `k` positions, or of their keys."""
+    return -(-k // VECTOR_WORDS)

@@ -1,5 +1,5 @@
-"""The struct of chunk.cuh through which kernels find scores that are packed by length."""
+"""The struct of chunk.cuh through which kernels find compacted scores."""
 
 from dsa_runtime.jit.structs import POINTER, c_struct
 
-Packing = c_struct("Packing", plan=POINTER, starts=POINTER)
+Compaction = c_struct("Compaction", plan=POINTER, starts=POINTER)

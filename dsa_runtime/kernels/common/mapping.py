@@ -21,7 +21,7 @@ Destination = c_struct(
     maps_pages=INT32,
 )
 DESTINATION_ADDRESSES = ("to.out", "to.table.data", "to.table_rows.data", "to.offsets.data")
-"""Its pointers, in a struct that calls it `to`."""
+"""The pointers of a `Destination`, in a struct whose field for it is named `to`."""
 
 MappingFields = tuple[Tensor | None, int, Tensor | None, Tensor | None]
 """page_table, page_size, table_rows and offsets."""
@@ -29,7 +29,7 @@ _INT32_MAX = 2**31 - 1
 
 
 def describe_indices(values: Tensor | None) -> Struct:
-    """An `Indices`, but for its address."""
+    """Return an `Indices` without its address, which each launch fills in."""
     if values is None:
         return Indices()
     size = values.element_size()
@@ -37,7 +37,10 @@ def describe_indices(values: Tensor | None) -> Struct:
 
 
 def describe_destination(out: Tensor, mapping: MappingFields, maps: bool = True) -> Struct:
-    """A `Destination`, but for its addresses. Unless it `maps`, the table only bounds windows."""
+    """Return a `Destination` without its addresses, which each launch fills in.
+
+    If `maps` is False, the page table only limits the windows, and positions are written unmapped.
+    """
     table, page_size, table_rows, offsets = mapping
     to = Destination(
         row_stride=out.stride(0),

@@ -1,4 +1,4 @@
-"""The sizes of a key cache's pages, as the kernels are compiled for them (pages.cuh)."""
+"""The layout of a key cache's pages, which the kernels receive as macros (pages.cuh)."""
 
 import enum
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ class PageLayout:
 
     encoding: Encoding
     head_size: int
-    """Values in a key."""
+    """The number of values in a key."""
     page_tokens: int
     key_bytes: int
-    """Of one key's values."""
+    """The size of one key's values."""
     scale_bytes: int
-    """Of one key's scales."""
+    """The size of one key's scales."""
 
     @property
     def scales_start(self) -> int:

@@ -1,4 +1,4 @@
-"""Where the CUDA sources lie. An `#include` names a file beside it, or one under kernels/."""
+"""Locates the CUDA sources. An `#include` is relative to its own folder, or to kernels/."""
 
 from pathlib import Path
 

@@ -1,1 +1,1 @@
-"""The kernels that give each rank of a group an equal share of an indexer's keys."""
+"""The kernels that give each rank of a TP group an equal share of an indexer's work."""

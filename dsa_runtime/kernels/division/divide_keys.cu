@@ -1,6 +1,6 @@
 // Divides a batch's keys among the ranks (planning.cuh) in a launch of its own, for calls that
-// cannot use score_pieces.cu. The first block plans, and the other blocks clear this rank's send
-// buffer.
+// cannot use score_key_ranges.cu. The first block plans, and the other blocks clear this rank's
+// send buffer.
 #include "planning.cuh"
 
 extern "C" __global__ __launch_bounds__(kMaxRows) void divide_keys(

@@ -1,4 +1,7 @@
-"""Launches divide_keys.cu, score_pieces.cu, select_pieces.cu and deal_rows.cu."""
+"""Launches divide_keys.cu, score_key_ranges.cu, select_key_ranges.cu and assign_rows.cu.
+
+A rank's `part` is the buffer that it contributes to the collective.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,15 +13,15 @@ from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid, KernelSource
 from dsa_runtime.jit.structs import INT32, POINTER, Struct, c_struct
-from dsa_runtime.kernels.common.candidates import list_quads
+from dsa_runtime.kernels.common.candidates import list_vectors
 from dsa_runtime.kernels.common.mapping import Indices, describe_indices, has_int64
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.kernels.division.shapes import (
-    LEAST_PAGES,
-    MOST_DIVIDED_ROWS,
-    MOST_TILES,
-    DealingShape,
+    MAX_DIVIDED_ROWS,
+    MAX_TILES,
+    MIN_PAGES_PER_RANK,
+    AssignmentShape,
     DivisionShape,
 )
 from dsa_runtime.kernels.scoring import launcher as scoring
@@ -28,6 +31,8 @@ from dsa_runtime.kernels.topk.plan import (
     CANDIDATE_BYTES,
     LARGE_TILE,
     LONG_FEW,
+    MAX_CLUSTER_SIZE,
+    MAX_K_FOR_ONE_TILE,
     Form,
     Role,
     TopkArguments,
@@ -48,7 +53,7 @@ _DividedBatch = c_struct(
 _DivisionArguments = c_struct(
     "DivisionArguments",
     batch=_DividedBatch,
-    pieces=POINTER,
+    key_ranges=POINTER,
     lists=POINTER,
     part=POINTER,
     table_stride=INT32,
@@ -56,20 +61,22 @@ _DivisionArguments = c_struct(
     keep_first=INT32,
     keep_last=INT32,
     run_rows=INT32,
-    list_quads=INT32,
-    part_quads=INT32,
+    list_vectors=INT32,
+    part_vectors=INT32,
     gathers=INT32,
 )
-_ScorePiecesArguments = c_struct(
-    "ScorePiecesArguments",
+_ScoreRangesArguments = c_struct(
+    "ScoreRangesArguments",
     TENSOR_MAP_ALIGNMENT,
     scoring=scoring.HOPPER_SCORER.arguments,
     division=_DivisionArguments,
 )
-_PiecesArguments = c_struct("PiecesArguments", topk=TopkArguments, pieces=POINTER, part=POINTER)
+_SelectRangesArguments = c_struct(
+    "SelectRangesArguments", topk=TopkArguments, key_ranges=POINTER, part=POINTER
+)
 _RowCopy = c_struct("RowCopy", source=POINTER, target=POINTER, size=INT32)
-_DealArguments = c_struct(
-    "DealArguments",
+_AssignArguments = c_struct(
+    "AssignArguments",
     batch=_DividedBatch,
     queries=_RowCopy,
     weights=_RowCopy,
@@ -79,21 +86,22 @@ _DealArguments = c_struct(
     tiles=INT32,
 )
 DIVIDE_KEYS = kernel_source("division/divide_keys.cu", "divide_keys", _DivisionArguments)
-SCORE_PIECES = kernel_source("division/score_pieces.cu", "score_pieces", _ScorePiecesArguments)
-SELECT_PIECES = kernel_source("division/select_pieces.cu", "select_pieces", _PiecesArguments)
-DEAL_ROWS = kernel_source("division/deal_rows.cu", "deal_rows", _DealArguments)
+SCORE_KEY_RANGES = kernel_source(
+    "division/score_key_ranges.cu", "score_key_ranges", _ScoreRangesArguments
+)
+SELECT_KEY_RANGES = kernel_source(
+    "division/select_key_ranges.cu", "select_key_ranges", _SelectRangesArguments
+)
+ASSIGN_ROWS = kernel_source("division/assign_rows.cu", "assign_rows", _AssignArguments)
 
 _BATCH_ADDRESSES = "batch.lengths.data", "batch.table_rows.data"
-_DIVISION_ADDRESSES = *_BATCH_ADDRESSES, "pieces", "lists", "part"
-_LEAST_PLANNER_THREADS = 128
-_QUADS_CLEARED_A_THREAD = 8
-_LARGEST_TEAM = 16
-_MOST_SELECTING_BLOCKS = 240  # whose teams select_pieces.cu can count
-_LARGEST_K_FOR_ONE_TILE = 2560
-_STRIP = 512
+_DIVISION_ADDRESSES = *_BATCH_ADDRESSES, "key_ranges", "lists", "part"
+_MIN_PLANNER_THREADS = 128
+_VECTORS_CLEARED_PER_THREAD = 8
+_MAX_SELECTING_BLOCKS = 240  # select_key_ranges.cu can count subclusters for this many
 
 
-class Divided(NamedTuple):
+class DivisionSettings(NamedTuple):
     """What the launches of one rank's share depend on, besides their tensors' layout."""
 
     rank: int
@@ -109,9 +117,9 @@ def planner_defines(page_tokens: int, wide: bool) -> dict[str, int]:
     return {
         "DSA_ANY_ARGUMENTS": wide,
         "DSA_PAGE_TOKENS": page_tokens,
-        "DSA_MOST_ROWS": MOST_DIVIDED_ROWS,
-        "DSA_MOST_TILES": MOST_TILES,
-        "DSA_LEAST_PAGES": LEAST_PAGES,
+        "DSA_MAX_ROWS": MAX_DIVIDED_ROWS,
+        "DSA_MAX_TILES": MAX_TILES,
+        "DSA_MIN_PAGES_PER_RANK": MIN_PAGES_PER_RANK,
     }
 
 
@@ -120,42 +128,45 @@ def scorer_defines(variant: ScorerVariant, wide: bool) -> dict[str, int]:
 
 
 def selector_for(k: int) -> TopkVariant:
-    """In its role, several teams may share a cluster."""
-    return (LONG_FEW if k <= _LARGEST_K_FOR_ONE_TILE else LARGE_TILE)._replace(role=Role.LONG_ROWS)
+    """The role `LONG_ROWS` is the one that lets several rows share a cluster."""
+    return (LONG_FEW if k <= MAX_K_FOR_ONE_TILE else LARGE_TILE)._replace(role=Role.LONG_ROWS)
 
 
 def selector_defines(variant: TopkVariant, hopper: bool) -> dict[str, int]:
     form = Form(torch.float32, any_arguments=False)
-    return {**variant.defines(form, hopper), "DSA_MOST_ROWS": MOST_DIVIDED_ROWS}
+    return {**variant.defines(form, hopper), "DSA_MAX_ROWS": MAX_DIVIDED_ROWS}
 
 
 def planner_builds(source: KernelSource, gpu: Gpu, page_tokens: int) -> list[Build]:
-    """The variants of `DIVIDE_KEYS` or `DEAL_ROWS`, for int32 and int64 index tensors."""
+    """The variants of `DIVIDE_KEYS` or `ASSIGN_ROWS`, for int32 and int64 index tensors."""
     return [source.build(gpu, planner_defines(page_tokens, wide)) for wide in (False, True)]
 
 
 def scorer_builds(gpu: Gpu, layout: PageLayout, heads: int) -> list[Build]:
-    """Every variant that `prepare_scoring_pieces` can launch for these keys and heads."""
+    """Every variant that `prepare_key_range_scoring` can launch for these keys and heads."""
     return [
-        SCORE_PIECES.build(scoring.with_wgmma(gpu), scorer_defines(variant, wide))
+        SCORE_KEY_RANGES.build(scoring.with_wgmma(gpu), scorer_defines(variant, wide))
         for variant in every_variant(layout, heads)
         for wide in (False, True)
     ]
 
 
 def selector_build(gpu: Gpu, k: int) -> Build:
-    return SELECT_PIECES.build(gpu, selector_defines(selector_for(k), gpu.hopper))
+    return SELECT_KEY_RANGES.build(gpu, selector_defines(selector_for(k), gpu.hopper))
 
 
 @Launcher
-def launch_division(tensors: Any, settings: tuple[DivisionShape, Divided]) -> Launch:
-    """Reads lengths and table_rows, writes the pieces and the lists, and clears the part. Last
-    comes the page table, of which only the layout counts."""
+def launch_division(tensors: Any, settings: tuple[DivisionShape, DivisionSettings]) -> Launch:
+    """Divide the keys among the ranks, and clear this rank's part.
+
+    The tensors are lengths and table_rows; the key ranges, the lists and the part, which are
+    written; and the page table, of which only the shape and strides are used.
+    """
     (lengths, table_rows, *_, table), (shape, call) = tensors, settings
     arguments = _describe_division(lengths, table_rows, table, shape, call)
     gpu = describe_gpu(lengths.get_device(), call.config)
-    threads = max(-(-shape.rows // 32) * 32, _LEAST_PLANNER_THREADS)
-    clearing = -(-shape.part_quads // (threads * _QUADS_CLEARED_A_THREAD))
+    threads = max(-(-shape.rows // 32) * 32, _MIN_PLANNER_THREADS)
+    clearing = -(-shape.part_vectors // (threads * _VECTORS_CLEARED_PER_THREAD))
     grid = Grid(1 + min(clearing, gpu.multiprocessors - 1), threads)
     kernel = DIVIDE_KEYS.load(
         gpu, planner_defines(call.page_tokens, has_int64(lengths, table_rows))
@@ -163,12 +174,12 @@ def launch_division(tensors: Any, settings: tuple[DivisionShape, Divided]) -> La
     return Launch(kernel, grid, arguments, _DIVISION_ADDRESSES)
 
 
-def prepare_scoring_pieces(
+def prepare_key_range_scoring(
     score: tuple[scoring.ScoringTensors, scoring.ScoringSettings],
     windows: tuple[Tensor, Tensor | None, Tensor],
-    settings: tuple[DivisionShape, Divided],
+    settings: tuple[DivisionShape, DivisionSettings],
 ) -> Launch:
-    """`launch_division` and the scoring of every row's piece, on a GPU that has `wgmma`.
+    """Fuse `launch_division` with scoring every row's key range, on a GPU that has `wgmma`.
 
     `windows` has the batch's lengths, table_rows and page table. The launch takes the scoring's
     tensors, the division's, and then the cache.
@@ -177,10 +188,10 @@ def prepare_scoring_pieces(
     gpu = describe_gpu(tensors.scores.get_device(), call.config)
     pages = -(-tensors.scores.numel() // (call.page_tokens * shape.ranks))
     variant = scoring.hopper_variant(gpu, tensors, how, pages)
-    kernel = SCORE_PIECES.load(
+    kernel = SCORE_KEY_RANGES.load(
         scoring.with_wgmma(gpu), scorer_defines(variant, has_int64(*windows))
     )
-    arguments = _ScorePiecesArguments(
+    arguments = _ScoreRangesArguments(
         scoring=scoring.HOPPER_SCORER.arguments(**scoring.hopper_arguments(*score, variant)),
         division=_describe_division(*windows, *settings),
     )
@@ -192,9 +203,12 @@ def prepare_scoring_pieces(
 
 
 def flat_table(table: Tensor) -> Tensor | None:
-    """A view whose row e starts at the page table's element e, so that a window can start at any
-    page. Its rows are as long as the table's were, whatever its shape says. None if the table has
-    no elements, or more than int32 counts."""
+    """Return a view of the page table whose row e starts at element e.
+
+    Choosing a row of this view lets a window start at any page. The view's shape says one column,
+    but kernels read as far along a row as the original table allows. Returns None if the table is
+    empty, or has more elements than an int32 can count.
+    """
     (tables, pages), (down, across) = table.shape, table.stride()
     elements = (tables - 1) * down + (pages - 1) * across + 1
     usable = table.numel() and max(elements, down, across) < 2**31
@@ -202,20 +216,20 @@ def flat_table(table: Tensor) -> Tensor | None:
 
 
 @Launcher
-def launch_selection(tensors: Any, settings: tuple[DivisionShape, Divided]) -> Launch:
-    """Takes some rows' float32 scores, their pieces, and the part."""
+def launch_selection(tensors: Any, settings: tuple[DivisionShape, DivisionSettings]) -> Launch:
+    """Select from some rows' key ranges. It takes float32 scores, the ranges, and the part."""
     (scores, _, _), (shape, call) = tensors, settings
     gpu, variant = describe_gpu(scores.get_device(), call.config), selector_for(shape.k)
     kernel = selector_build(gpu, shape.k).load()
     spare = kernel.spare_shared_bytes
-    capacity = min(variant.tile, spare // (_STRIP * CANDIDATE_BYTES) * _STRIP)
-    team, clusters = 1, gpu.multiprocessors
-    for size in (_LARGEST_TEAM, 8, 4, 2) if gpu.hopper else ():
+    capacity = variant.capacity(spare)
+    cluster_size, clusters = 1, gpu.multiprocessors
+    for size in (MAX_CLUSTER_SIZE, 8, 4, 2) if gpu.hopper else ():
         # Asking for all the shared memory keeps a second block off the multiprocessor.
         if resident := kernel.resident_clusters(variant.threads, size, spare):
-            team, clusters = size, resident
+            cluster_size, clusters = size, resident
             break
-    clusters = min(clusters, len(scores), _MOST_SELECTING_BLOCKS // team)
+    clusters = min(clusters, len(scores), _MAX_SELECTING_BLOCKS // cluster_size)
     topk = TopkArguments(
         row_stride=scores.stride(0),
         rows=len(scores),
@@ -223,17 +237,22 @@ def launch_selection(tensors: Any, settings: tuple[DivisionShape, Divided]) -> L
         prefer_large=call.prefer_large,
         capacity=capacity,
     )
-    grid = Grid(clusters * team, variant.threads, team, capacity * CANDIDATE_BYTES)
-    return Launch(kernel, grid, _PiecesArguments(topk=topk), ("topk.scores", "pieces", "part"))
+    grid = Grid(clusters * cluster_size, variant.threads, cluster_size, capacity * CANDIDATE_BYTES)
+    return Launch(
+        kernel, grid, _SelectRangesArguments(topk=topk), ("topk.scores", "key_ranges", "part")
+    )
 
 
 @Launcher
-def launch_dealing(tensors: Any, settings: tuple[DealingShape, Divided]) -> Launch:
-    """Takes lengths, table_rows, queries and this rank's, float32 weights and this rank's, this
-    rank's `[2, rows]` windows, the places, and the page table. Queries and weights are
-    contiguous, and the queries aligned to 16 bytes."""
+def launch_assignment(tensors: Any, settings: tuple[AssignmentShape, DivisionSettings]) -> Launch:
+    """Assign whole rows to ranks, and copy this rank's rows into a batch of their own.
+
+    The tensors are lengths, table_rows, all queries, this rank's queries, all float32 weights, this
+    rank's weights, this rank's `[2, rows]` windows, each row's index among the gathered rows, and
+    the page table. Queries and weights are contiguous, and the queries are aligned to 16 bytes.
+    """
     (lengths, table_rows, queries, _, weights, *_, table), (shape, call) = tensors, settings
-    arguments = _DealArguments(
+    arguments = _AssignArguments(
         batch=_describe_batch(lengths, table_rows, table, shape, call),
         queries=_RowCopy(size=queries[0].nbytes // 16),
         weights=_RowCopy(size=weights.shape[1]),
@@ -243,15 +262,19 @@ def launch_dealing(tensors: Any, settings: tuple[DealingShape, Divided]) -> Laun
     gpu = describe_gpu(lengths.get_device(), call.config)
     copies = "queries.source", "queries.target", "weights.source", "weights.target"
     return Launch(
-        DEAL_ROWS.load(gpu, planner_defines(call.page_tokens, has_int64(lengths, table_rows))),
-        Grid(shape.rows_each // shape.tile_rows, MOST_TILES),
+        ASSIGN_ROWS.load(gpu, planner_defines(call.page_tokens, has_int64(lengths, table_rows))),
+        Grid(shape.rows_each // shape.tile_rows, MAX_TILES),
         arguments,
         (*_BATCH_ADDRESSES, *copies, "windows", "places"),
     )
 
 
 def _describe_division(
-    lengths: Tensor, table_rows: Tensor | None, table: Tensor, shape: DivisionShape, call: Divided
+    lengths: Tensor,
+    table_rows: Tensor | None,
+    table: Tensor,
+    shape: DivisionShape,
+    call: DivisionSettings,
 ) -> Struct:
     flat = flat_table(table) is not None
     return _DivisionArguments(
@@ -261,8 +284,8 @@ def _describe_division(
         keep_first=call.keep_first,
         keep_last=call.keep_last,
         run_rows=shape.run_rows,
-        list_quads=list_quads(shape.k),
-        part_quads=shape.part_quads,
+        list_vectors=list_vectors(shape.k),
+        part_vectors=shape.part_vectors,
         gathers=shape.gathers,
     )
 
@@ -271,8 +294,8 @@ def _describe_batch(
     lengths: Tensor,
     table_rows: Tensor | None,
     table: Tensor,
-    shape: DivisionShape | DealingShape,
-    call: Divided,
+    shape: DivisionShape | AssignmentShape,
+    call: DivisionSettings,
 ) -> Struct:
     return _DividedBatch(
         lengths=describe_indices(lengths),

@@ -10,22 +10,22 @@
 #include "common/scan.cuh"
 #include "key_range.cuh"
 
-constexpr int kMaxRows = DSA_MOST_ROWS;
+constexpr int kMaxRows = DSA_MAX_ROWS;
 
 struct DivisionArguments {
   DividedBatch batch;
-  KeyRange* pieces;
+  KeyRange* key_ranges;
   RowLists* lists;
   int4* part;
   int table_stride, page_stride;  // in the table's elements
   int keep_first, keep_last;
-  int run_rows, list_quads, part_quads, gathers;
+  int run_rows, list_vectors, part_vectors, gathers;
 
   // Where `rank` writes its candidates for `row`, which is row number `member` of its run. `first`
   // says that the rank has the row's first key range, and `cut` that the row has several. shapes.py
   // describes both layouts.
   DEVICE ListPlace place(int row, int member, int rank, bool first, bool cut) const {
-    const auto line = [&](int number) { return 1 + number * list_quads; };
+    const auto line = [&](int number) { return 1 + number * list_vectors; };
     if (gathers) return {line(2 * row), cut ? line(2 * row + 1) : 0};
     const int cut_lines = batch.rows + 3 * ((first ? rank : rank - 1) * run_rows + member);
     if (first) return {line(row), cut ? line(cut_lines) : 0};
@@ -92,7 +92,7 @@ DEVICE KeyRange plan_row(const DivisionArguments& arguments, PlannedRow row, boo
   const int min_pages = min(pages_for(batch.k), (run.pages + 1) / 2);
   int first = (start + min_pages - 1) / each;
   int last = (start + max(run.pages - pages_for(batch.k), min_pages - 1)) / each;
-  if (all.total < DSA_LEAST_PAGES * batch.ranks) first = last = index % batch.ranks;
+  if (all.total < DSA_MIN_PAGES_PER_RANK * batch.ranks) first = last = index % batch.ranks;
   const bool cut = first < last;
 
   // Phase 3: find this rank's part.
@@ -116,19 +116,19 @@ DEVICE KeyRange plan_row(const DivisionArguments& arguments, PlannedRow row, boo
         max(min(range.tokens, row.length - arguments.keep_last - range.start) - range.skip, 0);
     range.place = arguments.place(index, member, rank, rank == first, cut);
   }
-  arguments.pieces[index] = range;
+  arguments.key_ranges[index] = range;
 
   const auto received = [&](int from) {
     ListPlace place = arguments.place(index, member, from, from == first, cut);
-    const int offset = arguments.gathers ? from * arguments.part_quads : 0;
+    const int offset = arguments.gathers ? from * arguments.part_vectors : 0;
     return ListPlace{place.positions + offset, cut ? place.keys + offset : 0};
   };
   RowLists lists = {row.length};
   if (scored) lists.count = last - first + 1, lists.first = received(first);
   if (scored && cut) {
     lists.second = received(first + 1), lists.in_order = true;
-    lists.step =
-        arguments.gathers ? arguments.part_quads : 3 * arguments.run_rows * arguments.list_quads;
+    lists.step = arguments.gathers ? arguments.part_vectors
+                                   : 3 * arguments.run_rows * arguments.list_vectors;
   }
   arguments.lists[index] = lists;
   return range;
@@ -138,6 +138,7 @@ DEVICE KeyRange plan_row(const DivisionArguments& arguments, PlannedRow row, boo
 // not write must be 0, because the collective may add the ranks' buffers.
 DEVICE void clear_send_buffer(const DivisionArguments& arguments, int share, int shares) {
 #pragma unroll 1
-  for (int i = share * blockDim.x + threadIdx.x; i < arguments.part_quads; i += shares * blockDim.x)
+  for (int i = share * blockDim.x + threadIdx.x; i < arguments.part_vectors;
+       i += shares * blockDim.x)
     arguments.part[i] = {};
 }

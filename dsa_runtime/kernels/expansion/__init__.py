@@ -1,1 +1,1 @@
-"""The kernel that turns selected groups into their tokens, and maps those."""
+"""The kernels that expand selected pooled keys into token indices, and map those."""

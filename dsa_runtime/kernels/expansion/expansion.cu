@@ -17,7 +17,7 @@ struct ExpansionArguments {
   int blocks_per_row;
 };
 
-extern "C" __global__ __launch_bounds__(kThreads) void expand_groups(
+extern "C" __global__ __launch_bounds__(kThreads) void expand_pooled_keys(
     const __grid_constant__ ExpansionArguments arguments) {
   const Expansion& expansion = arguments.expansion;
   const int row = blockIdx.x / arguments.blocks_per_row, k = arguments.k;

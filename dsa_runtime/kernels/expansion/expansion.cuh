@@ -17,10 +17,10 @@ struct Expansion {
   int size;        // tokens in a pooled key
   int width;       // of `to`
   int unseen;      // 1 if a row cannot see the pooled key that its own token completes
-  int most_tokens;
+  int max_tokens;
 
   DEVICE Tail tail_of(int row) const {
-    const int length = tokens ? min(tokens[row], most_tokens) : 0;
+    const int length = tokens ? min(tokens[row], max_tokens) : 0;
     const int first = length > 0 ? (length - unseen) / size * size : 0;
     return {first, length - first};
   }

@@ -1,4 +1,4 @@
-"""Launches expansion.cu and select_groups.cu."""
+"""Launches expansion.cu and select_pooled_keys.cu."""
 
 from typing import NamedTuple
 
@@ -33,14 +33,16 @@ _Expansion = c_struct(
     size=INT32,
     width=INT32,
     unseen=INT32,
-    most_tokens=INT32,
+    max_tokens=INT32,
 )
 _Arguments = c_struct(
     "ExpansionArguments", expansion=_Expansion, entries=POINTER, k=INT32, blocks_per_row=INT32
 )
-_GroupArguments = c_struct("GroupArguments", topk=TopkArguments, expansion=_Expansion)
-EXPAND_GROUPS = kernel_source("expansion/expansion.cu", "expand_groups", _Arguments)
-SELECT_GROUPS = kernel_source("expansion/select_groups.cu", "select_groups", _GroupArguments)
+_PooledArguments = c_struct("PooledArguments", topk=TopkArguments, expansion=_Expansion)
+EXPAND_POOLED_KEYS = kernel_source("expansion/expansion.cu", "expand_pooled_keys", _Arguments)
+SELECT_POOLED_KEYS = kernel_source(
+    "expansion/select_pooled_keys.cu", "select_pooled_keys", _PooledArguments
+)
 _PER_CALL = [f"expansion.{name}" for name in (*DESTINATION_ADDRESSES, "tokens.data")]
 
 
@@ -50,7 +52,7 @@ class ExpansionTensors(NamedTuple):
     table_rows: Tensor | None
     offsets: Tensor | None
     tokens: Tensor | None
-    """Each row's length. None: no tail is written."""
+    """Each row's length in tokens, or None to write no tail."""
 
 
 class ExpansionSettings(NamedTuple):
@@ -65,7 +67,7 @@ Expanding = tuple[ExpansionTensors, ExpansionSettings]
 
 @Launcher
 def launch_expansion(tensors: tuple[Tensor | None, ...], settings: ExpansionSettings) -> Launch:
-    """Takes the `ExpansionTensors`, and then the keys, as contiguous int32 `[rows, k]`."""
+    """Takes the `ExpansionTensors`, then the selected keys: contiguous int32 `[rows, k]`."""
     *own, entries = tensors
     assert entries is not None
     expanded = ExpansionTensors._make(own)
@@ -74,22 +76,23 @@ def launch_expansion(tensors: tuple[Tensor | None, ...], settings: ExpansionSett
     arguments = _Arguments(
         expansion=_describe(expanded, settings), k=entries.shape[1], blocks_per_row=blocks_per_row
     )
-    kernel = EXPAND_GROUPS.load(describe_gpu(entries.get_device(), settings.config), {})
+    kernel = EXPAND_POOLED_KEYS.load(describe_gpu(entries.get_device(), settings.config), {})
     return Launch(kernel, Grid(rows * blocks_per_row, _THREADS), arguments, [*_PER_CALL, "entries"])
 
 
-def prepare_group_selection(select: tuple[TopkTensors, TopkSettings], expand: Expanding) -> Launch:
-    """It takes the words of an unpacked selection that maps nothing, then the `ExpansionTensors`'.
+def prepare_pooled_selection(select: tuple[TopkTensors, TopkSettings], expand: Expanding) -> Launch:
+    """Fuse a top-k with the expansion. The launch takes the tensors of both, in that order.
 
-    Those have no offsets, and the selection's `table_rows` if they have a table.
+    The top-k must not map, and its scores must not be compacted. The expansion must have no
+    offsets, and if it has a page table, it must use the top-k's `table_rows`.
     """
     (tensors, _), form, expansion = expand, topk.form_of(*select), _describe(*expand)
     unusual = is_unusual(tensors.out, _mapping(*expand)) or has_int64(tensors.tokens)
     return topk.prepare_launches(
         *select,
-        form._replace(any_arguments=form.any_arguments or unusual, source=SELECT_GROUPS),
+        form._replace(any_arguments=form.any_arguments or unusual, source=SELECT_POOLED_KEYS),
         [*(f"topk.{name}" for name in topk.PER_CALL[:-1]), *_PER_CALL],
-        lambda own: _GroupArguments(topk=own, expansion=expansion),
+        lambda own: _PooledArguments(topk=own, expansion=expansion),
     )
 
 
@@ -104,5 +107,5 @@ def _describe(tensors: ExpansionTensors, settings: ExpansionSettings) -> Struct:
         size=settings.tokens_per_key,
         width=tensors.out.shape[1],
         unseen=not settings.sees_own_group,
-        most_tokens=MAX_COLUMNS * settings.tokens_per_key,
+        max_tokens=MAX_COLUMNS * settings.tokens_per_key,
     )

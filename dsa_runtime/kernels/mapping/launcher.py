@@ -47,7 +47,7 @@ def launch_mapping(
     gathered: Tensor | None = None,
     places: Tensor | None = None,
 ) -> None:
-    """Map int32 `[rows, k]` positions in place; or take them from `gathered`, as `map_gathered`."""
+    """Map int32 `[rows, k]` positions in place, or read them from the ranks' `gathered` rows."""
     table, page_size, table_rows, offsets = mapping
     _map((out, table, table_rows, offsets, gathered, places), (page_size, config))
 

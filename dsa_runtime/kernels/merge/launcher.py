@@ -1,4 +1,4 @@
-"""Launches merge.cu and slices.cu. sync/candidates.py describes their buffers."""
+"""Launches merge.cu and context_parallel.cu. sync/candidates.py describes their buffers."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
-from dsa_runtime.kernels.common.candidates import QUAD_WORDS, list_quads
+from dsa_runtime.kernels.common.candidates import VECTOR_WORDS, list_vectors
 from dsa_runtime.kernels.common.mapping import (
     DESTINATION_ADDRESSES,
     Destination,
@@ -33,23 +33,23 @@ _MergeArguments = c_struct(
     keep_last=INT32,
     prefer_large=INT32,
 )
-_HeldColumns = c_struct("HeldColumns", first=INT64, run=INT64, period=INT64)
+_LocalColumns = c_struct("LocalColumns", first=INT64, run=INT64, period=INT64)
 _RangeArguments = c_struct(
     "RangeArguments",
     to=Destination,
     lengths=Indices,
     row_starts=Indices,
-    held_lengths=Indices,
+    local_lengths=Indices,
     ranges=POINTER,
     lists=POINTER,
     part=POINTER,
-    held=_HeldColumns,
+    local=_LocalColumns,
     rows=INT32,
     columns=INT32,
     keep_first=INT32,
     keep_last=INT32,
     ranks=INT32,
-    list_quads=INT32,
+    list_vectors=INT32,
 )
 _PackArguments = c_struct(
     "PackArguments",
@@ -58,15 +58,15 @@ _PackArguments = c_struct(
     begins=POINTER,
     row_starts=Indices,
     lists=POINTER,
-    held=_HeldColumns,
+    local=_LocalColumns,
     row_stride=INT64,
     count=INT32,
     list_words=INT32,
     blocks_per_row=INT32,
 )
 MERGE_CANDIDATES = kernel_source("merge/merge.cu", "merge_candidates", _MergeArguments)
-FIND_RANGES = kernel_source("merge/slices.cu", "find_ranges", _RangeArguments)
-PACK_CANDIDATES = kernel_source("merge/slices.cu", "pack_candidates", _PackArguments)
+FIND_RANGES = kernel_source("merge/context_parallel.cu", "find_ranges", _RangeArguments)
+PACK_CANDIDATES = kernel_source("merge/context_parallel.cu", "pack_candidates", _PackArguments)
 
 _MERGE_THREADS, _SLICE_THREADS = 512, 256
 _USUAL_K = 2048
@@ -81,8 +81,8 @@ class MergeSettings(NamedTuple):
 
 
 class SliceSettings(NamedTuple):
-    held: tuple[int, int, int]
-    """This rank's columns: the first, how many lie together, and the distance to the next such."""
+    local: tuple[int, int, int]
+    """This rank's columns: the first one, the length of each run, and the period of the runs."""
     columns: int
     ranks: int
     k: int
@@ -96,7 +96,7 @@ def merge_defines(k: int, any_arguments: bool) -> dict[str, int]:
     return {
         "DSA_ANY_ARGUMENTS": any_arguments,
         "DSA_THREADS": _MERGE_THREADS,
-        "DSA_MOST_WINNERS": _USUAL_K if k <= _USUAL_K else MAX_K,
+        "DSA_MAX_WINNERS": _USUAL_K if k <= _USUAL_K else MAX_K,
     }
 
 
@@ -116,7 +116,7 @@ def slice_builds(gpu: Gpu, dtype: torch.dtype) -> list[Build]:
 
 @Launcher
 def launch_merge(tensors: Any, settings: MergeSettings) -> Launch:
-    """Takes out, page_table, table_rows, offsets, the `[parts, words]` received, and the lists."""
+    """Takes out, page_table, table_rows, offsets, the received `[parts, words]`, and the lists."""
     out, table, table_rows, offsets, received, _ = tensors
     (rows, k), mapping = out.shape, (table, settings.page_size, table_rows, offsets)
     arguments = _MergeArguments(
@@ -137,25 +137,28 @@ def launch_merge(tensors: Any, settings: MergeSettings) -> Launch:
 
 @Launcher
 def launch_find_ranges(tensors: Any, settings: SliceSettings) -> Launch:
-    """Reads lengths, row_starts, held_lengths, page_table and table_rows. Writes the `[2, rows]`
-    ranges, the lists, and the part's header."""
-    lengths, row_starts, held_lengths, table, table_rows, ranges, _, _ = tensors
+    """Find the local columns that this rank selects from.
+
+    The kernel reads lengths, row_starts, local_lengths, page_table and table_rows. It writes the
+    `[2, rows]` ranges, the lists, and the header of this rank's part.
+    """
+    lengths, row_starts, local_lengths, table, table_rows, ranges, _, _ = tensors
     rows = len(lengths)
     arguments = _RangeArguments(
         to=describe_destination(ranges, (table, settings.page_size, table_rows, None)),
         lengths=describe_indices(lengths),
         row_starts=describe_indices(row_starts),
-        held_lengths=describe_indices(held_lengths),
-        held=_HeldColumns(*settings.held),
+        local_lengths=describe_indices(local_lengths),
+        local=_LocalColumns(*settings.local),
         rows=rows,
         columns=settings.columns,
         keep_first=settings.keep_first,
         keep_last=settings.keep_last,
         ranks=settings.ranks,
-        list_quads=list_quads(settings.k),
+        list_vectors=list_vectors(settings.k),
     )
     gpu = describe_gpu(ranges.get_device(), settings.config)
-    read = "lengths", "row_starts", "held_lengths", "to.table", "to.table_rows"
+    read = "lengths", "row_starts", "local_lengths", "to.table", "to.table_rows"
     return Launch(
         FIND_RANGES.load(gpu, slice_defines(torch.float32)),
         Grid(-(-rows // _SLICE_THREADS), _SLICE_THREADS),
@@ -166,13 +169,13 @@ def launch_find_ranges(tensors: Any, settings: SliceSettings) -> Launch:
 
 @Launcher
 def launch_pack(tensors: Any, settings: SliceSettings) -> Launch:
-    """From some rows' scores, contiguous selection, begins and row_starts, writes their lists."""
+    """Write candidate lists. Takes scores, contiguous selection, begins, row_starts, lists."""
     scores, found, _, row_starts, lists = tensors
-    words = QUAD_WORDS * list_quads(settings.k)
+    words = VECTOR_WORDS * list_vectors(settings.k)
     blocks_per_row = -(-words // _SLICE_THREADS)
     arguments = _PackArguments(
         row_starts=describe_indices(row_starts),
-        held=_HeldColumns(*settings.held),
+        local=_LocalColumns(*settings.local),
         row_stride=scores.stride(0),
         count=found.shape[1],
         list_words=words,

@@ -4,7 +4,7 @@
 #include "common/scan.cuh"
 
 constexpr int kThreads = DSA_THREADS, kWarps = kThreads / 32;
-constexpr int kMaxWinners = DSA_MOST_WINNERS;
+constexpr int kMaxWinners = DSA_MAX_WINNERS;
 // More bins would leave fewer candidates to rank, but take longer to clear and to scan.
 constexpr int kBinBits = 10, kBins = 1 << kBinBits, kBinsEach = kBins / kThreads;
 
@@ -21,13 +21,13 @@ using SortKey = unsigned long long;
 struct Lists {
   const uint4* buffer;
   RowLists row;
-  int list_quads, list_shift, warp_tiles;
+  int list_vectors, list_shift, warp_tiles;
   unsigned flip;
 
   DEVICE Lists(const int* received, RowLists row, int k, bool prefer_large)
       : buffer(reinterpret_cast<const uint4*>(received)),
         row(row),
-        list_quads((k + 3) / 4),
+        list_vectors((k + 3) / 4),
         list_shift(32 - __clz((k - 1) / 512)),
         warp_tiles(row.count << list_shift),
         flip(prefer_large ? 0 : ~0u) {}
@@ -42,7 +42,7 @@ struct Lists {
     const int later = list ? (list - 1) * row.step + skip : skip;
     const ListPlace place = list ? row.second : row.first;
     return {buffer + (place.keys + later), buffer + (place.positions + later),
-            number < warp_tiles ? list_quads - skip : 0};
+            number < warp_tiles ? list_vectors - skip : 0};
   }
 
   // Takes a key and a position as they are stored in the buffer.

@@ -1,1 +1,1 @@
-"""Packing selections into host memory as they are made."""
+"""The kernels that compress an engine's selections into host memory, for a recording."""

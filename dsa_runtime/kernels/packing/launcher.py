@@ -1,4 +1,4 @@
-"""Launches aiming.cu and packing.cu."""
+"""Launches begin_step.cu and packing.cu."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,8 +26,8 @@ _Arguments = c_struct(
 )
 PACK_ROWS = kernel_source("packing/packing.cu", "pack_rows", _Arguments)
 _FACTS = "slots", "token_ids", "positions"
-_AimArguments = c_struct(
-    "AimArguments",
+_BeginStepArguments = c_struct(
+    "BeginStepArguments",
     slots=Indices,
     token_ids=Indices,
     positions=Indices,
@@ -36,7 +36,7 @@ _AimArguments = c_struct(
     first=INT64,
     rows=INT32,
 )
-AIM_PACKING = kernel_source("packing/aiming.cu", "aim_packing", _AimArguments)
+BEGIN_STEP = kernel_source("packing/begin_step.cu", "begin_step", _BeginStepArguments)
 
 
 class PackingSettings(NamedTuple):
@@ -47,24 +47,27 @@ class PackingSettings(NamedTuple):
 
 
 @Launcher
-def launch_aiming(tensors: Sequence[Tensor], gpu: Gpu) -> Launch:
-    """Takes `launch_packing`'s `step`, and each row's slot, token id and position. Then it takes
-    the device's address of the ring's facts, and the ring's row for the first."""
+def launch_begin_step(tensors: Sequence[Tensor], gpu: Gpu) -> Launch:
+    """Tell the compressing kernel where a step's rows go, and note which tokens those rows are.
+
+    The tensors are `launch_packing`'s `step`, and each row's slot, token id and position. Two words
+    follow: the device's address of the ring's facts, and the ring's row for the step's first row.
+    """
     (step, *facts), rows = tensors, tensors[1].shape[0]
     described = {
         name: describe_indices(check_tensor(name, each, INDEX_DTYPES, [rows], step.device))
         for name, each in zip(_FACTS, facts, strict=True)
     }
     return Launch(
-        AIM_PACKING.load(gpu, {}),
+        BEGIN_STEP.load(gpu, {}),
         Grid(rows // _THREADS + 1, _THREADS),
-        _AimArguments(rows=rows, **described),
+        _BeginStepArguments(rows=rows, **described),
         ("step", *(f"{name}.data" for name in _FACTS), "facts", "first"),
     )
 
 
 def launch_packing(positions: Tensor, step: Tensor, records: int, ring: PackingSettings) -> None:
-    """Pack int32 `[rows, k]` with contiguous rows, on the current stream.
+    """Compress int32 `[rows, k]` positions, whose rows are contiguous, on the current stream.
 
     Args:
         step: two int32 on the device: how many rows to pack, and the ring's row for the first.

@@ -14,14 +14,15 @@
 // histogram of the scores, and by 2 to 13% for the maximum of every 16.
 #pragma once
 #include "pipeline.cuh"
-#if DSA_BUNDLE_ROWS
+#if DSA_PREFIX_TILE_ROWS
 #include "shared_prefix.cuh"
 #endif
 
 constexpr int kThreads = 128 * (kWarpgroups + 1), kProducerWarp = 4 * kWarpgroups;
-using MainLayout = ConsumerLayout<DSA_ROWS, DSA_CREWS>;
+using MainLayout = ConsumerLayout<DSA_ROWS, DSA_ROW_SETS>;
 using PrefixLayout =
-    ConsumerLayout<DSA_BUNDLE_ROWS ? DSA_BUNDLE_ROWS / kWarpgroups : DSA_ROWS, kWarpgroups>;
+    ConsumerLayout<DSA_PREFIX_TILE_ROWS ? DSA_PREFIX_TILE_ROWS / kWarpgroups : DSA_ROWS,
+                   kWarpgroups>;
 constexpr int kQueryBytes = PrefixLayout::kQueryBytes;  // for one consumer, in either layout
 
 struct ScoringArguments {
@@ -40,7 +41,7 @@ DEVICE unsigned queries_address() {
 }
 
 DEVICE unsigned barriers_for(RingUse use) {
-  __shared__ unsigned long long barriers[DSA_BUNDLE_ROWS ? kUses : 1][2 * kStages];
+  __shared__ unsigned long long barriers[DSA_PREFIX_TILE_ROWS ? kUses : 1][2 * kStages];
   return shared_address(barriers[use]);
 }
 
@@ -54,7 +55,7 @@ DEVICE Ring ring_for(RingUse use, unsigned queries) {
 DEVICE void open_block(const ScoringArguments& arguments) {
   if (const int stage = lane_id(); warp_id() == kThreads / 32 - 2 && stage < kStages) {
 #pragma unroll
-    for (int use = 0; use < (DSA_BUNDLE_ROWS ? kUses : 1); ++use) {
+    for (int use = 0; use < (DSA_PREFIX_TILE_ROWS ? kUses : 1); ++use) {
       const Ring place = {0, barriers_for(RingUse(use)), stage};
       barrier_init(place.full(), 1);
       barrier_init(place.empty(),
@@ -62,7 +63,7 @@ DEVICE void open_block(const ScoringArguments& arguments) {
     }
     fence_proxy_async();
   }
-#if DSA_BUNDLE_ROWS
+#if DSA_PREFIX_TILE_ROWS
   clear_sharing<kThreads>();
 #endif
   if (threadIdx.x == kThreads - 1) prefetch_map(arguments.cache);
@@ -75,7 +76,7 @@ DEVICE void score_block(const ScoringArguments& arguments, const ScoringCall& ca
   __shared__ BlockRange range;
   const unsigned queries = queries_address();
   Ring ring = ring_for(kUnshared, queries);
-#if DSA_BUNDLE_ROWS
+#if DSA_PREFIX_TILE_ROWS
   using Rest = PageScheduler<SharedPages>;
 #else
   using Rest = PageScheduler<NoSharedPages>;
@@ -85,7 +86,7 @@ DEVICE void score_block(const ScoringArguments& arguments, const ScoringCall& ca
   PageScheduler<NoSharedPages>::find<kThreads>(call, blockIdx.x, range);
   const int warp = warp_uniform(warp_id()), warpgroup = warp / 4;
   int prefetched = 0;  // pages of the range that are in the ring already
-#if DSA_BUNDLE_ROWS
+#if DSA_PREFIX_TILE_ROWS
   // Phase 2: look for shared prefixes, while the ring's first pages are on their way.
   bool shares = false;
   if (warp_uniform(range.shortest) >= kMinPagesToLook) {
@@ -95,7 +96,7 @@ DEVICE void score_block(const ScoringArguments& arguments, const ScoringCall& ca
       produce_pages(call, arguments.cache, arguments.read_once, PageScheduler<NoSharedPages>{start},
                     ring);
     }
-    shares = warp_uniform(plan_sharing<kThreads, DSA_BUNDLE_ROWS>(call, range));
+    shares = warp_uniform(plan_sharing<kThreads, DSA_PREFIX_TILE_ROWS>(call, range));
   }
 #endif
 
@@ -104,7 +105,7 @@ DEVICE void score_block(const ScoringArguments& arguments, const ScoringCall& ca
   if (warpgroup == kWarpgroups) {
     give_registers<PrefixLayout>();
     if (warp != kProducerWarp) return when_idle();
-#if DSA_BUNDLE_ROWS
+#if DSA_PREFIX_TILE_ROWS
     if (shares) {
       ring.abandon(prefetched);
       ring = ring_for(kShared, queries);
@@ -119,7 +120,7 @@ DEVICE void score_block(const ScoringArguments& arguments, const ScoringCall& ca
   } else {
     take_registers<PrefixLayout>();
     const unsigned own_queries = queries + warpgroup * kQueryBytes;
-#if DSA_BUNDLE_ROWS
+#if DSA_PREFIX_TILE_ROWS
     if (shares) {
       ring = ring_for(kShared, queries);
       consume_pages<PrefixLayout>(call, PrefixScheduler{sharing.range.uniform()}, ring, warpgroup,

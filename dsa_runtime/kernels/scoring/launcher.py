@@ -11,28 +11,28 @@ from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
-from dsa_runtime.kernels.common.chunk import Packing
+from dsa_runtime.kernels.common.chunk import Compaction
 from dsa_runtime.kernels.common.mapping import Indices, describe_indices
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.kernels.scoring.plan import (
-    MOST_SHARING_ROWS,
+    MAX_SHARING_ROWS,
     ScorerVariant,
     choose_variant,
     every_variant,
 )
 from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap, page_map
 
-# The portable scorer's blocks hold one row, or this many query vectors.
+# A block of the portable scorer holds one row, or this many query vectors: 64 in each of 8 warps.
 _PORTABLE_VECTORS = 512
-_LEAST_PAGES_TO_LOOK = 32  # for each block, as in sharing.cuh
+_MIN_PAGES_TO_LOOK = 32  # for each block, as in shared_prefix.cuh
 
 ScoringCall = c_struct(
     "ScoringCall",
     table=Indices,
     lengths=Indices,
     table_rows=Indices,
-    packing=Packing,
+    compaction=Compaction,
     queries=POINTER,
     weights=POINTER,
     scores=POINTER,
@@ -44,17 +44,17 @@ ScoringCall = c_struct(
     skip_up_to=INT32,
     tile=INT32,
 )
-_PlainPages = c_struct("PlainPages", data=POINTER, count=INT64, stride=INT64)
+_StridedPages = c_struct("StridedPages", data=POINTER, count=INT64, stride=INT64)
 _HopperArguments = c_struct(
     "ScoringArguments", TENSOR_MAP_ALIGNMENT, cache=TensorMap, call=ScoringCall, read_once=INT32
 )
-_PortableArguments = c_struct("PortableArguments", cache=_PlainPages, call=ScoringCall)
+StridedArguments = c_struct("StridedArguments", cache=_StridedPages, call=ScoringCall)
 _TENSORS = "queries", "weights", "scores", "table.data", "lengths.data", "table_rows.data"
-TENSOR_FIELDS = [*(f"call.{name}" for name in _TENSORS), "call.packing"]
+TENSOR_FIELDS = [*(f"call.{name}" for name in _TENSORS), "call.compaction"]
 """The fields that take the addresses of the `ScoringTensors`."""
 PER_CALL = [*TENSOR_FIELDS, "cache"]
 HOPPER_SCORER = kernel_source("scoring/scoring.cu", "score_pages", _HopperArguments)
-PORTABLE_SCORER = kernel_source("scoring/scoring_portable.cu", "score_pages", _PortableArguments)
+PORTABLE_SCORER = kernel_source("scoring/scoring_portable.cu", "score_pages", StridedArguments)
 
 
 class ScoringTensors(NamedTuple):
@@ -67,13 +67,15 @@ class ScoringTensors(NamedTuple):
     table_rows: Tensor | None
     chunks: Tensor | None = None
     starts: Tensor | None = None
-    """A `Packing`. With it, only the first chunk of compacted scores is scored. Only on Hopper."""
+    """`chunks` and `starts` are a `Compaction`: only its first chunk is scored. Hopper only."""
 
 
 class ScoringSettings(NamedTuple):
     layout: PageLayout
     skip_up_to: int
+    """A window of at most this many keys is not scored."""
     rows_each: int
+    """The expected number of rows for each sequence, or 0 if it varies. It affects only speed."""
     config: KernelConfig
 
 
@@ -94,7 +96,7 @@ def builds(gpu: Gpu, layout: PageLayout, heads: int, compacted: bool) -> list[Bu
 
 
 def describe_cache(pages: Tensor, layout: PageLayout, config: KernelConfig) -> Sequence[int]:
-    """The words by which a launch finds a cache. Layers differ in these alone."""
+    """Return the argument words that locate a cache: a TMA tensor map, or a `StridedPages`."""
     gpu = describe_gpu(pages.get_device(), config)
     plain = pages.data_ptr(), pages.shape[0], pages.stride(0)
     return page_map(gpu, layout, *plain) if has_wgmma(gpu) else plain
@@ -106,7 +108,7 @@ def portable_defines(layout: PageLayout, heads: int, one_row: bool = False) -> d
         "DSA_HEADS": heads,
         "DSA_ONE_ROW": one_row,
         "DSA_ANY_ARGUMENTS": True,
-        "DSA_PACKED": False,
+        "DSA_COMPACTED": False,
     }
 
 
@@ -122,18 +124,18 @@ def hopper_arguments(
     tensors: ScoringTensors, settings: ScoringSettings, variant: ScorerVariant
 ) -> dict[str, object]:
     tile = _tile(variant.capacity, settings.rows_each)
-    read_once = variant.crews < 4 or 0 < settings.rows_each <= tile
+    read_once = variant.row_sets < 4 or 0 < settings.rows_each <= tile
     return {"call": describe_call(tensors, settings, tile), "read_once": read_once}
 
 
 def hopper_variant(
     gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings, pages: int
 ) -> ScorerVariant:
-    """For a launch that scores at most so many `pages`, counting each row's."""
+    """Choose the variant for a launch whose rows have at most `pages` pages in all."""
     rows_each, (rows, heads, _) = settings.rows_each, tensors.queries.shape
     may_share = (
-        max(rows_each, 1) < rows <= MOST_SHARING_ROWS
-        and pages >= _LEAST_PAGES_TO_LOOK * gpu.multiprocessors
+        max(rows_each, 1) < rows <= MAX_SHARING_ROWS
+        and pages >= _MIN_PAGES_TO_LOOK * gpu.multiprocessors
     )
     return choose_variant(settings.layout, heads, rows_each, may_share)
 
@@ -154,12 +156,12 @@ def _portably(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> L
     tile = 1 if one_row else _tile(_PORTABLE_VECTORS // heads, settings.rows_each)
     threads, blocks_per_sm = (128, 128 // max(heads, 32)) if one_row else (256, 1)
     blocks = min(blocks_per_sm * gpu.multiprocessors, tensors.scores.numel() // layout.page_tokens)
-    arguments = _PortableArguments(call=describe_call(tensors, settings, tile))
+    arguments = StridedArguments(call=describe_call(tensors, settings, tile))
     return Launch(kernel, Grid(blocks, threads), arguments, PER_CALL)
 
 
 def _tile(capacity: int, rows_each: int) -> int:
-    """So that no sequence's rows straddle two tiles, if they fit one."""
+    """Round the tile down so that no sequence's rows straddle two tiles, if they fit in one."""
     return capacity - capacity % rows_each if 0 < rows_each <= capacity else capacity
 
 

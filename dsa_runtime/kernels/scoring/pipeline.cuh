@@ -226,7 +226,8 @@ DEVICE void consume_pages(const ScoringCall& call, Scheduler scheduler, Ring& ri
         const int own = place + min(Layout::first_row() + i, rows - 1);
         reach[i] = keep_in_register(
             Layout::first_row() + i < rows ? Scheduler::end_page_at(call, own) : 0);
-        out[i] = call.scores + span.offset(call.packing, Scheduler::row_at(own), call.row_stride) +
+        out[i] = call.scores +
+                 span.offset(call.compaction, Scheduler::row_at(own), call.row_stride) +
                  page * kPageTokens + key;
       }
 #pragma unroll 1

@@ -1,4 +1,4 @@
-"""How the Hopper scorer's warpgroups share a call's work. No choice here changes a score."""
+"""Chooses how the Hopper scorer's warpgroups divide a call. No choice here changes a score."""
 
 from typing import NamedTuple
 
@@ -6,29 +6,30 @@ from dsa_runtime.kernels.common.pages import PageLayout
 
 _WARPGROUP_THREADS = 128
 SWIZZLE_BYTES = 1024  # the period of the swizzle, to which every matrix is aligned
-# Query vectors in one matrix instruction. Fewer would be bound by shared memory, not arithmetic.
+# The query vectors in one wgmma (its N). With fewer, shared memory's bandwidth would be the limit.
 _FULL_WIDTH = 128
-MOST_SHARING_ROWS = 512
-"""As in sharing.cuh."""
+MAX_SHARING_ROWS = 512
+"""The largest batch in which shared_prefix.cuh can look for shared prefixes."""
 
 
 class ScorerVariant(NamedTuple):
     layout: PageLayout
     heads: int
     rows: int
-    """Query rows that a warpgroup holds."""
+    """The query rows that one consumer warpgroup holds."""
     warpgroups: int
-    crews: int
-    """Sets of warpgroups that hold different rows and read the same pages."""
-    bundle_rows: int = 0
-    """The most rows that read a page which their sequences share. 0: it does not look for those."""
+    """The consumer warpgroups. The block has one more, the producer."""
+    row_sets: int
+    """How many different sets of rows the consumers hold. Every set is scored on every page."""
+    prefix_tile_rows: int = 0
+    """The most rows that one read of a shared prefix serves, or 0 not to look for prefixes."""
     stages: int = 12
-    """Pages in flight."""
+    """The pages in flight. More hide more latency, but take shared memory from the L1 cache."""
 
     @property
     def capacity(self) -> int:
-        """The most neighbouring rows of one sequence that share a reading of its pages."""
-        return self.rows * self.crews
+        """The most adjacent rows of one sequence that one read of its pages serves."""
+        return self.rows * self.row_sets
 
     @property
     def threads(self) -> int:
@@ -40,41 +41,44 @@ class ScorerVariant(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        rows = max(self.warpgroups * self.rows, self.bundle_rows)
+        rows = max(self.warpgroups * self.rows, self.prefix_tile_rows)
         queries = rows * self.heads * self.layout.head_size
         return SWIZZLE_BYTES + queries + self.stages * self.stage_bytes
 
-    def defines(self, packed: bool = False) -> dict[str, int]:
+    def defines(self, compacted: bool = False) -> dict[str, int]:
         names = (*self._fields[1:], "stage_bytes")
         own = {f"DSA_{name.upper()}": getattr(self, name) for name in names}
         return {
             **self.layout.defines(),
             **own,
             "DSA_ANY_ARGUMENTS": True,
-            "DSA_PACKED": packed,
+            "DSA_COMPACTED": compacted,
         }
 
 
 def choose_variant(
     layout: PageLayout, heads: int, rows_each: int, may_share: bool = False
 ) -> ScorerVariant:
-    """Four warpgroups keep the tensor cores busier than three; decode waits for memory anyway.
+    """Choose the variant for a batch.
+
+    Four consumers keep the tensor cores busier than three. Plain decode needs only three, because
+    memory is its limit.
 
     Args:
-        rows_each: how many rows each sequence seems to have; 0 if they differ.
-        may_share: the batch is one in which shared pages are worth looking for. That search also
-            finds a sequence with more rows than expected.
+        rows_each: the expected number of rows for each sequence, or 0 if it varies.
+        may_share: whether shared prefixes are worth looking for in this batch. That search also
+            finds a sequence that has more rows than expected.
     """
     full = _FULL_WIDTH // heads
     if rows_each > 2 * full or not (rows_each or may_share):
-        return ScorerVariant(layout, heads, full, 4, crews=4)
+        return ScorerVariant(layout, heads, full, 4, row_sets=4)
     if rows_each > full:
-        return ScorerVariant(layout, heads, full, 4, crews=2)
+        return ScorerVariant(layout, heads, full, 4, row_sets=2)
     rows = 1 if rows_each == 1 else full
     if not may_share:
-        return ScorerVariant(layout, heads, rows, 3, crews=1)
-    # With more stages, so little is left for L1 that the selection which follows is slower.
-    return ScorerVariant(layout, heads, rows, 4, crews=1, bundle_rows=4 * full, stages=8)
+        return ScorerVariant(layout, heads, rows, 3, row_sets=1)
+    # With more stages, so little shared memory is left for L1 that the following top-k is slower.
+    return ScorerVariant(layout, heads, rows, 4, row_sets=1, prefix_tile_rows=4 * full, stages=8)
 
 
 def every_variant(layout: PageLayout, heads: int) -> list[ScorerVariant]:

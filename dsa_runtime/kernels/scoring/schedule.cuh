@@ -121,7 +121,7 @@ struct PageScheduler {
   // For an index from `WorkItem::first` on: its row, and the page at which that row's scores end.
   DEVICE static int row_at(int place) { return place; }
   DEVICE static int end_page_at(const ScoringCall& call, int place) {
-    return DSA_PACKED ? call.row(call.span().first + place).pages : kNoPage;
+    return DSA_COMPACTED ? call.row(call.span().first + place).pages : kNoPage;
   }
 };
 

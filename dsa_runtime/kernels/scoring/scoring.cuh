@@ -17,7 +17,7 @@ __shared__ RowSpan later_span;  // the chunk that this block is working on
 // rows from the launch's first row, `span().first`.
 struct ScoringCall {
   Indices table, lengths, table_rows;
-  Packing packing;
+  Compaction compaction;
   const char* queries;   // [rows, heads, head size], FP8 or bfloat16 as the key format has them
   const float* weights;  // [rows, heads]
   float* scores;
@@ -37,7 +37,7 @@ struct ScoringCall {
 #ifdef DSA_LATER_CHUNKS
   DEVICE RowSpan span() const { return later_span; }
 #else
-  DEVICE RowSpan span() const { return RowSpan::leading(packing, rows); }
+  DEVICE RowSpan span() const { return RowSpan::leading(compaction, rows); }
 #endif
   DEVICE int table_row(int index) const { return table_rows ? table_rows[index] : index; }
 
@@ -50,4 +50,15 @@ struct ScoringCall {
   DEVICE int page_number(int table_row, int page) const {
     return table.at(table.data + table_row * table.stride + page * entry_stride);
   }
+};
+
+// The cache and the arguments of the scorers that read pages with ordinary loads, not with TMA.
+struct StridedPages {
+  const char* data;
+  long long count, stride;
+};
+
+struct StridedArguments {
+  StridedPages cache;
+  ScoringCall call;
 };

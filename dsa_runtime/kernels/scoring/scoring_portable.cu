@@ -20,16 +20,6 @@ constexpr int kWarpRows = DSA_ONE_ROW ? 1 : 64 / kHeads;
 constexpr int kNTiles = kWarpRows * kHeads / 8;
 constexpr int kSteps = kHeadSize / 16;  // K steps in a dot product
 
-struct PlainPages {
-  const char* data;
-  long long count, stride;
-};
-
-struct PortableArguments {
-  PlainPages cache;
-  ScoringCall call;
-};
-
 // Converts the FP8 values in bytes 1 and 3 to two FP16 values.
 DEVICE unsigned widen_pair(unsigned word) {
   const unsigned magnitude = word >> 1 & 0x3f803f80;  // read as FP16, this is the value / 256
@@ -59,7 +49,7 @@ struct RawKeys {
   float scale;
 
   // A page number outside the cache reads as zeros.
-  DEVICE void load(const PlainPages& cache, unsigned number, int m_tile, int first_step) {
+  DEVICE void load(const StridedPages& cache, unsigned number, int m_tile, int first_step) {
     *this = {};
     if (number >= cache.count) return;
     const char* page = cache.data + number * cache.stride;
@@ -135,12 +125,12 @@ struct Queries {
 // Prefetches a work item's keys one page ahead, and its page numbers two pages ahead.
 template <int kCount>
 struct PagePrefetcher {
-  const PortableArguments& arguments;
+  const StridedArguments& arguments;
   const WorkItem& item;
   int m_tile, first_step, upcoming;
   RawKeys<kCount> keys;
 
-  DEVICE PagePrefetcher(const PortableArguments& arguments, const WorkItem& item, int m_tile,
+  DEVICE PagePrefetcher(const StridedArguments& arguments, const WorkItem& item, int m_tile,
                         int first_step)
       : arguments(arguments), item(item), m_tile(m_tile), first_step(first_step) {
     upcoming = number_of(item.first_page);
@@ -158,7 +148,7 @@ struct PagePrefetcher {
 
 #if DSA_ONE_ROW
 
-DEVICE void score_item(const PortableArguments& arguments, const WorkItem& item) {
+DEVICE void score_item(const StridedArguments& arguments, const WorkItem& item) {
   const ScoringCall& call = arguments.call;
   PagePrefetcher<kSteps> prefetcher(arguments, item, warp_id(), 0);
   Queries queries;
@@ -177,7 +167,7 @@ DEVICE void score_item(const PortableArguments& arguments, const WorkItem& item)
 
 constexpr int kWarps = kThreads / 32, kMTiles = kPageTokens / 16;
 
-DEVICE void score_item(const PortableArguments& arguments, const WorkItem& item) {
+DEVICE void score_item(const StridedArguments& arguments, const WorkItem& item) {
   __shared__ uint4 wide[2][kMTiles][kSteps][32];
   __shared__ float scales[2][kMTiles][32];
   const ScoringCall& call = arguments.call;
@@ -215,7 +205,7 @@ DEVICE void score_item(const PortableArguments& arguments, const WorkItem& item)
 #endif
 
 extern "C" __global__ __launch_bounds__(kThreads, kBlocksPerSm) void score_pages(
-    const __grid_constant__ PortableArguments arguments) {
+    const __grid_constant__ StridedArguments arguments) {
   __shared__ BlockRange range;
   wait_for_previous_kernel();
   PageScheduler<NoSharedPages>::find<kThreads>(arguments.call, blockIdx.x, range);

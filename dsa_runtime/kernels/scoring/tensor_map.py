@@ -1,4 +1,4 @@
-"""Describes a key cache to Hopper's bulk copy engine."""
+"""Describes a key cache as a tensor map, for Hopper's TMA copies."""
 
 import ctypes
 import functools
@@ -18,7 +18,7 @@ TensorMap = c_struct("TensorMap", opaque=c_uint64 * _MAP_WORDS)
 
 @functools.lru_cache(1024)
 def page_map(gpu: Gpu, layout: PageLayout, address: int, pages: int, stride: int) -> Sequence[int]:
-    """The words of a `CUtensorMap` whose box is a page, swizzled as the tensor cores read it.
+    """Return the words of a `CUtensorMap` whose box is one page, swizzled as wgmma reads it.
 
     A row of the box is one key; the scales fill the last rows. A page number outside the cache
     reads as zeros.

@@ -19,15 +19,15 @@ from dsa_runtime.kernels.common.mapping import (
 )
 from dsa_runtime.kernels.topk.plan import Form, Launches, TopkArguments, choose_geometries
 
-PER_CALL = ("scores", "lengths.data", "row_starts.data", *DESTINATION_ADDRESSES, "packing")
+PER_CALL = ("scores", "lengths.data", "row_starts.data", *DESTINATION_ADDRESSES, "compaction")
 
 
 class RowPath(enum.IntEnum):
-    """The ways through the kernel, as its `Path` numbers them."""
+    """The paths that a row can take through the kernel, numbered as `Path` in row.cuh."""
 
     WHOLE = 0
-    HELD_RANKED = 1
-    HELD_RADIX = 2
+    DIRECT_RANKED = 1
+    DIRECT_RADIX = 2
     FILTERED_RANKED = 3
     FILTERED_RADIX = 4
     REREAD = 5
@@ -46,22 +46,22 @@ class TopkSettings(NamedTuple):
     keep_last: int
     page_size: int
     maps: bool
-    """False: the page table only bounds the windows, and positions are written."""
+    """If False, the page table only limits the windows, and positions are written unmapped."""
     config: KernelConfig
-    packed: bool = False
-    """The scores are packed by length, and the launch also takes a `Packing`'s two words."""
+    compacted: bool = False
+    """If set, the scores are compacted, and the launch also takes a `Compaction`'s two words."""
     paths: int = 0
     """For tests: the address of int32 `[rows]`, which receives each row's `RowPath`."""
 
 
 @Launcher
 def launch_topk(tensors: TopkTensors, settings: TopkSettings) -> Launch:
-    per_call = PER_CALL if settings.packed else PER_CALL[:-1]
+    per_call = PER_CALL if settings.compacted else PER_CALL[:-1]
     return prepare_launches(tensors, settings, form_of(tensors, settings), per_call)
 
 
 def form_of(tensors: TopkTensors, settings: TopkSettings) -> Form:
-    return Form(tensors[0].dtype, _is_unusual(tensors, settings), settings.packed)
+    return Form(tensors[0].dtype, _is_unusual(tensors, settings), settings.compacted)
 
 
 def prepare_launches(
@@ -71,15 +71,15 @@ def prepare_launches(
     per_call: Sequence[str],
     wrap: Callable[[Struct], Struct] = lambda arguments: arguments,
 ) -> Launch:
-    """One, or two in a row. `wrap` makes the arguments of the form's kernel from the top-k's."""
+    """Prepare one launch or two. `wrap` embeds the top-k's arguments in a fused kernel's."""
     scores, lengths, *_ = tensors
     (rows, cols), stride = scores.shape, scores.stride(0)
-    # The kernel counts a row from the four-score boundary at or before its start.
+    # The kernel loads aligned vectors of four scores, so it may start up to 3 before a row does.
     items = cols + 3 if (scores.data_ptr() // scores.element_size() | stride) & 3 else cols
     gpu = describe_gpu(scores.get_device(), settings.config)
     geometries = choose_geometries(gpu, form, rows, items, settings.k, lengths is not None)
     first, last = geometries[0].grid, geometries[-1].grid
-    both = Launches(usual_team=last.cluster, clusters=first.blocks // first.cluster)
+    both = Launches(usual_cluster_size=last.cluster, clusters=first.blocks // first.cluster)
     launch = None
     for kernel, grid, capacity in reversed(geometries):
         arguments = describe_topk(tensors, settings, capacity)
@@ -90,7 +90,7 @@ def prepare_launches(
 
 
 def describe_topk(tensors: TopkTensors, settings: TopkSettings, capacity: int) -> Struct:
-    """The `TopkArguments`, but for what is `PER_CALL`."""
+    """Return the `TopkArguments` without the `PER_CALL` fields, which each launch fills in."""
     scores, lengths, row_starts, out, table, table_rows, offsets = tensors
     mapping = table, settings.page_size, table_rows, offsets
     return TopkArguments(

@@ -15,8 +15,8 @@ constexpr int kUnit = 8192;
 constexpr int kLongUnits = 4, kTimesTheMean = 4;
 
 struct Launches {
-  int usual_team;  // blocks for each row in the launch for the others
-  int clusters;    // of kMaxClusterSize blocks, in the launch for long rows
+  int usual_cluster_size;  // blocks for each row in the launch for the others
+  int clusters;            // of kMaxClusterSize blocks, in the launch for long rows
 };
 
 class LongRowFinder {
@@ -69,7 +69,7 @@ class LongRowFinder {
       subcluster_size /= 2;
     const int delay = fills_gpu() ? 6 : 2;  // in units
     return long_rows <= 4 * clusters &&
-           (units / subcluster_size + delay) * launches_.usual_team < units;
+           (units / subcluster_size + delay) * launches_.usual_cluster_size < units;
   }
 
   // Returns the `index`-th long row, which must exist. The whole block must call this.
@@ -95,7 +95,7 @@ class LongRowFinder {
 
  private:
   DEVICE static int row_of(int i) { return i * kThreads + threadIdx.x; }
-  DEVICE int min_long_length() const { return kLongUnits * kUnit * launches_.usual_team; }
+  DEVICE int min_long_length() const { return kLongUnits * kUnit * launches_.usual_cluster_size; }
 
   int lengths_[kRowsPerThread], rows_, cols_, threshold_;
   Launches launches_;

@@ -8,11 +8,11 @@ import torch
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.loader import Build, Grid, Kernel, KernelSource
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
-from dsa_runtime.kernels.common.chunk import Packing
+from dsa_runtime.kernels.common.chunk import Compaction
 from dsa_runtime.kernels.common.mapping import Destination, Indices
 from dsa_runtime.kernels.common.sources import kernel_source
 
-Launches = c_struct("Launches", usual_team=INT32, clusters=INT32)
+Launches = c_struct("Launches", usual_cluster_size=INT32, clusters=INT32)
 TopkArguments = c_struct(
     "TopkArguments",
     to=Destination,
@@ -29,21 +29,22 @@ TopkArguments = c_struct(
     prefer_large=INT32,
     capacity=INT32,
     launches=Launches,
-    packing=Packing,
+    compaction=Compaction,
 )
 SELECT_TOPK = kernel_source("topk/topk.cu", "select_topk", TopkArguments)
 
 _SCORES_PER_THREAD = 16
-_STRIP = 32 * _SCORES_PER_THREAD
+_WARP_TILE = 32 * _SCORES_PER_THREAD
 CANDIDATE_BYTES = 8
-_LARGEST_CLUSTER = 16
-_MOST_COUNTED_ROWS = 1024  # by census.cuh
-# A launch for long rows adds over 1 us to every batch. It pays if rows can otherwise have no more
-# blocks than this, and if each of those could have more tiles than this.
-_LARGEST_SMALL_CLUSTER, _MOST_TILES_ALONE = 4, 8
-_LEAST_LARGE_CLUSTER = 8
-# A sampled bound passes up to about 2.5 k candidates, and a block keeps one tile of them.
-_LARGEST_K_FOR_ONE_TILE = 2560
+MAX_CLUSTER_SIZE = 16
+_MAX_COUNTED_ROWS = 1024  # the most lengths that long_rows.cuh can read
+# A launch for long rows adds over 1 us to every batch. It pays only if rows would otherwise get
+# at most this many blocks, and each of those blocks could have more than this many tiles.
+_LARGEST_SMALL_CLUSTER, _MAX_TILES_ALONE = 4, 8
+# From this cluster size on, a block keeps a third tile in registers to avoid filtering.
+_MIN_LARGE_CLUSTER = 8
+# A sampled bound passes up to about 2.5 k candidates, and a block can keep one tile of them.
+MAX_K_FOR_ONE_TILE = 2560
 
 
 class Form(NamedTuple):
@@ -51,9 +52,9 @@ class Form(NamedTuple):
 
     dtype: torch.dtype
     any_arguments: bool
-    """Takes int64 index tensors, gaps between columns, any page size and forced tokens."""
-    packed: bool = False
-    """Takes the first chunk of scores that are packed by length."""
+    """Whether it takes int64 index tensors, strided columns, any page size and forced tokens."""
+    compacted: bool = False
+    """Whether it takes the first chunk of compacted scores."""
     source: KernelSource = SELECT_TOPK
     """topk.cu, or a kernel that includes it."""
 
@@ -72,52 +73,58 @@ class TopkVariant(NamedTuple):
     threads: int
     blocks_per_sm: int
     filters: bool
-    """Can take rows that are longer than its cluster holds."""
+    """Whether it can filter, which rows that do not fit the cluster's registers need."""
     clusters: bool
-    held_tiles: int = 1
+    register_tiles: int = 1
     """The most tiles that a block selects from without filtering."""
     finds_early: bool = False
-    """It finds its row while the kernel before it runs, which pays if it can start beside that."""
+    """Whether it reads the lengths while the previous kernel runs (early_row.cuh)."""
     role: Role = Role.ALL_ROWS
 
     @property
     def tile(self) -> int:
         return self.threads * _SCORES_PER_THREAD
 
+    def capacity(self, shared_bytes: int) -> int:
+        """Return how many candidates a block can keep in this much dynamic shared memory."""
+        room = shared_bytes // (_WARP_TILE * CANDIDATE_BYTES) * _WARP_TILE
+        return min(self.tile, room) if self.filters else 0
+
     def defines(self, form: Form, hopper: bool) -> dict[str, int]:
-        plain = self.role is Role.ALL_ROWS and not (form.any_arguments or form.packed)
+        plain = self.role is Role.ALL_ROWS and not (form.any_arguments or form.compacted)
         return {
             "DSA_THREADS": self.threads,
             "DSA_BLOCKS_PER_SM": self.blocks_per_sm,
             "DSA_FILTERS": self.filters,
             "DSA_CLUSTERS": self.clusters and hopper,
-            "DSA_HELD_TILES": self.held_tiles if hopper or not self.filters else 1,
+            "DSA_REGISTER_TILES": self.register_tiles if hopper or not self.filters else 1,
             "DSA_FINDS_EARLY": self.finds_early and hopper and plain,
             "DSA_ROLE": self.role,
-            "DSA_PACKED": form.packed,
+            "DSA_COMPACTED": form.compacted,
             "DSA_ANY_ARGUMENTS": form.any_arguments,
             "DSA_FLOAT32": form.dtype == torch.float32,
             "DSA_BFLOAT16": form.dtype == torch.bfloat16,
         }
 
 
-# Rows of one tile. More blocks at once hide each other's waits, but have fewer registers.
+# For rows of one tile. More resident blocks hide more latency, but each has fewer registers.
 SHORT = TopkVariant(threads=512, blocks_per_sm=2, filters=False, clusters=False)
 SHORT_FEW = SHORT._replace(finds_early=True)
 SHORT_MANY = SHORT._replace(blocks_per_sm=4)
-# Many rows of up to two tiles, which are then not filtered.
-MEDIUM_MANY = SHORT._replace(blocks_per_sm=3, held_tiles=2)
-# Rows so few that each tile gets a multiprocessor.
+# For many rows of up to two tiles, which then need no filtering.
+MEDIUM_MANY = SHORT._replace(blocks_per_sm=3, register_tiles=2)
+# For so few rows that each tile gets a multiprocessor.
 SPREAD = SHORT_FEW._replace(blocks_per_sm=1, clusters=True)
-# Longer rows: two on a multiprocessor, or one or more multiprocessors for each, or eight or more.
-LONG = TopkVariant(threads=512, blocks_per_sm=2, filters=True, clusters=False, held_tiles=2)
+# For longer rows. LONG puts two rows on a multiprocessor, LONG_FEW gives each row one or more
+# multiprocessors, and LONG_FEWEST gives each row eight or more.
+LONG = TopkVariant(threads=512, blocks_per_sm=2, filters=True, clusters=False, register_tiles=2)
 LONG_FEW = LONG._replace(blocks_per_sm=1, clusters=True)
-LONG_FEWEST = LONG_FEW._replace(held_tiles=3)
-# The same on half of the multiprocessors or fewer, so that it can start on the others.
+LONG_FEWEST = LONG_FEW._replace(register_tiles=3)
+# For a launch on at most half of the GPU, which can start while the previous kernel still runs.
 LONG_EARLY = LONG_FEWEST._replace(finds_early=True)
-# Twice the tile, and twice the candidates; every step takes longer.
+# For large k: twice the tile, and so room for twice the candidates, but every step is slower.
 LARGE_TILE = TopkVariant(threads=1024, blocks_per_sm=1, filters=True, clusters=True)
-# The two launches of a batch that may be skewed.
+# For the first of the two launches of a batch that may be skewed.
 LONG_ONLY = LONG_FEWEST._replace(role=Role.LONG_ROWS)
 VARIANTS = (
     *(SHORT, SHORT_FEW, SHORT_MANY, MEDIUM_MANY, SPREAD, LONG, LONG_FEW, LONG_FEWEST, LONG_EARLY),
@@ -142,31 +149,32 @@ def builds(gpu: Gpu, form: Form) -> list[Build]:
 def choose_geometries(
     gpu: Gpu, form: Form, rows: int, items: int, k: int, has_lengths: bool
 ) -> list[Geometry]:
-    """For `rows` rows that span at most `items` scores from a four-score boundary: one launch, or
-    one for the long rows and then one for the others, with a spare cluster."""
+    """Choose the launches for `rows` rows of at most `items` scores, alignment padding included.
+
+    There is either one launch, or one for the long rows and then one for the other rows. That
+    second launch has a spare cluster, which topk.cu explains.
+    """
     few = rows <= gpu.multiprocessors
     one_wave = rows <= LONG.blocks_per_sm * gpu.multiprocessors
     tiles = -(-items // LONG.tile)
     if tiles <= 1:
         variant = SHORT_FEW if few else SHORT if one_wave else SHORT_MANY
         return [_geometry(gpu, form, variant, rows, 1)]
-    if tiles <= MEDIUM_MANY.held_tiles and not one_wave:
+    if tiles <= MEDIUM_MANY.register_tiles and not one_wave:
         return [_geometry(gpu, form, MEDIUM_MANY, rows, 1)]
     cluster = _largest_cluster(gpu, form, rows, tiles)
     if cluster == tiles:
         return [_geometry(gpu, form, SPREAD, rows, cluster)]
-    if k > _LARGEST_K_FOR_ONE_TILE:
+    if k > MAX_K_FOR_ONE_TILE:
         return [_geometry(gpu, form, LARGE_TILE, rows, min(cluster, -(-items // LARGE_TILE.tile)))]
-    if cluster >= _LEAST_LARGE_CLUSTER and 2 * rows * cluster <= gpu.multiprocessors:
+    if cluster >= _MIN_LARGE_CLUSTER and 2 * rows * cluster <= gpu.multiprocessors:
         return [_geometry(gpu, form, LONG_EARLY, rows, cluster)]
-    variant = LONG_FEWEST if cluster >= _LEAST_LARGE_CLUSTER else LONG_FEW if few else LONG
-    may_be_skewed = (
-        has_lengths and rows <= _MOST_COUNTED_ROWS and tiles > _MOST_TILES_ALONE * cluster
-    )
+    variant = LONG_FEWEST if cluster >= _MIN_LARGE_CLUSTER else LONG_FEW if few else LONG
+    may_be_skewed = has_lengths and rows <= _MAX_COUNTED_ROWS and tiles > _MAX_TILES_ALONE * cluster
     splits = gpu.hopper and may_be_skewed and cluster <= _LARGEST_SMALL_CLUSTER
-    if splits and (clusters := _resident_clusters(gpu, form, _LARGEST_CLUSTER)):
+    if splits and (clusters := _resident_clusters(gpu, form, MAX_CLUSTER_SIZE)):
         return [
-            _geometry(gpu, form, LONG_ONLY, clusters, _LARGEST_CLUSTER),
+            _geometry(gpu, form, LONG_ONLY, clusters, MAX_CLUSTER_SIZE),
             _geometry(gpu, form, variant._replace(role=Role.OTHER_ROWS), rows + 1, cluster),
         ]
     return [_geometry(gpu, form, variant, rows, cluster)]
@@ -174,22 +182,21 @@ def choose_geometries(
 
 def _largest_cluster(gpu: Gpu, form: Form, rows: int, tiles: int) -> int:
     """A cluster pays only while every block of every row has a multiprocessor to itself."""
-    most = min(_LARGEST_CLUSTER, tiles, gpu.multiprocessors // rows) if gpu.hopper else 1
+    most = min(MAX_CLUSTER_SIZE, tiles, gpu.multiprocessors // rows) if gpu.hopper else 1
     fitting = (size for size in range(most, 1, -1) if rows <= _resident_clusters(gpu, form, size))
     return next(fitting, 1)
 
 
 def _geometry(gpu: Gpu, form: Form, variant: TopkVariant, rows: int, cluster: int) -> Geometry:
     kernel = _kernel(gpu, form, variant)
-    room = kernel.spare_shared_bytes // (_STRIP * CANDIDATE_BYTES) * _STRIP
-    capacity = min(variant.tile, room) if variant.filters else 0
+    capacity = variant.capacity(kernel.spare_shared_bytes)
     shared_bytes = capacity * CANDIDATE_BYTES
     return Geometry(kernel, Grid(rows * cluster, variant.threads, cluster, shared_bytes), capacity)
 
 
 def _resident_clusters(gpu: Gpu, form: Form, cluster: int) -> int:
     kernel = _kernel(gpu, form, LONG_FEW)
-    # Asking for all the has_peers memory keeps a second block off the multiprocessor.
+    # Asking for all the shared memory keeps a second block off the multiprocessor.
     return kernel.resident_clusters(LONG_FEW.threads, cluster, kernel.spare_shared_bytes)
 
 

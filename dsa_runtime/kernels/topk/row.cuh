@@ -27,7 +27,7 @@ struct TopkArguments {
   int rows, cols, k, keep_first, keep_last, prefer_large;
   int capacity;  // candidates that fit the dynamic shared memory
   Launches launches;
-  Packing packing;
+  Compaction compaction;
 };
 
 enum Path { kWhole, kDirectRanked, kDirectRadix, kFilteredRanked, kFilteredRadix, kReread };

@@ -9,9 +9,9 @@
 
 // Finds the row that this block works on in this launch, if there is one, and selects from it.
 DEVICE void select_own_row(const TopkArguments& arguments) {
-  const RowSpan span = RowSpan::leading(arguments.packing, arguments.rows);
+  const RowSpan span = RowSpan::leading(arguments.compaction, arguments.rows);
   const auto row_at = [&](int row) {
-    const long long offset = span.offset(arguments.packing, row, arguments.row_stride);
+    const long long offset = span.offset(arguments.compaction, row, arguments.row_stride);
     return find_row(arguments, arguments.scores + offset, row);
   };
   Subcluster subcluster{cluster_size(), cluster_rank()};
@@ -35,7 +35,7 @@ DEVICE void select_own_row(const TopkArguments& arguments) {
       row = row_at(lengths.long_row(long_index));
     }
   }
-  if (!DSA_PACKED || row.index < span.count) select_row(arguments, row, subcluster);
+  if (!DSA_COMPACTED || row.index < span.count) select_row(arguments, row, subcluster);
 }
 
 DEVICE void select_in_launch(const TopkArguments& arguments) {

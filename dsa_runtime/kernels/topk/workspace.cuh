@@ -5,7 +5,7 @@
 
 // The most tiles that a block selects from without filtering. More tiles spare longer rows the
 // sampling, but take more registers.
-constexpr int kRegisterTiles = DSA_HELD_TILES;
+constexpr int kRegisterTiles = DSA_REGISTER_TILES;
 // More bins would leave fewer scores in the threshold bin, but take longer to clear and to scan.
 constexpr int kBins = 4096;
 // Blocks that share a row search in two levels: first for a coarse bin, with a lane for each, and

@@ -9,7 +9,7 @@ import torch
 
 from dsa_runtime.adapters.recording.ring import CpuPacker, GpuPacker, Ring, RingShape
 from dsa_runtime.config import KernelConfig
-from dsa_runtime.kernels.packing.launcher import AIM_PACKING, PACK_ROWS
+from dsa_runtime.kernels.packing.launcher import BEGIN_STEP, PACK_ROWS
 from tests.recordings.rows import any_row
 
 
@@ -43,7 +43,7 @@ def test_every_selection_fits_its_record(k, times):
 @pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs CuPy")
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_the_kernels_compile(arch, tmp_path):
-    for source in [PACK_ROWS, AIM_PACKING]:
+    for source in [PACK_ROWS, BEGIN_STEP]:
         cubin = source.compile(arch, {"DSA_HOPPER": arch != "sm_80"}, tmp_path)
         assert cubin.startswith(b"\x7fELF")
 

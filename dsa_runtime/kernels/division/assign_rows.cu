@@ -9,7 +9,7 @@
 // one tile.
 #include "batch.cuh"
 
-constexpr int kThreads = DSA_MOST_TILES;
+constexpr int kThreads = DSA_MAX_TILES;
 static_assert(kThreads == 32 * 32, "a scan takes two steps of a warp");
 
 // Contiguous rows of `size` units each. A unit is 16 bytes for queries, and 4 bytes for weights.
@@ -19,7 +19,7 @@ struct RowCopy {
   int size;
 };
 
-struct DealArguments {
+struct AssignArguments {
   DividedBatch batch;
   RowCopy queries, weights;
   int* windows;  // [2, this rank's rows]: lengths and table rows
@@ -57,7 +57,7 @@ struct Assignment {
 
 // Assigns tile `threadIdx.x`. The whole block must call this, and a thread without a tile gets rank
 // -1.
-DEVICE Assignment assign_tile(const DealArguments& arguments) {
+DEVICE Assignment assign_tile(const AssignArguments& arguments) {
   __shared__ long long warp_totals[2][32], marks[kThreads];  // `marks`: short tiles, then long
   __shared__ short shorts_at[kThreads + 1];  // short tiles before each index of the order
   const DividedBatch& batch = arguments.batch;
@@ -130,8 +130,8 @@ DEVICE void copy_rows(const RowCopy& copy, long long from_row, long long to_row,
   }
 }
 
-extern "C" __global__ __launch_bounds__(kThreads) void deal_rows(
-    const __grid_constant__ DealArguments arguments) {
+extern "C" __global__ __launch_bounds__(kThreads) void assign_rows(
+    const __grid_constant__ AssignArguments arguments) {
   __shared__ int own_tile;
   const DividedBatch& batch = arguments.batch;
   const int tile_rows = arguments.tile_rows, rows_each = gridDim.x * tile_rows;

@@ -8,40 +8,40 @@
 
 // This rank's columns of the whole row: runs of `run` columns, the first at `first` and then one
 // every `period`.
-struct HeldColumns {
+struct LocalColumns {
   long long first, run, period;
 
   DEVICE long long count_before(long long column) const {
     const long long past = max(column - first, 0ll);
     return past / period * run + min(past % period, run);
   }
-  DEVICE long long whole_column(int held) const {
-    return held / int(run) * period + held % int(run) + first;
+  DEVICE long long whole_column(int local) const {
+    return local / int(run) * period + local % int(run) + first;
   }
 };
 
 struct RangeArguments {
   Destination to;  // only its page table is used, to clip the windows
-  Indices lengths, row_starts, held_lengths;
+  Indices lengths, row_starts, local_lengths;
   int* ranges;  // [2, rows]: the first local column to select from, and how many
   RowLists* lists;
   int* part;
-  HeldColumns held;
+  LocalColumns local;
   int rows, columns, keep_first, keep_last;
-  int ranks, list_quads;
+  int ranks, list_vectors;
 };
 
 extern "C" __global__ void find_ranges(const __grid_constant__ RangeArguments arguments) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const int row = blockIdx.x * blockDim.x + threadIdx.x, list_size = arguments.list_quads;
+  const int row = blockIdx.x * blockDim.x + threadIdx.x, list_size = arguments.list_vectors;
   if (row >= arguments.rows) return;
   const int length = min(arguments.lengths[row], RowWriter(arguments.to, row).reach());
   const long long start = arguments.row_starts ? arguments.row_starts[row] : 0;
   long long columns = arguments.columns;
-  if (arguments.held_lengths) columns = min(columns, max(arguments.held_lengths[row], 0) + 0ll);
-  const int begin = min(arguments.held.count_before(start + arguments.keep_first), columns);
-  const int end = min(arguments.held.count_before(start + length - arguments.keep_last), columns);
+  if (arguments.local_lengths) columns = min(columns, max(arguments.local_lengths[row], 0) + 0ll);
+  const int begin = min(arguments.local.count_before(start + arguments.keep_first), columns);
+  const int end = min(arguments.local.count_before(start + length - arguments.keep_last), columns);
   arguments.ranges[row] = begin, arguments.ranges[arguments.rows + row] = end - begin;
   const int place = 1 + 2 * row * list_size, step = 1 + 2 * arguments.rows * list_size;
   arguments.lists[row] = {length,
@@ -58,7 +58,7 @@ struct PackArguments {
   const int* begins;  // for the same rows as `row_starts` and `lists`
   Indices row_starts;
   int* lists;
-  HeldColumns held;
+  LocalColumns local;
   long long row_stride;  // of `scores`, in entries
   int count, list_words, blocks_per_row;
 };
@@ -79,7 +79,7 @@ extern "C" __global__ void pack_candidates(const __grid_constant__ PackArguments
   const int column = arguments.begins[row] + found;
   const int start = arguments.row_starts ? arguments.row_starts[row] : 0;
   int* list = arguments.lists + 2 * row * arguments.list_words + entry;
-  list[0] = found < 0 ? 0 : arguments.held.whole_column(column) - start + 1;
+  list[0] = found < 0 ? 0 : arguments.local.whole_column(column) - start + 1;
   list[arguments.list_words] =
       found < 0 ? 0
                 : candidate_key(read_score(arguments.scores, row * arguments.row_stride + column));

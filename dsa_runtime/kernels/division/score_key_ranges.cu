@@ -9,13 +9,13 @@
 
 static_assert(kMaxRows <= kThreads, "a thread for each row");
 
-struct ScorePiecesArguments {
+struct ScoreRangesArguments {
   ScoringArguments scoring;
   DivisionArguments division;
 };
 
-extern "C" __global__ __launch_bounds__(kThreads, 1) void score_pieces(
-    const __grid_constant__ ScorePiecesArguments arguments) {
+extern "C" __global__ __launch_bounds__(kThreads, 1) void score_key_ranges(
+    const __grid_constant__ ScoreRangesArguments arguments) {
   __shared__ int2 windows[kMaxRows];  // each key range's `tokens` and `entry`
   open_block(arguments.scoring);
   wait_for_previous_kernel();
@@ -29,7 +29,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void score_pieces(
   ScoringCall call = arguments.scoring.call;
   call.lengths = {reinterpret_cast<const char*>(&windows[0].x), sizeof(int2), false};
   call.table_rows = {reinterpret_cast<const char*>(&windows[0].y), sizeof(int2), false};
-  // select_pieces.cu reads the plan as soon as it starts, so it may start only after a fence.
+  // select_key_ranges.cu reads the plan as soon as it starts, so it may start only after a fence.
   score_block(arguments.scoring, call, [] {
     if (blockIdx.x == 0) __threadfence();
     let_next_kernel_start();

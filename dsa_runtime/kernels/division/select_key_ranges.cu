@@ -30,21 +30,21 @@ struct CandidateEntry {
 #define DSA_ENTRY CandidateEntry
 #include "topk/row.cuh"
 
-constexpr int kMaxRows = DSA_MOST_ROWS;
+constexpr int kMaxRows = DSA_MAX_ROWS;
 static_assert(kMaxRows <= kThreads, "a thread for each row");
 // A range gets at most one block for this many scores. Rounding down to a power of two then leaves
 // no block more than one tile. More blocks would add messages and save no loads.
 constexpr int kMinScoresPerBlock = kTile / 2;
 
-struct PiecesArguments {
+struct SelectRangesArguments {
   TopkArguments topk;
-  const KeyRange* pieces;
+  const KeyRange* key_ranges;
   int* part;
 };
 
 // Reads from L2, because the kernel that wrote the plan may still be running.
-DEVICE KeyRange read_key_range(const PiecesArguments& arguments, int row) {
-  const int4* words = reinterpret_cast<const int4*>(arguments.pieces + row);
+DEVICE KeyRange read_key_range(const SelectRangesArguments& arguments, int row) {
+  const int4* words = reinterpret_cast<const int4*>(arguments.key_ranges + row);
   const int4 a = __ldcg(words), b = __ldcg(words + 1);
   return {a.x, a.y, a.z, a.w, b.x, b.y, {b.z, b.w}};
 }
@@ -65,7 +65,7 @@ __shared__ Task task;
 __shared__ short later_rows[kMaxRows];  // by round
 
 // Makes a key range the block's next task. One thread calls this, and a barrier must follow.
-DEVICE void take_key_range(const PiecesArguments& arguments, int row, KeyRange range,
+DEVICE void take_key_range(const SelectRangesArguments& arguments, int row, KeyRange range,
                            int subcluster_size, int rank) {
   const Score* scores = arguments.topk.scores + row * arguments.topk.row_stride;
   target = {reinterpret_cast<const float*>(scores) - range.start,
@@ -76,7 +76,7 @@ DEVICE void take_key_range(const PiecesArguments& arguments, int row, KeyRange r
 
 // Computes the schedule; each thread passes one row's key range. This takes the block's first
 // range, lists its later ones, and returns the total number of blocks in all subclusters.
-DEVICE int form_subclusters(const PiecesArguments& arguments, KeyRange range) {
+DEVICE int form_subclusters(const SelectRangesArguments& arguments, KeyRange range) {
   __shared__ unsigned warp_shares[32], warp_subclusters[32];
   __shared__ int blocks;
   const unsigned shares = (range.count + kMinScoresPerBlock - 1u) / kMinScoresPerBlock;
@@ -108,7 +108,7 @@ DEVICE int form_subclusters(const PiecesArguments& arguments, KeyRange range) {
 // The plan is read before the wait for the previous kernel. That is safe because the scorer lets
 // this kernel start only after it has written the plan, or has waited for the kernel that did.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    select_pieces(const __grid_constant__ PiecesArguments arguments) {
+    select_key_ranges(const __grid_constant__ SelectRangesArguments arguments) {
   const KeyRange range =
       threadIdx.x < arguments.topk.rows ? read_key_range(arguments, threadIdx.x) : KeyRange{};
   open_mailboxes();

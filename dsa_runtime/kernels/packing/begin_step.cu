@@ -4,7 +4,7 @@
 #define DSA_ANY_ARGUMENTS 1
 #include "common/mapping.cuh"
 
-struct AimArguments {
+struct BeginStepArguments {
   Indices slots, token_ids, positions;
   int* step;   // as packing.cu reads it
   int* facts;  // the ring's [rows, 3]
@@ -12,7 +12,7 @@ struct AimArguments {
   int rows;
 };
 
-extern "C" __global__ void aim_packing(const __grid_constant__ AimArguments arguments) {
+extern "C" __global__ void begin_step(const __grid_constant__ BeginStepArguments arguments) {
   wait_for_previous_kernel();
   const int row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row == 0) arguments.step[0] = arguments.rows, arguments.step[1] = arguments.first;

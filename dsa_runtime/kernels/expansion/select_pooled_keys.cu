@@ -13,7 +13,7 @@ struct PooledKeyEntry {
 #include "expansion.cuh"
 #include "topk/topk.cu"
 
-struct GroupArguments {
+struct PooledArguments {
   TopkArguments topk;  // must be first: `PooledKeyEntry` casts from its Destination
   Expansion expansion;
 };
@@ -33,7 +33,7 @@ DEVICE void write_token(const RowWriter& tokens, int column, int position) {
 DEVICE void PooledKeyEntry::operator=(int key) const {
   keys.element(column) = key;
   if (key < 0) return;
-  const Expansion& expansion = reinterpret_cast<const GroupArguments&>(keys.to).expansion;
+  const Expansion& expansion = reinterpret_cast<const PooledArguments&>(keys.to).expansion;
   const RowWriter tokens = tokens_writer(expansion, keys.row, keys.table_row_or_offset);
 #pragma unroll 1
   for (int i = 0; i < expansion.size; ++i)
@@ -42,7 +42,7 @@ DEVICE void PooledKeyEntry::operator=(int key) const {
 
 // Writes the tail and the padding, which depend only on the row's length. The block's last threads
 // take the first columns, since they are the least likely to have a winner to write.
-DEVICE void write_tail(const GroupArguments& arguments, int index) {
+DEVICE void write_tail(const PooledArguments& arguments, int index) {
   const Expansion& expansion = arguments.expansion;
   const Tail tail = expansion.tail_of(index);
   const Row row = find_row(arguments.topk, nullptr, index);
@@ -54,7 +54,7 @@ DEVICE void write_tail(const GroupArguments& arguments, int index) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM)
-    select_groups(const __grid_constant__ GroupArguments arguments) {
+    select_pooled_keys(const __grid_constant__ PooledArguments arguments) {
   select_in_launch(arguments.topk);
   if (kRole != kLongRows && cluster_rank() == 0 && cluster_id() < arguments.topk.rows)
     write_tail(arguments, cluster_id());
