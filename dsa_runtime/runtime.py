@@ -32,11 +32,11 @@ class TopKRuntime:
     a group call them in the same order, from one thread at a time.
 
     Args:
-        config: the settings. None: `RuntimeConfig.from_environment()`.
+        config: the settings. By default they are `RuntimeConfig.from_environment()`.
         group: a `ProcessGroup`, an engine's coordinator or another runtime's `group`; only its
-            members take part, and it is never destroyed. None: split torchrun's job by `config.tp`
-            and `config.dp`, starting torch.distributed on gloo if need be; outside torchrun, a
-            group of one.
+            members take part, and it is never destroyed. By default, torchrun's job is split by
+            `config.tp` and `config.dp`, and torch.distributed is started on gloo if need be.
+            Outside torchrun, the default is a group of one.
         relay_errors: an error that spoils the other ranks' results raises `PeerError` on them.
             Pass False only if you tell them yourself: they then just get rows of -1.
     """

@@ -1,6 +1,6 @@
 """`Batch`: the queries, weights, keys and windows of some rows, and their checks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,8 +43,16 @@ def check_batch(
     queries = check_tensor("queries", queries, (*FLOAT_DTYPES, keys.query_dtype), shape, device)
     rows, heads, _ = queries.shape
     keys.check_heads(heads)
-    if weights is None:
-        weights = torch.ones(rows, heads, dtype=torch.float32, device=device)
-    weights = check_tensor("weights", weights, FLOAT_DTYPES, [rows, heads], device)
+    if weights is not None:
+        weights = check_tensor("weights", weights, FLOAT_DTYPES, [rows, heads], device).detach()
     windows = check_windows(windows, rows, device, cache.pages)
-    return Batch(queries.detach(), weights.detach().float(), cache, windows)
+    return Batch(queries.detach(), float32_weights(weights, queries), cache, windows)
+
+
+def float32_weights(weights: Any, queries: Any) -> Any:
+    """Convert weights to the float32 that scorers take. Leave wrong ones for `check_batch`."""
+    if weights is None and isinstance(queries, Tensor):
+        return queries.new_ones(queries.shape[:2], dtype=torch.float32)
+    if isinstance(weights, Tensor) and weights.dtype in (torch.bfloat16, torch.float16):
+        return weights.detach().float()
+    return weights

@@ -34,11 +34,11 @@ class Indexer:
         runtime: its group, sync mode, backend and device are used. It stays yours to close.
         k: from 1 to 8,192.
         memory_budget: the most bytes of scratch that a call takes. It never changes a result.
-        reuse: the layers that take an earlier layer's selection. None: all select.
+        reuse: the layers that take an earlier layer's selection. By default every layer selects.
         scorer: "native", or "deep_gemm" for that library's kernels.
         tie_break, keep_first, keep_last: as in `select_topk`.
         grouping: for keys that stand for several tokens. Windows then count tokens, while `k` and
-            forced keys count keys. None: a key for each token.
+            forced keys count keys. By default each token has its own key.
     """
 
     def __init__(
@@ -110,19 +110,20 @@ class Indexer:
             queries: `[rows, heads, head size]` after RoPE, with 4, 8, 16, 32 or 64 heads. Floats
                 are quantised as the cache's keys are. FP8 e4m3 is used as it is, beside FP8 keys.
             weights: `[rows, heads]`. With FP8 queries, they include the queries' scales.
-                None: every head counts once.
+                If None, every head has the weight 1.
             cache: holds every key of the windows, the rows' own too.
             windows: from the cache, or your own.
             layer: needed to reuse, record or replay.
             k, keep_first, keep_last: for this call only.
-            rows: a rank or layer that scores nothing may pass None for the four above, and this.
+            rows: the number of rows, for a rank or a layer that scores nothing. That one may then
+                pass None for the queries, the weights, the cache and the windows.
             slots: return cache slots, through this rank's `windows`, instead of token positions.
             out: int32 `[rows, k]` to write into.
             phase: as in `TopKRuntime.select`.
             reused: for a reusing layer whose source ran elsewhere, that indexer's `kept`.
             slot_table, slot_page_size: with `slots`, the attention's page table, if it is not that
-                of `windows`. It has the same rows. Groups that expand to tokens need it.
-            publish: also write each row's best blocks of keys to this. Every rank passes it.
+                of `windows`. It has the same rows. Expanded pooled keys need it.
+            publish: also write each row's best blocks of keys to this object. Every rank passes it.
             within: select only among the keys of these blocks. Every rank passes it.
 
         Returns:

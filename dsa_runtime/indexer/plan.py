@@ -25,7 +25,7 @@ from dsa_runtime.kernels.common.candidates import ROW_LISTS_WORDS
 from dsa_runtime.kernels.division.shapes import MAX_DIVIDED_ROWS, AssignmentShape, division_shape
 from dsa_runtime.kernels.scoring.launcher import has_wgmma
 from dsa_runtime.sync.context_parallel import ContextParallel
-from dsa_runtime.sync.modes import Sharded, SyncMode
+from dsa_runtime.sync.modes import Replicated, Sharded, SyncMode
 
 Stages = tuple[Stage, ...]
 Shape = tuple[int, ...] | None
@@ -34,6 +34,15 @@ Shape = tuple[int, ...] | None
 _ROWS_FOR_A_COPY = 8
 # A page table this wide, in keys, makes the planner take its paths for batches that do not fit.
 _WIDE_TABLE = 1 << 20
+
+
+class _Given(Replicated):
+    needs_scores = False
+
+
+GIVEN = _Given(ranks=1, rank=0)
+"""The mode of a call that only writes its output. Its positions come from an earlier layer, from a
+recording, or from a collective that is over."""
 
 
 class Work(NamedTuple):
@@ -90,10 +99,11 @@ def plan_call(layout: Layout, setup: Setup, mode: SyncMode) -> Plan:
     """Choose the stages and the buffers of a call on the rank whose share `mode` gives."""
     rows, k, form = layout.rows, layout.k, layout.form
     exchanged = k + (layout.publish.blocks if layout.publish else 0)
-    positions_apart = layout.keeps_positions or form is OutputForm.TOKENS or exchanged > k
+    own_positions = layout.keeps_positions or form is OutputForm.TOKENS or exchanged > k
+    apart = own_positions or mode is GIVEN  # from the result
 
     # Slots are written by the earliest kernel that may write them.
-    in_place = form is OutputForm.SLOTS and not positions_apart
+    in_place = form is OutputForm.SLOTS and not apart
     by_selecting = (
         in_place and setup.maps_while_selecting and not (mode.merges or layout.has_blocks)
     )
@@ -106,10 +116,10 @@ def plan_call(layout: Layout, setup: Setup, mode: SyncMode) -> Plan:
     finish: list[Stage] = [output.PublishBlocks()] if layout.publish else []
     if form is OutputForm.TOKENS:
         finish += [] if SelectAndExpand() in work.each_chunk else [output.Expand()]
-    elif positions_apart:
+    elif form is OutputForm.SLOTS and not (by_selecting or by_assembling):
+        finish.append(output.MapToSlots(in_place))
+    elif apart:
         finish.append(output.CopyPositions())
-    if form is OutputForm.SLOTS and not (by_selecting or by_assembling):
-        finish.append(output.MapToSlots())
     if layout.out_overlaps:
         finish.append(output.CopyToOut())
 
@@ -121,7 +131,7 @@ def plan_call(layout: Layout, setup: Setup, mode: SyncMode) -> Plan:
         assemble,
         tuple(finish),
         result=None if uses_out else (rows, layout.result_width or k),
-        positions=(rows, exchanged) if positions_apart else None,
+        positions=(rows, exchanged) if own_positions and mode is not GIVEN else None,
         part=mode.part_shape(rows, exchanged) if has_part else None,
     )
 

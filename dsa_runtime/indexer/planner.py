@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.config.settings import PHASES, RuntimeConfig
-from dsa_runtime.indexer.batch import Batch
+from dsa_runtime.indexer.batch import Batch, float32_weights
 from dsa_runtime.indexer.execution import (
     BoundWork,
     allocate,
@@ -66,6 +66,8 @@ class Planner:
         """Do all of a call that comes before its collective. Return its plan and its tensors."""
         if not mode.needs_scores:
             request = request.without_scoring()
+        elif (weights := float32_weights(request.weights, request.queries)) is not request.weights:
+            request = request._replace(weights=weights)
         tensors, settings = request.arguments()
         settings.append(type(mode))
         if (found := self._memo.find(tensors, settings)) is None:
@@ -91,7 +93,7 @@ class Planner:
         request = check_request(request, device, scores)
         tensors, settings = request.arguments()
         settings.append(kind)
-        # The checks may have converted an argument, such as bfloat16 weights, to a known layout.
+        # The checks may have converted an argument, such as a NumPy integer, to a known layout.
         if (found := self._memo.find(tensors, settings[:])) is not None:
             return request, *found
 

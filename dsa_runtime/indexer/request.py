@@ -89,7 +89,7 @@ class Request(NamedTuple):
     @property
     def mapping(self) -> IndexMap:
         """How this rank turns positions into the slots that the caller asked for."""
-        _, slots, table, page_size, *_ = self.output
+        _, slots, table, page_size, _, _, _ = self.output
         if not slots:
             return UNMAPPED
         own: IndexMap = self.windows.mapping

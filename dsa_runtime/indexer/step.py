@@ -7,14 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_comm import Broadcaster
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.indexer.division.modes import DividedKeys, DividedRows
 from dsa_runtime.indexer.execution import run_stages
-from dsa_runtime.indexer.plan import Plan
+from dsa_runtime.indexer.plan import GIVEN, Plan
 from dsa_runtime.indexer.planner import Planner
 from dsa_runtime.indexer.request import Request
-from dsa_runtime.indexer.stages.base import Frame
+from dsa_runtime.indexer.stages.base import Buffers, Frame
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.sync.step import Pending, Step
@@ -27,29 +26,18 @@ class Selected(NamedTuple):
     """The keys' `[rows, k]` positions, if the request keeps them."""
 
 
-class _Given(SyncMode):
-    """The positions come from an earlier layer, a recording or a collective that is over."""
-
-    communicates = False
-    needs_scores = False
-    part_is_result = True
-
-    def exchange(self, group: Broadcaster, part: Tensor) -> Tensor:
-        return part
-
-
 class OutputWriter:
     """Checks a request's output, and can then write it from positions that are selected already."""
 
     def __init__(self, planner: Planner, request: Request) -> None:
-        request = request._replace(
-            publish=None, output=request.output._replace(keeps_positions=True)
-        )
-        self._plan, self._frame = planner.start(request, _GIVEN)
+        if request.publish is not None:  # the blocks were written with the positions, if at all
+            request = request._replace(publish=None)
+        self._plan, self._frame = planner.start(request, GIVEN)
 
     def write(self, positions: Tensor) -> Tensor:
-        buffers = self._frame.buffers._replace(positions=positions)
-        return _finish(self._plan, self._frame._replace(buffers=buffers)).result
+        tools, request, buffers, batch, *_ = self._frame
+        buffers = Buffers(buffers.result, positions, positions)
+        return _finish(self._plan, Frame(tools, request, buffers, batch)).result
 
 
 @dataclass(slots=True)
@@ -108,6 +96,3 @@ def _finish(plan: Plan, frame: Frame) -> Selected:
     if frame.request.output.out is not None:
         mark_written(result)
     return Selected(result, positions)
-
-
-_GIVEN = _Given(ranks=1, rank=0)

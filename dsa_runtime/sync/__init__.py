@@ -1,1 +1,1 @@
-"""How the ranks of a group come to hold one selection. `TopKRuntime` is the way in."""
+"""How the ranks of a group come to hold one selection. `TopKRuntime` is the entry point."""

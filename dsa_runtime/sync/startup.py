@@ -23,7 +23,7 @@ _Exchange = Callable[[Any], list[Any]]
 
 
 class Placement(NamedTuple):
-    """Where this rank is. `shares_gpu`: some ranks of the job are on one GPU."""
+    """This rank's place in the job. `shares_gpu` is true if several ranks are on one GPU."""
 
     topology: Topology
     group_index: int
@@ -32,7 +32,7 @@ class Placement(NamedTuple):
 
 
 class Startup:
-    """Whatever must be closed goes on `cleanup`, also when a later step fails."""
+    """Forms the group. Whatever it opens goes on `cleanup`, in case a later step fails."""
 
     backends: Backends
 
@@ -47,7 +47,7 @@ class Startup:
         job = Job(config.timeout)
         self._cleanup.callback(job.close)
         members = job.group(topology)
-        with _hello(job.world, config.timeout) as exchange:
+        with _startup_channel(job.world, config.timeout) as exchange:
             device, gpus = self._agree(
                 job.world.ranks,
                 members.index,
@@ -67,7 +67,7 @@ class Startup:
             )
         else:
             members = members_of(theirs)
-            with _hello(members, self._config.timeout) as exchange:
+            with _startup_channel(members, self._config.timeout) as exchange:
                 device, gpus = self._agree(members.ranks, members.index, exchange, self._own_device)
             group = self._open(members, device)
         shared = group.device.type == "cuda" and len({gpu for _, gpu in gpus}) < len(gpus)
@@ -106,10 +106,10 @@ class Startup:
         except Exception as error:
             exchange({"error": [type(error).__name__, str(error)]})
             raise
-        hellos = exchange({"gpu": gpu, "settings": shared_settings(config)})
-        _raise_peer_errors(ranks, [hello.get("error") for hello in hellos])
-        check_same_settings(ranks, [hello["settings"] for hello in hellos])
-        gpus = [hello["gpu"] for hello in hellos]
+        reports = exchange({"gpu": gpu, "settings": shared_settings(config)})
+        _raise_peer_errors(ranks, [report.get("error") for report in reports])
+        check_same_settings(ranks, [report["settings"] for report in reports])
+        gpus = [report["gpu"] for report in reports]
         if any(gpus) and not all(gpus):
             without = [rank for rank, each in zip(ranks, gpus, strict=True) if not each]
             raise ConfigError(
@@ -120,8 +120,8 @@ class Startup:
 
 
 @contextmanager
-def _hello(members: Members, timeout: object) -> Iterator[_Exchange]:
-    """A channel for start-up. `timeout` may be nonsense: that too is told to the other ranks."""
+def _startup_channel(members: Members, timeout: object) -> Iterator[_Exchange]:
+    """Open a channel for start-up. `timeout` is unchecked, so that its error is shared too."""
     sound = isinstance(timeout, int | float) and math.isfinite(timeout)
     patience = startup_seconds(cast(float, timeout) if sound else 0)
     with closing(Control(members, patience)) as control:

@@ -1,8 +1,8 @@
 """The native selection on the CPU, in NumPy, whose partition and sort use vector instructions.
 
-Each score becomes an int64: the high half is the score, as an integer that sorts the same way, and
-the low half its position. No two are equal, so the best k are one definite set, which a partition
-finds. Only integers are compared, so the processor's treatment of denormals does not matter.
+Each score becomes an int64, whose high half is the score's order-preserving radix key and whose low
+half is its position. No two of these are equal, so the best k are one definite set, which a
+partition finds. Only integers are compared, so it does not matter how the CPU treats denormals.
 """
 
 from typing import TypeVar
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dsa_runtime.topk.request import Selection
 
-# Scores handled at once: more saves calls but falls out of cache.
+# The number of scores that are handled at once. More saves NumPy calls, but overflows the cache.
 _BLOCK_SCORES = 1 << 16
 _NAN_KEY = 0x7F800001
 _FORCED_KEY = _NAN_KEY + 1
@@ -50,7 +50,7 @@ def select_positions(request: Selection, out: Tensor) -> None:
 
 
 def ordered_keys(bits: _Bits) -> _Bits:
-    """From FP32 scores viewed as int32, keys that compare as the scores rank.
+    """Convert float32 scores, viewed as int32, to signed order-preserving radix keys.
 
     -0.0 ranks as +0.0, and every NaN as one value above +inf.
     """

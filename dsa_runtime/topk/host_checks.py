@@ -12,7 +12,7 @@ _INT32_MAX = 2**31 - 1
 
 def check_host_values(request: Selection) -> None:
     """Refuse windows that leave their row or page table."""
-    # In NumPy, whose calls on a few numbers cost a fraction of torch's.
+    # These checks use NumPy, whose calls on a few numbers cost a fraction of torch's.
     rows, cols = request.scores.shape
     plain = request.row_starts is None and request.bounds.is_identity
     if plain and (request.lengths is None or request.lengths.numpy().max(initial=0) <= cols):
@@ -87,7 +87,7 @@ def pages_in_windows(
     table_rows: Tensor | NDArray[np.int64] | None,
     lengths: Tensor | NDArray[np.int64],
 ) -> NDArray[np.bool_]:
-    """A mask of the entries of a CPU page table that some row's window reaches."""
+    """Return a mask of the entries of a CPU page table that some row's window reaches."""
     (tables, pages), lengths = table.shape, _int64(lengths)
     owners = np.arange(len(lengths)) if table_rows is None else _int64(table_rows)
     reach, live = np.zeros(tables, np.int64), lengths > 0

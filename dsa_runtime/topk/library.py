@@ -27,7 +27,7 @@ class LibraryCall(NamedTuple):
         return torch.zeros_like(self.lengths) if self.starts is None else self.starts
 
     def between(self, first: Tensor | int, end: Tensor | int) -> Tensor:
-        """A `[rows, cols]` mask of each window's positions from `first` up to `end`."""
+        """Return a `[rows, cols]` mask of each window's positions from `first` up to `end`."""
         columns = torch.arange(self.scores.shape[1], dtype=torch.int32, device=self.scores.device)
         starts = self.starts_or_zeros()
         return (columns >= (starts + first)[:, None]) & (columns < (starts + end)[:, None])
@@ -38,10 +38,10 @@ class LibraryBackend(Backend):
 
     @abstractmethod
     def positions(self, windows: LibraryCall) -> Tensor:
-        """`[rows, k]` positions counted from each window's start, then -1."""
+        """Return `[rows, k]` positions, counted from each window's start and padded with -1."""
 
     def mapped(self, windows: LibraryCall, mapping: IndexMap) -> Tensor | None:
-        """The same, mapped by a fused kernel. None: there is none, so select and then map."""
+        """Select and map in one fused kernel. Return None if the library has no such kernel."""
         return None
 
     def select(self, request: Selection, out: Tensor) -> None:
@@ -62,7 +62,7 @@ class LibraryBackend(Backend):
                 map_positions(out, mapping, self.config.kernels)
 
     def prepare(self, device: torch.device) -> None:
-        """Select from a short row and a long one.
+        """Try the library on a short row and on a long one.
 
         A library may compile or load a kernel only at its first call, and the one for long rows
         may need more shared memory than this GPU has, as FlashInfer's does on sm_86 and sm_89.
@@ -86,14 +86,14 @@ def as_int32(values: Tensor) -> Tensor:
 
 
 def table_owners(mapping: IndexMap) -> Tensor | None:
-    """`table_rows`, inside the table. A row that was outside has been given an empty window."""
+    """Return `table_rows` clamped to the table. A row that was outside has an empty window."""
     if mapping.page_table is None or mapping.table_rows is None:
         return None
     return as_int32(mapping.table_rows.clamp(0, len(mapping.page_table) - 1))
 
 
 def token_table(table: Tensor, page_size: int, tokens: int) -> Tensor:
-    """`table` with a page size of 1, as far as the first `tokens` positions need it."""
+    """Expand `table` to a page size of 1, as far as the first `tokens` positions need it."""
     pages = as_int32(table[:, : -(-tokens // page_size)])
     if page_size == 1:
         return pages
@@ -102,7 +102,7 @@ def token_table(table: Tensor, page_size: int, tokens: int) -> Tensor:
 
 
 def _cut_to_fit(request: Selection) -> LibraryCall:
-    """The libraries trust their arguments: a negative length is four billion tokens to some."""
+    """Clamp the windows, because the libraries do not: some read a negative length as unsigned."""
     scores, lengths, starts = request.scores.detach(), request.lengths, request.row_starts
     rows, cols = scores.shape
     if lengths is None:
@@ -115,7 +115,7 @@ def _cut_to_fit(request: Selection) -> LibraryCall:
 
 
 def _force(windows: LibraryCall, keep_first: int, keep_last: int) -> LibraryCall:
-    """In a copy of the scores, make forced positions +inf and every other score less."""
+    """In a copy of the scores, set the forced positions to +inf and all others below that."""
     top = torch.finfo(windows.scores.dtype).max
     scores = windows.scores.nan_to_num(nan=top, posinf=top, neginf=-torch.inf)
     free = windows.between(keep_first, windows.lengths - keep_last)

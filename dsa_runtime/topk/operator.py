@@ -64,7 +64,7 @@ def _unpack(
     keep_last: int = 0,
     *mapping: Any,
 ) -> tuple[str, Selection]:
-    """The dispatcher leaves out trailing arguments that have their default."""
+    """Rebuild the request. It has defaults because torch's dispatcher omits trailing ones."""
     forced = (keep_first, keep_last)
     return backend, Selection(
         scores, lengths, k, row_starts, tie_break, *forced, IndexMap(*mapping)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def span(tensor: Tensor) -> int:
-    """The bytes from the start of its first entry to the end of its last."""
+    """Return the bytes from the start of its first entry to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)

@@ -37,7 +37,7 @@ def register_backend(
             from each window's start and padded with -1. `lengths` and `row_starts` are int32 and
             inside the row. It also gets the keyword `tie_break` if it declares any. Forced tokens
             and PAGED or RAGGED mapping are done for it.
-        capabilities: what it takes and promises. None: anything, and nothing.
+        capabilities: what it takes and promises. By default it takes any call and promises nothing.
     """
     if not isinstance(name, str) or not re.fullmatch(r"(?!none$)[a-z0-9][\w.-]*", canonical(name)):
         raise ArgumentError(f"name must be letters, digits, '.', '_' or '-', got {name!r}")
@@ -53,7 +53,7 @@ def register_backend(
 
 
 def available_backends(device: torch.device | str | None = None) -> dict[str, str | None]:
-    """Each backend's name, with None if it can run on `device`, or else the reason why not.
+    """Map each backend's name to None if it can run on `device`, or else to the reason why not.
 
     `device` is by default the current GPU, or the CPU if there is none. This imports the optional
     libraries and, on a GPU, tries each once.
@@ -63,7 +63,7 @@ def available_backends(device: torch.device | str | None = None) -> dict[str, st
         wanted = "cuda" if torch.cuda.is_available() else "cpu"
     if not str(wanted).startswith(("cpu", "cuda")) and as_int(wanted) is None:
         raise ArgumentError(not_among("device", device, DEVICES))
-    return {name: _obstacle(name, wanted) for name in _BACKENDS}
+    return {name: _why_unusable(name, wanted) for name in _BACKENDS}
 
 
 def backend_classes() -> Mapping[str, type[Backend]]:
@@ -109,7 +109,7 @@ class Backends:
 
 
 def create_backends(config: RuntimeConfig, device: torch.device, selects: bool = True) -> Backends:
-    """With each phase's backend built, and tried on `device` if this rank ever `selects`."""
+    """Build each phase's backend, and try it on `device` if this rank ever `selects`."""
     backends = Backends(config)
     for backend in dict.fromkeys(backends[phase] for phase in (None, *PHASES)):
         if selects:
@@ -119,14 +119,14 @@ def create_backends(config: RuntimeConfig, device: torch.device, selects: bool =
 
 @functools.lru_cache(maxsize=32)
 def backends_of(config: RuntimeConfig | None) -> Backends:
-    """For calls that have no runtime to keep their backends. None: the environment's settings."""
+    """Return shared backends for calls without a runtime. None means the environment's config."""
     if config is None:
         return Backends(process_config())
     check_values(config, _BACKENDS)
     return Backends(config)
 
 
-def _obstacle(name: str, wanted: torch.device | str) -> str | None:
+def _why_unusable(name: str, wanted: torch.device | str) -> str | None:
     kind, reasons = _BACKENDS[name], []
     device_type = "cpu" if str(wanted).startswith("cpu") else "cuda"
     if device_type not in kind.capabilities.devices:

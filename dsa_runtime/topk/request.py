@@ -31,7 +31,7 @@ class IndexMap(NamedTuple):
         return IndexMap(table, page_size, _take(table_rows, rows), _take(offsets, rows))
 
     def cut(self, lengths: Tensor) -> Tensor:
-        """`lengths`, as far as each row's table reaches. A row that names no table is empty."""
+        """Clamp `lengths` to what the page table covers. A row outside the table becomes empty."""
         table, page_size, table_rows, _ = self
         if table is None:
             return lengths
@@ -41,7 +41,7 @@ class IndexMap(NamedTuple):
         return lengths.masked_fill_((table_rows < 0) | (table_rows >= len(table)), 0)
 
     def apart_from(self, out: Tensor) -> "IndexMap":
-        """The same mapping, copied if writing to `out` could change it."""
+        """Return the mapping, as a copy if writing to `out` could change it."""
         table, page_size, table_rows, offsets = self
         if not overlaps(out, (table, table_rows, offsets)):
             return self
@@ -123,7 +123,7 @@ class Selection(NamedTuple):
         )
 
     def tensors(self, out: Tensor | None) -> tuple[Tensor | None, ...]:
-        """All that a selection reads or writes, in the order of the kernel's `TopkTensors`."""
+        """Return every tensor that is read or written, in the order of `TopkTensors`."""
         scores, lengths, _, row_starts, _, _, _, mapping, later = self
         table, _, table_rows, _ = mapping if later is UNMAPPED else later
         return scores, lengths, row_starts, out, table, table_rows, mapping.offsets
@@ -171,7 +171,7 @@ def check_selection(request: Selection) -> Selection:
 
 
 def check_rules(k: int, tie_break: object, keep_first: int, keep_last: int) -> tuple[int, int, int]:
-    """`k`, `keep_first` and `keep_last` as plain integers."""
+    """Refuse wrong rules, and return `k`, `keep_first` and `keep_last` as plain integers."""
     k = check_integer("k", k, 1, MAX_K)
     if tie_break is not None and tie_break not in TIE_BREAKS:
         raise ArgumentError(f"tie_break must be 'small', 'large' or None, got {tie_break!r}")

@@ -32,9 +32,9 @@ def select_topk(
 
     Args:
         scores: `[rows, cols]`, float32, bfloat16 or float16, contiguous in the last dimension.
-        lengths: `[rows]` window lengths; zero or less is an empty row. None: to the row's end.
+        lengths: `[rows]` window lengths; zero or less is an empty row. None runs to the row's end.
         k: from 1 to 8,192.
-        row_starts: `[rows]` first column of each window. None: column 0.
+        row_starts: `[rows]` first column of each window. By default, column 0.
         tie_break: "small" or "large", the position that wins among equal scores. None is
             "small" for the native backend and the library's own way for the others.
         backend: a registered name, or a backend instance.
@@ -44,7 +44,7 @@ def select_topk(
         page_table: `[tables, pages]`; position p becomes
             `page_table[table_rows[r], p // page_size] * page_size + p % page_size` (PAGED).
         page_size: tokens in a page.
-        table_rows: `[rows]` row of `page_table` that each row uses. None: its own.
+        table_rows: `[rows]` row of `page_table` that each row uses. By default, row r uses row r.
         offsets: `[rows]`; position p becomes `p + offsets[r]` (RAGGED).
 
     Returns:

@@ -55,7 +55,7 @@ def listed(plan):
         ({"width": 2048, "native_topk": False, "skips_short_windows": False}, "Score CallBackend"),
         ({"native_scorer": False}, "CallScorer Select"),
         ({"gpu": None, "query_dtype": torch.float32}, "QuantiseOnCpu CallScorer CallBackend"),
-        ({"form": SLOTS, "keeps_positions": True}, "Score Select CopyPositions MapToSlots"),
+        ({"form": SLOTS, "keeps_positions": True}, "Score Select MapToSlots"),
         ({"has_out": True, "out_overlaps": True}, "Score Select CopyToOut"),
         # A page table that is too wide for the scratch.
         ({"rows": 4096, "width": M, "form": SLOTS}, "PlanChunks Score Select+ LaterChunks"),

@@ -11,7 +11,7 @@ from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime, select_topk
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.kernels.topk.launcher import RowPath, launch_topk
 from dsa_runtime.reference import reference_topk
-from dsa_runtime.topk.backends.native import NativeBackend
+from dsa_runtime.topk.backends.native import NativeBackend, kernel_settings
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap, Selection
 from tests.selection_checks import assert_matches, ints, noise
@@ -46,8 +46,8 @@ def test_every_path_is_reached_and_exact(portable, copies, tie_break):
     )
     out = torch.full(expected.shape, -7, dtype=torch.int32, device="cuda")
     paths = torch.full((len(out),), -1, dtype=torch.int32, device="cuda")
-    backend = NativeBackend(RuntimeConfig(kernels=KernelConfig(portable=portable)))
-    settings = backend.kernel_settings(request)._replace(paths=paths.data_ptr())
+    config = KernelConfig(portable=portable)
+    settings = kernel_settings(request, config)._replace(paths=paths.data_ptr())
     launch_topk(request.tensors(out), settings)
     assert torch.equal(out.cpu(), expected)
     assert set(paths.tolist()) == set(RowPath)

@@ -14,17 +14,17 @@ from dsa_runtime.config.settings import KernelConfig
 class Scoring(NamedTuple):
     """`score[r, s] = factor[s] * sum(weights[r, h] * relu(queries[r, h] . key[s]))`.
 
-    A key and its factor are the key format's `operands`.
+    `KeyFormat.operands` gives each key's values and its scale factor.
     """
 
     queries: Tensor
     """`[rows, heads, head_size]` of the key format's `query_dtype`, contiguous."""
     weights: Tensor
-    """float32 `[rows, heads]`, contiguous, with the queries' factors in them."""
+    """float32 `[rows, heads]`, contiguous, multiplied by the queries' scale factors."""
     cache: PagedKeyCache
     windows: Windows
     skip_up_to: int
-    """Nobody reads the scores of a window that is no longer than this."""
+    """A window of at most this many keys is selected whole, so its scores are not needed."""
     rows_each: int
     """A guess at how many neighbouring rows share a sequence. It affects only speed."""
 
@@ -39,7 +39,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def __call__(self, request: Scoring, scratch: Tensor) -> Tensor:
-        """Return float32 scores, at least `windows.width` wide; past a window, anything.
+        """Return float32 scores, at least `windows.width` wide. Those past a window are not read.
 
-        They may be written to `scratch`, which is that wide, rounded up to whole pages.
+        The scores may be written to `scratch`, whose width is that rounded up to whole pages.
         """

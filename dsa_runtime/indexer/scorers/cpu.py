@@ -19,17 +19,20 @@ _PART_BITS = 22  # 256 products of two such numbers add up within float64's 53 b
 
 
 class _Parts(NamedTuple):
-    """float64 vectors as a sum of parts, each of whole multiples of one power of two a vector."""
+    """Vectors split into float64 parts whose dot products are exact.
+
+    Within a part, a vector's values are small integer multiples of one power of two.
+    """
 
     parts: list[Tensor]
     unbounded: Tensor | None
-    """If there are infinities or NaNs, which the parts leave out: the vectors themselves."""
+    """The vectors themselves, if they hold infinities or NaNs, which the parts leave out."""
 
     @classmethod
     def of(cls, vectors: Tensor) -> "_Parts":
-        """How a vector is cut depends on it alone. If others need more parts, its own are zero."""
+        """A vector's split depends on it alone. If others need more parts, it gets zeros."""
         values = vectors.double()
-        if vectors.element_size() == 1:  # all of FP8's range is 18 bits
+        if vectors.element_size() == 1:  # FP8's whole range spans 18 bits, so one part holds it
             return cls([values], None)
         rest = values.nan_to_num(0, 0, 0)
         unbounded = None if torch.equal(rest, values) else values
@@ -42,7 +45,7 @@ class _Parts(NamedTuple):
         return cls(parts, unbounded)
 
     def dot(self, keys: "_Parts") -> Tensor:
-        """float32 `[..., keys]`."""
+        """Return the float32 `[..., keys]` dot products."""
         products = (left @ right.T for left in self.parts for right in keys.parts)
         total = next(products)
         for product in products:
@@ -50,7 +53,7 @@ class _Parts(NamedTuple):
         if self.unbounded is not None or keys.unbounded is not None:
             plain = self._whole() @ keys._whole().T
             total = total.where(plain.isfinite(), plain)
-        return total.float().add_(0)  # which makes every zero positive
+        return total.float().add_(0)  # adding zero turns -0.0 into +0.0
 
     def _whole(self) -> Tensor:
         return torch.stack(self.parts).sum(0) if self.unbounded is None else self.unbounded

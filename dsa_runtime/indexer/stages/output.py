@@ -72,11 +72,19 @@ class CopyPositions(Stage):
         return frame
 
 
+@dataclass(frozen=True)
 class MapToSlots(Stage):
-    """Turns the result's positions into this rank's cache slots, in place."""
+    """Writes this rank's cache slots for the positions to the result."""
+
+    in_place: bool
+    """Whether the positions are in the result already."""
 
     def run(self, frame: Frame) -> Frame:
-        map_positions(frame.buffers.result, frame.request.mapping, frame.tools.config)
+        (result, positions, *_), mapping = frame.buffers, frame.request.mapping
+        if self.in_place:
+            map_positions(result, mapping, frame.tools.config)
+        else:
+            map_gathered(positions.contiguous()[None], None, result, mapping, frame.tools.config)
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:

@@ -16,7 +16,7 @@ SelectFunction = Callable[..., Tensor]
 
 
 def check_declaration(declared: Capabilities) -> None:
-    """Refuse what would later give a puzzling error, or a promise that is not kept."""
+    """Refuse capabilities that would later give a puzzling error, or that cannot be true."""
     if not isinstance(declared, Capabilities):
         raise ArgumentError(f"capabilities must be a Capabilities, got {declared!r}")
     choices = {"devices": ("cpu", "cuda"), "dtypes": SCORE_DTYPES, "tie_breaks": TIE_BREAKS}
@@ -33,7 +33,7 @@ def check_declaration(declared: Capabilities) -> None:
 
 
 def backend_around(label: str, select: SelectFunction, declared: Capabilities) -> type[Backend]:
-    """A backend class that has `select` choose the positions, as `register_backend` describes."""
+    """Return a backend class around the function `select`, as `register_backend` describes."""
 
     class CustomBackend(LibraryBackend):
         name = label

@@ -59,14 +59,14 @@ class FlashInferBackend(LibraryBackend):
         _import()
 
     def positions(self, windows: LibraryCall) -> Tensor:
-        # Plain `top_k` knows no windows; offsets of zero give positions.
+        # FlashInfer's plain `top_k` takes no lengths, so use its ragged kernel with zero offsets.
         return self._ragged(windows, torch.zeros_like(windows.lengths))
 
     def mapped(self, windows: LibraryCall, mapping: IndexMap) -> Tensor | None:
         table, page_size, _, offsets = mapping
         if offsets is not None:
             return self._ragged(windows, as_int32(offsets))
-        # Early releases cannot start a row's table elsewhere than its scores.
+        # Early releases apply `row_starts` to the page table as well as to the scores.
         if table is None or (windows.starts is not None and not self._has_pages):
             return None
         options = self._options(windows)

@@ -16,8 +16,8 @@ class TorchBackend(LibraryBackend):
         inside = windows.between(0, lengths)
         values, columns = scores.masked_fill(~inside, -torch.inf).topk(min(k, scores.shape[1]))
         unused = torch.arange(columns.shape[1], device=scores.device) >= lengths[:, None]
-        # A real -inf ties with the mask, so a row may have strayed outside its window. Such a row
-        # takes its window's first -inf scores instead. On a GPU, asking first would stall.
+        # A real -inf ties with the mask, so topk may pick a column outside the window. Such a row
+        # takes its window's first -inf scores instead. On a GPU, testing for that would stall.
         strayed = (~inside.gather(1, columns) & ~unused).any(1, keepdim=True)
         if scores.is_cuda or strayed.any():
             lowest = values == -torch.inf
