@@ -57,16 +57,30 @@ class PageAllocator:
             self.resize(name, end)
         return copies
 
-    def fork(self, source: Hashable, sequence: Hashable) -> list[PageCopy]:
-        """Open `sequence`, sharing the full pages of `source` and copying its partial page."""
+    def fork(self, source: Hashable, sequence: Hashable, copy_now: bool) -> list[PageCopy]:
+        """Open `sequence` on the pages of `source`.
+
+        A partial last page is copied now if `copy_now`, or else when either sequence next grows.
+        """
         length = self.length(source)
         if sequence in self.lengths:
             raise ArgumentError(f"the cache already holds a sequence {sequence!r}; free it first")
-        unfinished = length % PAGE_TOKENS > 0
-        self._check_room(unfinished, f"the last tokens of {source!r} need")
+        copies = copy_now and length % PAGE_TOKENS > 0
+        self._check_room(copies, f"the last tokens of {source!r} need")
         self._tables[sequence], self.lengths[sequence] = self._tables[source][:], length
         self._other_holders.update(self._tables[source])
-        return [self._own_last_page(sequence)] if unfinished else []
+        return [self._own_last_page(sequence)] if copies else []
+
+    def slots_to_copy(self, counts: Mapping[Hashable, int]) -> dict[Hashable, range]:
+        """For each sequence that `grow(counts)` would give a copy, the slots that it needs."""
+        starts = {
+            name: self._tables[name][-1] * PAGE_TOKENS
+            for name in self._writers_of_shared_pages(counts)
+        }
+        return {
+            name: range(start, start + self.lengths[name] % PAGE_TOKENS)
+            for name, start in starts.items()
+        }
 
     def resize(self, sequence: Hashable, length: int) -> None:
         table = self._tables.setdefault(sequence, array("i"))

@@ -18,6 +18,7 @@ from dsa_runtime.cache.arithmetic import choose_arithmetic
 from dsa_runtime.cache.formats import MAX_PAGES, as_pages, choose_format
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.page_allocator import Int32Array, PageAllocator, PageCopy, slots_of
+from dsa_runtime.cache.reservations import Reservations
 from dsa_runtime.cache.windows import Windows
 from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.config.settings import KernelConfig
@@ -70,12 +71,10 @@ class PagedKeyCache:
         self.quantisation = choose_arithmetic(arithmetic, key_format, hadamard, scale_format)
         self.key_format = choose_format(self.quantisation, head_size)
         device = check_device(device)
-        with torch.inference_mode(False):  # so that it can be written in any mode
-            self.data = torch.empty(
-                pages, self.key_format.page_bytes, dtype=torch.uint8, device=device
-            )
-            """uint8 `[pages, bytes in a page]`. Bytes that no key was stored in hold anything."""
+        self.data = _allocate(pages, self.key_format.page_bytes, device)
+        """uint8 `[pages, bytes in a page]`. Bytes that no key was stored in hold anything."""
         self._own_allocator: PageAllocator | None = PageAllocator(pages)
+        self._reservations = Reservations()
 
     @classmethod
     def wrap(
@@ -138,6 +137,8 @@ class PagedKeyCache:
         if len(keys):
             if slots.is_cpu:
                 self._check_slots(slots[slots >= 0])
+            if self._own_allocator is not None:
+                self._reservations.before_store(slots)
             self.key_format.store(keys, slots, self.data, self.quantisation, self._kernels)
             mark_written(self.data)
 
@@ -164,7 +165,9 @@ class PagedKeyCache:
         counts = counts_for_append(sequence, len(keys))
         with self._growing(counts):
             table, owners, positions = self._allocator.last_tokens(counts)
-            self.store(keys, self._upload(slots_of(table, owners, positions)))
+            slots = slots_of(table, owners, positions)
+            with self._reservations.appending(slots):
+                self.store(keys, self._upload(slots))
             return self._windows(table, owners, positions)
 
     @between_graphs
@@ -172,7 +175,9 @@ class PagedKeyCache:
         """`append` without the keys: return the new tokens' slots, for a captured `store`."""
         counts = check_counts(counts)
         with self._growing(counts):
-            return self._upload(slots_of(*self._allocator.last_tokens(counts)))
+            slots = slots_of(*self._allocator.last_tokens(counts))
+            self._reservations.add(slots)
+            return self._upload(slots)
 
     @between_graphs
     def windows(self, counts: Counts) -> Windows:
@@ -184,13 +189,17 @@ class PagedKeyCache:
     def fork(self, source: Hashable, sequence: Hashable) -> None:
         """Open `sequence` with the keys of `source`. They share their whole pages.
 
-        What is then appended to one, also after `truncate`, never reaches the other.
+        What is then appended to one, also after `truncate`, never reaches the other. Keys that are
+        reserved for `source` and stored after the fork reach both.
 
         Raises:
             CacheFullError: no page is free for the last, unfinished one. The cache is as it was.
         """
         self._refuse_capture()
-        self._copy(self._allocator.fork(check_name(source), check_name(sequence)))
+        allocator = self._allocator
+        # After a `reserve`, keys may still be on their way into the source's last page.
+        copy_now = not self._reservations.in_use
+        self._copy(allocator.fork(check_name(source), check_name(sequence), copy_now))
 
     @between_graphs
     def truncate(self, sequence: Hashable, length: int) -> None:
@@ -223,6 +232,7 @@ class PagedKeyCache:
         """Lengthen the sequences, and undo that if the body raises."""
         allocator = self._allocator
         self._refuse_capture()
+        self._reservations.check_copies(allocator, counts)
         before = {name: allocator.lengths.get(name) for name in counts}
         self._copy(allocator.grow(counts))
         try:
@@ -242,6 +252,7 @@ class PagedKeyCache:
     def _copy(self, copies: list[PageCopy]) -> None:
         for source, target in copies:
             self.data[target] = self.data[source]
+            self._reservations.reassign(range(target * PAGE_TOKENS, (target + 1) * PAGE_TOKENS))
 
     def _windows(self, table: Int32Array, owners: Int32Array, positions: Int32Array) -> Windows:
         longest = int(positions.max(initial=-1)) + 1
@@ -265,6 +276,18 @@ class PagedKeyCache:
                 f"slots holds {int(outside[0])}, outside the cache's "
                 f"{self.pages * PAGE_TOKENS} slots"
             )
+
+
+def _allocate(pages: int, page_bytes: int, device: torch.device) -> Tensor:
+    try:
+        with torch.inference_mode(False):  # so that the cache can be written in any mode
+            return torch.empty(pages, page_bytes, dtype=torch.uint8, device=device)
+    except RuntimeError as error:
+        if device.type == "cuda":  # callers handle torch.OutOfMemoryError, which says all this
+            raise
+        raise ArgumentError(
+            f"pages={pages} needs {pages * page_bytes:,} bytes, which the host cannot allocate"
+        ) from error
 
 
 def check_name(sequence: object) -> Hashable:

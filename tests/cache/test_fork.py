@@ -84,3 +84,87 @@ def test_a_fork_that_cannot_be_made_changes_nothing():
     assert cache.sequences == {"a": 10}
     with pytest.raises(DSAError, match="engine"):
         PagedKeyCache.wrap(cache.data).fork("a", "b")
+
+
+def after_another_sequence(device):
+    """A cache whose free pages all hold a freed sequence's keys."""
+    cache = PagedKeyCache(8, device)
+    cache.append("freed", normal(9, 8 * 64, 128, device=device))
+    cache.free("freed")
+    return cache
+
+
+def scales_of(keys):
+    return quantise(keys.cpu(), PagedKeyCache(1).quantisation.keys)[1]
+
+
+@pytest.mark.parametrize("reserved", [1, 64, 70])
+def test_a_fork_between_reserve_and_store_gets_the_stored_keys(device, reserved):
+    cache, keys = after_another_sequence(device), normal(0, reserved + 2, 128, device=device)
+    slots = cache.reserve({"parent": reserved})
+    cache.fork("parent", "child")
+    cache.fork("child", "grandchild")
+    cache.store(keys[:-2], slots)
+    cache.append({"parent": 1, "child": 1}, keys[-2:])
+    assert torch.equal(stored_scales(cache, "grandchild"), scales_of(keys[:-2]))
+    assert torch.equal(stored_scales(cache, "parent"), scales_of(keys[:-1]))
+    assert torch.equal(stored_scales(cache, "child"), scales_of(torch.cat([keys[:-2], keys[-1:]])))
+
+
+@pytest.mark.parametrize("grows", ["parent", "child"])
+def test_a_page_is_not_copied_before_its_reserved_keys_are_stored(device, grows):
+    cache, keys = after_another_sequence(device), normal(0, 65, 128, device=device)
+    slots = cache.reserve({"parent": 64})
+    cache.append("other", keys[:3])
+    cache.fork("parent", "child")
+    cache.truncate(grows, 10)
+    for grow in (lambda: cache.reserve({grows: 1}), lambda: cache.append(grows, keys[64:])):
+        with pytest.raises(DSAError, match=f"'{grows}' shares its last page .* call store"):
+            grow()
+    assert (cache.sequences[grows], cache.free_pages) == (10, 6)
+    cache.store(keys[:64], slots)
+    cache.append(grows, keys[64:])
+    assert torch.equal(stored_scales(cache, grows), scales_of(torch.cat([keys[:10], keys[64:]])))
+
+
+def test_a_reservation_that_was_given_up_blocks_nothing(device):
+    cache, keys = PagedKeyCache(3, device), normal(0, 12, 128, device=device)
+    cache.reserve({"aborted": 3 * 64})
+    cache.free("aborted")
+    cache.append("a", keys[:10])
+    for source, name, key in ("a", "b", keys[10:11]), ("b", "c", keys[11:]):
+        cache.fork(source, name)
+        cache.append(name, key)
+    assert torch.equal(stored_scales(cache, "c"), scales_of(keys))
+
+
+def test_a_late_store_does_not_overwrite_the_slots_next_key():
+    cache, keys = PagedKeyCache(2), normal(0, 3, 128)
+    slots = cache.reserve({"aborted": 1, "running": 1})
+    cache.free("aborted")
+    cache.append("new", keys[2:])
+    with pytest.raises(DSAError, match="slot 0 was reserved for tokens that were then freed"):
+        cache.store(keys[:2], slots)
+    cache.store(keys[:2], slots.where(slots > 0, -1))
+    assert torch.equal(stored_scales(cache, "new"), scales_of(keys[2:]))
+    cache.truncate("new", 0)
+    cache.append("new", keys[:1])
+    cache.truncate("new", 0)
+    cache.store(keys[1:2], cache.reserve({"new": 1}))
+    assert torch.equal(stored_scales(cache, "new"), stored_scales(cache, "running"))
+
+
+@pytest.mark.gpu
+def test_forks_around_a_captured_store():
+    cache, keys = after_another_sequence("cuda"), normal(0, 3, 128, device="cuda")
+    key, slot = keys[:1].clone(), torch.full((1,), -1, dtype=torch.int32, device="cuda")
+    cache.store(key, slot)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        cache.store(key, slot)
+    for step in range(3):
+        slot.copy_(cache.reserve({step: 1}))
+        key.copy_(keys[step])
+        cache.fork(step, step + 1)
+        graph.replay()
+    for step in range(4):
+        assert torch.equal(stored_scales(cache, step), scales_of(keys[: step + 1]))

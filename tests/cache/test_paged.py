@@ -168,3 +168,10 @@ def test_a_wrong_argument_is_named(call, message):
     with pytest.raises(DSAError, match=re.escape(message)):
         call(cache)
     assert cache.sequences == {"a": 10}
+
+
+def test_a_cache_that_the_host_cannot_hold_is_refused(monkeypatch):
+    empty = torch.empty  # whether a real terabyte is refused depends on the kernel's overcommit
+    monkeypatch.setattr(torch, "empty", lambda pages, *rest, **kw: empty(2**60, **kw))
+    with pytest.raises(DSAError, match="pages=33554432 needs 283,467,841,536 bytes"):
+        PagedKeyCache(2**25)
