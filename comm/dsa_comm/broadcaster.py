@@ -53,7 +53,7 @@ class Broadcaster:
         self.device = resolve_device(device)
         self._device_index = self.device.index
         self._timeout = timeout
-        self._closed = False
+        self._closed = self._loss_raised = False
         self._own_errors: set[tuple[int, bool]] = set()
         if self.size > 1 and self.capturing():
             raise SetupError("a group must be opened and warmed before a capture, not inside one")
@@ -135,6 +135,7 @@ class Broadcaster:
         try:
             return self._control.exchange(message, self._timeout, self._watchdog.check)
         except CommError as error:
+            self._loss_raised = True
             raise self._watchdog.explain(str(error)) from error
 
     def capturing(self) -> bool:
@@ -189,12 +190,23 @@ class Broadcaster:
         if self._closed:
             raise CommError("the group is closed")
         if self.size > 1 and self._watchdog.failure is not None:
+            self._loss_raised = True
             raise CommError(self._watchdog.failure)
 
     def check(self) -> None:
         """Raise if the group is lost, or another rank reported an error. Never waits."""
         self.check_alive()
         self.raise_reports()
+
+    def check_last_calls(self) -> None:
+        """Before closing, wait for the GPU and raise any failure that no call has raised yet.
+
+        On a GPU, a call's failure is raised by a later call, and the last call has none.
+        """
+        if self.size > 1 and not (self._closed or self._loss_raised):
+            if self.device.type == "cuda":
+                self.synchronize()
+            self.raise_reports()
 
     def close(self) -> None:
         """Free what this object created. Safe to repeat, after a failure, or while graphs exist."""
@@ -240,6 +252,7 @@ class Broadcaster:
         try:
             getattr(transport, name)(tensor, argument)
         except (RuntimeError, TimeoutError) as error:
+            self._loss_raised = True
             raise watchdog.explain(f"{name} failed ({error})") from error
         if progress is not None:
             progress.mark()

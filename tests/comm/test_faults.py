@@ -11,8 +11,10 @@ import time
 import pytest
 import torch
 
+from dsa_comm import Broadcaster, CommError
 from dsa_runtime import PeerError, RuntimeConfig, TopKRuntime
 from dsa_runtime.errors import GroupError
+from tests.comm.engine import engine_group
 from tests.ranks import run_ranks
 from tests.sync.inputs import assert_reference, batch
 
@@ -96,3 +98,17 @@ def _slow_but_alive(rank):
 
 def test_idling_a_late_leader_and_another_groups_death_are_no_failure():
     run_ranks(4, _slow_but_alive, lost=[0, 1])
+
+
+def _last_call_fails(rank):
+    with Broadcaster(engine_group(rank, "gloo", [(0, 1)])) as group:
+        if rank == 0:
+            group.report("out of memory", joining=True)
+        group.broadcast(torch.zeros(4))
+        with pytest.raises(CommError, match="out of memory") if rank else contextlib.nullcontext():
+            group.check_last_calls()
+        group.check_last_calls()  # each failure is raised once
+
+
+def test_a_failure_of_the_last_call_is_raised_before_closing():
+    run_ranks(2, _last_call_fails)
