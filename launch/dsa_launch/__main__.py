@@ -8,6 +8,7 @@ from collections.abc import Sequence
 _COMMANDS = {
     "serve": ("dsa_launch.serve", "start the server under torchrun and supervise it"),
     "check": ("dsa_launch.check.command", "check that all ranks of a TP/DP split select alike"),
+    "repeat": ("dsa_launch.repeat.command", "check that a live engine always gives one answer"),
     "doctor": ("dsa_launch.doctor", "show what this machine can run, and why not the rest"),
 }
 

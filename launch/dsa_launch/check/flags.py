@@ -10,6 +10,7 @@ from dsa_comm.numbers import positive_seconds
 from dsa_comm.transports.registry import transport_class
 from dsa_launch import torchrun
 from dsa_launch.check.plan import SYNCS, IndexerLoad, Plan, transports_to_check
+from dsa_launch.text import token_count
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -44,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("time the indexer, to choose a sync mode").add_argument
     add("--batch", type=int, help="sequences in a step")
-    add("--context", type=_tokens, help="tokens per sequence, such as 131072, 128K or 1M")
+    add("--context", type=token_count, help="tokens per sequence, such as 131072, 128K or 1M")
     add("--query-rows", type=int, help="query tokens per sequence (1); more for drafts or prefill")
     add("--heads", type=int, help="the model's index heads (64)")
     return parser
@@ -83,12 +84,6 @@ def _split(text: str) -> tuple[int, int]:
     if not (found := re.fullmatch(r"\s*(\d+)\s*[,xX]\s*(\d+)\s*", text)):
         raise argparse.ArgumentTypeError(f"a split is TP,DP, such as 4,2; got {text!r}")
     return int(found[1]), int(found[2])
-
-
-def _tokens(text: str) -> int:
-    if not (found := re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d+) ?([km]?)", text.strip().lower())):
-        raise argparse.ArgumentTypeError(f"expected a number such as 131072 or 128K, got {text!r}")
-    return int(found[1].replace(",", "")) << {"": 0, "k": 10, "m": 20}[found[2]]
 
 
 def _spelling(text: str) -> str:

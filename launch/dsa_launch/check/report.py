@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from dsa_launch.text import format_table
+
 PASS, FAIL, SKIP = "pass", "fail", "skip"
 INDEXER = "native indexer"
 """In place of a backend's name, for a case that times the indexer."""
@@ -73,18 +75,15 @@ class Report:
         for each in self._having(PASS, FAIL):
             time = "-" if each.microseconds is None else f"{each.microseconds:,.1f}"
             rows.append((*each.case, "FAIL" if each.status == FAIL else PASS, time))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])])
-            for row in rows
-        ]
         notes = [f"FAIL {each.name}: {each.detail}" for each in self._having(FAIL)]
         notes += dict.fromkeys(f"skipped: {each.detail}" for each in self._having(SKIP))
         notes += map(_advice, self._indexer_times().values())
         passed, failed, skipped = (len(self._having(status)) for status in (PASS, FAIL, SKIP))
         result = "PASSED" if self.passed else "FAILED"
         summary = f"{result}: {passed} passed, {failed} failed, {skipped} skipped"
-        return "\n".join([*lines, "", *self.hardware, *notes, summary])
+        return "\n".join(
+            [format_table(rows, numbers_last=True), "", *self.hardware, *notes, summary]
+        )
 
     def as_json(self) -> dict[str, Any]:
         """The document that `--json` writes."""

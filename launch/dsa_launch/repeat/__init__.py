@@ -1,0 +1,1 @@
+"""`python -m dsa_launch repeat`: does a live server always give one request the same answer?"""
