@@ -37,12 +37,16 @@ def keep_on_loopback() -> None:
             os.environ[name] = os.environ.get(name) or "lo"
 
 
+def local_rank() -> int | None:
+    """This process's number among the ranks of its machine; None outside torchrun."""
+    return _number("LOCAL_RANK")
+
+
 def local_gpu() -> torch.device:
     """This rank's GPU. With fewer GPUs than local ranks, the ranks take them round-robin."""
-    local_rank = _number("LOCAL_RANK")
-    if local_rank is None:
+    if (number := local_rank()) is None:
         return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cuda", local_rank % torch.cuda.device_count())
+    return torch.device("cuda", number % torch.cuda.device_count())
 
 
 def gpu_identity(device: torch.device) -> list[str]:

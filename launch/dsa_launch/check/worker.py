@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import asdict
 
 from dsa_comm.bootstrap.control import Control
-from dsa_comm.bootstrap.job import Job, keep_on_loopback
+from dsa_comm.bootstrap.job import Job, keep_on_loopback, local_rank
 from dsa_comm.bootstrap.members import startup_seconds
 from dsa_comm.bootstrap.parent import end_with_torchrun
 from dsa_launch.check.cases import CaseRunner
@@ -26,7 +26,7 @@ def main() -> None:
 
     def report(record: object, progress: str) -> None:
         """`record` is an outcome's fields, or the description of a split's hardware."""
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if not local_rank():
             print(progress, file=sys.stderr, flush=True)
             with open(flags.outcomes or os.devnull, "a", encoding="utf-8") as file:
                 print(json.dumps(record), file=file)
