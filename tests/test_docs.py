@@ -1,6 +1,7 @@
 """The docs' programs run, and their links and paths lead somewhere.
 
 A `python` block that starts with `import torch` is a whole program. Other blocks are excerpts.
+Mark a program as `py` if it needs something that is not here, such as a running server.
 """
 
 import re

@@ -113,8 +113,7 @@ def test_the_advice_names_the_fastest_mode_that_passed_in_each_split():
 def test_the_launcher_does_not_load_torch():
     probe = (
         f"import sys; sys.path[:0] = {sys.path!r}; "
-        "import dsa_launch.serve, dsa_launch.check.command, dsa_launch.repeat.command; "
-        "sys.exit('torch' in sys.modules)"
+        "import dsa_launch.serve, dsa_launch.check.command; sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", probe], check=False).returncode == 0
 

@@ -31,9 +31,12 @@ class Engine(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests, self.heads, self.lock = [], [], threading.Lock()
 
+    def tokenize(self, text):
+        return list(text.encode())
+
     def complete(self, body):
         prompt = body["prompt"]
-        prompt = list(prompt.encode()) if isinstance(prompt, str) else prompt
+        prompt = self.tokenize(prompt) if isinstance(prompt, str) else prompt
         with self.lock:
             hit = any(each["cache_salt"] == body["cache_salt"] for each in self.requests)
             self.requests.append(body)
@@ -115,6 +118,14 @@ def test_a_deterministic_server_passes_under_the_announced_load(start, repeat):
     assert run.out.count("32 tokens cached") == 2  # only the prefix-hit cases share a salt
     assert max(len(each["prompt"]) for each in engine.requests) == 6016  # the resumed one
     assert {(each["temperature"], each["model"]) for each in engine.requests} == {(0, "m")}
+
+
+def test_no_prompt_is_all_zeros_though_the_first_token_is(start, repeat):
+    """DeepSeek's first token has the id 0, and SGLang takes a prompt of zeros for an empty one."""
+    engine = start()
+    engine.tokenize = lambda text: [0] * 9
+    assert repeat(engine.url, *SMALL, "--prompt-tokens", "2").status == 0
+    assert all(any(each["prompt"]) for each in engine.requests)
 
 
 def _nudge(choice, index):
@@ -251,11 +262,11 @@ def test_a_server_that_is_absent_or_silent_is_named(start, repeat):
         ("HOST --api_key secret", "unknown flag --api_key"),
         ("--apikey=secret HOST", "unknown flag --apikey"),
         ("HOST secret", "expected one URL"),
-        ("HOST --api-key secreté", "only printable ASCII"),
+        ("HOST --api-key secret\x7f", "api_key"),
         ("HOST --load 100000", "must be from 1 to 256"),
         ("HOST --max-tokens 1", "must be from 2 to 4096"),
-        ("HOST --prompt-tokens 2M", "must be from 1 to 1048576"),
-        (f"HOST --prompt-tokens {' '.join(map(str, range(1, 18)))}", "16 lengths, got 17"),
+        ("HOST --prompt-tokens 2M", "must be from 2 to 1048576"),
+        (f"HOST --prompt-tokens {' '.join(map(str, range(2, 19)))}", "16 lengths, got 17"),
         ("HOST --timeout nan", "--timeout must be a positive"),
     ],
 )

@@ -53,7 +53,8 @@ class RepeatCases:
         self._random = random.Random(seed)
         sample = server.complete(model, _SAMPLE_TEXT, 1, _new_salt())
         self._first_id = sample.prompt[0]  # many models start every prompt with a special token
-        self._ids = [*sample.prompt[1:], sample.tokens[0].id]
+        # SGLang refuses a prompt of only zeros as empty.
+        self._ids = list(filter(None, [*sample.prompt[1:], sample.tokens[0].id])) or [1]
 
     def results(self, lengths: Sequence[int], most_others: int) -> Iterator[Result]:
         """The longest prompt goes first, so that a server which refuses it does so at once."""
@@ -94,7 +95,7 @@ class RepeatCases:
         requests = [(lead, prompt, count)]
         for number in range(size):
             delay = draw.uniform(lead, seconds_alone) if number % 2 else draw.uniform(0, lead)
-            other = self._prompt(draw.randint(1, longest))
+            other = self._prompt(draw.randint(2, longest))
             requests.append((delay, other, draw.randint(count // 2, count)))
 
         def send(delay: float, tokens: list[int], new_tokens: int) -> Completion:

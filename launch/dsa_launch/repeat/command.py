@@ -1,7 +1,6 @@
 """The flags, the progress lines and the table of `python -m dsa_launch repeat`."""
 
 import argparse
-import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +10,8 @@ from dsa_comm.numbers import positive_seconds
 from dsa_launch.repeat.cases import RepeatCases, Result, request_count
 from dsa_launch.repeat.server import CompletionServer, ServerError
 from dsa_launch.text import format_table, token_count
+from dsa_runtime.config.settings import read_api_key
+from dsa_runtime.errors import ConfigError
 
 _HEADINGS = ("prompt", "case", "result", "log-probabilities from", "tokens from", "note")
 _MAX_PROMPTS = 16
@@ -28,10 +29,10 @@ def main(argv: list[str]) -> int:
             raise SetupError(
                 f"--prompt-tokens takes up to {_MAX_PROMPTS} lengths, got {len(lengths)}"
             )
-        key = os.environ.get("DSA_RUNTIME_API_KEY", "") if flags.api_key is None else flags.api_key
+        key = read_api_key(flags.api_key) or ""
         timeout = positive_seconds("--timeout", flags.timeout)
-        server = CompletionServer(flags.url, key.strip(), timeout, flags.load + 1)
-    except SetupError as error:
+        server = CompletionServer(flags.url, key, timeout, flags.load + 1)
+    except (SetupError, ConfigError) as error:
         parser.error(str(error))
     results: list[Result] = []
     try:
@@ -70,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--prompt-tokens",
         nargs="+",
-        type=_count(1, 1 << 20),
+        type=_count(2, 1 << 20),
         default=[200, 6000],
         metavar="N",
         help="a prompt for each length; attention is sparse only past the model's k (200 6000)",

@@ -44,8 +44,6 @@ class CompletionServer:
     """Talks to one host and port. It follows no redirect, uses no proxy and never retries."""
 
     def __init__(self, url: str, api_key: str, timeout: float, connections: int) -> None:
-        if not re.fullmatch(r"[ -~]*", api_key):
-            raise SetupError("the API key may hold only printable ASCII characters")
         address = _parse_url(url)
         self._path = re.sub(r"(/v1(/chat)?(/completions|/models)?)?/*$", "", address.path or "")
         self._origin = f"{address.scheme}://{address.netloc}"
