@@ -17,7 +17,7 @@ from bench.collectives.table import Row
 from bench.training.sizes import K, spread_indices
 from dsa_runtime import Indexer, PagedKeyCache, Recording, Replay, RuntimeConfig, TopKRuntime
 from dsa_runtime.adapters.finding import find
-from dsa_runtime.adapters.megatron import seams
+from dsa_runtime.adapters.megatron import patches
 from dsa_runtime.adapters.megatron.rows import BatchRows
 from dsa_runtime.training import indexer_loss, select_packed
 
@@ -71,8 +71,8 @@ def megatron_rows(tokens: int, heads: int, device: torch.device, runs: int) -> l
 
     Each selects, makes the target from 16 heads of latent attention, and runs backward.
     """
-    seams.replace_functions()
-    loss_function = find(f"{seams.DSA}:FusedDSAIndexerLoss")
+    patches.replace_functions()
+    loss_function = find(f"{patches.DSA}:FusedDSAIndexerLoss")
     inputs = [each[:, None].requires_grad_() for each in _inputs(tokens, heads, device)]
     queries, keys, weights = inputs
     attention = [torch.randn(tokens, 1, n, 576, device=device).bfloat16() for n in (16, 1)]
@@ -91,7 +91,7 @@ def megatron_rows(tokens: int, heads: int, device: torch.device, runs: int) -> l
         losses[name] = loss.detach()
 
     row: Row = {"tokens": tokens, "heads": heads}
-    for name, way in [("ours", seams.selecting_with(select)), ("Megatron", nullcontext())]:
+    for name, way in [("ours", patches.selecting_with(select)), ("Megatron", nullcontext())]:
         timed = partial(_milliseconds, partial(step, name), device, runs)
         try:
             with way:

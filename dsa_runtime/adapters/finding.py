@@ -15,7 +15,7 @@ def engine_version(distribution: str) -> str:
 
 
 def find(target: str) -> Any:
-    """What `module:attribute` names."""
+    """Import and return the object that `target`, written `module:attribute`, names."""
     try:
         return pkgutil.resolve_name(target)
     except Exception as error:  # importing an engine raises almost anything

@@ -9,8 +9,16 @@ from torch import Tensor
 
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.arguments import INDEX_DTYPES, check_tensor
-from dsa_runtime.errors import ArgumentError, UnavailableError
-from dsa_runtime.recordings.recording import Recording, RecordingError
+from dsa_runtime.errors import UnavailableError
+from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.recordings.recorded_model import RecordedModel
+from dsa_runtime.recordings.recording import Recording
+from dsa_runtime.recordings.replay_checks import (
+    check_facts,
+    check_recording,
+    check_sequence,
+    checked_rows,
+)
 from dsa_runtime.training.masked_logits import masked_topk
 
 _TOPK = "miles_plugins.models.dsa_topk"
@@ -23,9 +31,9 @@ def dsa_topk(logits: Tensor, topk: int) -> Tensor:
 
 
 def install(args: object = None) -> None:
-    """Make each of miles's top-k backends ours. It suits `--custom-megatron-init-path`.
+    """Make each of miles's top-k backends ours. Pass this as `--custom-megatron-init-path`.
 
-    Its models import `get_dsa_topk_fn` by name, so we replace the functions that it returns.
+    miles's models import `get_dsa_topk_fn` by name, so we replace the functions that it returns.
     """
     module = find(_TOPK)
     for backend in _BACKENDS:
@@ -34,26 +42,25 @@ def install(args: object = None) -> None:
             raise UnavailableError(f"this miles does not select with {_TOPK}.{backend}_dsa_topk")
 
 
-def replay_array(recording: Recording, tokens: Sequence[int] | Tensor) -> NDArray[np.int32]:
-    """A sample's `rollout_indexer_topk`: `(len(tokens) - 1, layers, k)`.
-
-    The array is a copy, and a packed recording stays packed.
+def replay_array(
+    recording: Recording, tokens: Sequence[int] | Tensor, model: ModelDescription | None = None
+) -> NDArray[np.int32]:
+    """A sample's `rollout_indexer_topk`: a new array of shape `(len(tokens) - 1, layers, k)`.
 
     Args:
-        tokens: the sample's ids, prompt and response. It may have been cut short since.
+        tokens: the sample's ids, prompt and response. The sample may have been cut short.
+        model: the trained model, so that a recording of another model is refused.
     """
-    if not isinstance(recording, Recording):
-        raise ArgumentError(f"recording must be a Recording, got {type(recording).__name__}")
+    name, known = "the recording", None if model is None else RecordedModel.of(model)
+    check_recording(name, recording, known)
+    check_facts(name, recording.model or {}, {"tokens_per_key": 1})  # miles replays only tokens
     given = np.array(tokens) if isinstance(tokens, list | tuple) else tokens
-    ids = check_tensor("tokens", given, INDEX_DTYPES, ["tokens"], None)[:-1]
-    recorded, layers, k = recording.shape
-    if recorded < len(ids):
-        raise RecordingError(
-            f"the recording has {recorded} tokens, but the sample needs {len(ids)}: "
-            "all but its last"
-        )
-    recording.check_tokens(ids)
-    array = torch.empty(len(ids), layers, k, dtype=torch.int32, device="cpu")
-    for layer in range(layers):
-        array[:, layer] = recording.rows(layer, 0, len(ids))
+    ids = check_tensor("tokens", given, INDEX_DTYPES, ["tokens"], None)
+    check_sequence(name, recording, ids)
+    _, layers, k = recording.shape
+    windows = torch.arange(len(ids), device="cpu")[1:]
+    array = torch.full((len(windows), layers, k), -1, dtype=torch.int32, device="cpu")
+    for layer, source in enumerate(range(layers) if known is None else known.sources):
+        if source is not None:
+            array[:, layer] = checked_rows(name, recording, source, 0, windows)
     return array.numpy()

@@ -1,7 +1,7 @@
-"""Which recorded rows can be a selection at all, so that a replay never hands out any other.
+"""Checks that recorded rows can be a selection at all, so that a replay hands out no other rows.
 
-A row is distinct positions, in any order, and then -1. A window of `n` tokens gives `min(n, k)` of
-them, all below `n`.
+A row holds distinct positions, in any order, and then -1. A window of `n` keys gives `min(n, k)`
+positions, all below `n`. In messages, `name` is the recording and `first` the token of row 0.
 """
 
 from torch import Tensor
@@ -10,10 +10,10 @@ from dsa_runtime.recordings.errors import RecordingError
 
 
 def malformed(rows: Tensor) -> Tensor:
-    """For `[..., k]` rows, which are no selection from any window. It waits for the device."""
+    """Which of the `[..., k]` rows are no selection from any window. This waits for the device."""
     before, after = rows[..., :-1], rows[..., 1:]
     wrong = (rows < -1).any(-1) | ((before < 0) & (after >= 0)).any(-1)
-    # Only rows that do not ascend, as some libraries' do not, need sorting to show a repeat.
+    # A row that ascends cannot repeat a position, so only the other rows need sorting.
     unordered = ((after <= before) & (after >= 0)).any(-1)
     ordered = rows[unordered].sort().values
     wrong[unordered] |= ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any(-1)
@@ -21,7 +21,7 @@ def malformed(rows: Tensor) -> Tensor:
 
 
 def check_form(name: str, rows: Tensor, layer: int, first: int, wrong: Tensor) -> None:
-    """Refuse the rows of the tokens from `first` on, if `malformed` found any to be `wrong`."""
+    """Refuse the first row that is `wrong`, which is the result of `malformed(rows)`."""
     if not wrong.any():
         return
     index = int(wrong.nonzero()[0])
@@ -39,8 +39,8 @@ def check_form(name: str, rows: Tensor, layer: int, first: int, wrong: Tensor) -
     )
 
 
-def check_fit(name: str, rows: Tensor, layer: int, first: int, lengths: Tensor) -> None:
-    """Refuse rows that cannot have come from windows of `lengths`. It waits for the device."""
+def check_windows(name: str, rows: Tensor, layer: int, first: int, lengths: Tensor) -> None:
+    """Refuse rows that cannot have come from windows of `lengths`. This waits for the device."""
     lengths = lengths.clamp(min=0)
     found, last = (rows >= 0).sum(1), rows.amax(1)
     wrong = (last >= lengths) | (found != lengths.clamp(max=rows.shape[1]))
@@ -54,6 +54,6 @@ def check_fit(name: str, rows: Tensor, layer: int, first: int, lengths: Tensor) 
 
 
 def check_rows(name: str, rows: Tensor, layer: int, first: int, lengths: Tensor) -> None:
-    """Both checks."""
-    check_fit(name, rows, layer, first, lengths)
+    """Run both `check_windows` and `check_form`."""
+    check_windows(name, rows, layer, first, lengths)
     check_form(name, rows, layer, first, malformed(rows))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dsa_runtime.errors import ArgumentError
+
 
 class RecordedModel(NamedTuple):
     k: int
@@ -14,6 +16,11 @@ class RecordedModel(NamedTuple):
     @classmethod
     def of(cls, description: Any) -> "RecordedModel":
         """From a `ModelDescription`, which this package may not import."""
+        if not hasattr(description, "facts"):
+            raise ArgumentError(
+                f"model must be a ModelDescription, got {type(description).__name__}; "
+                "describe(config) makes one"
+            )
         return cls(description.k, description.sources, description.facts())
 
     @property

@@ -1,21 +1,26 @@
 """`Recorder` collects selections as they are made; `Replay` hands them out again."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import INDEX_DTYPES, check_device, check_integer, check_tensor
 from dsa_runtime.config.limits import MAX_K
-from dsa_runtime.errors import ArgumentError
 from dsa_runtime.recordings.builder import RecordingBuilder
 from dsa_runtime.recordings.contents import DenseIndices, PackedIndices
 from dsa_runtime.recordings.errors import RecordingError
-from dsa_runtime.recordings.possible_rows import check_fit, check_form
+from dsa_runtime.recordings.possible_rows import check_form, check_windows
 from dsa_runtime.recordings.recorded_model import RecordedModel
 from dsa_runtime.recordings.recording import Recording
+from dsa_runtime.recordings.replay_checks import check_facts, check_recording, check_sequence
 from dsa_runtime.reuse import MAX_LAYER
 from dsa_runtime.tracing import between_graphs
 
 _MAX_TOKENS = 2**31 - 1
+_NAME = "the recording"
 
 
 class Recorder:
@@ -33,9 +38,16 @@ class Recorder:
         k = check_integer("k", k, 1, MAX_K)
         self.tokens, self.layers, self.k, self.device = tokens, layers, k, check_device(device)
         with torch.inference_mode(False):
-            # The extra token takes the rows that do not fit.
+            # Rows that do not fit are written to one extra token, so that the GPU needs no check.
             self._rows = torch.empty(tokens + 1, layers, k, dtype=torch.int32, device=self.device)
             self._counts = torch.zeros(layers, dtype=torch.int64, device=self.device)
+        self._facts: dict[str, Any] = {}
+
+    def describe(self, facts: Mapping[str, Any]) -> None:
+        """Add to the recording's `model`. A fact on which two calls disagree is left out."""
+        for name, value in facts.items():
+            if self._facts.setdefault(name, value) != value:
+                self._facts[name] = None
 
     def record(self, layer: int, positions: Tensor) -> None:
         """Append int32 `[rows, k]` token positions, not cache slots, to a layer."""
@@ -68,7 +80,8 @@ class Recorder:
         rows, sources = self._rows[: min(least, self.tokens)].unbind(1), [0]
         for layer in range(1, self.layers):  # comparing is quicker than compressing a repeat
             sources.append(sources[-1] if torch.equal(rows[layer], rows[layer - 1]) else layer)
-        model = RecordedModel(self.k, sources, {})
+        facts = {name: value for name, value in self._facts.items() if value is not None}
+        model = RecordedModel(self.k, sources, facts)
         builder = RecordingBuilder(model)
         with torch.inference_mode(False):
             for layer in model.selecting:
@@ -77,7 +90,7 @@ class Recorder:
         return builder.finish()
 
     def clear(self) -> None:
-        """Forget what is recorded, as after warming up a graph."""
+        """Forget the recorded rows, such as those of a CUDA graph's warm-up."""
         self._counts.zero_()
 
     def _check_room(self, tokens: int) -> None:
@@ -92,22 +105,53 @@ class Replay:
     """Each layer reads the recording's tokens in order, in batches of any size.
 
     A packed recording stays packed on `device`, and each batch is unpacked there.
+
+    Args:
+        model: a `ModelDescription`. A recording of another model or schedule of layers is refused.
+        token_ids: the whole sequence. A recording of other or too few tokens is refused.
     """
 
-    def __init__(self, recording: Recording, device: torch.device | str = "cpu") -> None:
-        if not isinstance(recording, Recording):
-            raise ArgumentError(f"recording must be a Recording, got {type(recording).__name__}")
-        self.device = check_device(device)
-        self._take_up(recording)
-        self._next = [0] * self.layers
+    def __init__(
+        self,
+        recording: Recording,
+        device: torch.device | str = "cpu",
+        *,
+        model: Any = None,
+        token_ids: Tensor | None = None,
+    ) -> None:
+        check_recording(_NAME, recording, None if model is None else RecordedModel.of(model))
+        if token_ids is not None:
+            check_sequence(_NAME, recording, token_ids)
+        self.device, self._facts = check_device(device), recording.model or {}
+        self._load(recording)
+        self._next, self._calls = [0] * self.layers, 0
+        self.replayed_rows = 0
+        """How many rows `next` has handed out, over all layers."""
+
+    def check_model(self, facts: Mapping[str, Any]) -> None:
+        """Refuse a caller whose `facts` contradict the recording's `model`."""
+        self._calls += 1
+        check_facts(_NAME, self._facts, facts)
+
+    @contextlib.contextmanager
+    def expecting_use(self) -> Iterator[None]:
+        """Raise `RecordingError` at the end of the block if nothing has asked for rows."""
+        before = self._calls
+        yield
+        if self._calls == before:
+            raise RecordingError(
+                "the replay block has ended and nothing was replayed; inside the block, call "
+                "select on the indexer that opened it"
+            )
 
     @between_graphs
     def next(self, layer: int, rows: int, k: int, lengths: Tensor | None = None) -> Tensor:
         """The layer's next `[rows, k]` positions: a view, unless the recording is packed.
 
-        Rows that are no selection are refused. With `lengths`, it also waits for the device and
-        refuses rows that cannot have come from such windows.
+        Rows that cannot be a selection are refused. With the windows' `lengths`, this also waits
+        for the device and refuses rows that do not fit those windows.
         """
+        self._calls += 1
         layer = check_integer("layer", layer, 0, MAX_LAYER)
         rows, k = check_integer("rows", rows, 0, _MAX_TOKENS), check_integer("k", k, 1, MAX_K)
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -123,20 +167,21 @@ class Replay:
         positions = self._contents.rows(layer, first, first + rows, self.device)
         if lengths is not None:
             lengths = check_tensor("lengths", lengths, INDEX_DTYPES, [rows], self.device)
-            check_fit("the recording", positions, layer, first, lengths)
+            check_windows(_NAME, positions, layer, first, lengths)
         wrong = self._malformed[layer][first : first + rows]
-        check_form("the recording", positions, layer, first, wrong)
+        check_form(_NAME, positions, layer, first, wrong)
         self._next[layer] += rows
+        self.replayed_rows += rows
         return positions
 
     def seek(self, token: int = 0) -> None:
         """Make every layer go on from `token`."""
         self._next = [check_integer("token", token, 0, self.tokens)] * self.layers
 
-    def _take_up(self, recording: Recording) -> None:
+    def _load(self, recording: Recording) -> None:
         self._contents = recording.contents.to(self.device)
         self.tokens, self.layers, self.k = self._contents.shape
-        # Found now and kept on the host, so that `next` need not wait for the device.
+        # Malformed rows are listed on the host now, so that `next` need not wait for the device.
         self._malformed = self._contents.malformed_rows()
         # The CPU's replay shares a recording's tensor, also one that is unpacked and edited later.
         follows = self.device.type == "cpu" and isinstance(self._contents, PackedIndices)
@@ -146,7 +191,7 @@ class Replay:
         recording = self._followed
         if recording is not None and isinstance(recording.contents, DenseIndices):
             if recording.shape == self._contents.shape:
-                self._take_up(recording)
+                self._load(recording)
             self._followed = None
 
 

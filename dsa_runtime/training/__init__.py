@@ -1,4 +1,4 @@
-"""For trainers: recordings, replay, selecting as a rollout does, and the indexer's loss."""
+"""For trainers: selecting as a rollout does, and the indexer's loss, on plain tensors."""
 
 from dsa_runtime.training.gradients import indexer_loss, selected_scores
 from dsa_runtime.training.masked_logits import masked_topk

@@ -18,8 +18,8 @@ _Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
 def selected_scores(queries: Tensor, keys: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
     """`sum over h of weights[row, h] * relu(queries[row, h] . keys[indices[row, j]])`.
 
-    Nothing is quantised. It is differentiable in the first three, and the gradients repeat bit
-    for bit. On a GPU, an index outside `keys` counts as -1; the CPU refuses it.
+    Nothing is quantised. The gradients of the queries, keys and weights repeat bit for bit.
+    On a GPU, an index outside `keys` counts as -1; the CPU refuses it.
 
     Args:
         queries: `[rows, heads, head_size]`, of any sizes.
@@ -44,8 +44,9 @@ def indexer_loss(
 
     Args:
         queries, keys, weights, indices: as in `selected_scores`.
-        target: `[rows, k]` probabilities of the selected keys, which add up to 1 in each row.
-            It gets no gradient. Where an index is -1, it may be anything.
+        target: `[rows, k]`, the attention that each selected key gets. Each row is scaled to add up
+            to 1, and a row of zeros has no loss. Where an index is -1, the target may be anything.
+            The target gets no gradient.
 
     Returns:
         A float32 scalar; 0 if no row has an index.
@@ -53,8 +54,9 @@ def indexer_loss(
     inputs = _check_inputs(queries, keys, weights, indices)
     indices = inputs[3]
     target = check_tensor("target", target, FLOAT_DTYPES, indices.shape, indices.device).detach()
-    if target.is_cpu and target.numel() and not target.min() >= 0:
-        _refuse("target", target, (target < 0) & (indices >= 0), "is no probability")
+    if target.is_cpu and target.numel() and not 0 <= target.min() <= target.max() < torch.inf:
+        wrong = ((target < 0) | ~target.isfinite()) & (indices >= 0)
+        _refuse("target", target, wrong, "is no probability")
     with _without_autocast(target):
         loss: Tensor = _Loss.apply(*inputs, target)
     return loss
@@ -75,7 +77,7 @@ class _Scores(torch.autograd.Function):
 
 
 class _Loss(torch.autograd.Function):
-    """Apart from `_Scores`, so that neither pass holds anything of shape `[rows, k]`."""
+    """This does not use `_Scores`, so that neither pass has to hold all `[rows, k]` scores."""
 
     @staticmethod
     def forward(ctx: Any, *given: Tensor) -> Tensor:
@@ -103,8 +105,10 @@ class _Loss(torch.autograd.Function):
 
 
 def _distributions(part: ScoredRows, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The target, which is 0 for padding, and the logarithms of the prediction."""
-    return target[part.rows].float().masked_fill(part.padding, 0), part.scores().log_softmax(1)
+    """The target, scaled to add up to 1 and 0 for padding, and the prediction's logarithms."""
+    wanted = target[part.rows].float().masked_fill(part.padding, 0)
+    sums = wanted.abs().sum(1, keepdim=True)  # a negative target stays negative, and gives NaN
+    return wanted.div_(sums.masked_fill_(sums == 0, 1)), part.scores().log_softmax(1)
 
 
 def _backward(

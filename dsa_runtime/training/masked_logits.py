@@ -13,7 +13,7 @@ from dsa_runtime.topk.select import select_topk
 
 
 def masked_topk(logits: Tensor, k: int, *, tie_break: str | None = None) -> Tensor:
-    """The best `k` columns of each row that are not -inf. On a GPU it never waits for the device.
+    """The best `k` columns of each row that are not -inf. This never waits for a GPU.
 
     Args:
         logits: `[..., n]`, float32, bfloat16 or float16, with any strides.

@@ -16,7 +16,7 @@ _SMALL_TENSORS = 24  # floats for each index, in masks, places, scores and a GPU
 
 
 class ScoredRows(NamedTuple):
-    """Some rows, up to the sum over heads. Padding has a key of zeros."""
+    """A chunk of rows, scored except for the sum over heads. Padding has a key of zeros."""
 
     rows: slice
     padding: Tensor
@@ -39,9 +39,10 @@ class ScoredRows(NamedTuple):
 def score_rows(
     queries: Tensor, keys: Tensor, weights: Tensor, indices: Tensor
 ) -> Iterator[ScoredRows]:
-    """An index that names no key is padding. The next rows overwrite the keys and products."""
+    """Score chunk by chunk, in buffers that each chunk reuses. An index of no key is padding."""
     (rows, heads, size), k, count = queries.shape, indices.shape[1], len(keys)
-    # Each column has its own zero key, since a GPU adds to one key's gradient in a single warp.
+    # Each column has its own zero key for padding. One shared key would be slow, because a single
+    # GPU warp adds up all the terms of one key's gradient.
     padded = torch.cat([keys.float(), keys.new_zeros(k, size, dtype=torch.float32)])
     spare = torch.arange(count, count + k, device=keys.device)
     row_floats = k * (size + heads + _SMALL_TENSORS) + 4 * heads * size + 1
@@ -66,9 +67,9 @@ def score_rows(
 def backpropagate(
     inputs: Sequence[Tensor], wanted: Sequence[bool], of_scores: Callable[[ScoredRows], Tensor]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The `wanted` gradients of the queries, keys and weights, given that `of_scores`.
+    """The `wanted` gradients of the queries, keys and weights, by the chain rule.
 
-    `inputs` are the arguments of `score_rows`.
+    `inputs` are the arguments of `score_rows`, and `of_scores` gives a chunk's scores' gradient.
     """
     queries, keys, weights, indices = inputs
     count, size = keys.shape
@@ -92,7 +93,7 @@ def backpropagate(
 
 
 def _add_in_order(sums: Tensor, places: Tensor, terms: Tensor) -> None:
-    """Each device has one of these that repeats its bits; the other uses atomics there."""
+    """Add `terms` to `sums[places]` with the one torch call that is deterministic on the device."""
     if sums.is_cpu:
         sums.index_add_(0, places, terms)
     else:

@@ -186,7 +186,7 @@ def test_a_recording_of_something_else_is_refused():
             model(ids)
         indices = recordings[0].indices
         for wrong, message in [
-            ([indices, indices], "2 recordings, but this call has 1"),
+            ([indices, indices], "2 recordings, but this batch has 1"),
             ([indices[:10]], "has 10 tokens, but its sequence has 19"),
             ([indices[:, :2]], "2 layers and k=8, but the model has 3"),
             ([indices.flip(0)], "does not match this run: token 0 of layer 0"),

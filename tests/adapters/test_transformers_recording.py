@@ -1,11 +1,15 @@
 """What a record block keeps, and which recordings a model refuses to replay."""
 
+import copy
+
 import pytest
 import torch
+from torch.nn.functional import pad as pad_right
 
 from dsa_runtime import Recording, RecordingError
 from dsa_runtime.adapters.transformers import attach
-from dsa_runtime.adapters.transformers.token_positions import MaskedRows
+from dsa_runtime.adapters.transformers.layout import MaskedLayout
+from tests.adapters.small_models import small_model
 from tests.adapters.test_transformers import (
     LAYERS,
     K,
@@ -32,7 +36,7 @@ def assert_same(recordings, expected):
         assert torch.equal(recording.indices, wanted.indices)
 
 
-@pytest.mark.parametrize("changed", [0, 9, 18])
+@pytest.mark.parametrize("changed", [0, 9, 17])
 def test_a_recording_of_other_tokens_is_refused(changed, tmp_path, device):
     model, ids = build().to(device), prompts(device)[0][None]
     other = ids.clone()
@@ -188,10 +192,135 @@ def test_layers_that_are_left_on_the_meta_device_and_never_run_do_no_harm():
 def test_an_early_releases_dense_mask_gives_each_token_its_position(queries):
     real = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1, 1, 1, 1, 0, 1, 0]]).bool()
     mask = (torch.ones(7, 7).tril().bool() & real[:, None])[:, -queries:]
-    rows = MaskedRows(torch.zeros(mask.shape), mask)
-    found = [tokens.tolist() for _, _, tokens in rows.by_sequence()]
+    rows, found = MaskedLayout(torch.zeros(mask.shape), mask), [[], []]
+    for run in rows.runs(None):
+        found[run.sequence] += range(run.first, run.stop)
     assert found == ([[0, 1, 2, 3, 4]] * 2 if queries == 7 else [[2, 3, 4], [4]])
     columns = torch.tensor([[2, 5, 6]]).expand(2 * queries, -1)
     positions = rows.to_positions(columns)
     assert positions[[queries - 1, -2]].tolist() == [[0, 3, 4], [2, 4, -1]]
-    assert torch.equal(rows.to_columns(positions), columns.masked_fill(positions < 0, -1))
+    assert torch.equal(rows.to_indices(positions), columns.masked_fill(positions < 0, -1))
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("pad", [0, 1, 77], ids=["config's", "eos", "call's"])
+def test_a_sample_that_ends_early_has_rows_for_its_own_tokens_only(pad, use_cache, device):
+    model, (first, _, second) = build().to(device), prompts(device)
+    options = {"do_sample": False, "suppress_tokens": [0, 1, 77], "use_cache": use_cache}
+    options |= {"eos_token_id": 1, "pad_token_id": pad, "max_new_tokens": 6}
+    options |= padded([first, second], "left")
+    options["stopping_criteria"] = end_first_row_at(len(first) + 2)
+    with attach(model) as ours:
+        with ours.record() as recordings:
+            ids = model.generate(**options)
+        assert [each.shape[0] for each in recordings] == [len(first) + 1, len(second) + 5]
+        assert torch.equal(recordings[0].token_ids, ids[0, : len(first) + 1].cpu())
+        scramble_indexers(model, 1)
+        with ours.replay(recordings):
+            assert torch.equal(model.generate(**options), ids)
+            # The pads after the first sample are not masked.
+            model(ids, attention_mask=pad_right(options["attention_mask"], (0, 6), value=1))
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_later_turn_keeps_the_rows_that_produced_a_token(use_cache):
+    model, (first, reply, second) = build(), prompts()
+    options = GREEDY | {"eos_token_id": 1, "suppress_tokens": [0, 1], "use_cache": use_cache}
+    ending = {"stopping_criteria": end_first_row_at(len(first) + 2), "max_new_tokens": 5}
+
+    def first_turn():
+        return model.generate(**padded([first, second], "left"), **options, **ending)
+
+    def second_turn():
+        batch = padded([torch.cat([row[row != 0], reply]) for row in ids], "left")
+        return model.generate(**batch, **options, max_new_tokens=3)
+
+    with attach(model) as ours:
+        earlier = recorded(ours, first_turn)
+        with ours.record() as recordings:
+            ids = first_turn()
+            scramble_indexers(model, 1)
+            second_turn()
+        later = recorded(ours, second_turn)
+    assert_same(recordings, map(Recording.join, zip(earlier, later, strict=True)))
+    assert earlier[0].compare(later[0]).token < len(first), "the update has to matter"
+
+
+@pytest.mark.parametrize("reuse", ["copy", "crop"])
+@pytest.mark.parametrize("do_sample", [True, False])
+@pytest.mark.parametrize("batch", [1, 2])
+@torch.no_grad()
+def test_samples_from_one_prompts_cache_are_refused(reuse, do_sample, batch):
+    model, ids = build(), prompts()[0].repeat(batch, 1)
+    options = {"max_new_tokens": 4, "do_sample": do_sample, "attention_mask": torch.ones_like(ids)}
+
+    def sample():
+        own = copy.deepcopy(cache) if reuse == "copy" else cache
+        generated = model.generate(ids, **own, **options)
+        next(iter(own.values())).crop(-4)
+        return generated
+
+    with attach(model) as ours, ours.record() as recordings:
+        cache = cache_of(model(ids[:, :-1]))
+        first = sample()
+        with pytest.raises(RecordingError, match="several samples share a prompt's cache"):
+            sample()
+    assert torch.equal(recordings[0].token_ids, first[0, :-1])
+
+
+@pytest.mark.parametrize("second_turn", ["afresh", "same cache"])
+@torch.no_grad()
+def test_a_hand_written_loop_may_pad_a_row_that_has_ended(second_turn):
+    model, ids = build(), prompts()[0].repeat(2, 1)
+    ids[0, 12:15] = 0
+    mask = ids.ne(0).long()
+    with attach(model) as ours, ours.record() as recordings:
+        cache = cache_of(model(ids[:, :10]))
+        for token in range(10, 15):
+            model(ids[:, token : token + 1], **cache)
+        if second_turn == "afresh":
+            model(ids, attention_mask=mask)
+        else:
+            model(ids[:, 15:], attention_mask=mask, **cache)
+    assert [each.token_ids.tolist() for each in recordings] == [r[r != 0].tolist() for r in ids]
+
+
+@torch.no_grad()
+def test_a_prompts_last_token_must_match_once_generation_goes_on():
+    model, ids = build(), prompts()[0][None]
+    with attach(model) as ours, ours.replay(recorded(ours, lambda: model(ids))):
+        cache = cache_of(model(torch.cat([ids[:, :9], ids[:, :1]], 1)))
+        with pytest.raises(RecordingError, match="token 9 was"):
+            model(ids[:, 10:12], **cache)
+
+
+@pytest.mark.parametrize("action", ["record", "replay"])
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("deepseek_v32", ["position_ids"]),
+        ("deepseek_v4", ["position_ids"]),
+        ("deepseek_v4", ["cu_seq_lens_q", "cu_seq_lens_k"]),
+    ],
+)
+@torch.no_grad()
+def test_packing_that_transformers_does_not_separate_is_named(kind, names, action):
+    model, sequences = small_model(kind) if kind == "deepseek_v4" else build(), prompts()[:2]
+    edges = torch.tensor([0, 19, 24], dtype=torch.int32)
+    given = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], edges)
+    given["position_ids"] = torch.cat([torch.arange(19), torch.arange(5)])[None]
+    with attach(model) as ours:
+        recordings = recorded(ours, lambda: model(**padded(sequences, "right")))
+        block = ours.record() if action == "record" else ours.replay(recordings)
+        with pytest.raises(RecordingError, match=r"token 19 of row 0.* does not separate"), block:
+            model(torch.cat(sequences)[None], **{name: given[name] for name in names})
+
+
+def test_a_selection_in_a_layer_that_takes_none_is_refused():
+    model, ids = small_model("dots3_note"), prompts()[0][None] % 100
+    with attach(model) as ours:
+        (recording,) = recorded(ours, lambda: model(ids))
+        recording.indices[:, 1] = recording.indices[:, 0]
+        refused = pytest.raises(RecordingError, match=r"layer 1, .* takes no selection")
+        with refused, ours.replay([recording]):
+            model(ids)

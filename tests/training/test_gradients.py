@@ -34,7 +34,8 @@ def dense_loss(queries, keys, weights, indices, target):
     rows = (indices >= 0).any(1)
     logs = dense_scores(queries, keys, weights, indices)[rows].log_softmax(1)
     logs = logs.masked_fill(indices[rows] < 0, 0)
-    return torch.nn.functional.kl_div(logs, target[rows].double(), reduction="batchmean")
+    wanted = torch.nn.functional.normalize(target[rows].double(), p=1)
+    return torch.nn.functional.kl_div(logs, wanted, reduction="batchmean")
 
 
 def run(function, tensors, *others, wanted=(True, True, True)):
@@ -66,7 +67,7 @@ def test_values_and_gradients_match_the_dense_formula(sizes, dtype, scratch, dev
     for name in ("_CPU_SCRATCH", "_GPU_SCRATCH"):
         monkeypatch.setattr(selected_keys, name, scratch)
     tensors, indices, target = problem(device, **sizes, dtype=dtype)
-    target[::3] *= 0.5  # the formula holds for rows that do not add up to 1, too
+    target[::3] *= 0.5  # such rows are scaled to add up to 1
     exact = [each.double() for each in tensors]
     expected = run(dense_scores, exact, indices) + run(dense_loss, exact, indices, target)
     found = both(tensors, indices.int(), target)
@@ -75,6 +76,17 @@ def test_values_and_gradients_match_the_dense_formula(sizes, dtype, scratch, dev
         slack = 1e-5 * wanted.nan_to_num(neginf=0).abs().max().item() + 1e-7
         rounding = torch.finfo(ours.dtype).eps
         torch.testing.assert_close(ours.double(), wanted, rtol=rounding, atol=slack)
+
+
+@pytest.mark.parametrize("scale", [1e-40, 1, 300])
+def test_dense_attention_at_the_indices_is_scaled_to_a_distribution(scale, device):
+    tensors, indices, _ = problem(device)
+    dense = normal(6, len(indices), len(tensors[1]), device=device).double().softmax(1)
+    target = dense.gather(1, indices.clamp(min=0)).masked_fill(indices < 0, 0)
+    expected = run(dense_loss, [each.double() for each in tensors], indices, target)
+    found = run(indexer_loss, tensors, indices, (target * scale).float())
+    assert found[0] > 0
+    torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-3, rtol=1e-2)
 
 
 def test_gradients_repeat_bit_for_bit_where_many_rows_share_a_key(device):
@@ -190,6 +202,7 @@ def test_a_second_derivative_and_a_changed_input_are_refused():
         ({"indices": torch.full((23, 7), -2)}, r"indices\[0, 0\] = -2"),
         ({"target": torch.ones(23, 31)}, r"target must have shape \[23, 7\]"),
         ({"target": torch.full((23, 7), -0.5)}, r"target\[0, \d\] = -0.5 is no probability"),
+        ({"target": torch.full((23, 7), torch.inf)}, r"target\[0, \d\] = inf is no probability"),
     ],
 )
 def test_a_wrong_argument_is_named(change, message):

@@ -4,22 +4,18 @@ Megatron describes packed, padded and context-parallel batches alike, by each ro
 The start of that range names the row's sequence, and its length gives the token.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from dsa_runtime.adapters.finding import find
+from dsa_runtime.adapters.trainers.layout import TokenLayout
 from dsa_runtime.errors import ArgumentError
 
-
-class TokenRun(NamedTuple):
-    """Rows that are one sequence's tokens from `first` on."""
-
-    sequence: int
-    rows: slice
-    first: int
+VARIANTS = "megatron.core.transformer.experimental_attention_variant"
 
 
 @dataclass(frozen=True)
@@ -31,6 +27,8 @@ class BatchRows:
     starts: Tensor
     ends: Tensor
     """The same ranges in the indexer's keys, which are fewer if it pools tokens."""
+    key_tokens: int
+    """How many tokens a batch entry has, on all ranks together."""
 
     @classmethod
     def of(
@@ -41,7 +39,7 @@ class BatchRows:
             starts, ends = _ranges(mask.isfinite())
         shape = queries.shape[1], queries.shape[0]
         starts, ends = (each.long().clamp(max=keys).expand(shape) for each in (starts, ends))
-        return cls(starts, ends, starts, ends)
+        return cls(starts, ends, starts, ends, keys)
 
     def pooled(self, first_tokens: Tensor, size: int) -> "BatchRows":
         """Key `g` stands for `size` tokens from `first_tokens[g]`. Unused keys, last, have -1."""
@@ -50,33 +48,46 @@ class BatchRows:
         ends = torch.searchsorted(firsts + size, self.token_ends.contiguous(), right=True)
         return replace(self, starts=starts, ends=ends.maximum(starts))
 
-    def sequences(self, boundaries: Tensor | None) -> tuple[int, list[TokenRun]]:
-        """How many there are, and their rows in the flattened batch. It waits for the device.
+    def layout(self, packing: Any, padding: Sequence[Tensor | None]) -> TokenLayout:
+        """Describe the flattened batch. This waits for the device.
 
         Args:
-            boundaries: a packed batch's `cu_seqlens`. Empty sequences and the rows after the last
-                do not count. None: each batch entry is a sequence.
+            packing: Megatron's `PackedSeqParams`, or None if each batch entry is a sequence. Empty
+                sequences and the rows after the last sequence do not count.
+            padding: bool masks that the caller gave Megatron, which are true for padding.
         """
         starts, ends = torch.stack([self.token_starts, self.token_ends]).cpu()
-        batch, rows = starts.shape
-        if boundaries is None:
-            count, owners = batch, torch.arange(batch, device="cpu")[:, None].expand(-1, rows)
+        (batch, rows), is_padding = starts.shape, ends <= starts
+        masks = [each for each in padding if each is not None and each.shape[-1] == rows]
+        for mask in masks:
+            is_padding = is_padding | mask.cpu().bool()
+        if packing is None:
+            owners = torch.arange(batch, device="cpu")[:, None].expand(-1, rows)
+            lengths = [self.key_tokens] * batch
         else:
-            edges = boundaries.cpu().long().unique()
-            count, owners = len(edges) - 1, torch.searchsorted(edges, starts, right=True) - 1
-        owners = owners.masked_fill((ends <= starts) | (owners >= count), -1)
-        return count, list(_runs(owners.flatten(), (ends - starts - 1).flatten()))
+            edges, lengths = _packed_sequences(packing)
+            owners = torch.searchsorted(edges, starts, right=True) - 1
+        has_masks = bool(masks) or bool(packing is None and starts.any())
+        return TokenLayout(
+            sequences=len(lengths),
+            owners=owners.masked_fill(is_padding | (owners >= len(lengths)), -1).flatten(),
+            tokens=(ends - starts - 1).flatten(),
+            windows=(self.ends - self.starts).flatten(),
+            key_starts=self.starts.flatten().int(),
+            lengths=lengths,
+            ends_at_last_row=has_masks,
+        )
 
 
-def _runs(owners: Tensor, tokens: Tensor) -> Iterator[TokenRun]:
-    breaks = ((owners.diff() != 0) | (tokens.diff() != 1)).nonzero()[:, 0].add(1).tolist()
-    for start, stop in zip([0, *breaks], [*breaks, len(owners)], strict=True):
-        if start < stop and owners[start] >= 0:
-            yield TokenRun(int(owners[start]), slice(start, stop), int(tokens[start]))
+def _packed_sequences(packing: Any) -> tuple[Tensor, list[int]]:
+    """The rows at which the sequences that are not empty begin and end, and their real tokens."""
+    edges = find(f"{VARIANTS}.dsa_layout:get_packed_qk_cu_seqlens")(packing)[0].cpu().long()
+    unpadded = edges if packing.cu_seqlens_q is None else packing.cu_seqlens_q.cpu().long()
+    return edges.unique(), unpadded.diff().minimum(edges.diff())[edges.diff() > 0].tolist()
 
 
 def _ranges(visible: Tensor) -> tuple[Tensor, Tensor]:
-    """It waits for the device."""
+    """Each row's first visible key and the key after its last. This waits for the device."""
     starts = visible.byte().argmax(-1)
     ends = starts + visible.sum(-1)
     columns = torch.arange(visible.shape[-1], device=visible.device)

@@ -1,7 +1,7 @@
 """Megatron's sparse indexer loss, on given indices and without a `[rows, keys]` matrix.
 
 Megatron's fused losses make their own selection, and its plain one holds that matrix for every
-attention head. So neither can serve a long replay.
+attention head. Neither can serve the replay of a long sequence.
 """
 
 from typing import Any
@@ -30,7 +30,6 @@ def sparse_loss(given: Any, indices: Tensor) -> Tensor:
             _attention_mass(queries, keys, given.softmax_scale, indices[entry], target[entry])
         if given.pg_collection.tp.size() > 1:  # each rank has some of the heads
             dist.all_reduce(target, group=given.pg_collection.tp)
-        target /= target.sum(-1, keepdim=True).clamp_(min=torch.finfo().tiny)
     sums = [
         indexer_loss(given.q[:, entry], given.k[:, entry], given.weights[:, entry], own, wanted)
         * (own[:, 0] >= 0).sum()

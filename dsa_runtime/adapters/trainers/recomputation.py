@@ -2,25 +2,28 @@
 
 The layer must then attend as it did the first time: to the same recordings, or to none. By then
 the replay block may have closed, and other passes may have run. torch does not say which pass it
-is in, so every call that could be repeated is noted, and recognised later by its inputs.
+is in, so we note every call that could be repeated, and recognise it later by two things:
+
+- a marker, which is an object that the framework has for each forward pass;
+- failing that, a fingerprint, which is a tensor whose values repeat when the call is repeated.
 """
 
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dsa_comm.torch_private import is_forward_mode_off
-from dsa_runtime.recordings.recording import Recording, RecordingError
-
-Replayed = Sequence[Recording] | None
+from dsa_runtime.adapters.trainers.batch_replay import BatchReplay
+from dsa_runtime.recordings.errors import RecordingError
 
 # Reentrant checkpointing runs its forward pass without a graph, so nothing tells when those calls
-# can be forgotten. Each layer keeps this many. More would only allow more passes before a backward.
+# can be forgotten. Each layer keeps this many, which limits the passes before one backward.
 _CALLS_WITHOUT_GRAPH = 256
 _AUTOGRAD = ModuleTracker()
 
@@ -46,36 +49,50 @@ def may_be_checkpointed() -> bool:
         return True
 
 
-class _ForwardCall:
-    """What one layer saw in one forward pass. It holds its recordings only until backward."""
+class LayerCall(NamedTuple):
+    """One call of one layer, in a forward pass or in its repeat."""
 
-    def __init__(self, scores: Tensor, marker: Tensor, replayed: Replayed) -> None:
-        self.shape, self.digest, self.marker = scores.shape, _digest(scores), weakref.ref(marker)
-        self.replayed = None if replayed is None else tuple(map(weakref.ref, replayed))
-        self.kept_for_graph: Replayed = None
+    layer: int
+    marker: object
+    fingerprint: Tensor
+    hidden: Tensor
+    """The layer's input."""
+
+
+class _NotedCall:
+    """A forward call that backward may repeat. It keeps its recordings alive only until then."""
+
+    def __init__(self, call: LayerCall, replay: BatchReplay | None) -> None:
+        self.shape, self.digest = call.fingerprint.shape, _digest(call.fingerprint)
+        self.marker, self.identity = weakref.ref(call.marker), _identity(replay)
+        self.kept_for_graph: BatchReplay | None = None
         self.finished = False
+        if replay is not None:
+            self._replay, self._lengths, self._k = weakref.ref(replay), replay.lengths, replay.k
+            self._recordings = [_weak(each) for each in replay.recordings]
 
     def finish(self, gradient: Tensor | None = None) -> None:
         self.finished, self.kept_for_graph = True, None
 
-    def recordings(self) -> Replayed:
-        if self.replayed is None:
+    def replay(self) -> BatchReplay | None:
+        """The call's replay block, or an equal one if only the user still holds its recordings."""
+        if self.identity is None:
             return None
-        alive = [recording for ref in self.replayed if (recording := ref()) is not None]
-        if len(alive) < len(self.replayed):
+        if any(each is not None and each() is None for each in self._recordings):
             raise RecordingError(
                 "backward runs a checkpointed layer again, but the recordings that it replayed "
                 "have been freed; keep them until backward is over"
             )
-        return alive
+        recordings = [None if each is None else each() for each in self._recordings]
+        return self._replay() or BatchReplay(recordings, self._lengths, self._k)
 
 
 class ForwardCalls:
     """The calls of one attached model that backward may repeat."""
 
     def __init__(self) -> None:
-        self._calls: defaultdict[int, weakref.WeakSet[_ForwardCall]] = defaultdict(weakref.WeakSet)
-        self._without_graph: defaultdict[int, deque[_ForwardCall]] = defaultdict(
+        self._calls: defaultdict[int, weakref.WeakSet[_NotedCall]] = defaultdict(weakref.WeakSet)
+        self._without_graph: defaultdict[int, deque[_NotedCall]] = defaultdict(
             lambda: deque(maxlen=_CALLS_WITHOUT_GRAPH)
         )
         self._kept_for_pass = WeakIdKeyDictionary()
@@ -86,60 +103,86 @@ class ForwardCalls:
     def awaits_backward(self) -> bool:
         """Whether a call that replayed may still be repeated."""
         calls = (call for noted in self._calls.values() for call in noted)
-        return any(call.replayed is not None and not call.finished for call in calls)
+        return any(call.identity is not None and not call.finished for call in calls)
 
-    def note(
-        self, layer: int, scores: Tensor, marker: Tensor, hidden: Tensor, replayed: Replayed
-    ) -> None:
-        """`marker` is a tensor that the layers of one pass share; `hidden` is the input."""
-        call = _ForwardCall(scores, marker, replayed)
-        self._calls[layer].add(call)
-        if replayed is not None:
-            self._kept_for_pass[marker] = replayed
-        if hidden.grad_fn is None:
-            self._without_graph[layer].append(call)
-        else:  # through this hook, the call lives as long as the graph
-            call.kept_for_graph = replayed
-            hidden.register_hook(call.finish)
+    def note(self, call: LayerCall, replay: BatchReplay | None) -> None:
+        noted = _NotedCall(call, replay)
+        self._calls[call.layer].add(noted)
+        if replay is not None:
+            self._kept_for_pass[call.marker] = replay
+        if call.hidden.grad_fn is None:
+            self._without_graph[call.layer].append(noted)
+        else:  # through this hook, the noted call lives as long as the graph
+            noted.kept_for_graph = replay
+            call.hidden.register_hook(noted.finish)
 
-    def recall(self, layer: int, scores: Tensor, marker: Tensor, now: Replayed) -> list[Replayed]:
-        """What each call that this one may be repeating replayed. `now`: the open block's."""
+    def recall(self, call: LayerCall, now: Sequence[BatchReplay]) -> list[BatchReplay | None]:
+        """The replays of the calls that `call` may be repeating. `now` lists the open blocks."""
         if not self.has_replayed:
             return [None]
-        calls = [call for call in self._calls[layer] if call.shape == scores.shape]
-        # Checkpointing hands back the very tensor, unless it detaches or copies its inputs. The
-        # scores come back bit for bit, unless a kernel before them does not repeat its results.
-        same_pass = [call for call in calls if call.marker() is marker]
+        calls = [each for each in self._calls[call.layer] if each.shape == call.fingerprint.shape]
+        # The marker is lost if checkpointing detaches or copies its inputs. The fingerprint is
+        # lost if an earlier kernel does not repeat its results bit for bit.
+        same_pass = [each for each in calls if each.marker() is call.marker]
         calls = same_pass or calls
-        same_scores = self._with_scores(calls, scores) if len(same_pass) != 1 else []
-        calls = same_scores or calls
-        calls = [call for call in calls if not call.finished] or calls
-        found = {_identity(call.recordings()): call.recordings() for call in calls}
-        if not (same_pass or same_scores or (now is not None and set(found) == {_identity(now)})):
-            raise lost_replay(layer)
+        same_values = _with_digest(calls, call.fingerprint) if len(same_pass) != 1 else []
+        calls = same_values or calls
+        calls = [each for each in calls if not each.finished] or calls
+        found = {each.identity: each.replay() for each in calls}
+        reopened = [each for each in now if set(found) == {_identity(each)}]
+        if not (same_pass or same_values or reopened):
+            raise lost_replay(call.layer)
+        for block in reopened:
+            block.is_used = True
         if len(calls) == 1:
             calls[0].finished = True
         return list(found.values())
 
-    @staticmethod
-    def _with_scores(calls: list[_ForwardCall], scores: Tensor) -> list[_ForwardCall]:
-        digest = _digest(scores)
-        return [call for call in calls if torch.equal(call.digest, digest)]
+
+class LateBackwardGuard:
+    """Stops a backward pass that would recompute replayed layers after the model was detached.
+
+    The layers would select afresh, and the gradients would be those of another computation. The
+    guard is a hook on each of `modules`, and removes itself at the model's next forward pass.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._hooks = [module.register_forward_pre_hook(self) for module in modules]
+
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if in_backward():
+            raise RecordingError(
+                "backward runs a checkpointed layer again that replayed a recording, but the "
+                "model has been detached; call backward before detach"
+            )
+        for hook in self._hooks:
+            hook.remove()
 
 
 def lost_replay(layer: int) -> RecordingError:
     return RecordingError(
         f"backward runs layer {layer} again, and we cannot tell which forward pass it repeats, so "
-        "not what to replay; keep the position embeddings and the attention mask out of the "
-        "checkpoint's inputs, as gradient_checkpointing_enable() does"
+        "not what to replay; use the framework's own activation checkpointing, or keep the "
+        "position embeddings and the attention mask out of the checkpoint's inputs"
     )
 
 
-def _identity(replayed: Replayed) -> tuple[int, ...] | None:
-    return None if replayed is None else tuple(map(id, replayed))
+def _weak(recording: object) -> "weakref.ref[Any] | None":
+    return None if recording is None else weakref.ref(recording)
 
 
-def _digest(scores: Tensor) -> Tensor:
-    """One integer from the scores' bits and the order of their rows, without waiting for a GPU."""
-    rows = scores.float().view(torch.int32).sum(-1).flatten()
+def _identity(replay: BatchReplay | None) -> tuple[int, ...] | None:
+    return None if replay is None else tuple(map(id, replay.recordings))
+
+
+def _with_digest(calls: list[_NotedCall], fingerprint: Tensor) -> list[_NotedCall]:
+    digest = _digest(fingerprint)
+    return [call for call in calls if torch.equal(call.digest, digest)]
+
+
+def _digest(values: Tensor) -> Tensor:
+    """One integer from the values' bits and the order of their rows, without waiting for a GPU."""
+    rows = values.detach().float().view(torch.int32).sum(-1).flatten()
     return (rows * torch.arange(1, 2 * len(rows), 2, device=rows.device)).sum()

@@ -16,7 +16,7 @@ _ACTIVATIONS = ("hidden_states", "q_resid", "q_residual")
 
 
 class IndexerCall:
-    """The arguments of `indexer`'s `forward`."""
+    """Reads the arguments of one call of `indexer.forward`, and runs that call."""
 
     def __init__(
         self, indexer: Any, kind: IndexerClass, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -45,7 +45,7 @@ class IndexerCall:
     def run(self, forward: Callable[..., Any], choose: Callable[[Tensor, int], Tensor]) -> Any:
         """Call `forward`, with `choose(scores, k)` giving the columns in place of its `topk`."""
         args, kwargs, device = self._args, self._kwargs, self.hidden.device
-        if is_autocasting(device):  # the layers before have left their own dtypes
+        if is_autocasting(device):  # earlier layers have left activations of other dtypes
             names = self._kind.parameters
             cast = [self._cast(names[at], each) for at, each in enumerate(args[: len(names)])]
             args = (*cast, *args[len(names) :])
@@ -66,7 +66,7 @@ class IndexerCall:
 
 
 class _OurTopk(TorchFunctionMode):
-    """While it is entered, on this thread, `topk` along the keys of scores is `choose`.
+    """Inside this mode, on this thread, `choose` replaces a `topk` over the keys of scores.
 
     Scores are `[batch, queries, keys]`, or `[batch, heads, queries, keys]`.
     """
@@ -89,5 +89,5 @@ class _OurTopk(TorchFunctionMode):
 
 
 def _by_name(names: tuple[str, ...], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Without `zip`, whose `strict` torch 2.6 cannot compile."""
+    """A call's arguments by name. torch 2.6 cannot compile `zip` with `strict`."""
     return {**{name: args[at] for at, name in enumerate(names[: len(args)])}, **kwargs}

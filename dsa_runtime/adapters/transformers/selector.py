@@ -1,33 +1,29 @@
-"""`Selector`: chooses the columns for each indexer call of an attached model.
+"""`Selector`: chooses the columns for each indexer call of an attached transformers model.
 
-It selects, replaces the result while a replay block is open, and keeps it while a record block is.
-Under `torch.compile` or a tracer all of that is one operator, so it runs at every call. Unlike our
-other calls with state, it can stay in the graph: each layer needs the one before, which fixes their
-order, and a model that compiles with `fullgraph=True` still does once it is attached.
+Under `torch.compile` or a tracer, selecting, replaying and recording are one custom operator, so
+that they run at every call. Our other calls with state must break the graph, but this one need not:
+each layer needs the result of the layer before, which fixes the order of the calls. A model that
+compiles with `fullgraph=True` therefore still does once it is attached.
 """
 
+import functools
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from dsa_runtime.adapters.trainers.recomputation import (
-    ForwardCalls,
-    Replayed,
-    in_backward,
-    lost_replay,
-    may_be_checkpointed,
-)
-from dsa_runtime.adapters.transformers import replaying
-from dsa_runtime.adapters.transformers.batch_recorder import BatchRecorder
+from dsa_runtime.adapters.trainers.blocks import Blocks
+from dsa_runtime.adapters.trainers.layout import TokenLayout
+from dsa_runtime.adapters.trainers.recomputation import LayerCall, lost_replay, may_be_checkpointed
 from dsa_runtime.adapters.transformers.indexer_call import IndexerCall
-from dsa_runtime.adapters.transformers.token_positions import (
-    CountedRows,
-    MaskedRows,
-    QueryRows,
+from dsa_runtime.adapters.transformers.layout import (
+    CountedLayout,
+    MaskedLayout,
+    check_separated,
     visible_keys,
 )
 from dsa_runtime.errors import ArgumentError
@@ -55,33 +51,45 @@ class _Scored(NamedTuple):
     hidden: Tensor
     marker: Tensor
     token_ids: Tensor | None
+    first_tokens: Tensor | None
 
 
 class Selector:
-    """`collective` says that `select` talks to other ranks."""
+    """`is_collective` says that `select` talks to other ranks."""
 
-    def __init__(self, select: Select, model: ModelDescription, collective: bool) -> None:
-        self._select, self._model = select, model
-        self._collective, self.calls = collective, ForwardCalls()
+    def __init__(
+        self,
+        select: Select,
+        is_collective: bool,
+        model: ModelDescription,
+        blocks: Blocks,
+        pad_ids: Collection[int],
+    ) -> None:
+        self._select, self._is_collective = select, is_collective
+        self._model, self._blocks, self._pad_ids = model, blocks, pad_ids
         self._number = next(_NUMBERS)
         _SELECTORS[self._number] = self
-        self.recorder: BatchRecorder | None = None
-        self.replayed: Replayed = None
-        # Compiled code reads these two and not the two above, or each block would recompile it.
-        self.recording = self.replaying = False
-        self.token_ids: Tensor | None = None
-        """`[batch, queries]`, during a forward pass that is recorded or replayed."""
 
-    def columns(self, call: IndexerCall, scores: Tensor, k: int) -> Tensor:
-        """`[..., k]` columns, in place of the `topk` of `scores`."""
-        compiling = torch.compiler.is_compiling()
+    def columns(
+        self,
+        call: IndexerCall,
+        token_ids: Tensor | None,
+        first_tokens: Tensor | None,
+        scores: Tensor,
+        k: int,
+    ) -> Tensor:
+        """`[..., k]` columns, in place of the `topk` of `scores`.
+
+        `token_ids` and `first_tokens` are `[batch, queries]`, as in `ModelInputs`.
+        """
+        compiling, thread = torch.compiler.is_compiling(), self._blocks.thread
         # A graph is not told if it is checkpointed, but a step of generation never is.
         may_repeat = not call.is_generating if compiling else may_be_checkpointed()
-        inputs = call.mask, call.counts, call.hidden, call.marker
-        scored = _Scored(call.layer, k, may_repeat, scores, *inputs, self.token_ids)
+        inputs = call.mask, call.counts, call.hidden, call.marker, token_ids, first_tokens
+        scored = _Scored(call.layer, k, may_repeat, scores, *inputs)
         if not is_traced():
             return self._columns(scored)
-        on_host = may_repeat or self._collective or self.recording or self.replaying
+        on_host = may_repeat or self._is_collective or thread.recording or thread.replaying
         operator = _columns_on_host if on_host else _columns_on_device
         plain = [
             each.detach() if compiling and isinstance(each, Tensor) else each for each in scored
@@ -89,52 +97,61 @@ class Selector:
         columns: Tensor = operator(self._number, *plain)
         return columns
 
-    def _columns(self, call: _Scored) -> Tensor:
-        if in_backward():
-            return self._repeat(call)
-        columns, replayed = self._own_columns(call), self.replayed
-        if replayed is not None or self.recorder is not None:
-            rows, ids = self._rows(call), call.token_ids
-            # A wrapper may hand its text model other tokens than it was given.
-            ids = ids.flatten().cpu() if ids is not None and ids.numel() == len(columns) else None
-            if replayed is not None:
-                self.calls.has_replayed = True
-                if ids is not None:
-                    replaying.check_tokens(replayed, rows, ids)
-                columns = replaying.replay(replayed, call.layer, rows, columns)
-            if self.recorder is not None:
-                self.recorder.write(call.layer, rows, columns, call.hidden.flatten(0, 1), ids)
-        if call.may_repeat and not torch.is_inference_mode_enabled():
-            self.calls.note(call.layer, call.scores, call.marker, call.hidden, replayed)
-        return torch.unflatten(columns, 0, call.scores.shape[:-1])
-
-    def _repeat(self, call: _Scored) -> Tensor:
-        """If several forward calls look like this one, they must all have attended alike."""
-        own = self._own_columns(call)
-        first, *others = (
-            own
-            if replayed is None
-            else replaying.replay(replayed, call.layer, self._rows(call), own)
-            for replayed in self.calls.recall(call.layer, call.scores, call.marker, self.replayed)
+    def _columns(self, scored: _Scored) -> Tensor:
+        call = LayerCall(scored.layer, scored.marker, scored.scores, scored.hidden)
+        may_repeat = scored.may_repeat and not torch.is_inference_mode_enabled()
+        own, layout = functools.partial(self._own, scored), functools.partial(self._layout, scored)
+        replays = self._blocks.replays_for(call, may_repeat)
+        columns, *others = (
+            _without_padding(scored, self._blocks.select(call, replay, own, layout), replay)
+            for replay in replays
         )
-        if not all(torch.equal(first, other) for other in others):
+        # If several forward calls look like this one, they must all have attended alike.
+        if not all(torch.equal(columns, other) for other in others):
             raise lost_replay(call.layer)
-        return torch.unflatten(first, 0, call.scores.shape[:-1])
+        return torch.unflatten(columns, 0, scored.scores.shape[:-1])
 
-    def _rows(self, call: _Scored) -> QueryRows:
+    def _layout(self, call: _Scored) -> TokenLayout:
+        layout: TokenLayout
         if call.counts is None:
-            return MaskedRows(call.scores, call.mask)
-        return CountedRows(call.scores, call.counts, self._model)
+            layout = MaskedLayout(call.scores, call.mask)
+        else:
+            layout = CountedLayout(call.scores, call.counts, self._model)
+        # A multimodal wrapper may hand its text model other tokens than it was given.
+        ids, first_tokens = (
+            each.flatten().cpu()
+            if each is not None and each.numel() == len(layout.owners)
+            else None
+            for each in (call.token_ids, call.first_tokens)
+        )
+        if first_tokens is not None:
+            check_separated(layout, first_tokens)
+        layout.token_ids, layout.pad_ids = ids, self._pad_ids
+        layout.is_decode_step = call.scores.shape[-2] == 1
+        return layout
 
-    def _own_columns(self, call: _Scored) -> Tensor:
-        """`[rows, k]` columns of the masked scores: the visible ones first, ascending."""
-        flat, k = call.scores.flatten(0, -2), call.k
+    def _own(self, call: _Scored, rows: Tensor | None) -> Tensor:
+        """The best columns: visible ones in ascending order, masked ones, then -1 up to our k."""
+        scores, k = call.scores.flatten(0, -2), call.k
+        visible = visible_keys(call.scores, call.mask).flatten(0, -2)
+        if rows is not None:
+            scores, visible = scores[rows], visible[rows]
         # A short batch asks for all of its keys, and a backend may have no k but the model's.
-        asked = max(k, self._model.k) if k == flat.shape[1] else k
+        asked = max(k, self._model.k) if k == scores.shape[1] else k
         phase = "decode" if call.scores.shape[-2] == 1 else "prefill"
-        columns = self._select(flat, asked, phase)[:, :k].long()
-        masked = ~visible_keys(call.scores, call.mask).flatten(0, -2).gather(1, columns)
-        return columns.gather(1, masked.byte().argsort(dim=1, stable=True))
+        columns = self._select(scores, asked, phase)[:, :k].long()
+        masked = ~visible.gather(1, columns)
+        columns = columns.gather(1, masked.byte().argsort(dim=1, stable=True))
+        return pad(columns, (0, self._model.k - k), value=-1) if k < self._model.k else columns
+
+
+def _without_padding(call: _Scored, indices: Tensor, replay: object) -> Tensor:
+    """`topk` returns no -1: a replayed row with fewer than k keys repeats a masked column."""
+    columns = indices[:, : call.k].long().contiguous()
+    if replay is not None and call.k and len(short := (columns[:, -1] < 0).nonzero()[:, 0]):
+        masked = ~visible_keys(call.scores, call.mask).flatten(0, -2)[short]
+        columns[short] = columns[short].where(columns[short] >= 0, masked.byte().argmax(1, True))
+    return columns
 
 
 def _define(name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Tensor]:
@@ -152,7 +169,8 @@ def _define(name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Tensor]:
 
     schema = (
         "(SymInt selector, SymInt layer, SymInt k, bool may_repeat, Tensor scores, Tensor? mask, "
-        "Tensor? counts, Tensor hidden, Tensor marker, Tensor? token_ids) -> Tensor"
+        "Tensor? counts, Tensor hidden, Tensor marker, Tensor? token_ids, "
+        "Tensor? first_tokens) -> Tensor"
     )
     torch.library.define(f"dsa_runtime::{name}", schema, tags=tags)
     torch.library.impl(f"dsa_runtime::{name}", "default", run)
@@ -162,7 +180,8 @@ def _define(name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Tensor]:
 
 
 _columns_on_device = _define("attached_columns", ())
-# Replaying a CUDA graph runs no Python, so this one stays out of them. torch 2.6 has no such tag.
+# Replaying a CUDA graph runs no Python, so this operator must stay out of CUDA graphs.
+# torch 2.6 has no tag for that.
 _columns_on_host = _define(
     "attached_columns_on_host",
     (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else (),

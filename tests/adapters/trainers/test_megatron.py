@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from dsa_runtime import Recording
-from dsa_runtime.adapters.megatron import attach, seams
+from dsa_runtime.adapters.megatron import attach, patches
 from dsa_runtime.errors import ArgumentError, DSAError, UnavailableError
 from dsa_runtime.recordings.errors import RecordingError
 from dsa_runtime.training import select_packed
@@ -32,6 +32,10 @@ pytestmark = needs_megatron
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
 SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]}
 POOLED = {"dsa_indexer_kpool": 2, "dsa_indexer_topk": 2 * K, "dsa_indexer_loss_coeff": 0.0}
+GLM = {
+    **{"model_type": "glm_moe_dsa", "num_hidden_layers": LAYERS},
+    **{"index_topk": K, "index_n_heads": 16, "index_head_dim": 128},
+}
 LOSSES = {
     "sparse": {},
     "summed": {"calculate_per_token_loss": True},
@@ -357,8 +361,9 @@ def test_detaching_gives_the_model_and_its_copies_their_own_selection(model):
         groups = {id(group): group for each in shared.values() for group in vars(each).values()}
         twin = copy.deepcopy(layer, shared | groups)
         with ours.replay([random_recording(12, 0)]):
-            assert torch.equal(twin(hidden, None)[0], layer(hidden, None)[0])
-            assert not torch.equal(twin(hidden, None)[0], before)
+            assert not torch.equal(layer(hidden, None)[0], before)
+            inside = twin(hidden, None)[0]
+        assert torch.equal(inside, layer(hidden, None)[0]), "a copy takes no part in the block"
         with pytest.raises(ArgumentError, match="already attached"):
             attach(model)
     assert all(torch.equal(each(hidden, None)[0], before) for each in (layer, twin))
@@ -391,6 +396,9 @@ def test_what_cannot_be_attached_is_named(model):
         (model, {"scale_format": "e5m2"}, "scale_format"),
         (model, {"layers": [0, 1, 2]}, "leaves out 3"),
         (model, {"layers": 4}, "must list"),
+        (model, {"arithmetic": "vllm"}, "pass hf_config too"),
+        (model, {"arithmetic": "vlm-v3.2"}, "arithmetic"),
+        (model, {"arithmetic": "vllm-v3.2", "scorer": "megatron"}, "takes no arithmetic"),
         (model, {"layers": [1, 0, 2, 3]}, "must ascend"),
     ]:
         with pytest.raises(DSAError, match=message):
@@ -402,7 +410,7 @@ def test_what_cannot_be_attached_is_named(model):
     ("module", "name"), [("csa", "CompressedSparseAttention"), ("dsa_gqa", "DSGQACoreAttention")]
 )
 def test_megatrons_other_sparse_attentions_are_refused(model, module, name):
-    kind = getattr(pytest.importorskip(f"{seams.VARIANTS}.{module}"), name)
+    kind = getattr(pytest.importorskip(f"{patches.VARIANTS}.{module}"), name)
     model.other = kind.__new__(kind)
     torch.nn.Module.__init__(model.other)
     with pytest.raises(ArgumentError, match=name):
@@ -416,4 +424,74 @@ def test_a_megatron_that_selects_in_a_new_way_is_refused(model, monkeypatch):
         with pytest.raises(UnavailableError, match="a way that dsa-runtime does not know"):
             run(model, token_ids(1, 8))
     with pytest.raises(UnavailableError, match=r"takes \(given named\).*tested with"):
-        seams.replace_functions.__wrapped__()
+        patches.replace_functions.__wrapped__()
+
+
+@pytest.mark.parametrize("declared", ["cu_seqlens", "real_token_mask_q", "padding_mask", "mask"])
+def test_padding_that_the_batch_declares_needs_no_rows_and_gets_none(gpt, device, declared):
+    model, ids = gpt(), token_ids(1, 24, device=device)
+    is_padding, real = torch.arange(24, device=device) % 12 >= 7, [7, 7]
+    packed, mask, options = packing([12, 12], device), None, {}
+    if declared == "cu_seqlens":
+        packed.cu_seqlens_q_padded = packed.cu_seqlens_kv_padded = packed.cu_seqlens_q
+        packed.cu_seqlens_q = packed.cu_seqlens_kv = packing(real, device).cu_seqlens_q
+    elif declared == "real_token_mask_q":
+        packed.real_token_mask_q = ~is_padding
+    else:
+        ids, packed, is_padding = ids.view(2, 12), None, is_padding.view(2, 12)
+        if declared == "padding_mask":
+            options["padding_mask"] = is_padding
+        else:
+            mask = torch.ones(12, 12, device=device).triu(1).bool() | is_padding[:, None, None]
+    recordings = [random_recording(6, seed) for seed in (1, 2)]
+    with attach(model) as ours:
+        with ours.replay(recordings), ours.record() as again:
+            model(ids, None, mask, packed_seq_params=packed, **options)
+        short = pytest.raises(RecordingError, match="has 5 tokens, but its sequence has 7")
+        with short, ours.replay([recordings[0], recordings[1][:5]]):
+            model(ids, None, mask, packed_seq_params=packed, **options)
+    for found, recording in zip(again, recordings, strict=True):
+        assert found.shape[0] == 7
+        assert torch.equal(found.indices[:6], recording.indices)
+
+
+@pytest.mark.parametrize(
+    ("options", "recorded", "expected"),
+    [
+        ({}, "vllm-v3.2", "vllm-v3.2"),
+        ({}, "sglang-unfused", "sglang-unfused"),
+        ({"hf_config": GLM}, None, "sglang-fused"),
+        ({"hf_config": GLM}, "vllm-v3.2", "vllm-v3.2"),
+        ({"hf_config": GLM, "arithmetic": "vllm"}, None, "vllm-v3.2"),
+        ({"arithmetic": "rotated-ue8m0"}, "vllm-v3.2", "rotated-ue8m0"),
+    ],
+)
+def test_the_rollouts_arithmetic_replaces_megatrons_rotation(
+    gpt, device, options, recorded, expected
+):
+    model, inputs = gpt(dsa_indexer_rotate_activation=True), []
+    indexer = model.decoder.layers[0].self_attention.core_attention.indexer
+    project = indexer.forward_before_topk
+    indexer.forward_before_topk = lambda *given: inputs.append(project(*given)) or inputs[-1]
+    recording = random_recording(3, 0)
+    recording.model = recorded and {"arithmetic": recorded}
+    with attach(model, **options) as ours, ours.replay([None, recording]), attended() as seen:
+        run(model, token_ids(1, 64, device=device), [60, 4]).sum().backward()
+    ends, own = torch.arange(1, 61, device=device), [each[:60, 0] for each in inputs[0]]
+    wanted, plain = (select_packed(*own, ends * 0, ends, K, arithmetic=x) for x in (expected, None))
+    assert torch.equal(seen[0][0, :60], wanted.cpu())
+    assert expected == "sglang-fused" or not torch.equal(wanted, plain)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_backward_in_another_block_replays_what_its_own_pass_did(model, reentrant):
+    layer, hidden = model.decoder.layers[0], torch.randn(2, 12, 1, 32, requires_grad=True)
+    recordings, outputs = [random_recording(12, seed) for seed in (1, 2)], []
+    with attach(layer) as ours:
+        with ours.replay(recordings[:1]):
+            first = checkpoint(lambda x: layer(x, None)[0], hidden[0], use_reentrant=reentrant)
+        with ours.replay(recordings[1:]):
+            outputs.append(layer(hidden[1], None))
+            with attended() as seen:
+                first.sum().backward()
+    assert torch.equal(seen[0][0], recordings[0].rows(0))

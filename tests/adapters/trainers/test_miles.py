@@ -26,7 +26,7 @@ def test_the_array_has_a_row_for_all_but_the_last_token(tokens):
 
 @pytest.mark.parametrize(
     ("tokens", "message"),
-    [(list(range(14)), "has 12 tokens, but the sample needs 13"), ([0, 5, 2], "token 1 was 1")],
+    [(list(range(14)), "has 12 tokens, but its sequence has 14"), ([0, 5, 2], "token 1 was 1")],
 )
 def test_another_sample_is_refused(tokens, message):
     with pytest.raises(DSAError, match=message):

@@ -1,8 +1,8 @@
-"""The functions by which Megatron's `DSAttention.forward` selects, and what they become.
+"""Replaces the functions by which Megatron's `DSAttention.forward` selects.
 
 They are replaced once, for the whole process, and act as before except inside an attached layer.
-The fused selections decline there, which leaves three ways to one function of ours. Fused sparse
-attention is not touched, and still runs on our indices.
+There, the fused selections return None, so Megatron falls back to one of three plain functions, and
+each of those calls our selection. Fused sparse attention is not touched, and runs on our indices.
 """
 
 import contextlib
@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from dsa_runtime.adapters.finding import engine_version, find
-from dsa_runtime.adapters.megatron.rows import BatchRows
+from dsa_runtime.adapters.megatron.rows import VARIANTS, BatchRows
 from dsa_runtime.adapters.megatron.sparse_loss import sparse_loss
 from dsa_runtime.errors import ArgumentError, UnavailableError
 
 _TESTED = "0.21.0"
-VARIANTS = "megatron.core.transformer.experimental_attention_variant"
 DSA = f"{VARIANTS}.dsa"
 _FUSED = ("run_fused_dsa_attention", "run_fused_qk_topk_with_loss", "run_fused_qk_topk")
+_PREPARING = ("rotate_activation", "_kpool_fp8_input")
 _BOUNDS = "varlen_starts varlen_ends key_positions"
 
 Select = Callable[[tuple[Tensor, Tensor, Tensor], BatchRows], Tensor]
@@ -32,6 +32,8 @@ Select = Callable[[tuple[Tensor, Tensor, Tensor], BatchRows], Tensor]
 
 class _Running(NamedTuple):
     select: Select
+    wants_plain_inputs: bool
+    """Whether our scorer rotates and quantises the queries and keys, so Megatron must not."""
     wants_scores: bool = False
 
 
@@ -39,8 +41,10 @@ _running: ContextVar[_Running | None] = ContextVar("dsa_runtime_megatron_layer",
 
 
 @contextlib.contextmanager
-def selecting_with(select: Select, *, wants_scores: bool = False) -> Iterator[None]:
-    token = _running.set(_Running(select, wants_scores))
+def selecting_with(
+    select: Select, *, wants_plain_inputs: bool = False, wants_scores: bool = False
+) -> Iterator[None]:
+    token = _running.set(_Running(select, wants_plain_inputs, wants_scores))
     try:
         yield
     finally:
@@ -70,6 +74,7 @@ def replace_functions() -> None:
             f"pg_collection {_BOUNDS} query_valid_rows calculate_per_token_loss use_relu "
             "non_compressed_lse",
         )
+        preparing = {name: _parameters(name, "x") for name in _PREPARING}
     except UnavailableError as error:
         raise UnavailableError(
             f"dsa-runtime cannot attach to {engine_version('megatron-core')}: {error}. "
@@ -77,10 +82,17 @@ def replace_functions() -> None:
         ) from error
     for name in _FUSED:
         _divert(kernels, name, inspect.signature(getattr(kernels, name)), lambda *_: None)
+    for name, signature in preparing.items():
+        _divert(dsa, name, signature, _prepare)
     _divert(dsa, "fused_qk_topk_naive", tokens, _select_tokens)
     _divert(dsa, "_kpool_topk_from_score_chunks", pools, _select_pools)
     without_ctx = loss.replace(parameters=list(loss.parameters.values())[1:])
     _divert(dsa.FusedDSAIndexerLoss, "apply", without_ctx, _select_with_loss)
+
+
+def _prepare(running: _Running, given: Any, theirs: Callable[[], Any]) -> Any:
+    """The Hadamard rotation is orthogonal, so Megatron's loss is the same without it."""
+    return given.x if running.wants_plain_inputs else theirs()
 
 
 def _select_tokens(running: _Running, given: Any, theirs: Callable[[], Any]) -> Any:
@@ -90,7 +102,7 @@ def _select_tokens(running: _Running, given: Any, theirs: Callable[[], Any]) -> 
 
 
 def _select_pools(running: _Running, given: Any, theirs: Callable[[], Any]) -> Tensor:
-    """Pools, which Megatron expands to tokens."""
+    """Indices of pooled keys, which Megatron expands to tokens."""
     if given.mask is not None:
         raise ArgumentError(
             "under an explicit attention_mask, Megatron's pools do not start with their sequence; "
@@ -123,7 +135,7 @@ def _parameters(name: str, known: str) -> inspect.Signature:
 
 
 def _divert(owner: Any, name: str, signature: inspect.Signature, ours: Callable[..., Any]) -> None:
-    """`ours` gets the running layer, the arguments by name, and the call that was meant."""
+    """Inside an attached layer, call `ours(layer, arguments by name, Megatron's own call)`."""
     theirs = getattr(owner, name)
 
     @functools.wraps(theirs)
