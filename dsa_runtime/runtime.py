@@ -60,7 +60,7 @@ class TopKRuntime:
         self.device = self.group.device
         self._embedded, self._closed = group is not None, False
         self.context = StepContext(config, self.group, startup.backends)
-        self._runner = StepRunner(config, self.group, relay_errors)
+        self._runner = StepRunner(config, self.group, self.context.mismatch, relay_errors)
 
     @property
     def needs_scores(self) -> bool:
@@ -161,6 +161,7 @@ class TopKRuntime:
                 kind = f"{indices.dtype} on {indices.device.type}"
                 compare_calls(self.group, f"broadcast(shape={list(indices.shape)}, {kind})", None)
             self.group.broadcast(indices)
+            self.context.mismatch.raise_if_set()
             self.group.raise_reports()
         except CommError as failure:
             raise translate(failure) from failure
@@ -195,9 +196,13 @@ class TopKRuntime:
         self.check()
 
     def check(self) -> None:
-        """Raise `GroupError` if the group is lost or another rank's call failed. Never waits."""
+        """Raise `GroupError` if the group is lost, or a call failed or differed on another rank.
+
+        It never waits, so on a GPU it knows only of calls that have run.
+        """
         try:
             self._check_open()
+            self.context.mismatch.raise_if_set()
             self.group.raise_reports()
         except CommError as error:
             raise translate(error) from error
@@ -217,7 +222,7 @@ class TopKRuntime:
         )
 
     def close(self) -> None:
-        """Free what this runtime created, and nothing else. Safe to repeat."""
+        """Free what this runtime created, and nothing else. It is safe to call this again."""
         self._closed = True
         self._cleanup.close()
 
@@ -227,7 +232,15 @@ class TopKRuntime:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self.close()
+        """Close the runtime. A failure of the last calls, which no call has raised, is raised."""
+        try:
+            if kind is None and not self._closed:
+                self.group.check_last_calls()
+                self.context.mismatch.raise_if_set()
+        except CommError as failure:
+            raise translate(failure) from failure
+        finally:
+            self.close()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -30,7 +30,7 @@ LAYERS = {
     ],
     "dsa_runtime.kernels": [
         "common",
-        "topk scoring quantise mapping packing blocks",
+        "topk scoring quantise mapping packing blocks header",
         "chunks expansion merge division bf16_scoring",
     ],
     "dsa_runtime.adapters": [

@@ -35,6 +35,9 @@ class LoneRank(Broadcaster):
     def raise_reports(self) -> None:
         """No other rank can report an error."""
 
+    def check_last_calls(self) -> None:
+        """No other rank can have failed."""
+
     def report(self, text: str | None, joining: bool) -> None:
         """There is no other rank to tell."""
 

@@ -12,12 +12,10 @@ from functools import partial
 
 import torch
 
+from bench.collectives.lone_rank import deliver, lone_ranks
 from bench.collectives.table import Row, print_table
 from bench.graph_timing import replay_microseconds
-from dsa_runtime import select_topk
-from dsa_runtime.config import KernelConfig
-from dsa_runtime.sync.modes import Sharded
-from dsa_runtime.topk.mapping import map_gathered
+from dsa_runtime import RuntimeConfig, select_topk
 from dsa_runtime.topk.request import UNMAPPED
 
 _K = 2048
@@ -78,16 +76,13 @@ def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float
     lengths = counting * (cols // rows) if ramp else counting + (cols - rows)
     out = torch.empty(rows, _K, dtype=torch.int32, device="cuda")
     whole = replay_microseconds([partial(select_topk, s, lengths, _K, out=out) for s in batches])
-    gathered = torch.zeros(ranks, -(-rows // ranks), _K, dtype=torch.int32, device="cuda")
-    shares = []
-    for rank in range(min(ranks, rows)):
-        own = Sharded(ranks, rank).own_rows(rows)
-        part = gathered[rank, : len(lengths[own])]
-        calls = [partial(select_topk, s[own], lengths[own], _K, out=part) for s in batches]
-        shares.append(replay_microseconds(calls))
-    in_order = partial(map_gathered, gathered, None, out, UNMAPPED, KernelConfig())
-    reorder = replay_microseconds([in_order] * _CALLS_A_GRAPH)
-    return whole, max(shares), reorder
+    runtimes = lone_ranks(ranks, RuntimeConfig(device="cuda"))
+    calls = [[partial(each.select, s, lengths, _K, out=out) for s in batches] for each in runtimes]
+    received, context = deliver(runtimes, [own[0] for own in calls]), runtimes[0].context
+    slowest = max(replay_microseconds(own) for own in calls[:rows])
+    given = received, None, out, UNMAPPED, context.mismatch, context.kernels
+    reorder = replay_microseconds([partial(context.mode.reorder, *given)] * _CALLS_A_GRAPH)
+    return whole, slowest - reorder, reorder
 
 
 if __name__ == "__main__":

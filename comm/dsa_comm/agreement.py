@@ -18,24 +18,32 @@ _REMEMBERED_CALLS = 1 << 17
 _log = logging.getLogger(__name__)
 
 
-def compare_calls(group: Broadcaster, call: str, error: str | None) -> None:
+def compare_calls(
+    group: Broadcaster, call: str, error: str | None, details: dict[str, str] | None = None
+) -> None:
     """Raise `PeerError` if another rank has an error or describes its `call` differently.
 
     A rank that passes an `error` must raise it itself. No rank then starts the collective, so all
-    have still made the same number of collectives.
+    have still made the same number of collectives. Each entry of `details` describes one more
+    aspect of the call, and is compared among the ranks that have that entry.
     """
-    headers = group.exchange([call, error])
+    headers = group.exchange([call, error, details or {}])
     if error is not None:
         return
-    failures = ranks_by_value(group.ranks, [text for _, text in headers])
+    failures = ranks_by_value(group.ranks, [text for _, text, _ in headers])
     failures.pop(None)
     if failures:
         listed = (f"on {name_ranks(ranks)}: {text}" for text, ranks in failures.items())
         raise PeerError(f"{call} failed {'; '.join(listed)}")
-    calls = ranks_by_value(group.ranks, [described for described, _ in headers])
-    if len(calls) > 1:
-        listed = (f"{name_ranks(ranks)} called {text}" for text, ranks in calls.items())
-        raise PeerError(f"the ranks made different calls: {'; '.join(listed)}")
+    aspects = [[described for described, _, _ in headers]]
+    for name in dict.fromkeys(name for _, _, own in headers for name in own):
+        aspects.append([f"{call} with {own[name]}" if name in own else None for *_, own in headers])
+    for descriptions in aspects:
+        calls = ranks_by_value(group.ranks, descriptions)
+        calls.pop(None, None)
+        if len(calls) > 1:
+            listed = (f"{name_ranks(ranks)} called {text}" for text, ranks in calls.items())
+            raise PeerError(f"the ranks made different calls: {'; '.join(listed)}")
 
 
 class Audit:

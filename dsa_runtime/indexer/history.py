@@ -5,6 +5,7 @@ from torch import Tensor
 
 from dsa_runtime.arguments import check_integer, check_tensor
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.indexer.kept import KeptSelection
 from dsa_runtime.indexer.request import Request
 from dsa_runtime.recordings.recorder import Recorder, Replay
 from dsa_runtime.reuse import MAX_LAYER, LayerReuse
@@ -18,11 +19,7 @@ class History:
         self._reuse, self._shares, self._device = reuse, reuse.shares, device
         self.recorder: Recorder | None = None
         self.replay: Replay | None = None
-        self._kept: tuple[int, Tensor] | None = None  # a layer and its positions
-
-    @property
-    def kept(self) -> Tensor | None:
-        return None if self._kept is None else self._kept[1]
+        self.kept = KeptSelection(reuse)
 
     def check_layer(self, layer: int | None, reused: Tensor | None) -> int | None:
         """Return the call's layer, or None if nothing is reused, recorded or replayed."""
@@ -50,28 +47,16 @@ class History:
             reused = check_tensor("reused", reused, (torch.int32,), (rows, k), self._device)
             if reused.is_cpu and (lengths := request.check_lengths(rows, self._device)) is not None:
                 check_inside("reused holds", reused, lengths)
-            self._kept = source, reused.clone()
+            self.kept.drop()
+            reused = reused.clone()
+            self.kept.keep(source, layer, reused, request)
         if self.replay is not None:
             return self.replay.next(layer, rows, k, request.check_lengths(rows, self._device))
-        if self._kept is None or self._kept[0] != source:
-            raise ArgumentError(
-                f"layer {layer} reuses the selection of layer {source}, "
-                "which is not the last that was made; run the layers in order, or pass reused="
-            )
-        if (positions := self._kept[1]).shape != (rows, k):
-            raise ArgumentError(
-                f"layer {layer} asks for shape [{rows}, {k}], but reuses the selection of "
-                f"layer {source}, which has shape {list(positions.shape)}"
-            )
-        return positions
+        return self.kept.take(source, layer, request) if reused is None else reused
 
-    def forget(self) -> None:
-        """Drop the kept selection, so that no layer reuses it after a later one has failed."""
-        self._kept = None
-
-    def remember(self, layer: int, positions: Tensor) -> None:
+    def remember(self, layer: int, positions: Tensor, request: Request) -> None:
         """Record a layer's positions, and keep them if the layer selected them for later ones."""
         if not self.provides(layer) and self._reuse.is_reused(layer):
-            self._kept = layer, positions
+            self.kept.keep(layer, layer, positions, request)
         if self.recorder is not None:
             self.recorder.record(layer, positions)

@@ -73,12 +73,13 @@ class Indexer:
         self._scorer = create_scorer(scorer, runtime.device, config.kernels)
         self._planner = Planner(runtime.context, config, self._scorer, self._budget)
         self._history = History(self.reuse, runtime.device)
+        self._may_send_slots = config.shared_page_table and runtime.context.mode.communicates
         self._expands, self._has_tail = self.grouping.expands, self.grouping.longest_tail > 0
 
     @property
     def kept(self) -> Tensor | None:
         """The positions that the next layer reuses, if it does. A pipeline stage sends them on."""
-        return self._history.kept
+        return self._history.kept.positions
 
     @between_graphs
     def select(
@@ -220,7 +221,7 @@ class Indexer:
         """Inside this block, `select` returns recorded positions, with no scoring or collective."""
         self._check_attached("replay", replay, Replay)
         history = self._history
-        history.forget()
+        history.kept.drop()
         before, history.replay = history.replay, replay
         try:
             yield replay
@@ -231,6 +232,9 @@ class Indexer:
         self, request: Request, mode: SyncMode, layer: int | None, reused: Tensor | None
     ) -> Tensor:
         history = self._history
+        if layer is not None and self._may_send_slots:
+            # Some ranks may be recording, and all must send the same thing, so all send positions.
+            request = request._replace(output=request.output._replace(keeps_positions=True))
         if (layer := history.check_layer(layer, reused)) is None:
             return self._run(request, mode).result
         if history.provides(layer):
@@ -238,10 +242,11 @@ class Indexer:
             positions = history.recall(layer, request, reused)
             result = writer.write(positions)
         else:
-            history.forget()
-            output = request.output._replace(keeps_positions=history.needs_positions(layer))
-            result, positions = self._run(request._replace(output=output), mode)
-        history.remember(layer, positions)
+            history.kept.drop()  # so that no layer reuses an older selection if this call fails
+            if history.needs_positions(layer):
+                request = request._replace(output=request.output._replace(keeps_positions=True))
+            result, positions = self._run(request, mode)
+        history.remember(layer, positions, request)
         return result
 
     def _run(self, request: Request, mode: SyncMode) -> Selected:

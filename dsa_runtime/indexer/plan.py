@@ -25,7 +25,8 @@ from dsa_runtime.kernels.common.candidates import ROW_LISTS_WORDS
 from dsa_runtime.kernels.division.shapes import MAX_DIVIDED_ROWS, AssignmentShape, division_shape
 from dsa_runtime.kernels.scoring.launcher import has_wgmma
 from dsa_runtime.sync.context_parallel import ContextParallel
-from dsa_runtime.sync.modes import Replicated, Sharded, SyncMode
+from dsa_runtime.sync.gathered_rows import Sharded
+from dsa_runtime.sync.modes import Replicated, SyncMode
 
 Stages = tuple[Stage, ...]
 Shape = tuple[int, ...] | None
@@ -110,6 +111,8 @@ def plan_call(layout: Layout, setup: Setup, mode: SyncMode) -> Plan:
     by_assembling = in_place and not (by_selecting or mode.part_is_result or setup.audits)
 
     work = _plan_work(layout, setup, mode, by_selecting)
+    if isinstance(mode, Sharded) and rows:
+        work = work._replace(once=(divide_rows.WriteHeader(), *work.once))
     assemble: Stages = ()
     if not mode.part_is_result:
         assemble = (output.Merge(by_assembling) if mode.merges else output.Reorder(by_assembling),)
@@ -167,6 +170,8 @@ def _plan_work(layout: Layout, setup: Setup, mode: SyncMode, maps: bool) -> Work
     if isinstance(mode, ContextParallel):
         return _own_slice(layout, batch, setup)
     rows = len(range(layout.rows)[mode.own_rows(layout.rows)])
+    if not rows:
+        return Work()
     if rows < layout.rows:  # every n-th row, as strided views
         batch = batch._replace(contiguous=False)
     if layout.has_blocks and not batch.width:

@@ -24,7 +24,9 @@ from dsa_runtime.indexer.scorers.native import NativeScorer
 from dsa_runtime.indexer.stages.base import UNUSED, Buffers, Frame, Tools
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.sync.context_parallel import ContextParallel
-from dsa_runtime.sync.modes import Sharded, SyncMode
+from dsa_runtime.sync.gathered_rows import Sharded
+from dsa_runtime.sync.header import digest_settings
+from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.sync.step import StepContext, check_phase
 from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.memo import CallMemo
@@ -62,6 +64,33 @@ class Planner:
         has_blocks = request.publish is not None or request.within is not None
         return choose_mode(mode, rows, k, native and not has_blocks)
 
+    def describe_settings(self, request: Request, mode: SyncMode) -> dict[str, str]:
+        """Describe what the selection depends on besides its shape and the tensors' values.
+
+        The request is a checked one, of a rank that scores.
+        """
+        _, heads, size = request.queries.shape
+        settings = {
+            "rules": request.rules.describe(),
+            "keys": f"{heads} heads of {size} on {request.cache.key_format.name} keys",
+            "scorer": f"scorer {self._scorer.name!r}",
+            "grouping": repr(request.grouping),
+            "blocks": "no candidate blocks",
+        }
+        for name, given in (("publish", request.publish), ("within", request.within)):
+            if given is not None:
+                settings["blocks"] = f"{name}={given.blocks.shape[1]} blocks of {given.size}"
+        if isinstance(mode, ContextParallel):
+            settings["interleave"] = mode.describe()
+        if self.sends_slots(request, mode):
+            settings["form"] = "mapped indices"
+        return settings
+
+    def sends_slots(self, request: Request, mode: SyncMode) -> bool:
+        """Whether the ranks exchange slots, as they may if they share one page table."""
+        may = self.context.maps_while_selecting and mode.communicates and not mode.merges
+        return may and request.output.slots
+
     def start(self, request: Request, mode: SyncMode) -> tuple[Plan, Frame]:
         """Do all of a call that comes before its collective. Return its plan and its tensors."""
         if not mode.needs_scores:
@@ -86,7 +115,9 @@ class Planner:
         context, kind, device = self.context, type(mode), self.context.device
         rows, k = request.exchanged_shape(device)
         mode = self.mode_for(request, mode, rows, k)
-        scores = len(range(rows)[mode.own_rows(rows)]) > 0 or kind is ContextParallel
+        # A rank that has no row need not pass a batch. If it does, the ranks compare it too.
+        compares = rows > 0 and request.cache is not None
+        scores = compares or len(range(rows)[mode.own_rows(rows)]) > 0 or kind is ContextParallel
         backend = _NO_BACKEND
         if mode.needs_scores:
             backend = context.backend_for(request.phase, merges=kind is ContextParallel)
@@ -106,7 +137,9 @@ class Planner:
             audits=context.audits,
         )
         plan = plan_call(layout, setup, mode)
-        tools = Tools(plan.mode, plan.work.scratch, self._scorer, backend, context.kernels)
+        digest = digest_settings(self.describe_settings(request, mode)) if scores else 0
+        means = self._scorer, backend, context.kernels, context.mismatch
+        tools = Tools(mode, plan.work.scratch, *means, digest)
         prepared = _Prepared(plan, tools, None)
         # The CPU checks the values in each call's tensors, so it cannot skip to a known plan.
         if setup.gpu is not None and not layout.out_overlaps:
@@ -129,8 +162,8 @@ def score_in_chunks(
     setup = _setup(scorer, device, memory_budget)
     work = plan_scoring(rows, BatchLayout.of(batch), setup, skip_up_to)
     scratch = torch.empty(work.scratch.size, dtype=torch.float32, device=device)
-    unused: Any = None  # the scoring stages read neither the mode nor the request
-    tools = Tools(unused, work.scratch, scorer, _NO_BACKEND, scorer.config)
+    unused: Any = None  # the scoring stages read neither the request nor the group
+    tools = Tools(unused, work.scratch, scorer, _NO_BACKEND, scorer.config, unused)
     for chunk in chunks_of(
         Frame(tools, unused, Buffers(UNUSED, UNUSED, UNUSED, scratch=scratch), batch)
     ):

@@ -106,7 +106,7 @@ class Request(NamedTuple):
         """Return the request for this one's positions, in a new tensor."""
         unknown = self.rows is None and self.windows is None and self.queries is None
         rows = count_rows((self.output.out, 2)) if unknown else self.rows
-        return self._replace(output=Output(), rows=rows)
+        return self._replace(output=Output(tokens=self.output.tokens), rows=rows)
 
     def shape(self) -> tuple[int, int]:
         """Return `(rows, k)`, from as few arguments as can tell it."""
@@ -212,9 +212,9 @@ def _check_scoring(request: Request, rows: int, device: torch.device) -> Request
 def _check_output(request: Request, rows: int, k: int, device: torch.device) -> Request:
     grouping, windows = request.grouping, request.windows
     out, slots, table, page_size, expands, tokens, keeps = request.output
-    if expands and grouping.longest_tail:
-        if tokens is None:
-            raise ArgumentError("pass windows on every rank: a row's length gives its tail")
+    if expands and grouping.longest_tail and tokens is None:
+        raise ArgumentError("pass windows on every rank: a row's length gives its tail")
+    if tokens is not None:
         tokens = check_per_row("lengths", tokens, rows, device)
     if out is not None:
         out = prepare_output(out, rows, grouping.result_width(k) if expands else k, device)

@@ -1,22 +1,21 @@
 """The indexer's step, which the runtime runs across the group."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from dsa_runtime.cache.windows import Windows
-from dsa_runtime.indexer.division.modes import DividedKeys, DividedRows
+from dsa_runtime.cache.windows import check_windows
+from dsa_runtime.indexer.division.modes import DividedKeys
 from dsa_runtime.indexer.execution import run_stages
 from dsa_runtime.indexer.plan import GIVEN, Plan
 from dsa_runtime.indexer.planner import Planner
-from dsa_runtime.indexer.request import Request
+from dsa_runtime.indexer.request import Request, check_request
 from dsa_runtime.indexer.stages.base import Buffers, Frame
-from dsa_runtime.sync.context_parallel import ContextParallel
+from dsa_runtime.sync.describing import describe_lengths, describe_sent_indices, describe_values
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.sync.step import Pending, Step
+from dsa_runtime.topk.request import check_per_row
 from dsa_runtime.tracing import mark_written
 
 
@@ -70,25 +69,31 @@ class IndexerStep(Step[Selected]):
         plan, frame = self.planner.start(self.request, self.mode)
         return _Started(plan.mode, frame.buffers.part, plan, frame)
 
-    def describe(self) -> str:
-        (rows, k), request = self.result_shape(), self.request
-        mode, details = self.mode_for(rows, k), []
-        if isinstance(mode, ContextParallel):
-            details.append(f"interleave={mode.interleave}")
-        if mode.merges:
-            details.append(request.rules.describe())
-        if isinstance(mode, DividedKeys | DividedRows):
-            details.append(describe_windows(request.windows))
-        return f"{mode.call}({', '.join([f'rows={rows}', f'k={k}', *details])})"
-
-
-def describe_windows(windows: Windows) -> str:
-    """Return a digest of all that a division depends on. On a GPU it waits for the stream."""
-    lengths = windows.mapping.cut(windows.lengths.long()).clamp(0, windows.width).cpu()
-    owners = windows.owners().cpu()
-    both = torch.cat([lengths, owners[1:] != owners[:-1]]).numpy().tobytes()
-    digest = hashlib.sha256(both).hexdigest()[:8]
-    return f"{int(lengths.sum())} tokens in lengths and table_rows of digest {digest}"
+    def describe(self) -> dict[str, str]:
+        planner, request, (rows, k) = self.planner, self.request, self.result_shape()
+        mode, device, details = self.mode_for(rows, k), planner.context.device, {}
+        if mode.needs_scores and rows and request.cache is not None:
+            request = check_request(request, device, scores=True)
+            details = planner.describe_settings(request, mode)
+            details["backend"] = f"backend {planner.context.backend_for(request.phase).name!r}"
+            if request.within is not None:
+                details["within"] = describe_values("within.blocks", request.within.blocks)
+        sends_slots = planner.sends_slots(request, mode)
+        details["form"] = "mapped indices" if sends_slots else "positions"
+        if (lengths := request.check_lengths(rows, device)) is None:
+            return details
+        if request.whole_lengths is None:  # on a GPU, a window is cut to fit
+            windows = check_windows(request.windows, rows, device, None)
+            lengths = windows.mapping.cut(lengths.long()).clamp(max=windows.width)
+            if sends_slots:
+                details["mapping"] = describe_sent_indices(windows.mapping, lengths)
+            if isinstance(mode, DividedKeys):
+                sequences = windows.owners()
+                changes = sequences[1:] != sequences[:-1]
+                details["table_rows"] = describe_values("runs of table_rows", changes)
+        if (tokens := request.output.tokens) is not None:
+            details["tokens"] = describe_lengths(check_per_row("lengths", tokens, rows, device))
+        return {"lengths": describe_lengths(lengths), **details}
 
 
 def _finish(plan: Plan, frame: Frame) -> Selected:

@@ -4,11 +4,11 @@ A key among the best k of a row is also among the best k of any range that holds
 the ranks' own selections contains the answer. Forced tokens need no score: the ranks leave them
 out, and each adds them again after the merge.
 
-A rank's part of the collective is int32 words, addressed in 16-byte vectors. The first vector is a
-header, whose first word is 1 if the rank's call failed. A candidate list is k positions, each plus
-1, and may have k radix keys that stand for the scores (kernels/common/candidates.cuh). Zero means
-"no candidate", so an all-reduce can add up parts that fill different lists. Each rank works out
-for itself where a row's lists are, as `RowLists`.
+A rank's part of the collective is int32 words, addressed in 16-byte vectors. It has a header
+(header.py) and then candidate lists. A list is k positions, each plus 1, and may have k radix keys
+that stand for the scores (kernels/common/candidates.cuh). Zero means "no candidate", so an
+all-reduce can add up parts that fill different lists. Each rank works out for itself where a row's
+lists are, as `RowLists`.
 """
 
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from torch import Tensor
 from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.kernels.common.candidates import VECTOR_WORDS
 from dsa_runtime.kernels.merge.launcher import MergeSettings, launch_merge
+from dsa_runtime.sync.header import MismatchFlag
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.topk.cpu import ordered_keys
 from dsa_runtime.topk.mapping import map_positions
@@ -86,15 +87,16 @@ def merge(
     rules: Rules,
     out: Tensor,
     mapping: IndexMap,
+    mismatch: MismatchFlag,
     config: KernelConfig,
 ) -> None:
     """Write the result from contiguous `[parts, words]`, where `lists` are stacked `RowLists`."""
     if out.is_cuda:
         table, page_size, table_rows, offsets = mapping
         large = rules.tie_break == "large"
-        settings = MergeSettings(rules.keep_first, rules.keep_last, large, page_size, config)
+        settings = MergeSettings(*rules[2:], large, page_size, mismatch.target, config)
         launch_merge((out, table, table_rows, offsets, received, lists), settings)
-    elif received[:, 0].any():
+    elif any(mismatch.check_on_cpu(received)):
         out.fill_(-1)
     else:
         for count in lists[:, 1].unique().tolist():

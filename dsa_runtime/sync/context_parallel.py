@@ -1,8 +1,8 @@
 """Context parallelism: a selection for which each rank holds a slice of every row's keys.
 
 Each rank selects within its slice, and sends a list of candidates for every row (candidates.py).
-On the CPU, the second and third words of its header are the bounds of a contiguous slice, so that
-the ranks can check that their slices cover the row.
+Its header has the bounds of a contiguous slice, so that the ranks can check that their slices cover
+the row.
 """
 
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from dsa_runtime.errors import ArgumentError
 from dsa_runtime.kernels.common.candidates import ROW_LISTS_WORDS, VECTOR_WORDS, list_vectors
 from dsa_runtime.kernels.merge.launcher import SliceSettings, launch_find_ranges, launch_pack
 from dsa_runtime.sync.candidates import CandidateMode, RowLists, merge, write_lists
+from dsa_runtime.sync.header import HEADER_WORDS, CallDigest, MismatchFlag
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.host_checks import check_host_mapping, check_host_values
 from dsa_runtime.topk.request import IndexMap, Rules, Selection
@@ -58,6 +59,9 @@ class ContextParallel(CandidateMode):
     def exchange(self, group: Broadcaster, part: Tensor) -> Tensor:
         return group.all_gather(part)
 
+    def describe(self) -> str:
+        return f"interleave={self.interleave}"
+
     def key_slice(self, cols: int) -> KeySlice:
         """Return the columns of the whole row that this rank's `cols` keys stand for."""
         first, block = self.first_column, self.interleave
@@ -79,6 +83,7 @@ class WholeRows(NamedTuple):
     lengths: Tensor
     row_starts: Tensor | None
     rules: Rules
+    digest: CallDigest
     local_columns: int
     """How many keys of each row this rank has room for."""
     local_lengths: Tensor | None = None
@@ -92,10 +97,14 @@ class SliceCandidates:
         self, mode: ContextParallel, whole: WholeRows, mapping: IndexMap, config: KernelConfig
     ) -> None:
         """Find the range of this rank's columns that lies in each row's window."""
-        lengths, row_starts, rules, columns, local_lengths = whole
+        lengths, row_starts, rules, digest, columns, local_lengths = whole
         self._mode, self._whole, self._slice = mode, whole, mode.key_slice(columns)
-        rows, sizes = len(lengths), (columns, mode.ranks, rules.k, *rules[2:], mapping.page_size)
-        self._settings = SliceSettings(self._slice, *sizes, config)
+        first, rows = self._slice.first, len(lengths)
+        # On a GPU, a rank that is alone has nowhere to report a gap, so it sends no bounds.
+        sends_bounds = mode.interleave is None and (mode.ranks > 1 or lengths.is_cpu)
+        bounds = (first, first + columns) if sends_bounds else (0, 0)
+        sizes = columns, mode.ranks, rules.k, rules.keep_first, rules.keep_last, mapping.page_size
+        self._settings = SliceSettings(self._slice, *sizes, bounds, digest.settings, config)
         self.needs_scores = bool(rows and columns and rules.free)
         allocate = lengths.new_empty if self.needs_scores and lengths.is_cuda else lengths.new_zeros
         self.part = part = allocate(mode.part_shape(rows, rules.k), dtype=torch.int32)
@@ -104,19 +113,20 @@ class SliceCandidates:
         elif rows:
             self._ranges = part.new_empty((2, rows))
             self._lists = part.new_empty((rows, ROW_LISTS_WORDS))
-            read = lengths, row_starts, local_lengths, mapping.page_table, mapping.table_rows
-            launch_find_ranges((*read, self._ranges, self._lists, part), self._settings)
+            read = lengths, row_starts, local_lengths, digest.tokens
+            table = mapping.page_table, mapping.table_rows
+            launch_find_ranges((*read, *table, self._ranges, self._lists, part), self._settings)
 
     def select(self, backend: Backend, rows: slice, scores: Tensor) -> None:
         """Write the candidates of `rows`, from their `[rows, local_columns]` scores."""
-        lengths, row_starts, rules, _, _ = self._whole
+        lengths, row_starts, rules, *_ = self._whole
         begins, counts = self._ranges[0, rows], self._ranges[1, rows]
         starts = None if row_starts is None else row_starts[rows]
         found = run_selection(
             backend, Selection(scores, counts, rules.free, begins, rules.tie_break)
         )
         if found.is_cuda:
-            lists = self.part[VECTOR_WORDS:].view(len(lengths), -1)[rows]
+            lists = self.part[HEADER_WORDS:].view(len(lengths), -1)[rows]
             launch_pack((scores, found, begins, starts, lists), self._settings)
             return
         columns = (found + begins[:, None]).masked_fill_(found < 0, 0)
@@ -125,13 +135,16 @@ class SliceCandidates:
         chosen = scores.detach().gather(1, columns)
         write_lists(self.part, places, positions.masked_fill_(found < 0, -1), chosen)
 
-    def merge(self, received: Tensor, out: Tensor, mapping: IndexMap) -> None:
+    def merge(
+        self, received: Tensor, out: Tensor, mapping: IndexMap, mismatch: MismatchFlag
+    ) -> None:
         """Write the whole rows' selection to `out`, from every rank's part."""
         if not len(out):
             return
         if out.is_cpu and self._mode.interleave is None:
             self._check_slices(received[:, :3].tolist())
-        merge(received, self._lists, self._whole.rules, out, mapping, self._settings.config)
+        config = self._settings.config
+        merge(received, self._lists, self._whole.rules, out, mapping, mismatch, config)
 
     def _find_ranges_on_cpu(self, mapping: IndexMap) -> tuple[Tensor, Tensor]:
         """Check the values, and return what the kernel `find_ranges` writes on a GPU."""
@@ -141,8 +154,8 @@ class SliceCandidates:
         self._check_windows(starts)
         check_host_mapping(mapping, lengths)
         lengths = lengths.clamp(0, _LAST_POSITION)
-        if self._mode.interleave is None:
-            part[1], part[2] = own.first, own.first + cols
+        whole.digest.write_on_cpu(part[:HEADER_WORDS], lengths, starts * (lengths > 0))
+        part[1], part[2] = self._settings.bounds
         vectors, step = list_vectors(rules.k), torch.tensor(len(part) // VECTOR_WORDS)
         place, ranks = 1 + 2 * vectors * torch.arange(len(lengths)), torch.tensor(self._mode.ranks)
         places = place, place + vectors, place + step, place + step + vectors
@@ -152,7 +165,7 @@ class SliceCandidates:
         return torch.stack([begin, end - begin]), lists
 
     def _check_windows(self, starts: Tensor) -> None:
-        mode, (lengths, _, _, cols, own) = self._mode, self._whole
+        mode, (lengths, _, _, _, cols, own) = self._mode, self._whole
         live = lengths > 0
         for row in (live & (starts < 0)).nonzero().flatten()[:1].tolist():
             raise ArgumentError(f"row_starts[{row}] = {int(starts[row])} is negative")

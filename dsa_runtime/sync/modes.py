@@ -43,10 +43,18 @@ class SyncMode(ABC):
         return slice(0, rows if self.needs_scores else 0, 1)
 
     def part_shape(self, rows: int, k: int) -> tuple[int, ...]:
+        """Return the shape of each rank's part, for a result of `[rows, k]`."""
         return rows, k
 
+    def rows_in(self, part: Tensor, rows: int, k: int) -> Tensor:
+        """Return the view of `part` to which a rank that selects whole rows writes them."""
+        return part
+
     def blank(self, rows: int, k: int, device: torch.device) -> Tensor:
-        """Return the part that a rank sends when its own call has failed: empty rows."""
+        """Return the part that a rank sends when its own call has failed.
+
+        Its rows are empty. If it has a header, that says that the call failed.
+        """
         return torch.full(self.part_shape(rows, k), -1, dtype=torch.int32, device=device)
 
     @abstractmethod
@@ -75,27 +83,3 @@ class Broadcast(SyncMode):
 
     def exchange(self, group: Broadcaster, part: Tensor) -> Tensor:
         return group.broadcast(part)
-
-
-class Sharded(SyncMode):
-    """Rank r of n computes rows r, r + n, r + 2 n and so on, and an all-gather joins them.
-
-    Neighbouring rows have much the same length. So however lengths rise down the batch, the ranks'
-    work differs by at most one row for each sequence, and the host need not read the lengths.
-    """
-
-    def own_rows(self, rows: int) -> slice:
-        return slice(min(self.rank, rows), rows, self.ranks)
-
-    def part_shape(self, rows: int, k: int) -> tuple[int, ...]:
-        return -(-rows // self.ranks), k  # the last row of a part may be spare, and is never read
-
-    def exchange(self, group: Broadcaster, part: Tensor) -> Tensor:
-        return group.all_gather(part)
-
-
-MODES: dict[str, type[SyncMode]] = {
-    "broadcast": Broadcast,
-    "sharded": Sharded,
-    "replicated": Replicated,
-}

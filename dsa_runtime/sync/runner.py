@@ -7,14 +7,17 @@ from dsa_comm.agreement import Audit, compare_calls
 from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.sync.errors import describe_error
+from dsa_runtime.sync.header import MismatchFlag
 from dsa_runtime.sync.step import Result, Step
 
 
 class StepRunner:
     """Keeps the ranks' collectives matched, whether or not this rank's own work succeeds."""
 
-    def __init__(self, config: RuntimeConfig, group: Broadcaster, relay_errors: bool) -> None:
-        self._group, self._relay_errors = group, relay_errors
+    def __init__(
+        self, config: RuntimeConfig, group: Broadcaster, mismatch: MismatchFlag, relay_errors: bool
+    ) -> None:
+        self._group, self._mismatch, self._relay_errors = group, mismatch, relay_errors
         self._check_calls = config.check_calls and group.size > 1
         self.audit = Audit(group) if config.audit or config.audit_every else None
         self._audit_every, self._eager_calls = config.audit_every, 0
@@ -23,11 +26,13 @@ class StepRunner:
         group = self._group
         try:
             pending = step.compute()
+            details = step.describe() if self._check_calls and self.compares_calls() else None
         except Exception as error:
             self._join_after_error(step, error)
             raise
-        if self._check_calls and self.compares_calls():
-            compare_calls(group, step.describe(), None)
+        if details is not None:
+            rows, k = step.result_shape()
+            compare_calls(group, f"{step.mode.call}(rows={rows}, k={k})", None, details)
         try:
             selection = pending.assemble(pending.mode.exchange(group, pending.part))
         except ArgumentError:
@@ -36,6 +41,7 @@ class StepRunner:
         if self.audit is not None:
             self._audit_call(selection)
         result = pending.finish(selection)
+        self._mismatch.raise_if_set()
         group.raise_reports()
         return result
 

@@ -11,17 +11,23 @@ from dsa_runtime.config.limits import MAX_K, MAX_ROWS
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.jit.launch import Tensors
 from dsa_runtime.sync.context_parallel import ContextParallel, SliceCandidates, WholeRows
+from dsa_runtime.sync.describing import describe_lengths, describe_sent_indices, describe_values
+from dsa_runtime.sync.gathered_rows import Sharded, write_header
+from dsa_runtime.sync.header import HEADER_WORDS, CallDigest, digest_settings
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.sync.step import Pending, Step, StepContext
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.host_checks import check_host_values
-from dsa_runtime.topk.mapping import map_gathered, map_positions
+from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import (
     OUT_PLACE,
     UNMAPPED,
     IndexMap,
+    Rules,
     Selection,
     check_mapping,
+    check_per_row,
+    check_rules,
     check_selection,
     prepare_output,
 )
@@ -49,14 +55,15 @@ class _Exchanging(Pending[Tensor]):
 
     def assemble(self, received: Tensor) -> Tensor:
         # The kernel that assembles also maps, unless the audit has to see positions first.
-        mapping, kernels = UNMAPPED if self.context.audits else self.mapping, self.context.kernels
+        context, out = self.context, self.out
+        mapping = UNMAPPED if context.audits else self.mapping
         if self.candidates is not None:
-            self.candidates.merge(received, self.out, mapping)
-        elif self.mode.part_is_result:
-            map_positions(self.out, mapping, kernels)
+            self.candidates.merge(received, out, mapping, context.mismatch)
+        elif isinstance(self.mode, Sharded):
+            self.mode.reorder(received, None, out, mapping, context.mismatch, context.kernels)
         else:
-            map_gathered(received, None, self.out, mapping, kernels)
-        return self.out
+            map_positions(out, mapping, context.kernels)
+        return out
 
     def finish(self, selection: Tensor) -> Tensor:
         if self.context.audits:
@@ -94,8 +101,26 @@ class ScoresStep(Step[Tensor]):
             raise ArgumentError(f"scores must be a tensor of shape [rows, cols], got {got}")
         return rows, check_integer("k", self.numbers[0], 1, MAX_K)
 
-    def describe(self) -> str:
-        return "{}(rows={}, k={})".format(self.mode.call, *self.result_shape())
+    def describe(self) -> dict[str, str]:
+        context, request, details = self.context, Selection.of(self.tensors, self.numbers), {}
+        lengths, starts = self._check_windows(request)
+        if lengths is None and request.scores is not None and self.mode.needs_scores:
+            rows, columns = self.result_shape()[0], request.scores.shape[1]
+            lengths = torch.full((rows,), columns, device=context.device)
+            lengths = lengths if starts is None else lengths - starts
+        if lengths is not None:
+            details["lengths"] = describe_lengths(lengths)
+        if lengths is not None and self.mode.needs_scores:
+            starts = torch.zeros_like(lengths) if starts is None else starts * (lengths > 0)
+            details["row_starts"] = describe_values("row_starts", starts)
+            details["rules"] = _checked_rules(request).describe()
+            details["backend"] = f"backend {context.backend_for(self.phase, self.backend).name!r}"
+        if context.maps_while_selecting and self.mode.communicates and not self.mode.merges:
+            mapping = check_mapping(request.mapping, self.result_shape()[0], context.device)
+            details["form"] = "positions" if mapping.is_identity else "mapped indices"
+            if lengths is not None:
+                details["mapping"] = describe_sent_indices(mapping, lengths)
+        return details
 
     def compute(self) -> Pending[Tensor]:
         context, mode = self.context, self.mode
@@ -107,7 +132,9 @@ class ScoresStep(Step[Tensor]):
         mapping = self._check_mapping(request.mapping, out)
         part = out if mode.part_is_result else out.new_empty(mode.part_shape(rows, k))
         if mode.needs_scores:
-            self._select(request, rows, part)
+            self._select(request, rows, mode.rows_in(part, rows, k))
+        if rows and isinstance(mode, Sharded):
+            self._write_header(request, rows, part)
         return _Exchanging(mode, part, context, out, UNMAPPED if maps_early else mapping)
 
     def _repeat(self) -> Tensor | None:
@@ -127,6 +154,24 @@ class ScoresStep(Step[Tensor]):
         if done is not None and self.tensors[OUT_PLACE] is not None:
             mark_written(done)
         return done
+
+    def _write_header(self, request: Selection, rows: int, part: Tensor) -> None:
+        if request.scores is None and request.lengths is None:  # a rank that has no row
+            part[:HEADER_WORDS] = 0
+            return
+        sends_slots = self.context.maps_while_selecting and not request.mapping.is_identity
+        digest = CallDigest(digest_settings(_checked_rules(request).describe(), sends_slots))
+        shape = rows, 0 if request.scores is None else request.scores.shape[1]
+        write_header(part, shape, self._check_windows(request), digest, self.context.kernels)
+
+    def _check_windows(self, request: Selection) -> tuple[Tensor | None, Tensor | None]:
+        """Return the whole batch's lengths and row_starts."""
+        rows, device = self.result_shape()[0], self.context.device
+        lengths, starts = request.lengths, request.row_starts
+        return (
+            None if lengths is None else check_per_row("lengths", lengths, rows, device),
+            None if starts is None else check_per_row("row_starts", starts, rows, device),
+        )
 
     def _prepare_output(self, rows: int, k: int) -> Tensor:
         given = self.tensors[OUT_PLACE]
@@ -165,10 +210,8 @@ class SlicedScoresStep(ScoresStep):
     __slots__ = ()
     mode: ContextParallel
 
-    def describe(self) -> str:
-        rows, k = self.result_shape()
-        rules = Selection.of(self.tensors, self.numbers).rules.describe()
-        return f"{self.mode.call}(rows={rows}, k={k}, interleave={self.mode.interleave}, {rules})"
+    def describe(self) -> dict[str, str]:
+        return {"interleave": self.mode.describe(), **ScoresStep.describe(self)}
 
     def compute(self) -> Pending[Tensor]:
         context, (rows, k) = self.context, self.result_shape()
@@ -179,11 +222,18 @@ class SlicedScoresStep(ScoresStep):
         if request.lengths is None:
             raise ArgumentError("lengths is needed: a slice does not tell where the whole row ends")
         scores = _check_placement(request.scores, context.device, (rows,))
-        whole = WholeRows(request.lengths, request.row_starts, request.rules, scores.shape[1])
+        digest = CallDigest(digest_settings(request.rules.describe(), self.mode.describe()))
+        windows = request.lengths, request.row_starts
+        whole = WholeRows(*windows, request.rules, digest, scores.shape[1])
         candidates = SliceCandidates(self.mode, whole, mapping, context.kernels)
         if candidates.needs_scores:
             candidates.select(backend, slice(None), scores)
         return _Exchanging(self.mode, candidates.part, context, out, mapping, candidates)
+
+
+def _checked_rules(request: Selection) -> Rules:
+    k, first, last = check_rules(*request.rules)
+    return Rules(k, request.tie_break, first, last)
 
 
 def _take_rows(request: Selection, own: slice, rows: int, device: torch.device) -> Selection:

@@ -16,11 +16,18 @@ from torch import Tensor
 from dsa_comm import Broadcaster
 from dsa_runtime.config.settings import PHASES, RuntimeConfig
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.sync.modes import MODES, Replicated, SyncMode
+from dsa_runtime.sync.gathered_rows import Sharded
+from dsa_runtime.sync.header import MismatchFlag
+from dsa_runtime.sync.modes import Broadcast, Replicated, SyncMode
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.registry import Backends
 
 Result = TypeVar("Result", covariant=True)
+_MODES: dict[str, type[SyncMode]] = {
+    "broadcast": Broadcast,
+    "sharded": Sharded,
+    "replicated": Replicated,
+}
 
 
 class StepContext:
@@ -29,8 +36,9 @@ class StepContext:
     def __init__(self, config: RuntimeConfig, group: Broadcaster, backends: Backends) -> None:
         self.device: torch.device = group.device
         self.kernels, self._backends = config.kernels, backends
-        kind = MODES[config.sync] if group.size > 1 else Replicated
+        kind = _MODES[config.sync] if group.size > 1 else Replicated
         self.mode = kind(group.size, group.rank_in_group)
+        self.mismatch = MismatchFlag(group)
         self.audits = bool(config.audit or config.audit_every)
         replicated = config.sync == "replicated"
         self._must_repeat = replicated and group.size > 1 and not config.allow_drift
@@ -98,8 +106,12 @@ class Step(ABC, Generic[Result]):
         """Check the arguments, and compute this rank's part."""
 
     @abstractmethod
-    def describe(self) -> str:
-        """Say what the ranks' calls must have in common, for `check_calls`, after `compute`."""
+    def describe(self) -> dict[str, str]:
+        """Describe all that the result depends on besides its shape and the scores.
+
+        It is for `check_calls`, and is called after `compute`. A rank leaves out what it has not
+        been told, and each entry is compared among the ranks that have it.
+        """
 
 
 def check_phase(phase: str | None) -> str | None:

@@ -32,22 +32,9 @@ def map_positions(positions: Tensor, mapping: IndexMap, config: KernelConfig) ->
     positions[valid] = chosen.to(torch.int32)
 
 
-def map_gathered(
-    gathered: Tensor, places: Tensor | None, out: Tensor, mapping: IndexMap, config: KernelConfig
-) -> None:
-    """Write the ranks' rows to `out` in the batch's order, and map them on the way.
-
-    Args:
-        gathered: contiguous int32 `[ranks, rows_each, k]`.
-        places: int32 `[rows]`, each row's place among those. None: the ranks took rows in turn.
-    """
-    if not len(out):
-        return
-    if out.is_cuda:
-        launch_mapping(out, mapping, config, gathered, places)
-        return
-    if places is None:
-        (ranks, rows_each, _), rows = gathered.shape, torch.arange(len(out))
-        places = rows % ranks * rows_each + rows // ranks
-    out.copy_(gathered.flatten(0, 1)[places])
-    map_positions(out, mapping, config)
+def copy_mapped(positions: Tensor, out: Tensor, mapping: IndexMap, config: KernelConfig) -> None:
+    """As `map_positions`, but write to `out` and leave `positions` as they are."""
+    if out.is_cuda and out.numel():
+        launch_mapping(out, mapping, config, positions.contiguous())
+    else:
+        map_positions(out.copy_(positions), mapping, config)

@@ -1,4 +1,4 @@
-"""Divided keys in real groups: over gloo with every check and tape, and in a graph over NCCL."""
+"""Divided keys in real groups: over gloo with every check, and in a CUDA graph over NCCL."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ from tests.ranks import run_ranks
 from tests.sync.test_nccl import capture
 
 K = 32
-# A batch for each collective: gathered candidates, a sum, and dealt rows.
+# A batch for each collective: gathered candidates, a sum, and whole rows.
 BATCHES = [(1500, 2), (20, 1)], [(90, 17), (2000, 4), (0, 1), (700, 4)], [(300, 260), (270, 255)]
 
 
@@ -44,7 +44,7 @@ def _indexer(job, reuse=None, relay_errors=True, **settings):
         yield Indexer(runtime, K, reuse=reuse)
 
 
-def _checks_and_tapes(job, batch, own, positions, slots):
+def _checks_and_recording(job, batch, own, positions, slots):
     rank, reuse = job.rank_in_group, LayerReuse(pattern="FS")
     sliced = batch.slice_of(rank, job.group.size, 64)
     real = Broadcaster._collective
@@ -73,7 +73,8 @@ def _faults(job, own, positions):
             indexer.select(*wrong)
         with pytest.raises(ArgumentError if guilty else PeerError, match="phase must be"):
             indexer.select(*own, phase="warm-up" if guilty else None)
-        assert indexer.select(*shorter).shape == positions.shape  # no hang, whatever it holds
+        with pytest.raises(PeerError, match="ranks 0 and 1 passed different lengths"):
+            indexer.select(*shorter)
         assert torch.equal(indexer.select(*own), positions)
     with (
         _indexer(job, check_calls=True) as indexer,
@@ -94,7 +95,7 @@ def _over_gloo(rank):
             batch = TiedBatch(0, sequences, "cpu")
             own = batch.on_rank(rank)
             positions, slots = alone.select(*own), alone.select(*own, slots=True)
-            _checks_and_tapes(job, batch, own, positions, slots)
+            _checks_and_recording(job, batch, own, positions, slots)
             _faults(job, own, positions)
             with _indexer(job, shared_page_table=True) as indexer:
                 same = batch.on_rank(0)
@@ -182,6 +183,13 @@ def _replays(runtime, rank):
         expected = *select(*alone), alone[0].select(*calls[0])
         assert all(map(torch.equal, results, expected))
     assert all(map(torch.equal, step(), expected))
+    if rank == 2:  # inside a replay too, ranks whose lengths differ get empty rows and an error
+        for own in calls:
+            own[3].lengths.sub_(1)
+    graph.replay()
+    with pytest.raises(PeerError, match="ranks 0 and 2 passed different lengths"):
+        runtime.synchronize()
+    assert all((each == -1).all() for each in results[:3])
     return runtime.group.transport(capturing=True)
 
 

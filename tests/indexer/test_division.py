@@ -22,6 +22,7 @@ from tests.cache.formats import each_format
 from tests.indexer.cases import FP8, make_indexer
 from tests.indexer.test_formats import inputs
 from tests.indexer.tied_batches import TiedBatch, draw_case
+from tests.sync.inputs import assert_noticed
 
 K = 1024
 RANKS = (2, 3, 4, 8)
@@ -155,13 +156,14 @@ def check_mistaken_lengths(seed, device):
         batch.lengths = torch.randint(-9, longest, (rows,), generator=batch.generator).int()
         batch.lengths[dice.randrange(rows) :] //= dice.choice((1, 50))
         arguments.append(batch.on_rank(rank))
-    for (*_, windows), result in zip(arguments, divided(arguments, device, k=k), strict=True):
-        assert result.shape == (rows, k)
-        ends = windows.lengths.clamp(min=0)[:, None] if rows <= 512 else windows.width
-        assert ((result >= -1) & (result < ends)).all()
+    out = torch.zeros(rows, k, dtype=torch.int32, device=device)
+    runtimes = lone_ranks(ranks, RuntimeConfig(device=device))
+    selects = (Indexer(runtime, k).select for runtime in runtimes)
+    calls = [partial(each, *own, out=out) for each, own in zip(selects, arguments, strict=True)]
+    assert_noticed(runtimes, calls, out)
 
 
-def test_lengths_that_differ_by_mistake_give_positions_inside_the_window(device):
+def test_lengths_that_differ_by_mistake_give_empty_rows_and_an_error(device):
     for seed in range(6 if device == "cpu" else 24):
         check_mistaken_lengths(seed, device)
 
@@ -236,8 +238,8 @@ def test_the_kernels_plan_as_the_cpu_does():
             shape, rank, Windows(batch.table, batch.lengths, batch.owners), rules
         )
         plan, part = expected.cuda().zero_(), torch.ones(4 * shape.part_vectors).int().cuda()
-        call = DivisionSettings(rank, windows.width, 64, *rules[2:], False, KernelConfig())
-        launch_division((*windows[1:3], *plan, part, windows.page_table), (shape, call))
+        call = DivisionSettings(rank, windows.width, 64, *rules[2:], False, 0, KernelConfig())
+        launch_division((*windows[1:3], None, *plan, part, windows.page_table), (shape, call))
         plan[0, :, KeyRanges._fields.index("entry")] = -1
         assert torch.equal(plan.cpu(), expected)
-        assert not part.any()
+        assert part.nonzero().tolist() == [[4 * (rank % shape.headers) + 3]]  # only the digest

@@ -11,7 +11,8 @@ from dsa_runtime.indexer.plan import choose_mode, plan_call
 from dsa_runtime.indexer.request import OutputForm
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.sync.context_parallel import ContextParallel
-from dsa_runtime.sync.modes import Broadcast, Replicated, Sharded
+from dsa_runtime.sync.gathered_rows import Sharded
+from dsa_runtime.sync.modes import Broadcast, Replicated
 
 K, M = 1024, 1024 * 1024
 BUDGET = 512_000_000
@@ -89,7 +90,10 @@ def listed(plan):
             {"mode": SHARD, "rows": 4096, "form": SLOTS},
             "AssignRows Score Select <DividedRows> Reorder+",
         ),
-        ({"mode": SHARD, "native_topk": False}, "CopyQueries Score CallBackend <Sharded> Reorder"),
+        (
+            {"mode": SHARD, "native_topk": False},
+            "WriteHeader CopyQueries Score CallBackend <Sharded> Reorder",
+        ),
         (
             {"mode": ContextParallel(8, 3, None, 64)},
             "FindSlices Score SelectInSlices <ContextParallel> Merge",

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dsa_runtime import DSAError, LayerReuse
+from dsa_runtime import DSAError, LayerReuse, Windows
 from tests.indexer.cases import filled_cache, make_indexer, queries_and_weights
 
 
@@ -102,3 +102,53 @@ def test_a_selection_that_is_handed_in_must_fit():
     ]:
         with pytest.raises(DSAError, match=message):
             indexer.select(*batch, layer=layer, reused=reused)
+
+
+def micro_batches(device, lengths):
+    """A batch of two rows for each length, all in one cache."""
+    cache = filled_cache(lengths, device)
+    return [
+        (*queries_and_weights(seed, 2, 16, device), cache, cache.windows({seed: 2}))
+        for seed in range(len(lengths))
+    ]
+
+
+@pytest.mark.parametrize("lengths", [[100, 900], [900, 100], [500, 500]])
+@pytest.mark.parametrize("order", ["A0 B0 A1", "A0 A1 B0 A2", "A0 B0 B1 B2 A1", "A0 A1 B0 B1 A2"])
+@pytest.mark.parametrize("with_windows", [True, False])
+def test_interleaved_batches_never_get_each_others_selection(device, lengths, order, with_windows):
+    indexer = make_indexer(device, reuse=LayerReuse(pattern="FSS"))
+    batches = dict(zip("AB", micro_batches(device, lengths), strict=True))
+    own = {name: make_indexer(device).select(*batch) for name, batch in batches.items()}
+
+    def run():
+        for name, layer in order.split():
+            given = batches[name] if with_windows or layer == "0" else [None] * 4
+            assert torch.equal(indexer.select(*given, rows=2, layer=int(layer)), own[name])
+
+    with pytest.raises(DSAError, match="its own Indexer"):
+        run()
+    order = "A0 A1 A2"  # the refusal leaves the indexer usable
+    with_windows = True
+    run()
+
+
+@pytest.mark.parametrize("order", ["A0 A0 A1 A2", "A0 B0 B1 B2", "A0 A1 B0 B1 A0 A1"])
+@pytest.mark.parametrize("lengths", [[100, 900], [500, 500]])
+def test_a_step_that_was_abandoned_or_ends_a_pipeline_stage_does_no_harm(device, order, lengths):
+    indexer = make_indexer(device, reuse=LayerReuse(pattern="FSS"))
+    batches = dict(zip("AB", micro_batches(device, lengths), strict=True))
+    for name, layer in order.split():
+        *rest, windows = batches[name]
+        copy = Windows(*(None if each is None else each.clone() for each in windows[:3]))
+        found = indexer.select(*rest, copy, layer=int(layer))
+        assert torch.equal(found, make_indexer(device).select(*batches[name]))
+
+
+def test_the_cpu_notices_another_batch_in_the_same_tensors():
+    indexer = make_indexer("cpu", reuse=LayerReuse(pattern="FS"))
+    (batch,) = micro_batches("cpu", [900])
+    indexer.select(*batch, layer=0)
+    batch[3].lengths.sub_(800)
+    with pytest.raises(DSAError, match="other lengths"):
+        indexer.select(*batch, layer=1)

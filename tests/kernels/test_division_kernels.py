@@ -7,6 +7,8 @@ import torch
 
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.kernels.division import launcher as division
+from dsa_runtime.kernels.header.launcher import WRITE_HEADER
+from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS, mapping_defines
 from dsa_runtime.kernels.merge import launcher as merge
 from dsa_runtime.kernels.scoring.plan import choose_variant
 from tests.indexer.test_division import assert_undivided_bytes, check_mistaken_lengths
@@ -29,6 +31,8 @@ def test_the_kernels_compile(tmp_path):
         (division.DIVIDE_KEYS, "sm_90", division.planner_defines(64, False)),
         (division.ASSIGN_ROWS, "sm_80", division.planner_defines(64, True)),
         (merge.MERGE_CANDIDATES, "sm_80", merge.merge_defines(8192, True)),
+        (WRITE_HEADER, "sm_80", {}),
+        (MAP_POSITIONS, "sm_90", mapping_defines(False)),
         (merge.FIND_RANGES, "sm_100", merge.slice_defines(torch.float32)),
         (merge.PACK_CANDIDATES, "sm_90", merge.slice_defines(torch.float16)),
     ]

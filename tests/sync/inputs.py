@@ -1,7 +1,10 @@
 """Inputs that every rank of a group can make for itself."""
 
+import pytest
 import torch
 
+from bench.collectives.lone_rank import deliver
+from dsa_runtime import PeerError
 from dsa_runtime.reference import reference_topk
 
 
@@ -25,3 +28,17 @@ def assert_reference(result, scores, lengths, k, **options):
     expected = reference_topk(scores, lengths, k, **options)
     assert result.dtype == expected.dtype, f"{result.dtype} is not {expected.dtype}"
     assert torch.equal(result.cpu(), expected), f"{result} is not {expected}"
+
+
+def assert_noticed(runtimes, calls, out, message="passed different"):
+    """Each of the lone ranks' calls leaves `out` empty, and raises once: at once or in `check`."""
+    deliver(runtimes, calls)
+    for runtime, call in zip(runtimes, calls, strict=True):
+        out.zero_()
+        with pytest.raises(PeerError, match=message):  # noqa: PT012
+            call()
+            if out.is_cuda:
+                torch.cuda.synchronize()
+                runtime.check()
+        assert (out == -1).all()
+        runtime.check()

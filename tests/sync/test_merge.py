@@ -76,7 +76,7 @@ def check_noise(seed, device):
     call = partial(runtime.select_context_parallel, torch.zeros(4, 2560, device=device), lengths, k)
     limit = (2, 5000, 2**31)[seed // 3 % 3]
     noise = torch.randint(-limit, limit, (8, 4 + 8 * k), generator=torch.manual_seed(seed))
-    noise[:, 0] = 0
+    noise[:, :4] = 0
     runtime.group.received = noise.int().to(device)
     result = call(interleave=64, keep_last=seed % 2)
     assert ((result >= -1) & (result < lengths[:, None])).all()

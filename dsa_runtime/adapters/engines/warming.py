@@ -19,7 +19,8 @@ from dsa_runtime.jit.loader import Build
 from dsa_runtime.kernels.expansion.launcher import EXPAND_POOLED_KEYS
 from dsa_runtime.kernels.mapping.launcher import mapping_builds
 from dsa_runtime.kernels.topk import plan as topk
-from dsa_runtime.sync.modes import Replicated, Sharded
+from dsa_runtime.sync.gathered_rows import Sharded
+from dsa_runtime.sync.modes import Replicated
 
 _MOST_THREADS = 16
 _log = logging.getLogger(__name__)

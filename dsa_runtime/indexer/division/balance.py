@@ -71,7 +71,7 @@ def divide_keys(shape: DivisionShape, rank: int, windows: Windows, rules: Rules)
             later = (sender > first).long()
             for_cut = shape.rows + 3 * ((sender - later) * shape.run_rows + member)
             positions, keys = torch.where(later > 0, for_cut + 1, index), for_cut + 2 * later
-        base = 1 + sender * offset
+        base = shape.headers + sender * offset
         return base + positions * vectors, (base + keys * vectors) * cut
 
     apart = shape.part_vectors * shape.gathers

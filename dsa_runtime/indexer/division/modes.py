@@ -8,7 +8,7 @@ from dsa_comm import Broadcaster
 from dsa_runtime.kernels.common.candidates import VECTOR_WORDS
 from dsa_runtime.kernels.division.shapes import AssignmentShape, DivisionShape
 from dsa_runtime.sync.candidates import CandidateMode
-from dsa_runtime.sync.modes import SyncMode
+from dsa_runtime.sync.gathered_rows import GatheredRows
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,10 @@ class DividedKeys(CandidateMode):
 
 
 @dataclass(frozen=True)
-class DividedRows(SyncMode):
+class DividedRows(GatheredRows):
     """For many rows, as in prefill: each rank takes whole rows, of about equal total length."""
 
     shape: AssignmentShape
 
-    def part_shape(self, rows: int, k: int) -> tuple[int, ...]:
-        return self.shape.rows_each, k
-
-    def exchange(self, group: Broadcaster, part: Tensor) -> Tensor:
-        return group.all_gather(part)
+    def rows_each(self, rows: int) -> int:
+        return self.shape.rows_each

@@ -18,6 +18,7 @@ from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import BoundLaunch
 from dsa_runtime.jit.loader import Build
 from dsa_runtime.sync.context_parallel import SliceCandidates
+from dsa_runtime.sync.header import CallDigest, MismatchFlag
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.topk.base import Backend
 
@@ -48,6 +49,9 @@ class Tools(NamedTuple):
     scorer: Scorer
     backend: Backend
     config: KernelConfig
+    mismatch: MismatchFlag
+    settings_digest: int = 0
+    """For the header of a call that the ranks divide."""
 
 
 class Frame(NamedTuple):
@@ -70,6 +74,16 @@ class Frame(NamedTuple):
     @property
     def gpu(self) -> Gpu:
         return describe_gpu(self.buffers.result.get_device(), self.tools.config)
+
+    @property
+    def digest(self) -> CallDigest:
+        return CallDigest(self.tools.settings_digest, self.request.output.tokens)
+
+    @property
+    def selection(self) -> Tensor:
+        """The chunk's rows of the part, if this rank selects whole rows."""
+        buffers = self.buffers
+        return self.tools.mode.rows_in(buffers.part, *buffers.positions.shape)[self.rows]
 
     @property
     def window_scores(self) -> Tensor:

@@ -36,7 +36,7 @@ class SelectBlocks(Stage):
         best = Selection(
             maxima, counts, publish.blocks.shape[1], None, rules.tie_break, keep_last=1
         )
-        run_selection(frame.tools.backend, best, frame.buffers.part[frame.rows, rules.k :])
+        run_selection(frame.tools.backend, best, frame.selection[:, rules.k :])
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
@@ -91,7 +91,7 @@ class SelectWithin(Stage):
         (k, tie_break, first, last), lengths = frame.request.rules, frame.batch.windows.lengths
         to_positions = IndexMap(*_blocks_of_chunk(frame))
         request = Selection(frame.scores, lengths, k, None, tie_break, first, last, to_positions)
-        run_selection(frame.tools.backend, request, frame.buffers.part[frame.rows])
+        run_selection(frame.tools.backend, request, frame.selection)
         return frame
 
 

@@ -26,12 +26,13 @@ from dsa_runtime.kernels.merge.launcher import slice_builds
 from dsa_runtime.kernels.scoring.launcher import ScoringSettings, ScoringTensors
 from dsa_runtime.sync.candidates import write_lists
 from dsa_runtime.sync.context_parallel import ContextParallel, SliceCandidates, WholeRows
+from dsa_runtime.sync.header import HEADER_WORDS
 from dsa_runtime.topk.request import UNMAPPED, Selection
 from dsa_runtime.topk.run import run_selection
 
 
 class DivideKeys(KernelStage):
-    """Writes this rank's key ranges and the routes, and clears the part."""
+    """Writes this rank's key ranges and the routes, and starts the part with its header."""
 
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
         tensors = *_division_tensors(frame), frame.request.windows.page_table
@@ -47,7 +48,9 @@ class DivideKeysOnCpu(Stage):
         ranges, routes = divide_keys(shape, call.rank, request.windows, request.rules)
         buffers.share.copy_(ranges)
         buffers.routes.copy_(routes)
-        buffers.part.zero_()
+        header = buffers.part.zero_().view(-1, HEADER_WORDS)[call.rank % shape.headers]
+        place_in_run = torch.arange(shape.rows) - KeyRanges(*ranges.T).leader
+        frame.digest.write_on_cpu(header, request.windows.lengths, place_in_run)
         return frame
 
 
@@ -86,10 +89,9 @@ class DivideAndScore(ScoreRanges):
 
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
         tensors, settings = self.arguments(frame)
-        table, lengths, table_rows, _ = frame.request.windows
-        launch = launcher.prepare_key_range_scoring(
-            (tensors, settings), (lengths, table_rows, table), _settings(frame)
-        )
+        table, windows = frame.request.windows.page_table, divided_windows(frame)
+        score = tensors, settings
+        launch = launcher.prepare_key_range_scoring(score, windows, table, _settings(frame))
         both = *_on_callers_table(frame, tensors), *_division_tensors(frame)
         return BoundLaunch(launch, both, self.cache_words(frame)), frame
 
@@ -135,7 +137,9 @@ class FindSlices(Stage):
         local = (
             windows.lengths if windows.table_rows is None else windows.mapping.cut(windows.lengths)
         )
-        whole = WholeRows(request.whole_lengths, None, request.rules, windows.width, local)
+        whole = WholeRows(
+            request.whole_lengths, None, request.rules, frame.digest, windows.width, local
+        )
         candidates = SliceCandidates(mode, whole, UNMAPPED, frame.tools.config)
         return frame._replace(
             buffers=frame.buffers._replace(part=candidates.part), candidates=candidates
@@ -152,10 +156,16 @@ class SelectInSlices(Stage):
         return frame
 
 
+def divided_windows(frame: Frame) -> launcher.DividedWindows:
+    _, lengths, table_rows, _ = frame.request.windows
+    return launcher.DividedWindows(lengths, table_rows, frame.request.output.tokens)
+
+
 def division_settings(frame: Frame) -> launcher.DivisionSettings:
     _, tie_break, first, last = frame.request.rules
     place = frame.tools.mode.rank, frame.request.windows.width, PAGE_TOKENS
-    return launcher.DivisionSettings(*place, first, last, tie_break == "large", frame.tools.config)
+    rules, tools = (first, last, tie_break == "large"), frame.tools
+    return launcher.DivisionSettings(*place, *rules, tools.settings_digest, tools.config)
 
 
 def _settings(frame: Frame) -> tuple[DivisionShape, launcher.DivisionSettings]:
@@ -164,8 +174,8 @@ def _settings(frame: Frame) -> tuple[DivisionShape, launcher.DivisionSettings]:
 
 
 def _division_tensors(frame: Frame) -> tuple[Tensor | None, ...]:
-    windows, buffers = frame.request.windows, frame.buffers
-    return windows.lengths, windows.table_rows, buffers.share, buffers.routes, buffers.part
+    buffers = frame.buffers
+    return *divided_windows(frame), buffers.share, buffers.routes, buffers.part
 
 
 def _on_callers_table(frame: Frame, tensors: ScoringTensors) -> Tensors:

@@ -1,7 +1,8 @@
-"""Stages for `DividedRows`: they copy this rank's rows into a batch of their own.
+"""Stages for ranks that divide a batch by whole rows.
 
-That batch always has `rows_each` rows, of which the last few may be empty. The stages that follow
-score and select in it as in any other.
+Under `DividedRows`, a rank copies its rows into a batch of their own. That batch always has
+`rows_each` rows, of which the last few may be empty. The stages that follow score and select in it
+as in any other. Under `Sharded`, a rank's rows are strided views, and only its header is written.
 """
 
 from collections.abc import Iterable
@@ -15,12 +16,15 @@ from dsa_runtime.indexer.division.balance import assign_rows
 from dsa_runtime.indexer.division.modes import DividedRows
 from dsa_runtime.indexer.layout import BatchLayout, Layout
 from dsa_runtime.indexer.stages.base import Frame, KernelStage, Stage
-from dsa_runtime.indexer.stages.divide_keys import division_settings
+from dsa_runtime.indexer.stages.divide_keys import divided_windows, division_settings
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.launch import BoundLaunch
 from dsa_runtime.jit.loader import Build
 from dsa_runtime.kernels.division import launcher
 from dsa_runtime.kernels.division.shapes import AssignmentShape
+from dsa_runtime.kernels.header.launcher import WRITE_HEADER
+from dsa_runtime.sync.gathered_rows import write_header
+from dsa_runtime.sync.header import HEADER_WORDS
 
 
 class MakeContiguous(Stage):
@@ -34,10 +38,10 @@ class MakeContiguous(Stage):
 
 
 class AssignRows(KernelStage):
-    """Writes the routes, and copies this rank's queries, weights and windows to `share`."""
+    """Writes the routes and the header, and copies this rank's rows to `share`."""
 
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
-        queries, weights, cache, (table, lengths, table_rows, longest) = frame.batch
+        queries, weights, cache, (table, _, _, longest) = frame.batch
         shape, (_, heads, head_size) = _shape(frame), queries.shape
         rows, words = shape.rows_each, head_size * queries.element_size() // 4
         parts = frame.buffers.share.split([rows * heads * words, rows * heads, 2 * rows])
@@ -47,7 +51,8 @@ class AssignRows(KernelStage):
             parts[2].view(2, rows),
         )
         copies = queries, own_queries, weights, own_weights
-        tensors = lengths, table_rows, *copies, windows, frame.buffers.routes, table
+        written = windows, frame.buffers.routes, frame.buffers.part
+        tensors = *divided_windows(frame), *copies, *written, table
         launch = launcher.launch_assignment.bind(tensors, (shape, division_settings(frame)))
         own = Batch(
             own_queries, own_weights, cache, Windows(table, windows[0], windows[1], longest)
@@ -68,6 +73,7 @@ class AssignRowsOnCpu(Stage):
     def run(self, frame: Frame) -> Frame:
         shape, (queries, weights, cache, windows) = _shape(frame), frame.batch
         places = frame.buffers.routes.copy_(assign_rows(shape, windows.lengths))
+        frame.digest.write_on_cpu(frame.buffers.part[:HEADER_WORDS], windows.lengths)
         own = (places // shape.rows_each == frame.tools.mode.rank).nonzero()[:, 0]
         rows = torch.cat([own, own.new_zeros(shape.rows_each - len(own))])
         lengths = windows.lengths[rows]
@@ -78,6 +84,20 @@ class AssignRowsOnCpu(Stage):
             queries = queries[rows]
         windows = windows._replace(lengths=lengths, table_rows=windows.owners()[rows])
         return frame._replace(batch=Batch(queries, weights[rows], cache, windows))
+
+
+class WriteHeader(Stage):
+    def run(self, frame: Frame) -> Frame:
+        request, part = frame.request, frame.buffers.part
+        if request.cache is None:  # this rank has no row, and was given no batch
+            part[:HEADER_WORDS] = 0
+        else:
+            shape, windows = (len(request.queries), 0), (request.windows.lengths, None)
+            write_header(part, shape, windows, frame.digest, frame.tools.config)
+        return frame
+
+    def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
+        return [WRITE_HEADER.build(gpu, {})]
 
 
 def _shape(frame: Frame) -> AssignmentShape:

@@ -12,7 +12,8 @@ from dsa_runtime.kernels.expansion.launcher import EXPAND_POOLED_KEYS
 from dsa_runtime.kernels.mapping.launcher import mapping_builds
 from dsa_runtime.kernels.merge.launcher import merge_builds
 from dsa_runtime.sync.candidates import merge
-from dsa_runtime.topk.mapping import map_gathered, map_positions
+from dsa_runtime.sync.gathered_rows import GatheredRows
+from dsa_runtime.topk.mapping import copy_mapped, map_positions
 from dsa_runtime.topk.request import UNMAPPED, IndexMap
 
 
@@ -31,12 +32,12 @@ class Merge(AssemblingStage):
     """Merges the candidates of ranks that each scored some of the keys."""
 
     def run(self, frame: Frame) -> Frame:
-        buffers, received, mapping = frame.buffers, frame.received, self.mapping(frame)
+        (_, out, _, routes, *_), tools, mapping = frame.buffers, frame.tools, self.mapping(frame)
         if frame.candidates is not None:
-            frame.candidates.merge(received, buffers.positions, mapping)
+            frame.candidates.merge(frame.received, out, mapping, tools.mismatch)
         else:
-            rules, config = frame.request.rules, frame.tools.config
-            merge(received, buffers.routes, rules, buffers.positions, mapping, config)
+            rules = frame.request.rules
+            merge(frame.received, routes, rules, out, mapping, tools.mismatch, tools.config)
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
@@ -47,9 +48,10 @@ class Reorder(AssemblingStage):
     """Puts the rows of ranks that each took whole rows back into the batch's order."""
 
     def run(self, frame: Frame) -> Frame:
-        buffers, config = frame.buffers, frame.tools.config
-        places = None if buffers.routes is UNUSED else buffers.routes
-        map_gathered(frame.received, places, buffers.positions, self.mapping(frame), config)
+        (_, out, _, routes, *_), tools, mapping = frame.buffers, frame.tools, self.mapping(frame)
+        assert isinstance(tools.mode, GatheredRows)
+        places = None if routes is UNUSED else routes
+        tools.mode.reorder(frame.received, places, out, mapping, tools.mismatch, tools.config)
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
@@ -84,7 +86,7 @@ class MapToSlots(Stage):
         if self.in_place:
             map_positions(result, mapping, frame.tools.config)
         else:
-            map_gathered(positions.contiguous()[None], None, result, mapping, frame.tools.config)
+            copy_mapped(positions, result, mapping, frame.tools.config)
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:

@@ -35,9 +35,9 @@ class KernelScoringStage(ScoringStage, KernelStage):
     """A stage that launches one of our scoring kernels, or a kernel that is built around one."""
 
     def arguments(self, frame: Frame) -> tuple[ScoringTensors, ScoringSettings]:
-        (queries, weights, cache, windows), (_, scratch, _, _, config) = frame.batch, frame.tools
+        (queries, weights, cache, windows), config = frame.batch, frame.tools.config
         table, lengths, table_rows, _ = windows
-        chunk_table = scratch.chunk_table(frame.buffers.scratch)
+        chunk_table = frame.tools.scratch.chunk_table(frame.buffers.scratch)
         return (
             ScoringTensors(
                 queries, weights, frame.scores, table, lengths, table_rows, *chunk_table

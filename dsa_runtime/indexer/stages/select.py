@@ -28,7 +28,7 @@ class CallBackend(Stage):
 
     def run(self, frame: Frame) -> Frame:
         request = _selection(frame, self.maps)
-        run_selection(frame.tools.backend, request, frame.buffers.part[frame.rows, : request.k])
+        run_selection(frame.tools.backend, request, frame.selection[:, : request.k])
         return frame
 
 
@@ -43,7 +43,7 @@ class Select(KernelStage):
 
     def arguments(self, frame: Frame) -> tuple[TopkTensors, TopkSettings]:
         request = _selection(frame, self.maps)
-        tensors = request.tensors(frame.buffers.part[frame.rows, : request.k])
+        tensors = request.tensors(frame.selection[:, : request.k])
         settings = kernel_settings(request, frame.tools.config)._replace(compacted=self.compacted)
         return tensors, settings  # type: ignore[return-value]
 
@@ -73,7 +73,7 @@ class SelectNothing(Stage):
     """For windows that cannot hold a key."""
 
     def run(self, frame: Frame) -> Frame:
-        frame.buffers.part.fill_(-1)
+        frame.selection.fill_(-1)
         return frame
 
 

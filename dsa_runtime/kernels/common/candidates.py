@@ -1,7 +1,7 @@
 """Sizes in the buffers of candidates that ranks exchange, and of candidates.cuh's `RowLists`."""
 
 VECTOR_WORDS = 4
-"""Offsets in a buffer count 16-byte vectors of four int32 words. The first one is a header."""
+"""Offsets in a buffer count 16-byte vectors of four int32 words."""
 ROW_LISTS_WORDS = 8
 
 

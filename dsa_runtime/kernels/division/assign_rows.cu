@@ -1,6 +1,6 @@
 // Assigns the rows of a large batch to ranks, whole, and copies this rank's rows into a batch of
-// their own. indexer/division/plan.py explains the assignment, and computes the same one on the
-// CPU.
+// their own. indexer/division/balance.py explains the assignment, and computes the same one on
+// the CPU.
 //
 // Rows are assigned in tiles of adjacent rows. Tiles that are shorter and longer than the mean are
 // interleaved, so that any part of the resulting order has about the same number of pages, and
@@ -24,6 +24,7 @@ struct AssignArguments {
   RowCopy queries, weights;
   int* windows;  // [2, this rank's rows]: lengths and table rows
   int* places;   // for each row of the batch, its index among the gathered rows
+  Header* header;
   int tile_rows, tiles;
 };
 
@@ -161,4 +162,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void assign_rows(
     arguments.windows[rows_each + own_first + i] = row.table_row;
   }
   copy_rows<float, 1>(arguments.weights, first, own_first, rows);
+  if (blockIdx.x == gridDim.x - 1)
+    batch.digest.write_header(arguments.header, batch.rows,
+                              [&](int index) { return int2{batch.row(index).length, 0}; });
 }

@@ -1,12 +1,13 @@
 // The part of a batch that the division among ranks depends on: each row's length and sequence. It
 // includes no page number, because ranks may keep the same keys in different pages.
 #pragma once
-#include "common/mapping.cuh"
+#include "common/header.cuh"
 
 DEVICE int pages_for(int tokens) { return (tokens + DSA_PAGE_TOKENS - 1) / DSA_PAGE_TOKENS; }
 
 struct DividedBatch {
   Indices lengths, table_rows;
+  DigestInputs digest;
   int rows, tables, width, k;
   int ranks, rank;
 

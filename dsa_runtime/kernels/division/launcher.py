@@ -14,6 +14,7 @@ from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid, KernelSource
 from dsa_runtime.jit.structs import INT32, POINTER, Struct, c_struct
 from dsa_runtime.kernels.common.candidates import list_vectors
+from dsa_runtime.kernels.common.header import DigestInputs, describe_digest
 from dsa_runtime.kernels.common.mapping import Indices, describe_indices, has_int64
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
@@ -43,6 +44,7 @@ _DividedBatch = c_struct(
     "DividedBatch",
     lengths=Indices,
     table_rows=Indices,
+    digest=DigestInputs,
     rows=INT32,
     tables=INT32,
     width=INT32,
@@ -82,6 +84,7 @@ _AssignArguments = c_struct(
     weights=_RowCopy,
     windows=POINTER,
     places=POINTER,
+    header=POINTER,
     tile_rows=INT32,
     tiles=INT32,
 )
@@ -94,11 +97,20 @@ SELECT_KEY_RANGES = kernel_source(
 )
 ASSIGN_ROWS = kernel_source("division/assign_rows.cu", "assign_rows", _AssignArguments)
 
-_BATCH_ADDRESSES = "batch.lengths.data", "batch.table_rows.data"
+_BATCH_ADDRESSES = "batch.lengths.data", "batch.table_rows.data", "batch.digest.tokens.data"
 _DIVISION_ADDRESSES = *_BATCH_ADDRESSES, "key_ranges", "lists", "part"
 _MIN_PLANNER_THREADS = 128
 _VECTORS_CLEARED_PER_THREAD = 8
 _MAX_SELECTING_BLOCKS = 240  # select_key_ranges.cu can count subclusters for this many
+
+
+class DividedWindows(NamedTuple):
+    """The tensors that the division reads. A launch takes their addresses first."""
+
+    lengths: Tensor
+    table_rows: Tensor | None
+    tokens: Tensor | None
+    """Each row's length in tokens, for the header's digest."""
 
 
 class DivisionSettings(NamedTuple):
@@ -110,6 +122,7 @@ class DivisionSettings(NamedTuple):
     keep_first: int
     keep_last: int
     prefer_large: bool
+    settings_digest: int
     config: KernelConfig
 
 
@@ -159,41 +172,39 @@ def selector_build(gpu: Gpu, k: int) -> Build:
 def launch_division(tensors: Any, settings: tuple[DivisionShape, DivisionSettings]) -> Launch:
     """Divide the keys among the ranks, and clear this rank's part.
 
-    The tensors are lengths and table_rows; the key ranges, the lists and the part, which are
-    written; and the page table, of which only the shape and strides are used.
+    The tensors are the `DividedWindows`; the key ranges, the lists and the part, which are written;
+    and the page table, of which only the shape and strides are used.
     """
-    (lengths, table_rows, *_, table), (shape, call) = tensors, settings
-    arguments = _describe_division(lengths, table_rows, table, shape, call)
-    gpu = describe_gpu(lengths.get_device(), call.config)
+    windows, table, (shape, call) = DividedWindows(*tensors[:3]), tensors[-1], settings
+    arguments = _describe_division(windows, table, shape, call)
+    gpu = describe_gpu(table.get_device(), call.config)
     threads = max(-(-shape.rows // 32) * 32, _MIN_PLANNER_THREADS)
     clearing = -(-shape.part_vectors // (threads * _VECTORS_CLEARED_PER_THREAD))
     grid = Grid(1 + min(clearing, gpu.multiprocessors - 1), threads)
-    kernel = DIVIDE_KEYS.load(
-        gpu, planner_defines(call.page_tokens, has_int64(lengths, table_rows))
-    )
+    kernel = DIVIDE_KEYS.load(gpu, planner_defines(call.page_tokens, has_int64(*windows)))
     return Launch(kernel, grid, arguments, _DIVISION_ADDRESSES)
 
 
 def prepare_key_range_scoring(
     score: tuple[scoring.ScoringTensors, scoring.ScoringSettings],
-    windows: tuple[Tensor, Tensor | None, Tensor],
+    windows: DividedWindows,
+    table: Tensor,
     settings: tuple[DivisionShape, DivisionSettings],
 ) -> Launch:
     """Fuse `launch_division` with scoring every row's key range, on a GPU that has `wgmma`.
 
-    `windows` has the batch's lengths, table_rows and page table. The launch takes the scoring's
-    tensors, the division's, and then the cache.
+    The launch takes the scoring's tensors, the division's, and then the cache.
     """
     (tensors, how), (shape, call) = score, settings
     gpu = describe_gpu(tensors.scores.get_device(), call.config)
     pages = -(-tensors.scores.numel() // (call.page_tokens * shape.ranks))
     variant = scoring.hopper_variant(gpu, tensors, how, pages)
     kernel = SCORE_KEY_RANGES.load(
-        scoring.with_wgmma(gpu), scorer_defines(variant, has_int64(*windows))
+        scoring.with_wgmma(gpu), scorer_defines(variant, has_int64(*windows, table))
     )
     arguments = _ScoreRangesArguments(
         scoring=scoring.HOPPER_SCORER.arguments(**scoring.hopper_arguments(*score, variant)),
-        division=_describe_division(*windows, *settings),
+        division=_describe_division(windows, table, *settings),
     )
     per_call = [f"scoring.{name}" for name in scoring.TENSOR_FIELDS]
     per_call += [f"division.{name}" for name in _DIVISION_ADDRESSES]
@@ -247,38 +258,36 @@ def launch_selection(tensors: Any, settings: tuple[DivisionShape, DivisionSettin
 def launch_assignment(tensors: Any, settings: tuple[AssignmentShape, DivisionSettings]) -> Launch:
     """Assign whole rows to ranks, and copy this rank's rows into a batch of their own.
 
-    The tensors are lengths, table_rows, all queries, this rank's queries, all float32 weights, this
-    rank's weights, this rank's `[2, rows]` windows, each row's index among the gathered rows, and
-    the page table. Queries and weights are contiguous, and the queries are aligned to 16 bytes.
+    The tensors are the `DividedWindows`, all queries, this rank's queries, all float32 weights,
+    this rank's weights, this rank's `[2, rows]` windows, each row's index among the gathered rows,
+    the part, and the page table. Queries and weights are contiguous, and the queries are aligned to
+    16 bytes.
     """
-    (lengths, table_rows, queries, _, weights, *_, table), (shape, call) = tensors, settings
+    windows, (queries, _, weights, *_, table) = DividedWindows(*tensors[:3]), tensors[3:]
+    shape, call = settings
     arguments = _AssignArguments(
-        batch=_describe_batch(lengths, table_rows, table, shape, call),
+        batch=_describe_batch(windows, table, shape, call),
         queries=_RowCopy(size=queries[0].nbytes // 16),
         weights=_RowCopy(size=weights.shape[1]),
         tile_rows=shape.tile_rows,
         tiles=shape.tiles,
     )
-    gpu = describe_gpu(lengths.get_device(), call.config)
+    gpu = describe_gpu(table.get_device(), call.config)
     copies = "queries.source", "queries.target", "weights.source", "weights.target"
     return Launch(
-        ASSIGN_ROWS.load(gpu, planner_defines(call.page_tokens, has_int64(lengths, table_rows))),
+        ASSIGN_ROWS.load(gpu, planner_defines(call.page_tokens, has_int64(*windows))),
         Grid(shape.rows_each // shape.tile_rows, MAX_TILES),
         arguments,
-        (*_BATCH_ADDRESSES, *copies, "windows", "places"),
+        (*_BATCH_ADDRESSES, *copies, "windows", "places", "header"),
     )
 
 
 def _describe_division(
-    lengths: Tensor,
-    table_rows: Tensor | None,
-    table: Tensor,
-    shape: DivisionShape,
-    call: DivisionSettings,
+    windows: DividedWindows, table: Tensor, shape: DivisionShape, call: DivisionSettings
 ) -> Struct:
     flat = flat_table(table) is not None
     return _DivisionArguments(
-        batch=_describe_batch(lengths, table_rows, table, shape, call),
+        batch=_describe_batch(windows, table, shape, call),
         table_stride=table.stride(0) * flat,
         page_stride=table.stride(1) * flat,
         keep_first=call.keep_first,
@@ -291,15 +300,15 @@ def _describe_division(
 
 
 def _describe_batch(
-    lengths: Tensor,
-    table_rows: Tensor | None,
+    windows: DividedWindows,
     table: Tensor,
     shape: DivisionShape | AssignmentShape,
     call: DivisionSettings,
 ) -> Struct:
     return _DividedBatch(
-        lengths=describe_indices(lengths),
-        table_rows=describe_indices(table_rows),
+        lengths=describe_indices(windows.lengths),
+        table_rows=describe_indices(windows.table_rows),
+        digest=describe_digest(windows.tokens, call.settings_digest),
         rows=shape.rows,
         tables=len(table),
         width=call.width,

@@ -1,5 +1,5 @@
-// Divides a batch's keys among the ranks, from the lengths on the device. indexer/division/plan.py
-// explains the division, and computes the same one on the CPU.
+// Divides a batch's keys among the ranks, from the lengths on the device.
+// indexer/division/balance.py explains the division, and computes the same one on the CPU.
 //
 // The sequences' pages are laid end to end and cut into one equal range for each rank. A cut that
 // would leave fewer than k keys on one side moves to the end of the sequence. A row's k best are
@@ -21,11 +21,15 @@ struct DivisionArguments {
   int keep_first, keep_last;
   int run_rows, list_vectors, part_vectors, gathers;
 
+  // An all-reduce adds up the ranks' buffers, so then each rank's header has a place of its own.
+  DEVICE int headers() const { return gathers ? 1 : batch.ranks; }
+  DEVICE int own_header() const { return gathers ? 0 : batch.rank; }
+
   // Where `rank` writes its candidates for `row`, which is row number `member` of its run. `first`
   // says that the rank has the row's first key range, and `cut` that the row has several. shapes.py
   // describes both layouts.
   DEVICE ListPlace place(int row, int member, int rank, bool first, bool cut) const {
-    const auto line = [&](int number) { return 1 + number * list_vectors; };
+    const auto line = [&](int number) { return headers() + number * list_vectors; };
     if (gathers) return {line(2 * row), cut ? line(2 * row + 1) : 0};
     const int cut_lines = batch.rows + 3 * ((first ? rank : rank - 1) * run_rows + member);
     if (first) return {line(row), cut ? line(cut_lines) : 0};
@@ -72,8 +76,8 @@ DEVICE PlannedRow read_row(const DividedBatch& batch) {
 }
 
 // Returns this rank's key range of row `threadIdx.x`. The whole block must call this. If it
-// `publishes`, it also writes the key ranges, and the places of every row's candidate lists, to
-// global memory.
+// `publishes`, it also writes the header, the key ranges, and the places of every row's candidate
+// lists to global memory.
 template <int kMaxThreads>
 DEVICE KeyRange plan_row(const DivisionArguments& arguments, PlannedRow row, bool publishes) {
   __shared__ unsigned warp_totals[32];
@@ -84,6 +88,10 @@ DEVICE KeyRange plan_row(const DivisionArguments& arguments, PlannedRow row, boo
   // Phase 1: lay the runs' pages end to end.
   const Run run = find_run<kMaxThreads>(arguments, starts, scored ? pages_for(row.length) : 0);
   const Scanned all = scan_block(index == run.run_start ? run.pages : 0, warp_totals);
+  const int member = index - run.run_start;
+  if (publishes)
+    batch.digest.write_header(reinterpret_cast<Header*>(arguments.part) + arguments.own_header(),
+                              batch.rows, [&](int) { return int2{row.length, member}; });
   if (index >= batch.rows) return {};
 
   // Phase 2: find the ranks, `first` to `last`, that get a part of this row's run.
@@ -109,7 +117,6 @@ DEVICE KeyRange plan_row(const DivisionArguments& arguments, PlannedRow row, boo
 
   // Phase 4: write where this rank sends its candidates, and where the merge will find every
   // rank's.
-  const int member = index - run.run_start;
   if (own) {
     range.skip = max(arguments.keep_first - range.start, 0);
     range.count =
@@ -140,5 +147,5 @@ DEVICE void clear_send_buffer(const DivisionArguments& arguments, int share, int
 #pragma unroll 1
   for (int i = share * blockDim.x + threadIdx.x; i < arguments.part_vectors;
        i += shares * blockDim.x)
-    arguments.part[i] = {};
+    if (i != arguments.own_header()) arguments.part[i] = {};
 }

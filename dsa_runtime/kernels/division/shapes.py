@@ -32,26 +32,32 @@ class DivisionShape(NamedTuple):
     ranks: int
     gathers: bool
     """True for an all-gather, in which each rank sends a list of positions and a list of their keys
-    for every row. False for an all-reduce of one buffer. That buffer starts with a list of
-    positions for each row. Then it has three lists for each row of each cut: the keys of the key
-    range before the cut (if that is the row's first), and the positions and the keys of the key
-    range after the cut."""
+    for every row, after its header. False for an all-reduce of one buffer. That buffer starts with
+    a header for each rank, and a list of positions for each row. Then it has three lists for each
+    row of each cut: the keys of the key range before the cut (if that is the row's first), and the
+    positions and the keys of the key range after the cut."""
     run_rows: int
     """The most rows of a sequence that are cut together."""
     part_vectors: int
     """The size of what one rank sends, in 16-byte vectors."""
+
+    @property
+    def headers(self) -> int:
+        """The number of headers at the start of a part."""
+        return 1 if self.gathers else self.ranks
 
 
 @functools.lru_cache(maxsize=1024)
 def division_shape(rows: int, k: int, ranks: int) -> DivisionShape:
     vectors = list_vectors(k)
     counted, for_cuts = max(rows, _MIN_COUNTED_ROWS), 3 * (ranks - 1) * vectors
-    spare = _MAX_TIMES_THE_RESULT * counted * k // VECTOR_WORDS - 1 - counted * vectors
+    spare = _MAX_TIMES_THE_RESULT * counted * k // VECTOR_WORDS - ranks - counted * vectors
     run_rows = min(max(spare // for_cuts, 1), _MAX_RUN_ROWS)
     # Up to 3 * run_rows, gathering every rank's list of every row moves less than the all-reduce.
     if rows <= max(3 * run_rows, _MAX_RUN_ROWS):
         return DivisionShape(rows, k, ranks, True, _MAX_RUN_ROWS, 1 + 2 * rows * vectors)
-    return DivisionShape(rows, k, ranks, False, run_rows, 1 + rows * vectors + run_rows * for_cuts)
+    part_vectors = ranks + rows * vectors + run_rows * for_cuts
+    return DivisionShape(rows, k, ranks, False, run_rows, part_vectors)
 
 
 class AssignmentShape(NamedTuple):

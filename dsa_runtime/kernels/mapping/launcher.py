@@ -1,6 +1,6 @@
 """Launches mapping.cu."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import INT32, POINTER, c_struct
+from dsa_runtime.kernels.common.header import MismatchTarget, ReceivedHeaders, describe_headers
 from dsa_runtime.kernels.common.mapping import (
     DESTINATION_ADDRESSES,
     Destination,
@@ -22,14 +23,21 @@ _THREADS, _COLUMNS_A_BLOCK = 256, 2048
 _Arguments = c_struct(
     "MapArguments",
     to=Destination,
-    gathered=POINTER,
+    source=POINTER,
     places=POINTER,
-    ranks=INT32,
+    headers=ReceivedHeaders,
     rows_each=INT32,
     k=INT32,
     blocks_per_row=INT32,
 )
 MAP_POSITIONS = kernel_source("mapping/mapping.cu", "map_positions", _Arguments)
+
+
+class Gathering(NamedTuple):
+    """Says that the source is the `[ranks, words]` parts of ranks that each sent whole rows."""
+
+    rows_each: int
+    mismatch: MismatchTarget
 
 
 def mapping_defines(any_arguments: bool) -> dict[str, int]:
@@ -44,25 +52,28 @@ def launch_mapping(
     out: Tensor,
     mapping: MappingFields,
     config: KernelConfig,
-    gathered: Tensor | None = None,
+    source: Tensor | None = None,
     places: Tensor | None = None,
+    gathering: Gathering | None = None,
 ) -> None:
-    """Map int32 `[rows, k]` positions in place, or read them from the ranks' `gathered` rows."""
+    """Map int32 `[rows, k]` positions in place, or on their way from a contiguous `source`."""
     table, page_size, table_rows, offsets = mapping
-    _map((out, table, table_rows, offsets, gathered, places), (page_size, config))
+    _map((out, table, table_rows, offsets, source, places), (page_size, gathering, config))
 
 
 @Launcher
-def _map(tensors: Any, settings: tuple[int, KernelConfig]) -> Launch:
-    (out, table, table_rows, offsets, gathered, _), (page_size, config) = tensors, settings
+def _map(tensors: Any, settings: tuple[int, Gathering | None, KernelConfig]) -> Launch:
+    (out, table, table_rows, offsets, source, _), (page_size, gathering, config) = tensors, settings
     rows, k = out.shape
-    ranks, rows_each = (1, rows) if gathered is None else gathered.shape[:2]
     blocks_per_row = -(-k // _COLUMNS_A_BLOCK)
     mapping = table, page_size, table_rows, offsets
-    to, defines = describe_destination(out, mapping), mapping_defines(is_unusual(out, mapping))
-    return Launch(
-        MAP_POSITIONS.load(describe_gpu(out.get_device(), config), defines),
-        Grid(rows * blocks_per_row, _THREADS),
-        _Arguments(to=to, ranks=ranks, rows_each=rows_each, k=k, blocks_per_row=blocks_per_row),
-        (*DESTINATION_ADDRESSES, "gathered", "places"),
+    arguments = _Arguments(
+        to=describe_destination(out, mapping), k=k, blocks_per_row=blocks_per_row
     )
+    if gathering is not None:
+        arguments.headers = describe_headers(source, gathering.mismatch)
+        arguments.rows_each = gathering.rows_each
+    gpu = describe_gpu(out.get_device(), config)
+    kernel = MAP_POSITIONS.load(gpu, mapping_defines(is_unusual(out, mapping)))
+    per_call = *DESTINATION_ADDRESSES, "source", "places"
+    return Launch(kernel, Grid(rows * blocks_per_row, _THREADS), arguments, per_call)

@@ -1,7 +1,7 @@
 // Maps positions that are already selected to cache slots, or adds offsets to them. It works in
-// place, or reads the rows that the ranks gathered and puts them back in the batch's order. A
-// position past the end of the page table becomes -1.
-#include "common/mapping.cuh"
+// place, or copies from another tensor, or reads the rows that the ranks gathered and puts them
+// back in the batch's order. A position past the end of the page table becomes -1.
+#include "common/header.cuh"
 
 // A thread takes kEach columns, whose page look-ups overlap, so that one block takes a row of
 // 2,048. launcher.py has the same sizes.
@@ -9,9 +9,10 @@ constexpr int kThreads = 256, kEach = 8;
 
 struct MapArguments {
   Destination to;
-  const int* gathered;  // [ranks, rows_each, k]; or null, to read the destination
-  const int* places;    // each row's index in `gathered`; or null, if rows went round-robin
-  int ranks, rows_each;
+  const int* source;        // contiguous rows, or the ranks' parts; null to read the destination
+  const int* places;        // each row's index among the gathered; null if rows went round-robin
+  ReceivedHeaders headers;  // of no ranks, unless `source` holds the ranks' parts
+  int rows_each;
   int k;
   int blocks_per_row;
 };
@@ -23,17 +24,25 @@ extern "C" __global__ __launch_bounds__(kThreads) void map_positions(
   wait_for_previous_kernel();
   let_next_kernel_start();
   const RowWriter writer(arguments.to, row);
-  const long long place = arguments.places
-                              ? arguments.places[row]
-                              : row % arguments.ranks * arguments.rows_each + row / arguments.ranks;
+  const int* from = arguments.source ? arguments.source + 1ll * row * arguments.k : &writer[0];
+  const long long step = kAnyArguments && !arguments.source ? arguments.to.column_stride : 1;
+  const ReceivedHeaders& headers = arguments.headers;
+  if (headers.ranks) {
+    const int place = arguments.places ? arguments.places[row] : 0;
+    const int rank = arguments.places ? place / arguments.rows_each : row % headers.ranks;
+    const int index = arguments.places ? place - rank * arguments.rows_each : row / headers.ranks;
+    from = arguments.source + 4 * (1ll * rank * headers.step + 1) + 1ll * index * arguments.k;
+  }
   int indices[kEach];
-  const int* from = arguments.gathered ? arguments.gathered + place * arguments.k : &writer[0];
-  const long long step = kAnyArguments && !arguments.gathered ? arguments.to.column_stride : 1;
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int column = first + i * kThreads;
     indices[i] = column < arguments.k ? __ldcs(from + column * step) : -1;
   }
+  // A rank that failed has sent rows of -1, and the other ranks' rows are still right.
+  if (headers.ranks && headers.check(arguments.source).differ)
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) indices[i] = -1;
   if (arguments.to.has_table() || arguments.to.offsets) writer.map_all(indices);
 #pragma unroll
   for (int i = 0; i < kEach; ++i)

@@ -4,7 +4,7 @@
 // merge.cu. sync/context_parallel.py does the same on the CPU.
 #define DSA_ANY_ARGUMENTS 1
 #include "common/candidates.cuh"
-#include "common/mapping.cuh"
+#include "common/header.cuh"
 
 // This rank's columns of the whole row: runs of `run` columns, the first at `first` and then one
 // every `period`.
@@ -23,21 +23,35 @@ struct LocalColumns {
 struct RangeArguments {
   Destination to;  // only its page table is used, to clip the windows
   Indices lengths, row_starts, local_lengths;
+  DigestInputs digest;
   int* ranges;  // [2, rows]: the first local column to select from, and how many
   RowLists* lists;
-  int* part;
+  Header* header;
   LocalColumns local;
   int rows, columns, keep_first, keep_last;
   int ranks, list_vectors;
+  int first_column, end_column;  // for the header
+
+  DEVICE int length(int row) const { return min(lengths[row], RowWriter(to, row).reach()); }
+  DEVICE int start(int row) const { return row_starts ? row_starts[row] : 0; }
 };
 
 extern "C" __global__ void find_ranges(const __grid_constant__ RangeArguments arguments) {
   let_next_kernel_start();
   wait_for_previous_kernel();
+  // The last block has no rows, and only writes the header.
+  if (blockIdx.x == gridDim.x - 1) {
+    const auto window = [&](int row) {
+      const int length = arguments.length(row), start = arguments.start(row);
+      return int2{length, length > 0 ? start : 0};
+    };
+    return arguments.digest.write_header(arguments.header, arguments.rows, window,
+                                         {arguments.first_column, arguments.end_column});
+  }
   const int row = blockIdx.x * blockDim.x + threadIdx.x, list_size = arguments.list_vectors;
   if (row >= arguments.rows) return;
-  const int length = min(arguments.lengths[row], RowWriter(arguments.to, row).reach());
-  const long long start = arguments.row_starts ? arguments.row_starts[row] : 0;
+  const int length = arguments.length(row);
+  const long long start = arguments.start(row);
   long long columns = arguments.columns;
   if (arguments.local_lengths) columns = min(columns, max(arguments.local_lengths[row], 0) + 0ll);
   const int begin = min(arguments.local.count_before(start + arguments.keep_first), columns);
@@ -49,7 +63,6 @@ extern "C" __global__ void find_ranges(const __grid_constant__ RangeArguments ar
                           {place, place + list_size},
                           {place + step, place + step + list_size},
                           step};
-  if (row == 0) *reinterpret_cast<int4*>(arguments.part) = {};
 }
 
 struct PackArguments {

@@ -11,6 +11,13 @@ from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
 from dsa_runtime.kernels.common.candidates import VECTOR_WORDS, list_vectors
+from dsa_runtime.kernels.common.header import (
+    DigestInputs,
+    MismatchTarget,
+    ReceivedHeaders,
+    describe_digest,
+    describe_headers,
+)
 from dsa_runtime.kernels.common.mapping import (
     DESTINATION_ADDRESSES,
     Destination,
@@ -26,8 +33,7 @@ _MergeArguments = c_struct(
     to=Destination,
     received=POINTER,
     rows=POINTER,
-    headers=INT32,
-    header_step=INT32,
+    headers=ReceivedHeaders,
     k=INT32,
     keep_first=INT32,
     keep_last=INT32,
@@ -40,9 +46,10 @@ _RangeArguments = c_struct(
     lengths=Indices,
     row_starts=Indices,
     local_lengths=Indices,
+    digest=DigestInputs,
     ranges=POINTER,
     lists=POINTER,
-    part=POINTER,
+    header=POINTER,
     local=_LocalColumns,
     rows=INT32,
     columns=INT32,
@@ -50,6 +57,8 @@ _RangeArguments = c_struct(
     keep_last=INT32,
     ranks=INT32,
     list_vectors=INT32,
+    first_column=INT32,
+    end_column=INT32,
 )
 _PackArguments = c_struct(
     "PackArguments",
@@ -77,6 +86,7 @@ class MergeSettings(NamedTuple):
     keep_last: int
     prefer_large: bool
     page_size: int
+    mismatch: MismatchTarget
     config: KernelConfig
 
 
@@ -89,6 +99,9 @@ class SliceSettings(NamedTuple):
     keep_first: int
     keep_last: int
     page_size: int
+    bounds: tuple[int, int]
+    """The first and the end column of a contiguous slice, for the header. Otherwise zeros."""
+    settings_digest: int
     config: KernelConfig
 
 
@@ -121,8 +134,7 @@ def launch_merge(tensors: Any, settings: MergeSettings) -> Launch:
     (rows, k), mapping = out.shape, (table, settings.page_size, table_rows, offsets)
     arguments = _MergeArguments(
         to=describe_destination(out, mapping),
-        headers=received.shape[0],
-        header_step=received.shape[1],
+        headers=describe_headers(received, settings.mismatch),
         k=k,
         keep_first=settings.keep_first,
         keep_last=settings.keep_last,
@@ -139,16 +151,17 @@ def launch_merge(tensors: Any, settings: MergeSettings) -> Launch:
 def launch_find_ranges(tensors: Any, settings: SliceSettings) -> Launch:
     """Find the local columns that this rank selects from.
 
-    The kernel reads lengths, row_starts, local_lengths, page_table and table_rows. It writes the
-    `[2, rows]` ranges, the lists, and the header of this rank's part.
+    The kernel reads lengths, row_starts, local_lengths, tokens, page_table and table_rows. It
+    writes the `[2, rows]` ranges, the lists, and the header of this rank's part.
     """
-    lengths, row_starts, local_lengths, table, table_rows, ranges, _, _ = tensors
+    lengths, row_starts, local_lengths, tokens, table, table_rows, ranges, _, _ = tensors
     rows = len(lengths)
     arguments = _RangeArguments(
         to=describe_destination(ranges, (table, settings.page_size, table_rows, None)),
         lengths=describe_indices(lengths),
         row_starts=describe_indices(row_starts),
         local_lengths=describe_indices(local_lengths),
+        digest=describe_digest(tokens, settings.settings_digest),
         local=_LocalColumns(*settings.local),
         rows=rows,
         columns=settings.columns,
@@ -156,14 +169,16 @@ def launch_find_ranges(tensors: Any, settings: SliceSettings) -> Launch:
         keep_last=settings.keep_last,
         ranks=settings.ranks,
         list_vectors=list_vectors(settings.k),
+        first_column=settings.bounds[0],
+        end_column=settings.bounds[1],
     )
     gpu = describe_gpu(ranges.get_device(), settings.config)
-    read = "lengths", "row_starts", "local_lengths", "to.table", "to.table_rows"
+    read = "lengths", "row_starts", "local_lengths", "digest.tokens", "to.table", "to.table_rows"
     return Launch(
         FIND_RANGES.load(gpu, slice_defines(torch.float32)),
-        Grid(-(-rows // _SLICE_THREADS), _SLICE_THREADS),
+        Grid(-(-rows // _SLICE_THREADS) + 1, _SLICE_THREADS),
         arguments,
-        (*(f"{name}.data" for name in read), "ranges", "lists", "part"),
+        (*(f"{name}.data" for name in read), "ranges", "lists", "header"),
     )
 
 

@@ -8,9 +8,10 @@
 // (score, position) orders the candidates totally, and a winner's column is the number of winners
 // before it. So the order in which threads run cannot change a byte.
 //
-// If the ranks' lengths differ by mistake, the buffer may hold anything. Addresses come from this
-// rank's own plan alone, and a position outside the row's window becomes -1.
-#include "common/mapping.cuh"
+// Every row is left empty if the headers say that a rank failed, or that the ranks' calls differ.
+// Even from a corrupt buffer nothing is read out of bounds: addresses come from this rank's own
+// plan alone, and a position outside the row's window becomes -1.
+#include "common/header.cuh"
 #include "register_select.cuh"
 #include "position_sort.cuh"
 #include "radix_select.cuh"
@@ -19,7 +20,7 @@ struct MergeArguments {
   Destination to;
   const int* received;
   const RowLists* rows;
-  int headers, header_step;  // the number of status headers, and the words between them
+  ReceivedHeaders headers;
   int k, keep_first, keep_last, prefer_large;
 };
 
@@ -42,14 +43,10 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void merge_candidates(
   let_next_kernel_start();
   const RowLists row = arguments.rows[blockIdx.x];
   const RowWriter writer(arguments.to, blockIdx.x);
-  // A nonzero header means that a rank's call failed, and then the row is left empty.
-  bool failed = false;
-#pragma unroll 1
-  for (int i = lane_id(); i < arguments.headers; i += 32)
-    failed |= arguments.received[1ll * i * arguments.header_step] != 0;
+  const auto [failed, differ] = arguments.headers.check(arguments.received);
 
   // Positions below `head` and from `tail` on are forced.
-  const int length = __any_sync(kAllLanes, failed) ? 0 : max(row.length, 0);
+  const int length = failed || differ ? 0 : max(row.length, 0);
   const int head = min(arguments.keep_first, length),
             tail = max(length - arguments.keep_last, head);
   int total = min(arguments.k - arguments.keep_first - arguments.keep_last, tail - head);
