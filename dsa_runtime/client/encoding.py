@@ -54,7 +54,7 @@ def to_host_tensor(name: str, values: Any) -> Tensor:
         tensor = tensor.view(torch.uint8)
     if tensor.dtype not in DATATYPES:
         raise ArgumentError(f"{name} has dtype {tensor.dtype}, which the service does not take")
-    return tensor.detach().cpu()
+    return tensor.detach().cpu().resolve_neg()
 
 
 def decode_response(url: str, response: BaseHTTPResponse) -> Tensor:

@@ -146,4 +146,5 @@ def _check_key(request: web.BaseRequest, key: bytes) -> None:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     given = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
     if not hmac.compare_digest(given, key):
-        raise ServiceError("missing or wrong API key; send Authorization: Bearer KEY", 401)
+        remedy = "send Authorization: Bearer KEY, or for Client set DSA_RUNTIME_API_KEY"
+        raise ServiceError(f"missing or wrong API key; {remedy}", 401)

@@ -81,6 +81,11 @@ def test_the_program_in_the_docs(job):
     assert names["indices"][:, :4].tolist() == [[0, 1, 2, 3]] * 3
 
 
+def test_a_view_that_torch_negates_lazily(job):
+    scores = torch.tensor([[1j, 3j, 2j]]).conj().imag
+    assert job.client.topk(scores, None, 1).tolist() == [[0]]
+
+
 def test_numpy_stands_for_python_and_torch(job):
     scores = np.array([[1, 9, 3, 7]], ">f4")[:, ::-1]
     with Client(job.url, timeout=np.float32(60)) as client:
