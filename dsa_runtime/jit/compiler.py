@@ -113,7 +113,7 @@ def _call_nvrtc(name: str, *arguments: Any) -> list[Any]:
     status, *results = getattr(import_nvrtc(), name)(*arguments)
     if status:
         raise KernelError(f"{name} failed with {status.name}")
-    return results
+    return list(results)
 
 
 def _header(cubin: bytes) -> bytes:

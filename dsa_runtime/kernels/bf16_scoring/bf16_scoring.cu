@@ -8,6 +8,9 @@
 //
 // A score's bits do not depend on where its row or its key is in the batch: each dot product is the
 // same K steps, each lane adds its heads in order, and the lanes are added as a symmetric tree.
+//
+// FP8 keys with float32 scales and 16 or more heads go to kernels/scoring instead, even without
+// wgmma. scoring/scoring_portable.cu says why.
 #include "products.cuh"
 #include "scoring/schedule.cuh"
 
@@ -58,13 +61,6 @@ struct StoredKeys {
     for (int i = 0; i < kLaneKeys; ++i) keys[i].load(first, 8 * i);
   }
 };
-
-// For two lanes `distance` apart, returns the sum of their `a` in the lower lane, and the sum of
-// their `b` in the upper.
-DEVICE float add_across(float a, float b, int distance) {
-  const bool upper = lane_id() & distance;
-  return (upper ? b : a) + __shfl_xor_sync(kAllLanes, upper ? a : b, distance);
-}
 
 // Half a page, as the MMAs' A operands.
 struct WideKeys {

@@ -190,8 +190,7 @@ DEVICE void add_heads(const float (&dots)[2 * Layout::kLaneVectors],
     // Even lanes finish the first key and odd lanes the second.
     const float first = kRows == 2 ? quarters[0][0] + quarters[0][kRows - 1] : quarters[0][0];
     const float second = kRows == 2 ? quarters[1][0] + quarters[1][kRows - 1] : quarters[1][0];
-    const bool odd = lane_id() % 2;
-    float sum = (odd ? second : first) + __shfl_xor_sync(kAllLanes, odd ? first : second, 1);
+    float sum = add_across(first, second, 1);
     if (kRows == 1) sum += __shfl_xor_sync(kAllLanes, sum, 2);
     if (kRows == 2 || lane_id() % 4 < 2) write(0, 0, sum * scales[0]);
   }

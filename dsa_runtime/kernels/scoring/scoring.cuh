@@ -52,6 +52,13 @@ struct ScoringCall {
   }
 };
 
+// One level of the sum over heads. For two lanes `distance` apart, returns the sum of their `a` in
+// the lower lane, and the sum of their `b` in the upper.
+DEVICE float add_across(float a, float b, int distance) {
+  const bool upper = lane_id() & distance;
+  return (upper ? b : a) + __shfl_xor_sync(kAllLanes, upper ? a : b, distance);
+}
+
 // The cache and the arguments of the scorers that read pages with ordinary loads, not with TMA.
 struct StridedPages {
   const char* data;

@@ -11,6 +11,12 @@
 //
 // A score's bits depend on none of these choices: each dot product is the same eight K steps, and
 // the heads are added in the same order.
+//
+// Why bf16_scoring.cu, which can also take FP8 keys, does not replace this kernel: that kernel
+// holds the keys in registers and rereads the queries from shared memory. With `portable=True` on
+// an H200, it is 8 to 22% slower for a decode step with 64 heads, and 7 to 13% slower for a prefill
+// with 32 or 64 heads, though faster for four draft rows with fewer heads. It also groups a
+// vector's values into K steps differently, which changes the bits of 2 to 4% of the scores.
 #include "schedule.cuh"
 
 constexpr int kHeads = DSA_HEADS;
@@ -104,7 +110,6 @@ struct Queries {
             : "r"(keys.x), "r"(keys.y), "r"(keys.z), "r"(keys.w), "r"(vectors[n_tile][step].x),
               "r"(vectors[n_tile][step].y));
     }
-    const bool odd = lane_id() % 2;
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       float first = 0, second = 0;
@@ -115,7 +120,7 @@ struct Queries {
         second = fmaf(max_or_nan(dots[n_tile].z, 0), weights[n_tile].x, second);
         second = fmaf(max_or_nan(dots[n_tile].w, 0), weights[n_tile].y, second);
       }
-      float sum = (odd ? second : first) + __shfl_xor_sync(kAllLanes, odd ? first : second, 1);
+      float sum = add_across(first, second, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
       if (row < rows && lane_id() % 4 < 2) out[row * stride] = sum * scale;
     }
