@@ -1,19 +1,32 @@
 """`LayerReuse`: which layers take an earlier layer's selection instead of making their own."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from dsa_comm.numbers import as_int
 from dsa_runtime.arguments import check_integer
-from dsa_runtime.config.config_json import read_count, read_size, text_settings
+from dsa_runtime.config.config_json import (
+    Settings,
+    check_entries,
+    read_count,
+    read_list,
+    read_model_type,
+    read_size,
+    text_settings,
+)
 from dsa_runtime.errors import ArgumentError, ConfigError
 
 MAX_LAYER = 2**16
 _LETTERS = {"full": "F", "shared": "S"}
 _UNREAD_SCHEDULES = ("index_source_layer_ids", "index_sharing")
+_NEVER_REUSE = ("deepseek_v4", "hy_v4_flash", "minimax_m3_vl", "qwen4", "qwen4_exp", "qwen4_moe")
+# HY4's config classes read only `indexer_types`. Without it, layers 0, 1, 5, 9 and so on select.
+_HY4 = ("hy_v4", "hy_v4_vl")
+_HY4_SCHEDULE = {
+    **{"index_topk_freq": 4, "index_skip_topk_offset": 2},
+    **{"index_topk_pattern": None, "cli_factor": None},
+}
 
 
 @dataclass(frozen=True)
@@ -47,42 +60,41 @@ class LayerReuse:
             raise ConfigError(f"layer 0 has no earlier selection to reuse, but it would in {self}")
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "LayerReuse":
-        """Read the schedule from the contents of a Hugging Face `config.json`."""
-        config = text_settings(config)
+    def from_config(cls, config: object, *, unindexed: Collection[int] = ()) -> "LayerReuse":
+        """Read the schedule from the contents of a `config.json`, or from a transformers config.
+
+        Args:
+            unindexed: the layers that have no indexer, and so can neither select nor reuse.
+        """
+        settings = text_settings(config)
         for key in _UNREAD_SCHEDULES:
-            if config.get(key) is not None:
+            if settings.get(key) is not None:
                 raise ConfigError(
-                    f"the config's {key} ({config[key]!r}) is a schedule that we do not read; "
+                    f"the config's {key} ({settings[key]!r}) is a schedule that we do not read; "
                     "write it out as LayerReuse(pattern=...)"
                 )
-        layers = _count_layers(config)
-        # As in SGLang, the first of these four settings that is present decides.
-        if config.get("indexer_types") is not None:
-            return cls._from_pattern("indexer_types", config, layers)
-        if (every := read_size(config, "cli_factor", default=1)) > 1:
-            return cls(every, 1, layers=layers)
-        if config.get("index_topk_pattern") is not None:
-            return cls._from_pattern("index_topk_pattern", config, layers)
-        frequency = read_size(config, "index_topk_freq", default=1)
-        offset = read_count(config, "index_skip_topk_offset", default=2)
+        model_type = read_model_type(settings)
+        if model_type in _HY4:
+            settings = {**settings, **_HY4_SCHEDULE}
+        key, fields = _read_schedule(settings, () if model_type in _NEVER_REUSE else unindexed)
         try:
-            return cls(frequency, offset, layers=layers)
-        except ConfigError as error:
-            raise ConfigError(f"index_topk_freq and index_skip_topk_offset: {error}") from None
-
-    @classmethod
-    def _from_pattern(cls, key: str, config: Mapping[str, Any], layers: int | None) -> "LayerReuse":
-        pattern = config[key]
-        if isinstance(pattern, list | tuple | np.ndarray):
-            if wrong := [kind for kind in pattern if str(kind) not in (*_LETTERS, "F", "S")]:
-                raise ConfigError(f"{key} must list only 'full' and 'shared', got {wrong[0]!r}")
-            pattern = "".join(_LETTERS.get(str(kind), str(kind)) for kind in pattern)
-        try:
-            by_hand = cls(pattern=pattern)
+            reuse = cls(**fields)
         except ConfigError as error:
             raise ConfigError(f"{key}: {error}") from None
-        return replace(by_hand, layers=layers or len(pattern))
+        if reuse.shares and model_type in _NEVER_REUSE:
+            raise ConfigError(
+                f"the config's {key} asks for reuse, but {model_type} has no agreed schedule: "
+                "transformers, SGLang and vLLM on CUDA ignore it, and other runtimes count only "
+                "the layers with an indexer; remove it, and pass any reuse as "
+                "LayerReuse(pattern=...)"
+            )
+        indexed = (layer for layer in range(reuse.layers or 0) if layer not in unindexed)
+        if reuse.reuses(first := next(indexed, 0)):
+            raise ConfigError(
+                f"{key}: layer {first} is the first with an indexer, "
+                "so it has no earlier selection to reuse"
+            )
+        return reuse
 
     @property
     def shares(self) -> bool:
@@ -113,9 +125,36 @@ class LayerReuse:
         return not last and self.reuses(layer + 1)
 
 
-def _count_layers(config: Mapping[str, Any]) -> int | None:
-    # LongCat's `num_layers` have two attentions each, and a schedule counts attentions.
-    is_longcat = "cli_factor" in config or str(config.get("model_type")).startswith("longcat")
-    if is_longcat and "num_layers" in config:
-        return 2 * read_size(config, "num_layers")
-    return read_size(config, "num_hidden_layers") if "num_hidden_layers" in config else None
+def count_layers(config: Settings) -> int | None:
+    """The number of attention layers without MTP layers, or None if the config does not say."""
+    is_longcat = read_model_type(config).startswith("longcat")
+    # Each of LongCat's layers has two attentions. SGLang's config renames its `num_layers`.
+    if config.get("num_layers") is not None and (is_longcat or "cli_factor" in config):
+        return 2 * read_size(config, "num_layers", most=MAX_LAYER // 2)
+    if config.get("num_hidden_layers") is None:
+        return None
+    attentions = 2 if is_longcat else 1
+    return attentions * read_size(config, "num_hidden_layers", most=MAX_LAYER // attentions)
+
+
+def _read_schedule(config: Settings, unindexed: Collection[int]) -> tuple[str, dict[str, Any]]:
+    """The setting that decides, and `LayerReuse`'s fields. The order of settings is SGLang's."""
+    layers = count_layers(config)
+    if config.get(key := "indexer_types") is None:
+        if (every := read_size(config, "cli_factor", default=1)) > 1:
+            return "cli_factor", {"frequency": every, "offset": 1, "layers": layers}
+        if config.get(key := "index_topk_pattern") is None:
+            return "index_topk_freq with index_skip_topk_offset", {
+                "frequency": read_size(config, "index_topk_freq", default=1),
+                "offset": read_count(config, "index_skip_topk_offset", default=2),
+                "layers": layers,
+            }
+    if key == "indexer_types":
+        kinds = read_list(config, key, layers)
+        check_entries(key, kinds, _LETTERS)
+    else:  # in both engines, the layers after a short pattern select
+        kinds = list(config[key]) if isinstance(config[key], str) else read_list(config, key)
+        check_entries(key, kinds, (*_LETTERS.values(), *_LETTERS))
+    letters = ("F" if n in unindexed else _LETTERS.get(kind, kind) for n, kind in enumerate(kinds))
+    pattern = "".join(letters).ljust(layers or 0, "F")
+    return key, {"pattern": pattern, "layers": layers or len(pattern) or None}

@@ -20,6 +20,11 @@ from dsa_runtime.models.unsupported import refuse_unsupported
 
 Parts = dict[str, nn.Module | nn.Parameter]
 USUAL_SIZES = ("index_n_heads", "index_head_dim", "index_topk")
+_SIZE_KEYS = (
+    *("hidden_size", "q_lora_rank", "index_n_heads", "indexer_n_heads"),
+    *("index_kpool", "compress_rate_csa", "compress_rates"),
+)
+_MAX_PARAMETERS = 2**28  # 1 GiB in float32. The largest known indexer has under 2**26.
 
 
 class IndexerInputs(NamedTuple):
@@ -60,6 +65,22 @@ class Architecture(ABC):
     @abstractmethod
     def project(self, front: Any, hidden: Tensor, q_lora: Any, positions: Tensor) -> IndexerInputs:
         """The forward pass. `positions` is `[position_axes, tokens]`."""
+
+    def check_size(self) -> None:
+        """Refuse sizes that no indexer has, before anything is allocated."""
+        with torch.device("meta"):
+            parts = self.parts().values()
+        count = sum(
+            each.numel()
+            for part in parts
+            for each in (part.parameters() if isinstance(part, nn.Module) else [part])
+        )
+        if count > _MAX_PARAMETERS:
+            sizes = (key for key in _SIZE_KEYS if self.config.get(key) is not None)
+            raise ConfigError(
+                f"the indexer would have {count:,} parameters, but the limit is "
+                f"{_MAX_PARAMETERS:,}; check {', '.join(f'{k}={self.config[k]}' for k in sizes)}"
+            )
 
     def pooling(self, front: Any) -> Pooling | None:
         """How tokens are pooled into keys. None if each token has a key of its own."""

@@ -19,7 +19,7 @@ _Prefixes = tuple[str, ...]
 def read_json(path: Path) -> dict[str, Any]:
     try:
         contents = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from error
     if not isinstance(contents, dict):
         raise ConfigError(f"{path} must hold a JSON object, got {type(contents).__name__}")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.config_json import read_section
 from dsa_runtime.errors import ConfigError
 
 _ScaleBlock = tuple[int, int]
@@ -64,6 +65,15 @@ def dequantise(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict
     return plain
 
 
+def check_finite(name: str, values: Tensor) -> None:
+    """A NaN in the weights makes every score NaN, and then each row selects its first k keys."""
+    if count := int(values.float().isfinite().logical_not_().sum()):
+        raise ConfigError(
+            f"{count} of the {values.numel()} values of {name} are NaN or infinite; "
+            "the weights are damaged, so download or export them again"
+        )
+
+
 def _multiply(values: Tensor, name: str, scales: Tensor, declared: list[_ScaleBlock]) -> Tensor:
     rows, columns = values.shape
     block = _block(values, name, scales, declared)
@@ -73,6 +83,7 @@ def _multiply(values: Tensor, name: str, scales: Tensor, declared: list[_ScaleBl
         raise ConfigError(
             f"{name} is {scales.dtype}; scales must be floating-point, or MXFP8's exponent bytes"
         )
+    check_finite(name, scales)
     grid = scales.float().reshape(_grid(values, block))
     grid = grid.repeat_interleave(min(block[0], rows), 0)[:rows]
     return values.float() * grid.repeat_interleave(min(block[1], columns), 1)[:, :columns]
@@ -107,9 +118,7 @@ def _grid(values: Tensor, block: _ScaleBlock) -> list[int]:
 
 
 def _declared_blocks(config: Mapping[str, Any]) -> list[_ScaleBlock]:
-    settings = config.get("quantization_config") or {}
-    if not isinstance(settings, Mapping):
-        raise ConfigError(f"quantization_config must be an object, got {settings!r}")
+    settings = read_section(config, "quantization_config")
     if (block := settings.get("weight_block_size")) is not None:
         return [_as_block("weight_block_size", block)]
     return list(dict.fromkeys(_nested_blocks(settings)))

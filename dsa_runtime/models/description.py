@@ -81,7 +81,13 @@ class ModelDescription:
     @property
     def sources(self) -> list[int | None]:
         """`source(layer)` for each of the model's `layers`."""
-        return [self.source(layer) for layer in range(self.layers)]
+        sources: list[int | None] = []
+        latest = None
+        for layer in range(self.layers):
+            if layer not in self.unindexed and not self.reuse.reuses(layer):
+                latest = layer
+            sources.append(None if layer in self.unindexed else latest)
+        return sources
 
     @property
     def selects_tokens(self) -> bool:
@@ -162,8 +168,6 @@ class ModelDescription:
             if layer not in self.unindexed:
                 next_reuses = self.reuse.reuses(layer)
             letters.append("S" if next_reuses else "F")
-        if next_reuses:
-            raise ConfigError("the first layer with an indexer has no earlier selection to reuse")
         return LayerReuse(pattern="".join(reversed(letters)), layers=self.layers)
 
     def _recorded_arithmetic(self, recorded: Mapping[str, Any]) -> str:
@@ -173,5 +177,5 @@ class ModelDescription:
                     f"the recording is of a model with {name}={recorded[name]!r}, but this model "
                     f"has {name}={own!r}; pass a recording of this model"
                 )
-        name = recorded.get("arithmetic")
-        return self.arithmetic() if name is None else check_arithmetic(name)
+        stored = recorded.get("arithmetic")
+        return self.arithmetic() if stored is None else check_arithmetic(stored)

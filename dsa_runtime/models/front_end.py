@@ -23,7 +23,7 @@ from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.indexer import Indexer
 from dsa_runtime.models.architecture import IndexerInputs
 from dsa_runtime.models.checkpoint import read_json, read_tensors
-from dsa_runtime.models.dequantise import dequantise
+from dsa_runtime.models.dequantise import check_finite, dequantise
 from dsa_runtime.models.families.registry import read_architecture
 from dsa_runtime.models.precision import at_full_precision
 from dsa_runtime.recordings.recording import Recording
@@ -58,6 +58,7 @@ class IndexerFrontEnd(nn.Module):
         self._architecture = read_architecture(config)
         self.description = model = self._architecture.model
         self.reuse, self.heads, self.k = model.schedule(), model.heads, model.k
+        self._architecture.check_size()
         for name, part in self._architecture.parts().items():
             setattr(self, name, part)
 
@@ -71,19 +72,20 @@ class IndexerFrontEnd(nn.Module):
     ) -> "IndexerFrontEnd":
         """Load one layer from a folder with `config.json` and safetensors files, FP8 ones too.
 
-        The large projections get `dtype`. The other parameters stay float32.
+        The large projections get `dtype`. The other parameters stay float32. As in any module,
+        the parameters require gradients, so use `torch.no_grad()` for inference.
         """
         layer = check_integer("layer", layer, 0, MAX_LAYER)
         if dtype not in FLOAT_DTYPES:
             raise ArgumentError(f"dtype must be torch.bfloat16, float16 or float32, got {dtype!r}")
         folder, device = check_path("folder", folder), check_device(device)
         config = read_json(folder / "config.json")
-        with torch.inference_mode(False), torch.device("cpu"):
-            module = cls(config).float()
-            module._load(folder, layer)
-            for projection in map(module.get_parameter, module._architecture.projections):
-                projection.data = projection.data.to(dtype)
-            return module.to(device).requires_grad_(False)
+        with torch.inference_mode(False):
+            with torch.device("meta"):  # allocates nothing, and draws no random numbers
+                module = cls(config)
+            with torch.device("cpu"):
+                module._load(folder, layer, dtype)
+            return module.to(device)
 
     def forward(self, hidden: Tensor, q_lora: Tensor | None, positions: Tensor) -> IndexerInputs:
         """Compute the indexer's queries, keys and head weights.
@@ -151,11 +153,18 @@ class IndexerFrontEnd(nn.Module):
     def _device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def _load(self, folder: Path, layer: int) -> None:
-        architecture, places = self._architecture, self._architecture.tensor_prefixes(layer)
-        if (layers := self.reuse.layers) is not None and layer >= layers:
-            places += [f"{each}{layer - layers}.self_attn.indexer." for each in _MTP_PREFIXES]
-        prefixes = tuple(root + place for root in _ROOTS for place in places)
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """torch calls this before it loads any part, so a refused load changes nothing."""
+        for name, _ in self.named_parameters(prefix.removesuffix(".")):
+            values = state_dict.get(name)
+            if type(values) in (Tensor, nn.Parameter) and not values.is_meta:
+                check_finite(name, values)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _load(self, folder: Path, layer: int, dtype: torch.dtype) -> None:
+        architecture, prefixes = self._architecture, self._tensor_prefixes(layer)
         stored = dequantise(read_tensors(folder, prefixes), architecture.config)
         if not stored:
             if (source := self.description.source(layer)) == layer:
@@ -165,13 +174,25 @@ class IndexerFrontEnd(nn.Module):
                 cause = "its attention takes no selection"
             raise ConfigError(f"layer {layer} has no indexer: {cause}")
         names: dict[str, str] = {}
-        for name in stored:
+        weights = {}
+        for name, values in stored.items():
             own = name.removeprefix(prefix := next(filter(name.startswith, prefixes)))
             if (old := next(filter(own.startswith, architecture.renamed), None)) is not None:
                 own = architecture.renamed[old] + own.removeprefix(old)
             if names.setdefault(own, name) != name:
                 raise ConfigError(f"{folder} holds both {names[own]} and {name}; remove one")
+            check_finite(name, values)
+            own_dtype = dtype if own in architecture.projections else torch.float32
+            weights[own] = values.to(own_dtype, copy=True)  # `values` may map the file
+            if not weights[own].isfinite().all():
+                raise ArgumentError(f"{name} overflows {own_dtype}; pass a wider dtype")
         try:
-            self.load_state_dict({own: stored[name] for own, name in names.items()})
+            self.load_state_dict(weights, assign=True)
         except RuntimeError as error:
             raise ConfigError(f"{prefix}* in {folder} does not fit its config: {error}") from error
+
+    def _tensor_prefixes(self, layer: int) -> tuple[str, ...]:
+        places = self._architecture.tensor_prefixes(layer)
+        if (layers := self.reuse.layers) is not None and layer >= layers:
+            places += [f"{each}{layer - layers}.self_attn.indexer." for each in _MTP_PREFIXES]
+        return tuple(root + place for root in _ROOTS for place in places)

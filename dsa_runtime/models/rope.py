@@ -1,14 +1,20 @@
 """Rotary position embedding, plain or with YaRN scaling, as a model's config describes it."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dsa_comm.numbers import as_float, as_int
-from dsa_runtime.config.config_json import Settings, read_positive
+from dsa_comm.numbers import as_int
+from dsa_runtime.config.config_json import (
+    Settings,
+    read_flag,
+    read_number,
+    read_positive,
+    read_section,
+    without_nulls,
+)
 from dsa_runtime.errors import ConfigError
 
 _NUMBERS = (
@@ -64,19 +70,12 @@ def rope_parameters(config: Settings, sections: list[int] | None = None) -> dict
     Args:
         sections: for a model whose positions have three axes, its default `mrope_section`.
     """
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(given, Mapping):
-        raise ConfigError(f"the model's RoPE parameters must be an object, got {given!r}")
-    rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
-    rope |= {key: value for key, value in given.items() if value is not None}
+    given = read_section(config, "rope_scaling") or read_section(config, "rope_parameters")
+    rope = without_nulls({key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")})
+    rope |= without_nulls(given)
     if (trained := config.get("original_max_position_embeddings")) is not None:
         rope["original_max_position_embeddings"] = trained  # transformers also prefers this one
-    for key in (key for key in _NUMBERS if key in rope):
-        if (number := as_float(rope[key])) is None or not 0 <= number < math.inf:
-            raise ConfigError(
-                f"the model's RoPE needs a positive number as {key}, got {rope[key]!r}"
-            )
-        rope[key] = number
+    rope |= {key: read_number(rope, key) for key in _NUMBERS if key in rope}
     if sections is not None:
         rope.setdefault("mrope_section", sections)
         if rope.get("mrope_interleaved") is True:  # the only layout that we support
@@ -88,7 +87,9 @@ def rope_parameters(config: Settings, sections: list[int] | None = None) -> dict
 
 def take_rotated(rope: dict[str, Any], attention_head: int, head_size: int) -> int:
     """Remove `partial_rotary_factor` from `rope`, and return how many channels it rotates."""
-    size = int(attention_head * read_positive(rope, "partial_rotary_factor", 1))
+    if (share := read_positive(rope, "partial_rotary_factor", 1)) > 1:
+        raise ConfigError(f"partial_rotary_factor must be at most 1, got {share}")
+    size = int(attention_head * share)
     rope.pop("partial_rotary_factor", None)
     return check_rotated("head_dim times partial_rotary_factor", size, head_size)
 
@@ -123,9 +124,8 @@ def _unsupported(rope: Settings, key: str) -> ConfigError:
 
 def _frequencies(rope: Settings, size: int) -> tuple[Tensor, float]:
     """Each pair's angle per token, and the factor that scales the rotated channels."""
-    theta = rope.get("rope_theta")
-    if (base := as_float(theta)) is None or not 1 < base < math.inf:
-        raise ConfigError(f"the model's config must have a rope_theta above 1, got {theta!r}")
+    if (base := read_number(rope, "rope_theta")) <= 1:
+        raise ConfigError(f"the model's config must have a rope_theta above 1, got {base!r}")
     if (part := rope.get("partial_rotary_factor", 1)) != 1:
         raise ConfigError(
             f"partial_rotary_factor must be 1, got {part!r}; qk_rope_head_dim says what is rotated"
@@ -151,14 +151,14 @@ def _frequencies(rope: Settings, size: int) -> tuple[Tensor, float]:
 
     # Fast pairs keep their frequency, slow ones are slowed by the factor, and those between blend.
     fast, slow = pair_turning(rope.get("beta_fast") or 32), pair_turning(rope.get("beta_slow") or 1)
-    if rope.get("truncate", True):
+    if read_flag(rope, "truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, size - 1)
     slowed = ((pairs - fast) / max(slow - fast, 1e-3)).clamp(0, 1)
     return torch.lerp(plain, plain / rope["factor"], slowed), _yarn_gain(rope)
 
 
-def _yarn_gain(rope: Mapping[str, Any]) -> float:
+def _yarn_gain(rope: Settings) -> float:
     if "attention_factor" in rope:
         return float(rope["attention_factor"])
     growth = 0.1 * math.log(max(rope["factor"], 1))

@@ -54,7 +54,7 @@ class TokenArchitecture(Architecture):
         return nn.LayerNorm(self.model.head_size, self._epsilon(), dtype=torch.float32)
 
     def _epsilon(self) -> float:
-        given = (key for key in self.epsilons if key in self.config)
+        given = (key for key in self.epsilons if self.config.get(key) is not None)
         return next((read_positive(self.config, key) for key in given), 1e-6)
 
     def _position_parts(self) -> Parts:

@@ -6,7 +6,7 @@ even if we have never seen it.
 
 from collections.abc import Collection
 
-from dsa_runtime.config.config_json import Settings
+from dsa_runtime.config.config_json import Settings, without_nulls
 from dsa_runtime.errors import ConfigError
 
 # How the names of indexer settings begin, in all the model families that have an indexer.
@@ -36,7 +36,7 @@ _SET_ELSEWHERE = {
 
 
 def refuse_unsupported(config: Settings, supported: Collection[str]) -> None:
-    for key, value in config.items():
+    for key, value in without_nulls(config).items():
         if not str(key).startswith(_PREFIXES) or key in _ALWAYS_SUPPORTED or key in supported:
             continue
         if value not in _NO_EFFECT.get(key, ()):

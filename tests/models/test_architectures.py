@@ -57,7 +57,7 @@ def test_scores_agree_with_transformers(tmp_path, kind, saved_again):
     write(tmp_path, settings, theirs.state_dict(), f"{root}.layers.3.self_attn.{module}.")
     if saved_again:
         whole.save_pretrained(tmp_path)
-    ours = IndexerFrontEnd.from_checkpoint(tmp_path, 3, dtype=torch.float32)
+    ours = IndexerFrontEnd.from_checkpoint(tmp_path, 3, dtype=torch.float32).requires_grad_(False)
 
     hidden, q_lora, positions = tokens(kind, 70)
     if kind in MULTIMODAL and rotary:  # as in an image, each axis has its own positions

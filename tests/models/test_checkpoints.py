@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from dsa_runtime import DSAError, IndexerFrontEnd
 from tests.indexer.cases import FP8, normal
+from tests.models.configs import config_of
 from tests.models.test_front_end import CONFIG, PREFIX, YARN, random_weights, write_checkpoint
 
 INDEX = "model.safetensors.index.json"
@@ -190,3 +191,82 @@ def test_numpy_and_bytes_stand_for_python_and_torch(tmp_path):
     inputs = normal(0, 4, 160).float(), normal(1, 4, 48).float(), torch.arange(5000, 5004)
     assert all(map(torch.equal, built(*(each.numpy() for each in inputs)), loaded(*inputs)))
     assert type(built.k) is int
+
+
+def test_loaded_weights_train(tmp_path):
+    write_checkpoint(tmp_path, CONFIG, random_weights())
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        front = IndexerFrontEnd.from_checkpoint(tmp_path, 3)
+    assert torch.equal(torch.get_rng_state(), state)
+    hidden = normal(0, 4, 160).requires_grad_()
+    queries, keys, weights = front.train()(hidden, normal(1, 4, 48), torch.arange(4))
+    ((queries @ keys.T).relu() * weights[..., None]).sum().backward()
+    assert all(each.grad is not None and each.grad.any() for each in front.parameters())
+    torch.optim.SGD(front.parameters(), lr=1).step()
+    torch.testing.assert_close(load(tmp_path), random_weights(), rtol=0, atol=0)
+
+
+def with_one(values, wrong):
+    values = values.clone()
+    values.view(-1)[-1] = wrong
+    return values
+
+
+@pytest.mark.parametrize("wrong", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("name", ["wq_b.weight", "k_norm.bias", "weights_proj.weight"])
+def test_a_weight_that_is_not_finite_is_refused_by_name(tmp_path, name, wrong):
+    weights, front = random_weights(), IndexerFrontEnd(CONFIG)
+    weights[name] = with_one(weights[name], wrong)
+    write_checkpoint(tmp_path, CONFIG, weights)
+    with pytest.raises(DSAError, match=f"1 of the .* values of {PREFIX}{name} are NaN or inf"):
+        load(tmp_path)
+    before = {key: values.clone() for key, values in front.state_dict().items()}
+    outer = torch.nn.ModuleDict({"indexer": front})
+    with pytest.raises(DSAError, match=f"values of indexer.{name} are NaN"):
+        outer.load_state_dict({f"indexer.{key}": values for key, values in weights.items()})
+    torch.testing.assert_close(front.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "name"),
+    [
+        ({"weight": ONES, "weight_scale_inv": with_one(SCALE, torch.nan)}, "weight_scale_inv"),
+        ({"weight": ONES, "scale": torch.full((128, 5), 255, dtype=torch.uint8)}, "scale"),
+        ({"weight": with_one(ONES.float(), torch.nan).to(FP8), "weight_scale": SCALE}, "weight"),
+        ({"weight": (ONES.float() * 448).to(FP8), "weight_scale": SCALE * 1e37}, "weight"),
+    ],
+)
+def test_fp8_weights_or_scales_that_are_not_finite_are_refused_by_name(tmp_path, tensors, name):
+    changed = {f"wk.{key}": values for key, values in tensors.items()}
+    write_checkpoint(tmp_path, CONFIG, random_weights() | changed)
+    with pytest.raises(DSAError, match=f"values of {PREFIX}wk.{name} are NaN or infinite"):
+        load(tmp_path)
+
+
+def test_a_weight_that_overflows_its_dtype_is_refused(tmp_path):
+    write_checkpoint(tmp_path, CONFIG, random_weights() | {"wk.weight": ONES.float() * 1e5})
+    with pytest.raises(DSAError, match=r"wk\.weight overflows torch\.float16"):
+        IndexerFrontEnd.from_checkpoint(tmp_path, 3, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("size", [10**7, 10**12, 10**30])
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [
+        *[("axk2", key) for key in ("hidden_size", "q_lora_rank", "index_n_heads")],
+        *[("deepseek_v4", key) for key in ("hidden_size", "compress_rate_csa", "head_dim")],
+        *[("qwen4", key) for key in ("hidden_size", "indexer_n_heads", "num_hidden_layers")],
+        *[("longcat_flash", key) for key in ("num_layers", "qk_rope_head_dim")],
+    ],
+)
+def test_an_absurd_size_is_refused_before_anything_is_allocated(kind, key, size):
+    share = {"partial_rotary_factor": 0.125} if key == "head_dim" else {}
+    with pytest.raises(DSAError, match=key):
+        IndexerFrontEnd(config_of(kind, **{key: size}, **share))
+
+
+def test_a_config_that_is_nested_too_deeply_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text("[" * 100_000)
+    with pytest.raises(DSAError, match=r"cannot read .*config\.json"):
+        load(tmp_path)

@@ -84,7 +84,6 @@ def describe_model(model: nn.Module, indexers: Mapping[Any, IndexerClass]) -> Mo
     selecting = {indexer.layer_idx for indexer in indexers}
     if (config := _nearest_config(model, first)) is None:
         config = {key: getattr(first, name) for key, name in _SIZES.items() if hasattr(first, name)}
-        config["layer_types"] = []
     return describe_built(config, kind.model_type, selecting)
 
 

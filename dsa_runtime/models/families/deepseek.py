@@ -1,6 +1,5 @@
 """DeepSeek V3.2, V4 and V4.1, and the models with V3.2's indexer: AXK2 and Mistral Large 4."""
 
-import dataclasses
 from functools import partial
 from typing import Any, ClassVar
 
@@ -10,7 +9,9 @@ from torch import Tensor, nn
 from dsa_runtime.cache.pooling import Pooling
 from dsa_runtime.config.config_json import (
     Settings,
+    check_entries,
     read_count,
+    read_counts,
     read_positive,
     read_section,
     read_size,
@@ -24,12 +25,19 @@ from dsa_runtime.models.architecture import (
     apply_linear,
 )
 from dsa_runtime.models.description import BlockRule, EngineArithmetics, ModelDescription
-from dsa_runtime.models.families.reading import layers_other_than, read_counts, read_token_model
+from dsa_runtime.models.families.reading import (
+    SLIDING,
+    mtp_layers,
+    read_token_model,
+    read_unindexed_or,
+)
 from dsa_runtime.models.layers import RmsNorm, gated_mean
 from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters, take_rotated
+from dsa_runtime.reuse import LayerReuse, count_layers
 
-_SPARSE = "compressed_sparse_attention"
-_SPARSE_RATIO = 4  # how `compress_ratios` marks the layers with an indexer
+SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+_SPARSE_RATIO = 4  # how `compress_ratios` marks V4's layers with an indexer
+_V4_RATIOS = (0, 1, _SPARSE_RATIO, 128)
 
 
 def read_mistral(config: Settings) -> ModelDescription:
@@ -38,22 +46,24 @@ def read_mistral(config: Settings) -> ModelDescription:
 
 def read_v4(config: Settings) -> ModelDescription:
     """V4 attends to compressed entries, so its selection is never expanded to tokens."""
-    if config.get("layer_types") is None:
-        unindexed = layers_other_than(config, "compress_ratios", [_SPARSE_RATIO])
-    else:
-        unindexed = layers_other_than(config, "layer_types", [_SPARSE])
-    rate = read_size(read_section(config, "compress_rates"), _SPARSE, default=_SPARSE_RATIO)
-    return dataclasses.replace(
-        read_token_model(config),
+    by_ratio = None
+    if config.get("layer_types") is None or config.get("compress_ratios") is not None:
+        ratios = read_counts(config, "compress_ratios", count_layers(config))
+        check_entries("compress_ratios", ratios, _V4_RATIOS)
+        by_ratio = [layer for layer, ratio in enumerate(ratios) if ratio != _SPARSE_RATIO]
+    unindexed = read_unindexed_or(config, [SPARSE], [SLIDING, _HEAVY], "compress_ratios", by_ratio)
+    rate = read_size(read_section(config, "compress_rates"), SPARSE, default=_SPARSE_RATIO)
+    return read_token_model(
+        config,
         engines=EngineArithmetics("sglang-v4", "vllm-v3.2"),
         tokens_per_key=read_size(config, "compress_rate_csa", default=rate),
-        unindexed=unindexed,
+        unindexed=unindexed.union(mtp_layers(config)),  # they have a sliding window
     )
 
 
 def read_v41(config: Settings) -> ModelDescription:
     """Some layers own keys. Some select, from the nearest owner's keys. The others reuse."""
-    ratios = read_counts(config, "compress_ratios")
+    ratios = read_counts(config, "compress_ratios", count := count_layers(config))
     selecting = read_counts(config, "index_source_layer_ids")
     with_keys = read_counts(config, "kv_source_layer_ids")
     indexed = [layer for layer, ratio in enumerate(ratios) if ratio]
@@ -61,27 +71,27 @@ def read_v41(config: Settings) -> ModelDescription:
         if not layers or min(layers) not in indexed[:1] or not set(layers) <= set(indexed):
             raise ConfigError(
                 f"{key} must list the first of the layers that compress_ratios gives keys, "
-                f"{indexed}, and no layer outside them; got {list(layers)}"
+                f"{indexed}, and no layer outside them; got {layers}"
             )
-    pattern = ["S" if r and layer not in selecting else "F" for layer, r in enumerate(ratios)]
-    schedule = {"text_config": None, "index_source_layer_ids": None, "indexer_types": pattern}
-    return dataclasses.replace(
-        read_token_model({**config, **schedule}),
+    letters = ("S" if r and layer not in selecting else "F" for layer, r in enumerate(ratios))
+    return read_token_model(
+        config,
+        reuse=LayerReuse(pattern="".join(letters), layers=count or len(ratios)),
         engines=EngineArithmetics("sglang-v4.1", "vllm-v3.2"),
         tokens_per_key=max(ratios),
-        tokens_per_key_by_layer=ratios,
-        unindexed=frozenset(range(len(ratios))).difference(indexed),
+        tokens_per_key_by_layer=tuple(ratios),
+        unindexed=frozenset([*range(len(ratios)), *mtp_layers(config)]).difference(indexed),
         key_layers=frozenset(with_keys),
         block_rule=_read_block_rule(config, selecting),
     )
 
 
-def _read_block_rule(config: Settings, selecting: tuple[int, ...]) -> BlockRule | None:
+def _read_block_rule(config: Settings, selecting: list[int]) -> BlockRule | None:
     key, blocks = "candidate_source_layer_id", read_count(config, "candidate_topk_blocks")
-    if not blocks or config.get(key, -1) == -1:
+    if not blocks or config.get(key) in (None, -1):
         return None
     if (layer := read_count(config, key)) not in selecting:
-        raise ConfigError(f"{key} ({layer}) must be in index_source_layer_ids {list(selecting)}")
+        raise ConfigError(f"{key} ({layer}) must be in index_source_layer_ids {selecting}")
     return BlockRule(layer, blocks, read_size(config, "candidate_block_size"))
 
 

@@ -1,6 +1,5 @@
 """GLM-5, with a key for each token, and GLM-5.3-Flash, with pooled keys and linear layers."""
 
-import dataclasses
 from functools import partial
 from typing import Any
 
@@ -9,15 +8,24 @@ from torch import Tensor, nn
 
 from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.cache.pooling import Pooling
-from dsa_runtime.config.config_json import Settings, read_count, read_flag
+from dsa_runtime.config.config_json import (
+    Settings,
+    read_count,
+    read_counts,
+    read_flag,
+    read_section,
+)
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.architecture import USUAL_SIZES, IndexerInputs, Parts
 from dsa_runtime.models.description import EngineArithmetics, ModelDescription
 from dsa_runtime.models.families.reading import (
+    FULL,
     INDEXED,
-    layers_other_than,
+    LINEAR,
     read_groups,
+    read_layers,
     read_token_model,
+    read_unindexed_or,
 )
 from dsa_runtime.models.layers import gated_mean
 from dsa_runtime.models.token_keys import TokenArchitecture
@@ -30,13 +38,20 @@ def read(config: Settings) -> ModelDescription:
 def read_flash(config: Settings) -> ModelDescription:
     k, group = read_groups(config, "index_topk", "index_kpool")
     tail = read_flag(config, "index_kpool_always_select_tail", True)
-    return dataclasses.replace(
-        read_token_model(config),
+    # SGLang reads the linear layers from `linear_attn_config`, if there is one.
+    linear, listed = read_section(config, "linear_attn_config"), None
+    if linear.get("kda_layers") is not None:
+        listed = read_counts(linear, "kda_layers")
+    if config.get("layer_types") is None:  # then transformers and SGLang use these
+        kinds = [FULL if layer % 4 == 3 else LINEAR for layer in read_layers(config)]
+        config = {**config, "layer_types": kinds}
+    return read_token_model(
+        config,
         k=k,
         engines=EngineArithmetics("rotated-ue8m0", "rotated-ue8m0"),
         tokens_per_key=group,
         expansion=Expansion.GROUPS_AND_TAIL if tail else Expansion.GROUPS,
-        unindexed=layers_other_than(config, "layer_types", INDEXED),
+        unindexed=read_unindexed_or(config, (INDEXED, FULL), [LINEAR], "kda_layers", listed),
     )
 
 

@@ -6,13 +6,17 @@ from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.config.config_json import Settings, read_flag, read_size
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.description import EngineArithmetics, ModelDescription
-from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_token_model
+from dsa_runtime.models.families.reading import (
+    FULL,
+    INDEXED,
+    SLIDING,
+    read_token_model,
+    read_unindexed,
+)
 from dsa_runtime.models.rope import rope_parameters
 from dsa_runtime.models.token_keys import TokenArchitecture
 from dsa_runtime.reuse import LayerReuse
 
-# A config without a schedule means that layers 0, 1, 5, 9 and so on select.
-_SCHEDULE = {"index_topk_freq": 4, "index_skip_topk_offset": 2}
 _FLASH_FLAGS = {
     "use_compressed_indexer": True,
     "compressed_indexer_skip_fine_select": True,
@@ -21,7 +25,9 @@ _FLASH_FLAGS = {
 
 
 def read(config: Settings) -> ModelDescription:
-    return read_token_model({**_SCHEDULE, **config}, interleaved=True, vllm="vllm-hy4")
+    """vLLM runs a full-attention layer without an indexer. SGLang refuses such a layer."""
+    unindexed = read_unindexed(config, [INDEXED], [FULL], default=())
+    return read_token_model(config, interleaved=True, vllm="vllm-hy4", unindexed=unindexed)
 
 
 def read_flash(config: Settings) -> ModelDescription:
@@ -31,17 +37,16 @@ def read_flash(config: Settings) -> ModelDescription:
             raise ConfigError(f"we do not know how HY4-Flash selects with {key}={not usual}")
     if (groups := read_size(config, "compressed_indexer_group_topk")) < 2:
         raise ConfigError(f"compressed_indexer_group_topk must be at least 2, got {groups}")
-    kinds = (*INDEXED, "sparse", "sparse_attention")
     return ModelDescription(
         heads=read_size(config, "compressed_indexer_num_attention_heads"),
         head_size=read_size(config, "compressed_indexer_head_dim", default=128),
         k=groups - 1,
         engines=EngineArithmetics("hy4-flash", "hy4-flash"),
-        reuse=LayerReuse(layers=read_size(config, "num_hidden_layers")),
+        reuse=LayerReuse.from_config(config),
         tokens_per_key=read_size(config, "compressed_indexer_compress_ratio"),
         sees_own_group=False,
         expansion=Expansion.GROUPS_AND_TAIL,
-        unindexed=layers_other_than({"layer_types": [], **config}, "layer_types", kinds),
+        unindexed=read_unindexed(config, [INDEXED], [SLIDING], default=()),
     )
 
 

@@ -5,6 +5,7 @@ Attention i of the checkpoint's layer l counts as layer `2 * l + i`, as in SGLan
 
 from torch import nn
 
+from dsa_runtime.config.config_json import without_nulls
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.layers import RmsNorm
 from dsa_runtime.models.token_keys import TokenArchitecture
@@ -20,7 +21,7 @@ class LongcatArchitecture(TokenArchitecture):
         return [f"layers.{layer // 2}.self_attn.{layer % 2}.indexer."]
 
     def _key_norm(self) -> nn.Module:
-        kind = self.config.get("index_k_norm_type", "layer")
+        kind = without_nulls(self.config).get("index_k_norm_type", "layer")
         if kind not in ("rms", "layer", "layernorm"):
             raise ConfigError(f"index_k_norm_type must be 'rms' or 'layer', got {kind!r}")
         if kind == "rms":

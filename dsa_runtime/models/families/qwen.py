@@ -12,13 +12,22 @@ from dsa_runtime.config.config_json import Settings, read_positive, read_size
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.models.architecture import Architecture, IndexerInputs, Parts, apply_linear
 from dsa_runtime.models.description import EngineArithmetics, ModelDescription
-from dsa_runtime.models.families.reading import INDEXED, layers_other_than, read_groups, read_layers
+from dsa_runtime.models.families.reading import (
+    FULL,
+    INDEXED,
+    LINEAR,
+    read_groups,
+    read_layers,
+    read_unindexed,
+)
 from dsa_runtime.models.layers import RmsNorm, ordered_sum
 from dsa_runtime.models.rope import Rope, rope_parameters, take_rotated
 from dsa_runtime.reuse import LayerReuse
 
 
 def read(config: Settings) -> ModelDescription:
+    if (key_heads := read_size(config, "indexer_kv_heads", default=1)) != 1:
+        raise ConfigError(f"indexer_kv_heads must be 1, got {key_heads}")
     k, group = read_groups(config, "indexer_budget", "indexer_compress_ratio")
     return ModelDescription(
         heads=read_size(config, "indexer_n_heads"),
@@ -34,7 +43,7 @@ def read(config: Settings) -> ModelDescription:
 
 def _linear_layers(config: Settings) -> frozenset[int]:
     if config.get("layer_types") is not None:
-        return layers_other_than(config, "layer_types", INDEXED)
+        return read_unindexed(config, (INDEXED, FULL), [LINEAR])
     interval = read_size(config, "full_attention_interval", default=4)
     return frozenset(layer for layer in read_layers(config) if (layer + 1) % interval)
 
@@ -52,8 +61,6 @@ class QwenArchitecture(Architecture):
 
     def parts(self) -> Parts:
         config, heads, size = self.config, self.model.heads, self.model.head_size
-        if (key_heads := read_size(config, "indexer_kv_heads", default=1)) != 1:
-            raise ConfigError(f"indexer_kv_heads must be 1, got {key_heads}")
         epsilon = read_positive(config, "rms_norm_eps", 1e-6)
         rope = rope_parameters(config, sections=[11, 11, 10])
         rotated = take_rotated(rope, read_size(config, "head_dim"), size)
