@@ -46,6 +46,7 @@ def _both(key_format: str, quantiser: Quantiser) -> Arithmetic:
 _UE8M0 = Quantiser(power_of_two=True)
 _RECIPROCAL = Quantiser(reciprocal=True)
 _MXFP4 = Quantiser(power_of_two=True, least_amax=0)
+_SGLANG_MXFP4 = _MXFP4._replace(least_amax=6e-4)  # its least scale is 1e-4
 # A kernel that rotates and quantises in one pass keeps the rotated values in float32.
 _FUSED_ROTATION = Quantiser(hadamard=True, rounds_rotated=False)
 _SGLANG_V4 = _FUSED_ROTATION._replace(reciprocal=True)
@@ -59,7 +60,8 @@ ARITHMETICS = {
     "sglang-v4-mxfp4": _both(
         "mxfp4", _FUSED_ROTATION._replace(power_of_two=True, ties_to_zero=True)
     ),
-    "sglang-v4.1": _both("mxfp4", _MXFP4._replace(least_amax=6e-4)),
+    "sglang-v4.1": _both("mxfp4", _SGLANG_MXFP4),
+    "sglang-mxfp4-rotated": _both("mxfp4", _SGLANG_MXFP4).with_rotation(True),
     "vllm-v3.2": _both("fp8", _UE8M0),
     "vllm-hy4": Arithmetic("fp8", _UE8M0, _UE8M0._replace(least_amax=1e-10)),
     "rotated-ue8m0": _both("fp8", _UE8M0).with_rotation(True),

@@ -63,6 +63,7 @@ KEYS_AND_QUERIES = {
     "sglang-v4": (after(hadamard, by_reciprocal),) * 2,
     "sglang-v4-mxfp4": (lambda x: mxfp4(hadamard(x), 1e-4 / 6, ties_to_zero=True),) * 2,
     "sglang-v4.1": (lambda x: mxfp4(x, 1e-4),) * 2,
+    "sglang-mxfp4-rotated": (lambda x: mxfp4(rounded_hadamard(x), 1e-4),) * 2,
     "vllm-v3.2": (ue8m0,) * 2,
     "vllm-hy4": (ue8m0, lambda x: ue8m0(x, floor=1e-10)),
     "rotated-ue8m0": (after(rounded_hadamard, ue8m0),) * 2,
