@@ -1,5 +1,6 @@
-"""What recording adds to an engine's step, and how fast its keeper is. No engine runs."""
+"""What recording adds to an engine's step, and how fast its writer process is. No engine runs."""
 
+import dataclasses
 import statistics
 import tempfile
 import time
@@ -11,11 +12,13 @@ import torch
 from bench.collectives.table import Row
 from bench.training.sizes import GLM_LAYERS, GLM_REUSE, GLM_TOKENS, K, spread_indices
 from dsa_runtime.adapters.recording import wait_for_recording
-from dsa_runtime.adapters.recording.assembly import RecordedModel
 from dsa_runtime.adapters.recording.engine_recorder import EngineRecorder
+from dsa_runtime.adapters.recording.requests import RecordedRequest
 from dsa_runtime.config.plugin import PluginConfig
+from dsa_runtime.models.description import ModelDescription
 
-_MODEL = RecordedModel(K, [GLM_REUSE.source(layer) for layer in range(GLM_LAYERS)], {})
+_MODEL = ModelDescription(32, 128, K, dataclasses.replace(GLM_REUSE, layers=GLM_LAYERS))
+_SELECTING = sorted({GLM_REUSE.source(layer) for layer in range(GLM_LAYERS)})
 _CHUNK = 8192
 
 
@@ -50,7 +53,7 @@ class _Steps:
         return host, time.perf_counter() - began
 
     def _observe(self) -> None:
-        for layer in _MODEL.selecting:
+        for layer in _SELECTING:
             self._recorder.observe(layer, self.selected)
 
     def _settle(self) -> None:
@@ -78,10 +81,10 @@ def _step_row(
     steps.move_to(GLM_TOKENS - rows)
     for _ in range(1 + runs * (1 if rows > 64 else 10)):
         times.append(steps.timed())
-        kept = _until_kept(recorder, folder)
+        stored = _until_stored(recorder, folder)
     host, whole = (statistics.median(each) * 1e6 for each in zip(*times[1:], strict=True))
     row: Row = {"rows": rows, "host, us": host, "with the layers, us": whole}
-    return row | {"keeper, tokens/s": rows / kept if rows > 64 else ""}
+    return row | {"writer, tokens/s": rows / stored if rows > 64 else ""}
 
 
 def _request_row(
@@ -91,9 +94,11 @@ def _request_row(
     for first in range(0, tokens, chunk):
         steps.move_to(first)
         steps.timed()
-        _until_kept(recorder, folder)
+        _until_stored(recorder, folder)
     began = time.perf_counter()
-    recorder.finish("request", range(tokens), torch.arange(tokens))
+    recorder.finish(
+        RecordedRequest("request", "key", True, None), range(tokens), torch.arange(tokens)
+    )
     recording = wait_for_recording(folder, "request", 600)
     seconds = time.perf_counter() - began
     if not torch.equal(recording.rows(GLM_LAYERS - 1, tokens - chunk), steps.selected.cpu()):
@@ -101,10 +106,10 @@ def _request_row(
     return {"tokens": tokens, "MB": recording.nbytes / 1e6, "saved and loaded, s": seconds}
 
 
-def _until_kept(recorder: EngineRecorder, folder: str) -> float:
-    """The keeper takes messages in order, so an empty request's file shows that it is idle."""
+def _until_stored(recorder: EngineRecorder, folder: str) -> float:
+    """The writer takes messages in order, so an empty request's file shows that it is idle."""
     began, path = time.perf_counter(), Path(folder, "empty.safetensors")
-    recorder.finish("empty", [], torch.arange(0))
+    recorder.finish(RecordedRequest("empty", "key", True, None), [], torch.arange(0))
     while not path.exists():
         time.sleep(0.001)
     path.unlink()

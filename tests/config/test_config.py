@@ -156,7 +156,7 @@ def sources():
 def test_only_config_reads_settings_from_the_environment():
     """torchrun's variables are not settings, and launchers only hand theirs to a child."""
     readers = {"environ", "environb", "getenv", "getenvb", "expandvars"}
-    starting_children = "launch/", "dsa_runtime/adapters/recording/outbox.py"
+    starting_children = "launch/", "dsa_runtime/adapters/recording/writer_client.py"
     for name, tree in sources():
         nodes = list(ast.walk(tree))
         passed_on = {id(v) for n in nodes if isinstance(n, ast.Dict) for v in n.values}

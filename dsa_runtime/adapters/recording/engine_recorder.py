@@ -1,7 +1,7 @@
-"""`EngineRecorder`: what an engine's hooks call, on one rank of each attention group.
+"""`EngineRecorder`: what an engine's hooks call, on one rank of each attention TP group.
 
-Once it has started, no call waits for the GPU, the keeper or the disk, and none raises: a request
-that cannot be recorded gets an error file, and is still answered.
+Once it has started, no call waits for the GPU, the writer process or the disk, and none raises: a
+request that cannot be recorded is told why, and is still answered.
 """
 
 import atexit
@@ -9,36 +9,39 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.recording.keeper import (
-    KeeperSettings,
+from dsa_runtime.adapters.recording.folder import prepare_folder
+from dsa_runtime.adapters.recording.requests import Destinations, RecordedRequest
+from dsa_runtime.adapters.recording.ring import CpuPacker, GpuPacker, Ring, RingShape
+from dsa_runtime.adapters.recording.writer import (
     RequestDone,
     RequestFailed,
     RowsDone,
     SlotsCopied,
     StepMissed,
+    WriterSettings,
 )
-from dsa_runtime.adapters.recording.outbox import Outbox
-from dsa_runtime.adapters.recording.ring import CpuPacker, GpuPacker, Ring, RingShape
+from dsa_runtime.adapters.recording.writer_client import WriterClient
 from dsa_runtime.config.plugin import PluginConfig
-from dsa_runtime.errors import ConfigError
+from dsa_runtime.errors import ConfigError, UnavailableError
+from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.models.families.registry import describe
 from dsa_runtime.recordings.recorded_model import RecordedModel
 from dsa_runtime.recordings.rice import Integers
 from dsa_runtime.tracing import between_graphs
 
-NOT_CACHED = "it ended while its tokens were not all in the cache"
-
-# An engine has two steps in flight while the keeper reads a third, and a step is never wrapped.
+LOOPBACK = "127.0.0.1"
+_POOLING_MODELS = ("deepseek_v4", "glm5_next")  # those whose layers we score in the engines
+# An engine has two steps in flight while the writer reads a third, and a step is never split
+# across the end of the ring.
 _STEPS_IN_RING = 4
-_FEWEST_RING_ROWS = 16384  # about a second of decoding, so that the keeper may pause
-# A message wakes a thread, which takes the interpreter from the engine. So decode steps are
+_FEWEST_RING_ROWS = 16384  # about a second of decoding, so that the writer process may pause
+# Each message wakes a thread, which takes the GIL from the engine. Decode steps are therefore
 # reported together: before a message that needs them, or when they fill this part of the ring.
 _UNREPORTED_PART = 1 / 16
 _log = logging.getLogger(__name__)
@@ -48,76 +51,94 @@ class Unrecordable(NamedTuple):
     reason: str
 
 
-def recorded_model(
-    config: PluginConfig, model: Mapping[str, Any], obstacles: Mapping[str, object]
-) -> RecordedModel | Unrecordable:
-    """From a `config.json`, unless a named obstacle is true. Under `strict`, it raises instead."""
+def describe_recordable(
+    config: PluginConfig, model_config: Any, unsupported: Mapping[str, object]
+) -> ModelDescription | Unrecordable:
+    """The model to record, or why the engine cannot be recorded. Under `strict`, that raises.
+
+    Args:
+        model_config: the model's `config.json`, as a mapping or a transformers config.
+        unsupported: the engine's features that recording cannot follow, and whether each is on.
+    """
     try:
-        if found := [name for name, present in obstacles.items() if present]:
+        if found := [name for name, is_on in unsupported.items() if is_on]:
             raise ConfigError(f"it does not work with {' or '.join(found)}")
-        if not (description := describe(model)).selects_tokens:
-            raise ConfigError(f"{description.model_type} selects pools or blocks, not tokens")
-        return RecordedModel.of(description)
+        model = describe(model_config)
+        if not (model.selects_tokens or model.model_type in _POOLING_MODELS):
+            raise ConfigError(
+                f"the plug-in does not score {model.model_type}'s pooled keys or blocks"
+            )
+        return model
     except ConfigError as error:
-        reason = f"dsa-runtime cannot record for DSA_RUNTIME_RECORD_DIR: {error}"
+        reason = f"dsa-runtime cannot record: {error}"
     if config.strict:
         raise ConfigError(reason)
     return Unrecordable(reason)
 
 
 class EngineRecorder:
-    """Make it before any graph is captured.
+    """Make it before any CUDA graph is captured.
 
     Args:
         step_rows: the most tokens in one of the engine's steps.
-        context: the most in a request.
+        context: the most tokens in a request.
+        host: this machine's address, as the engine's front end reaches it.
+        arithmetic: the name of how the engine quantises queries and keys, if it is known.
     """
 
     def __init__(
         self,
         config: PluginConfig,
-        model: RecordedModel | Unrecordable,
+        model: ModelDescription | Unrecordable,
         step_rows: int,
         context: int,
         device: torch.device,
+        host: str = LOOPBACK,
+        arithmetic: str | None = None,
     ) -> None:
-        folder = _make_folder(config.record_dir)
-        self.outbox = Outbox(folder, device)
-        self._step: range | None = None  # its places in the ring
+        self._folder = folder = config.record_dir
+        if folder is not None:
+            prepare_folder(folder)
+        self.writer = WriterClient(folder, device)
+        self._step: range | None = None  # the current step's places in the ring
         self._unreported = range(0)
-        self._stream: torch.cuda.Stream | None = None  # of the last step
+        self._stream: torch.cuda.Stream | None = None  # on which the last step ran
         self._packer: CpuPacker | GpuPacker | None = None
         atexit.register(self.close)
         if isinstance(model, Unrecordable):
-            self.outbox.failure = model.reason
-            _log.warning("%s. Every request will get an error file", model.reason)
+            self.writer.failure = model.reason
+            _log.warning("%s. Every request will get this error for a recording", model.reason)
             return
-        self._model = model
-        self._columns = {layer: column for column, layer in enumerate(model.selecting)}
+        facts = model.facts() | ({} if arithmetic is None else {"arithmetic": arithmetic})
+        self._model = RecordedModel(model.k, model.sources, facts)
+        self._columns = {layer: column for column, layer in enumerate(self._model.selecting)}
         rows = max(_STEPS_IN_RING * step_rows, _FEWEST_RING_ROWS)
-        shape = RingShape.of(rows, len(self._columns), model.k, context)
-        with open(os.memfd_create("dsa-runtime-recording"), "r+b") as memory:
-            memory.truncate(shape.nbytes)
-            self._ring = ring = Ring(shape, memory.fileno())
-            self.outbox.start_keeper(KeeperSettings(folder, model, shape), memory.fileno())
+        keys = context // model.tokens_per_key
+        shape = RingShape.of(rows, len(self._columns), self._model.k, keys)
+        settings = WriterSettings(folder, host, self._model, model.grouping(), shape)
+        self._ring = ring = self._start_writer(settings)
         on_cpu = device.type == "cpu"
         self._packer = CpuPacker(ring) if on_cpu else GpuPacker(ring, device, config.kernels)
         _log.warning(
-            "dsa-runtime records into %s, through %.1f GB of pinned memory",
-            folder,
+            "dsa-runtime records %s, through %.1f GB of pinned memory",
+            "the requests that ask" if folder is None else f"into {folder}",
             shape.nbytes / 1e9,
         )
 
+    @property
+    def destinations(self) -> Destinations:
+        return Destinations(self._folder, self.writer.address, self.writer.failure)
+
     def begin_step(self, slots: Tensor, token_ids: Tensor, positions: Tensor) -> None:
-        """Before the model runs, outside any graph: the slot, id and position of each row."""
-        if self._packer is not None and self.outbox.failure is None and (rows := slots.shape[0]):
+        """Before the model runs, outside any graph: the cache slot, id and position of each row."""
+        if self._packer is not None and self.writer.failure is None and (rows := slots.shape[0]):
             with self.guarded():
-                facts = slots, token_ids[:rows], positions[:rows]
+                tokens = slots, token_ids[:rows], positions[:rows]
                 if (place := self._ring.reserve(rows)) is None:
                     self._report_rows()
-                    self.outbox.post_after(torch.stack(facts), StepMissed)
+                    self.writer.post_values(torch.stack(tokens), StepMissed)
                 else:
-                    self._packer.aim(place, facts)
+                    self._packer.begin_step(place, tokens)
                     self._step = range(place, place + rows)
 
     @between_graphs
@@ -128,9 +149,9 @@ class EngineRecorder:
         if layer in self._columns and positions.shape[1] == self._model.k:
             with self.guarded():
                 self._packer.pack(self._columns[layer], positions)
-        elif self._step is not None and layer < len(self._model.sources):
-            self.outbox.stop(
-                f"layer {layer} selected {positions.shape[1]} tokens, "
+        elif self._step is not None:
+            self.writer.stop(
+                f"layer {layer} selected {positions.shape[1]} keys, "
                 "which is not what the model's config says"
             )
 
@@ -139,65 +160,75 @@ class EngineRecorder:
         step, self._step = self._step, None
         if step is not None and self._packer is not None:
             with self.guarded():
-                self._packer.rest()
+                self._packer.end_step()
                 size = self._ring.shape.rows
-                if step.start % size == 0:  # only there can a step not follow the last
+                if step.start % size == 0:  # the ring has wrapped, and may have skipped rows
                     self._report_rows()
                 self._unreported = range((self._unreported or step).start, step.stop)
-                self._stream = self.outbox.current_stream()
+                self._stream = self.writer.current_stream()
                 if len(self._unreported) >= _UNREPORTED_PART * size:
                     self._report_rows()
 
-    def _report_rows(self) -> None:
-        rows, self._unreported = self._unreported, range(0)
-        if rows:
-            self.outbox.post(RowsDone(rows.start, len(rows)), self._stream)
-
     def copy_slots(self, sources: Integers, targets: Integers) -> None:
-        """The engine copies those keys before its next step."""
+        """The engine copies the keys of these cache slots before its next step."""
         self._report_rows()
-        self.outbox.post(SlotsCopied(sources, targets))
+        self.writer.post(SlotsCopied(sources, targets))
 
-    def finish(self, request_id: str, token_ids: Sequence[int] | Integers, slots: Tensor) -> None:
-        """Before a later step fills those slots again. `slots` may be on either device."""
+    def finish(
+        self, request: RecordedRequest, token_ids: Sequence[int] | Integers, slots: Tensor
+    ) -> None:
+        """Call this before a later step fills the request's slots again.
+
+        Args:
+            token_ids, slots: of the tokens that the model was given, from `request.first_token`
+                on. `slots` may be on either device.
+        """
         with self.guarded():
-            if self.outbox.failure is None:
+            if self.writer.failure is None:
                 self._report_rows()
                 ids = np.array(token_ids, np.int64)
-                self.outbox.post_after(slots, lambda own: RequestDone(own, request_id, ids))
+                self.writer.post_values(slots, lambda own: RequestDone(request, ids, own))
                 return
-        self.fail(request_id, str(self.outbox.failure))
+        self.fail(request, str(self.writer.failure))
 
-    def fail(self, request_id: str, reason: str) -> None:
-        self.outbox.post(RequestFailed(request_id, reason))
+    def fail(self, request: RecordedRequest, reason: str) -> None:
+        self.writer.post(RequestFailed(request, reason))
 
     @contextlib.contextmanager
-    def guarded(self, request_id: str | None = None) -> Iterator[None]:
-        """A failure is that request's. Without one we may have missed a step, so we stop."""
+    def guarded(self, request: RecordedRequest | None = None) -> Iterator[None]:
+        """An exception fails `request`. Without one a step may be lost, so all recording stops."""
         try:
             yield
         except Exception as error:
-            if request_id is None:
-                self.outbox.stop(f"{type(error).__name__}: {error}")
+            if request is None:
+                self.writer.stop(f"{type(error).__name__}: {error}")
             else:
-                self.fail(request_id, f"{type(error).__name__}: {error}")
+                self.fail(request, f"{type(error).__name__}: {error}")
 
     def close(self) -> None:
         """Wait for the files that are due. Safe to repeat."""
         atexit.unregister(self.close)
-        self.outbox.close()
+        self.writer.close()
         packer, self._packer = self._packer, None
         if packer is not None:
             packer.close()
 
+    def _start_writer(self, settings: WriterSettings) -> Ring:
+        try:
+            with open(os.memfd_create("dsa-runtime-recording"), "r+b") as memory:
+                memory.truncate(settings.shape.nbytes)
+                ring = Ring(settings.shape, memory.fileno())
+                self.writer.start_process(settings, memory.fileno())
+        except OSError as error:
+            self.close()
+            raise UnavailableError(
+                f"dsa-runtime cannot start recording: {error}. It needs a process, a port on "
+                f"{settings.host}, and {settings.shape.nbytes:,} bytes of shared memory, which "
+                "count against ulimit -f and ulimit -v"
+            ) from error
+        return ring
 
-def _make_folder(folder: Path | None) -> Path:
-    if folder is None:
-        raise ConfigError("DSA_RUNTIME_RECORD_DIR is not set")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"DSA_RUNTIME_RECORD_DIR cannot be made: {error}") from None
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise ConfigError(f"DSA_RUNTIME_RECORD_DIR cannot be written: {folder}")
-    return folder
+    def _report_rows(self) -> None:
+        rows, self._unreported = self._unreported, range(0)
+        if rows:
+            self.writer.post(RowsDone(rows.start, len(rows)), self._stream)

@@ -1,10 +1,9 @@
-"""`Ring`: memory that the engine's process fills with packed rows, and the keeper's empties.
+"""`Ring`: shared memory that the engine's process fills with packed rows, and the writer empties.
 
-A row of the ring is one token. Its facts are its cache slot, its id and its position.
-It has a record for each layer that selects: four int32, and then the low and the high bytes of its
-Rice code. The first three numbers are `PackedLayer`'s count, width and size, and the fourth is one
-past the last position. The count is 0 until a layer writes the record, and -1 for positions that do
-not ascend or do not fit.
+A row of the ring is one token. It holds the token's cache slot, id and position, and a record for
+each layer that selects: a header of four int32, then the low and the high bytes of its Rice code.
+The header is `PackedLayer`'s count, width and size, and one past the last position. The count is 0
+until a layer writes the record, and -1 for positions that do not ascend or do not fit.
 """
 
 import mmap
@@ -28,12 +27,12 @@ from dsa_runtime.recordings.packed_layer import PackedLayer
 from dsa_runtime.recordings.rice import Integers, low_bytes
 
 HEADER_BYTES = 16
-_COUNTER_BYTES = 128  # before the rows, which stay aligned
-_FACT_BYTES = 3 * 4  # of a row; all rows' follow the records
+_COUNTER_BYTES = 128  # the count of emptied rows, padded so that the records stay aligned
+_TOKEN_BYTES = 3 * 4  # a row's slot, id and position; these follow all the records
 _MAPPED_FOR_ALL_DEVICES = 3  # CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
 
-Facts = tuple[Tensor, Tensor, Tensor]
-"""Of a step's rows, each int32 or int64."""
+StepTokens = tuple[Tensor, Tensor, Tensor]
+"""The cache slots, token ids and positions of a step's rows, each int32 or int64."""
 
 
 class RingShape(NamedTuple):
@@ -43,33 +42,33 @@ class RingShape(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, layers: int, k: int, context: int) -> "RingShape":
-        """A position takes its low bits, and fewer than three more on average."""
+        """Room for any k of `context` keys: each takes its low bits, and under three more."""
         bits = max(context // k, 1).bit_length() + 2
         return cls(rows, layers, HEADER_BYTES + -(-(k * bits + 16) // 128) * 16)
 
     @property
-    def facts_start(self) -> int:
+    def tokens_start(self) -> int:
         return _COUNTER_BYTES + self.rows * self.layers * self.record_bytes
 
     @property
     def nbytes(self) -> int:
-        return self.facts_start + self.rows * _FACT_BYTES
+        return self.tokens_start + self.rows * _TOKEN_BYTES
 
 
 class Ring:
-    """Places count rows from the start, without wrapping. `descriptor` is the shared memory."""
+    """A place is a row number that never wraps. `descriptor` is the shared memory."""
 
     def __init__(self, shape: RingShape, descriptor: int) -> None:
         self.shape = shape
         self.memory = np.frombuffer(mmap.mmap(descriptor, shape.nbytes), np.uint8)
-        self.records = self.memory[_COUNTER_BYTES : shape.facts_start].reshape(shape)
-        self.facts = self.memory[shape.facts_start :].view(np.int32).reshape(shape.rows, -1)
+        self.records = self.memory[_COUNTER_BYTES : shape.tokens_start].reshape(shape)
+        self.tokens = self.memory[shape.tokens_start :].view(np.int32).reshape(shape.rows, -1)
         self._headers = self.records[..., :HEADER_BYTES].view(np.int32)
         self._emptied = self.memory[:8].view(np.int64)
         self._reserved = 0
 
     def reserve(self, rows: int) -> int | None:
-        """The engine's side: the place of `rows` unbroken rows. None: there is no room now."""
+        """The engine's side: the place of `rows` consecutive rows. None: there is no room now."""
         size, place = self.shape.rows, self._reserved
         if place % size + rows > size:
             place += -place % size
@@ -79,11 +78,12 @@ class Ring:
         return place
 
     def take(self, place: int, rows: int) -> tuple[Integers, list[bytes]]:
-        """The keeper's side: `[3, rows]` facts, and each token's records, cut to the longest."""
+        """The writer's side: `[3, rows]` slots, ids and positions, and each token's records."""
         own = slice(place % self.shape.rows, place % self.shape.rows + rows)
+        # A token's records are all cut to the length of its longest.
         used = HEADER_BYTES + code_bytes(self._headers[own]).sum(0).max(1)
         pairs = zip(self.records[own], used.tolist(), strict=True)
-        taken = self.facts[own].T.copy(), [token[:, :size].tobytes() for token, size in pairs]
+        taken = self.tokens[own].T.copy(), [token[:, :size].tobytes() for token, size in pairs]
         self._headers[own] = 0
         self._emptied[0] = place + rows
         return taken
@@ -95,18 +95,18 @@ def code_bytes(headers: Integers) -> Integers:
 
 
 class CpuPacker:
-    """Writes a layer's rows into the ring, where `aim` last said."""
+    """Writes a layer's rows into the ring, at the place that `begin_step` was given."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring, self._rows = ring, ring.records[:0]
 
-    def aim(self, place: int, facts: Facts) -> None:
+    def begin_step(self, place: int, tokens: StepTokens) -> None:
         first = place % self._ring.shape.rows
-        own = slice(first, first + len(facts[0]))
-        self._ring.facts[own], self._rows = torch.stack(facts, 1).numpy(), self._ring.records[own]
+        own = slice(first, first + len(tokens[0]))
+        self._ring.tokens[own], self._rows = torch.stack(tokens, 1).numpy(), self._ring.records[own]
 
-    def rest(self) -> None:
-        """Until the next `aim`, nothing is written."""
+    def end_step(self) -> None:
+        """Until the next `begin_step`, nothing is written."""
         self._rows = self._ring.records[:0]
 
     def pack(self, column: int, positions: Tensor) -> None:
@@ -124,11 +124,11 @@ class CpuPacker:
             self._rows[row, column, : len(record)] = record
 
     def close(self) -> None:
-        self.rest()
+        self.end_step()
 
 
 class GpuPacker:
-    """The same on the current stream, without waiting for it. `pack` may be captured."""
+    """`CpuPacker` on the current CUDA stream, which it never waits for. `pack` may be captured."""
 
     def __init__(self, ring: Ring, device: torch.device, kernels: KernelConfig) -> None:
         self._ring, self._gpu = ring, describe_gpu(device.index, kernels)
@@ -144,14 +144,14 @@ class GpuPacker:
             call_driver("cuMemHostRegister", memory, ring.shape.nbytes, _MAPPED_FOR_ALL_DEVICES)
             mapped = call_driver("cuMemHostGetDevicePointer", memory, 0)
         self._records = int(mapped) + _COUNTER_BYTES
-        self._facts = int(mapped) + ring.shape.facts_start
+        self._tokens = int(mapped) + ring.shape.tokens_start
 
-    def aim(self, place: int, facts: Facts) -> None:
+    def begin_step(self, place: int, tokens: StepTokens) -> None:
         launch_begin_step(
-            (self._step, *facts), self._gpu, (self._facts, place % self._ring.shape.rows)
+            (self._step, *tokens), self._gpu, (self._tokens, place % self._ring.shape.rows)
         )
 
-    def rest(self) -> None:
+    def end_step(self) -> None:
         launch_begin_step(self._no_rows, self._gpu, (0, 0))
 
     def pack(self, column: int, positions: Tensor) -> None:
@@ -159,7 +159,7 @@ class GpuPacker:
         launch_packing(positions, self._step, records, self._settings)
 
     def close(self) -> None:
-        self.rest()
+        self.end_step()
         torch.cuda.synchronize(self._step.device)
         with self._gpu.made_current():
             call_driver("cuMemHostUnregister", self._ring.memory.ctypes.data)

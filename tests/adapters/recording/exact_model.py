@@ -82,17 +82,21 @@ def logits(hidden):
     return torch.nn.functional.one_hot(following, VOCABULARY).float() * 100
 
 
-def expected(token_ids):
-    """Without a cache: `[tokens, layers, k]` selections, and the token that follows each."""
+def expected(token_ids, tokens_per_key=1):
+    """Without a cache: `[tokens, layers, k]` selections, and the token that follows each.
+
+    A pooled key is the key of its last token, whose state attention then takes.
+    """
+    last_tokens = slice(tokens_per_key - 1, None, tokens_per_key)
     ids, found = torch.tensor(token_ids), []
 
     def select(layer, queries, weights, keys):
-        scores = ((queries.float() @ keys.T).relu() * weights[:, :, None]).sum(1)
-        return reference_topk(scores, torch.arange(1, len(ids) + 1), K)
+        scores = ((queries.float() @ keys[last_tokens].T).relu() * weights[:, :, None]).sum(1)
+        return reference_topk(scores, torch.arange(1, len(ids) + 1) // tokens_per_key, K)
 
     def attend(layer, hidden, selected):
         found.append(selected)
-        return hidden[selected]
+        return hidden[last_tokens][selected]
 
     following = logits(run_layers(ids, torch.arange(len(ids)), select, attend)).argmax(1)
     return torch.stack(found, 1), following.tolist()

@@ -26,20 +26,20 @@ DRAFTS = {
 
 
 @contextlib.contextmanager
-def launched(folder, device, engine, action, settings, ranks=1):
+def launched(folder, device, engine, action, settings, ranks=1, files=True, script=None):
     """Rank 0's process. The model and the recordings are in `folder`."""
     if importlib.util.find_spec(engine) is None:
         pytest.skip(f"needs {engine}: make test-rollouts")
     variables = {
         "DSA_RUNTIME_PLUGIN": "strict",
         "DSA_RUNTIME_SCORER": "native",
-        "DSA_RUNTIME_RECORD_DIR": str(folder / "recordings"),
+        **(
+            {"DSA_RUNTIME_RECORD_DIR": str(folder / "recordings")}
+            if files
+            else {"DSA_RUNTIME_RECORD": "1"}
+        ),
     } | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
-    script = (
-        "-m",
-        f"tests.adapters.recording.whole_{engine}",
-        action,
-        write_config(folder / "model"),
-    )
-    with launch_ranks(engine, script, settings, variables, folder, ranks) as processes:
+    module = f"tests.adapters.recording.{script or f'whole_{engine}'}"
+    arguments = "-m", module, action, write_config(folder / "model")
+    with launch_ranks(engine, arguments, settings, variables, folder, ranks) as processes:
         yield processes[0]

@@ -5,8 +5,18 @@ import os
 import sys
 from pathlib import Path
 
-from dsa_runtime.adapters.recording import wait_for_recording
+from dsa_runtime.adapters.recording import read_recording, wait_for_recording
 from tests.adapters.recording.exact_model import prompt
+
+ASKING = {"dsa_recording_start": 5}
+
+
+def described(response):
+    """The recording in a response of an engine's Python API, as JSON."""
+    if os.environ.get("RANK", "0") != "0":  # vLLM's other ranks generate too, but do not record
+        return None
+    recording = read_recording(response)
+    return {"start": recording.start, "indices": recording.indices.tolist()}
 
 
 def run(engine, serve):
@@ -30,6 +40,8 @@ def run(engine, serve):
         answers |= generate({f"twin {n}": (prompt(6, 70), 4 + n) for n in (0, 1)})
         answers |= generate({f"crowded {n}": (prompt(7 + n, 120), 16) for n in range(4)})
         answers |= generate({"group": (prompt(12, 70), 3)}, samples=2)
-        answers |= generate({"last": (prompt(11, 40), 1)})
+        answers |= generate({"last": (prompt(13, 30), 1)})
+        answers |= generate({"last": (prompt(11, 40), 1)})  # an id that is used again
         Path(model).with_name(f"{os.environ.get('RANK', 0)}.json").write_text(json.dumps(answers))
-        wait_for_recording(Path(model).with_name("recordings"), "last")  # while the engine idles
+        last = wait_for_recording(Path(model).with_name("recordings"), "last")  # the engine idles
+        assert last.shape[0] == 40 or os.environ.get("RANK", "0") != "0"

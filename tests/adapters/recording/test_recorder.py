@@ -1,9 +1,11 @@
-"""`EngineRecorder`, driven as an engine's hooks drive it, with its real keeper."""
+"""`EngineRecorder`, driven as an engine's hooks drive it, with its real writer process."""
 
 import json
+import re
 import resource
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -11,11 +13,13 @@ import psutil
 import pytest
 import torch
 
-from dsa_runtime import DSAError, RecordingError
-from dsa_runtime.adapters.recording import engine_recorder, wait_for_recording
-from dsa_runtime.adapters.recording.engine_recorder import EngineRecorder, recorded_model
+from dsa_runtime import DSAError, Recording, RecordingError
+from dsa_runtime.adapters.recording import engine_recorder, read_recording, wait_for_recording
+from dsa_runtime.adapters.recording.engine_recorder import EngineRecorder, describe_recordable
+from dsa_runtime.adapters.recording.folder import claim_id
 from dsa_runtime.config.plugin import PluginConfig
 from tests.adapters.recording.exact_model import CONFIG, CONTEXT, K, expected, prompt
+from tests.models.configs import config_of
 
 pytestmark = pytest.mark.xdist_group("recorder")
 RING_ROWS = 512
@@ -40,16 +44,18 @@ def sequence(seed, tokens, first_slot=0):
 
 
 class Engine:
-    def __init__(self, folder, device, obstacles=()):
+    def __init__(self, folder, device, unsupported=(), model_config=CONFIG):
         self.folder, self.device, config = (
             folder,
             torch.device(device),
-            PluginConfig(record_dir=folder),
+            PluginConfig(record_dir=folder, record=True),
         )
-        model = recorded_model(config, CONFIG, dict.fromkeys(obstacles, True))
+        model = describe_recordable(config, model_config, dict.fromkeys(unsupported, True))
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(engine_recorder, "_FEWEST_RING_ROWS", RING_ROWS)
-            self.recorder = EngineRecorder(config, model, 8, CONTEXT, self.device)
+            self.recorder = EngineRecorder(
+                config, model, 8, CONTEXT, self.device, arithmetic="vllm-v3.2"
+            )
 
     def step(self, *parts, layers=(0, 2)):
         """Layers see padding, as in a graph. A draft model follows, and numbers its layer 0."""
@@ -62,8 +68,19 @@ class Engine:
         self.recorder.observe(0, padded[:, 2])
         self.recorder.observe(1, padded[:, 2])
 
-    def finish(self, name, own):
-        self.recorder.finish(name, own.ids.tolist(), own.slots.to(self.device))
+    def admit(self, name, start=None, prompt_tokens=20):
+        parameters = {"dsa_recording_start": start}
+        request, ticket = self.recorder.destinations.admit(name, parameters, prompt_tokens)
+        if self.folder is not None:
+            claim_id(self.folder, request)
+        return request, ticket
+
+    def finish(self, name, own, start=None):
+        request, ticket = self.admit(name, start, len(own.ids))
+        if request is not None:
+            rows = slice(request.first_token, None)
+            self.recorder.finish(request, own.ids[rows].tolist(), own.slots[rows].to(self.device))
+        return ticket
 
     def result(self, name, own):
         self.finish(name, own)
@@ -79,8 +96,8 @@ class Engine:
         assert torch.equal(recording.token_ids, own.ids)
 
     @property
-    def keeper(self):
-        return psutil.Process(self.recorder.outbox.keeper_id)
+    def writer(self):
+        return psutil.Process(self.recorder.writer.process_id)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -100,6 +117,7 @@ def test_chunks_and_decode_steps_of_several_requests(engine):
     recording = engine.result("second", second)
     assert recording.nbytes < second.selected.nbytes / 4
     assert recording.model["heads"] == CONFIG["index_n_heads"]
+    assert recording.model["arithmetic"] == "vllm-v3.2"
     assert torch.equal(recording.indices, second.selected)
 
 
@@ -112,8 +130,8 @@ def test_the_ring_wraps(engine):
 
 
 def test_decode_steps_are_reported_together_also_where_the_ring_wraps(engine, monkeypatch):
-    outbox = engine.recorder.outbox
-    monkeypatch.setattr(outbox, "post", post := mock.Mock(wraps=outbox.post))
+    writer = engine.recorder.writer
+    monkeypatch.setattr(writer, "post", post := mock.Mock(wraps=writer.post))
     for rows in (1, 1, 3, 2, 7, 1):
         own = sequence(rows, 200)
         for first in range(0, 200, rows):
@@ -172,14 +190,14 @@ def test_rows_that_are_not_our_positions_are_refused(engine, spoil):
         engine.result("spoilt", own)
 
 
-def test_a_stalled_keeper_costs_recordings_but_no_time(engine):
+def test_a_stalled_writer_costs_recordings_but_no_time(engine):
     sequences = [sequence(seed, 100, 100 * seed) for seed in range(7)]
-    engine.keeper.suspend()
+    engine.writer.suspend()
     try:
         for own in sequences:
             engine.step(own[:])
     finally:
-        engine.keeper.resume()
+        engine.writer.resume()
     engine.check("early", sequences[0])
     with pytest.raises(RecordingError, match="the recorder had fallen behind"):
         engine.result("late", sequences[-1])
@@ -190,21 +208,68 @@ def test_a_stalled_keeper_costs_recordings_but_no_time(engine):
 def test_a_full_disk_costs_only_its_requests(engine):
     own = sequence(9, 100)
     engine.step(own[:])
-    before = engine.keeper.rlimit(resource.RLIMIT_FSIZE)
+    before = engine.writer.rlimit(resource.RLIMIT_FSIZE)
     try:
         for room, message in [(500, "cannot write the recording"), (0, "does not say why")]:
-            engine.keeper.rlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+            engine.writer.rlimit(resource.RLIMIT_FSIZE, (room, before[1]))
             with pytest.raises(RecordingError, match=message):
                 engine.result(f"room for {room}", own)
     finally:
-        engine.keeper.rlimit(resource.RLIMIT_FSIZE, before)
+        engine.writer.rlimit(resource.RLIMIT_FSIZE, before)
     engine.check("room again", own)
+
+
+def test_an_id_used_again_gives_the_later_request_at_once(engine):
+    sequences = [sequence(seed, 30 + seed) for seed in range(6)]
+    for number, own in enumerate(sequences):
+        engine.step(own[:])
+        engine.finish("0", own)
+        if number % 3:  # otherwise the file is still unwritten when the next request arrives
+            assert torch.equal(wait_for_recording(engine.folder, "0").indices, own.selected)
+
+
+def test_a_response_gets_its_part_and_the_folder_the_whole(engine):
+    own = sequence(15, 50)
+    engine.step(own[:])
+    for start, stop, rows in [
+        (0, 99, (0, 50)),
+        (30, 45, (30, 45)),
+        (-1, 50, (49, 50)),
+        (50, 50, (50, 50)),
+    ]:
+        part = read_recording(engine.finish("both", own, start).redeem(stop).as_json())
+        assert torch.equal(wait_for_recording(engine.folder, "both").indices, own.selected)
+        assert (part.start, part.stop) == rows
+        assert torch.equal(part.indices, own.selected[slice(*rows)])
+
+
+def test_without_a_folder_only_requests_that_ask_are_recorded():
+    engine, own = Engine(None, "cpu"), sequence(16, 60)
+    assert engine.admit("silent") == (None, None)
+    engine.step(own[:40])
+    first = engine.finish("turn", Sequence(own.ids[:40].tolist(), own.slots[:40]), 0)
+    engine.step(own[40:])
+    request, second = engine.admit("turn", 40, 45)
+    with ThreadPoolExecutor() as pool:  # the front end may ask before the request is reported
+        early = pool.submit(second.redeem)
+        turns = [first.redeem()]
+        engine.recorder.finish(request, own.ids[40:].tolist(), own.slots[40:])
+        turns.append(early.result())
+    joined = Recording.join(Recording.from_bytes(turn.data) for turn in turns)
+    assert torch.equal(joined.indices, own.selected)
+    assert torch.equal(joined.token_ids, own.ids)
+    for start in (61, -2, True, 1.0, "3"):
+        with pytest.raises(RecordingError, match=f"prompt's length, 60, .* got {start!r}"):
+            read_recording(engine.finish("odd", own, start).redeem().as_json())
+    unseen = engine.finish("unseen", sequence(17, 60), 10).redeem()
+    assert "keys of token 10 were not computed" in unseen.error
+    engine.recorder.close()
 
 
 def test_a_hooks_failure_for_one_request_is_its_own(engine):
     own = sequence(10, 20)
     engine.step(own[:])
-    with engine.recorder.guarded("odd"):
+    with engine.recorder.guarded(engine.admit("odd")[0]):
         raise AttributeError("no such field")
     with pytest.raises(RecordingError, match="AttributeError: no such field"):
         wait_for_recording(engine.folder, "odd")
@@ -229,25 +294,27 @@ def test_a_captured_step_follows_the_ring_and_nothing_waits(tmp_path):
                 recorder.end_step()
                 static.zero_()
                 graph.replay()  # an idle rank's
-            recorder.finish(name, own.ids.tolist(), slots)
+            recorder.finish(engine.admit(name)[0], own.ids.tolist(), slots)
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert torch.equal(wait_for_recording(tmp_path, name).indices, own.selected)
     recorder.close()
 
 
-def test_after_a_missed_step_or_the_keepers_death_every_request_is_told(tmp_path):
+def test_after_a_missed_step_or_the_writers_death_every_request_is_told(tmp_path):
     engine, own = Engine(tmp_path, "cpu"), sequence(12, 20)
+    _, early_ticket = engine.admit("early", 0)
     engine.step(own[:], layers=(0, 1, 2))
     with pytest.raises(RecordingError, match=r"stopped, after layer 1 selected .* config says"):
         engine.result("unexpected layer", own)
-    engine.keeper.suspend()
-    engine.finish("with the keeper", own)
-    engine.keeper.kill()
+    engine.writer.suspend()
+    engine.finish("with the writer", own)
+    engine.writer.kill()
+    assert "did not answer" in early_ticket.redeem().error
     with pytest.raises(RecordingError, match="recording has stopped"):
-        wait_for_recording(tmp_path, "with the keeper")
+        wait_for_recording(tmp_path, "with the writer")
     with pytest.raises(RecordingError, match="recording has stopped"):
-        engine.result("no keeper", own)
+        engine.result("no writer", own)
     engine.recorder.close()
 
 
@@ -255,15 +322,15 @@ KILLED_ENGINE = """
 import os, pathlib, sys, psutil
 from tests.adapters.recording.test_recorder import Engine, sequence
 engine, own = Engine(pathlib.Path(sys.argv[1]), "cpu"), sequence(13, 40)
-engine.keeper.suspend()
+engine.writer.suspend()
 engine.step(own[:])
 engine.finish("due", own)
-while not engine.recorder.outbox._queue.empty():
+while not engine.recorder.writer._queue.empty():
     pass
-engine.recorder.fail("marker", "the sender has finished with the message before this one")
-while not engine.recorder.outbox._queue.empty():
+engine.recorder.fail(engine.admit("marker")[0], "the message before this one has been sent")
+while not engine.recorder.writer._queue.empty():
     pass
-print(engine.keeper.pid, flush=True)
+print(engine.writer.pid, flush=True)
 for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
     process.kill()
 """
@@ -272,16 +339,16 @@ for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
 def test_files_are_written_though_the_engines_processes_are_killed(tmp_path):
     code = f"import sys; sys.path = {sys.path!r}{KILLED_ENGINE}"
     with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdout=subprocess.PIPE) as engine:
-        keeper = psutil.Process(int(engine.stdout.readline()))
-    keeper.resume()
+        writer = psutil.Process(int(engine.stdout.readline()))
+    writer.resume()
     assert torch.equal(wait_for_recording(tmp_path, "due").indices, sequence(13, 40).selected)
 
 
 def test_an_engine_that_cannot_be_recorded_says_so_for_each_request(tmp_path, caplog):
     engine, own = Engine(tmp_path, "cpu", ["pipeline parallelism"]), sequence(14, 20)
-    assert "Every request will get an error file" in caplog.text
+    assert "Every request will get this error" in caplog.text
     engine.step(own[:])
-    engine.finish("any", own)
+    assert "pipeline parallelism" in engine.finish("any", own, 0).redeem().error
     engine.recorder.close()
     said = json.loads((tmp_path / "any.error").read_text())
     assert (said["version"], said["id"]) == (1, "any")
@@ -289,16 +356,26 @@ def test_an_engine_that_cannot_be_recorded_says_so_for_each_request(tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("model_config", "message"),
     [
         ({"model_type": "llama"}, "how model_type 'llama' selects"),
-        ({"model_type": "deepseek_v4", "compress_ratios": [4, 0, 4]}, "pools or blocks"),
+        (config_of("qwen4"), "does not score qwen4's pooled keys or blocks"),
     ],
 )
-def test_under_strict_it_stops_the_engine_instead(changes, message):
-    assert message in recorded_model(PluginConfig(), CONFIG | changes, {}).reason
+def test_under_strict_it_stops_the_engine_instead(model_config, message):
+    assert re.search(message, describe_recordable(PluginConfig(), model_config, {}).reason)
     with pytest.raises(DSAError, match=message):
-        recorded_model(PluginConfig(strict=True), CONFIG | changes, {})
+        describe_recordable(PluginConfig(strict=True), model_config, {})
+
+
+def test_a_limit_on_file_sizes_stops_the_engine_with_its_cause(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, before[1]))
+    try:
+        with pytest.raises(DSAError, match=r"cannot start recording: .*File too large.*ulimit -f"):
+            Engine(tmp_path, "cpu")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_a_folder_that_cannot_be_made_stops_the_engine(tmp_path):

@@ -1,6 +1,5 @@
 """What the packing kernel writes into the ring, against the file format's own code."""
 
-import importlib.util
 import os
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from dsa_runtime.adapters.recording.ring import CpuPacker, GpuPacker, Ring, RingShape
 from dsa_runtime.config import KernelConfig
 from dsa_runtime.kernels.packing.launcher import BEGIN_STEP, PACK_ROWS
+from tests.jit.nvrtc import needs_nvrtc
 from tests.recordings.rows import any_row
 
 
@@ -34,13 +34,13 @@ def test_every_selection_fits_its_record(k, times):
     rows = np.stack([*selections(np.random.default_rng(k), k, times * k)]).astype(np.int32)
     ring = make_ring(RingShape.of(len(rows), 1, k, times * k))
     packer = CpuPacker(ring)
-    packer.aim(0, [torch.arange(len(rows))] * 3)
+    packer.begin_step(0, [torch.arange(len(rows))] * 3)
     packer.pack(0, torch.from_numpy(rows))
     _, records = ring.take(0, len(rows))
     assert [np.frombuffer(each[:4], np.int32)[0] for each in records] == [k] * 28
 
 
-@pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs CuPy")
+@needs_nvrtc
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_the_kernels_compile(arch, tmp_path):
     for source in [PACK_ROWS, BEGIN_STEP]:
@@ -61,7 +61,9 @@ def test_the_kernel_writes_the_same_bytes(k, context):
     packers = CpuPacker(rings[0]), GpuPacker(rings[1], device, KernelConfig())
     for packer, given in zip(packers, (wide, wide.to(device)), strict=True):
         numbers = torch.arange(2 * len(rows), device=given.device).view(-1, 2)
-        packer.aim(len(rows) + 9 + 4, (numbers[:, 1], -numbers[:, 0].int(), 3 * numbers[:, 0]))
+        packer.begin_step(
+            len(rows) + 9 + 4, (numbers[:, 1], -numbers[:, 0].int(), 3 * numbers[:, 0])
+        )
         packer.pack(1, given[:, 1 : k + 1])
         packer.close()
     assert np.array_equal(rings[0].memory, rings[1].memory)

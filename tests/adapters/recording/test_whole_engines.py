@@ -8,7 +8,8 @@ import json
 import pytest
 import torch
 
-from dsa_runtime.adapters.recording import wait_for_recording
+from dsa_runtime import Recording
+from dsa_runtime.adapters.recording import read_recording, wait_for_recording
 from dsa_runtime.adapters.transformers import attach
 from tests.adapters.engines.installed import let_torchvision_import
 from tests.adapters.recording.exact_model import HEADS, LAYERS, VOCABULARY, K, expected
@@ -56,6 +57,8 @@ def test_recordings_are_what_attention_used_and_replay(case, device, tmp_path, m
         assert tokens[answer["prompt"] :] == following[answer["prompt"] - 1 :], name
         assert recording.token_ids.tolist() == tokens[:-1], name
         assert torch.equal(recording.packed().indices, selections), name
+        assert answer["response"] == {"start": 5, "indices": selections[5:].tolist()}, name
+        assert recording.model["arithmetic"].startswith(engine)
     assert len(answers) == 14
     assert not list(folder.glob("*.error"))
     for event in met.split():
@@ -63,3 +66,17 @@ def test_recordings_are_what_attention_used_and_replay(case, device, tmp_path, m
     recording = wait_for_recording(folder, "next turn")
     attended = attended_in_transformers(recording, answers["next turn"]["tokens"])
     assert torch.equal(attended, recording.indices)
+
+
+def test_vllms_async_engine_returns_v4s_pooled_keys_in_turns_and_after_an_abort(tmp_path):
+    with launched(tmp_path, "cpu", "vllm", "", {}, files=False, script="pooled_vllm") as process:
+        assert process.wait(SECONDS) == 0
+    first, second = json.loads((tmp_path / "turns.json").read_text())
+    assert (second["cached"], second["finish_reason"]) == (256, "abort")
+    joined, tokens = Recording.join(map(read_recording, (first, second))), second["tokens"]
+    selections, following = expected(tokens[:-1], tokens_per_key=4)
+    assert first["tokens"][270:] == following[269:279]
+    assert joined.token_ids.tolist() == tokens[:-1]
+    assert torch.equal(joined.indices[:, ::2], selections[:, ::2])
+    assert joined.indices[:, 1].eq(-1).all()  # the config gives that layer no indexer
+    assert (joined.model["tokens_per_key"], joined.model["arithmetic"]) == (4, "vllm-v3.2")

@@ -105,7 +105,8 @@ _SETTINGS = {
 def whole_sglang(model, **settings):
     def generate(requests, samples=1):
         prompts, counts = map(list, zip(*requests.values(), strict=True))
-        sampling = [{"temperature": 0, "n": samples, "max_new_tokens": each} for each in counts]
+        options = {"temperature": 0, "n": samples, "custom_params": rollouts.ASKING}
+        sampling = [options | {"max_new_tokens": each} for each in counts]
         outputs = engine.generate(input_ids=prompts, sampling_params=sampling, rid=list(requests))
         return dict(_answer(prompts[n // samples], each) for n, each in enumerate(outputs))
 
@@ -125,6 +126,7 @@ def _answer(prompt, output):
     return facts["id"], {
         "tokens": prompt + list(output["output_ids"]),
         "prompt": len(prompt),
+        "response": rollouts.described(output),
         "cached": facts["cached_tokens"],
         "preempted": facts["num_retractions"],
         "accepted": accepted,
@@ -132,11 +134,15 @@ def _answer(prompt, output):
     }
 
 
-def serve(model, **settings):
+def serve(model, http_port, **settings):
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+    if settings.get("node_rank"):
+        server_args.wait_port_available = lambda *_: True  # as in `whole_sglang`
+    else:
+        settings["port"] = http_port
     names = {"model_path": model, "served_model_name": "exact"}
     launch_server(server_args.ServerArgs(**names, **_SETTINGS | settings))
 

@@ -143,7 +143,9 @@ def whole_vllm(model, **settings):
         for name, (tokens, new) in requests.items():
             # Several samples may not be greedy. The model leaves them no choice.
             options = {"n": samples, "temperature": samples - 1, "max_tokens": new}
-            sampling = vllm.SamplingParams(**options, detokenize=False, output_kind=final)
+            sampling = vllm.SamplingParams(
+                **options, detokenize=False, output_kind=final, extra_args=rollouts.ASKING
+            )
             engine.add_request(name, {"prompt_token_ids": tokens}, sampling)
         outputs = []
         while engine.has_unfinished_requests():
@@ -153,6 +155,7 @@ def whole_vllm(model, **settings):
             (f"{sample.index}_" if samples > 1 else "") + each.request_id: {
                 "tokens": each.prompt_token_ids + list(sample.token_ids),
                 "prompt": len(each.prompt_token_ids),
+                "response": rollouts.described(sample),
                 "cached": each.num_cached_tokens,
                 "preempted": count("num_preemptions"),
                 "accepted": accepted,
@@ -165,11 +168,11 @@ def whole_vllm(model, **settings):
     yield generate
 
 
-def serve(model, **settings):
+def serve(model, http_port, **settings):
     from vllm.entrypoints.launchers.api_server.entry import main
 
-    own = {"model": model, "served_model_name": "exact", "host": "127.0.0.1"}
-    sys.argv[1:] = ["--tokenizer-mode=hf"]
+    own = {"model": model, "served_model_name": "exact", "host": "127.0.0.1", "port": http_port}
+    sys.argv[1:] = ["--tokenizer-mode=hf", "--enable-scale-out"]
     for name, value in (_SETTINGS | own | settings).items():
         if value is not False:
             text = json.dumps(value) if isinstance(value, dict) else str(value)

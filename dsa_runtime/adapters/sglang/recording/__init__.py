@@ -1,5 +1,5 @@
 """Recordings from SGLang: those that the plug-in makes, and SGLang's own capture."""
 
-from dsa_runtime.adapters.sglang.recording.responses import read_indexer_topk
+from dsa_runtime.adapters.sglang.recording.capture import read_indexer_topk
 
 __all__ = ["read_indexer_topk"]

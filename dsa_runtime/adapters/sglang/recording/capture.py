@@ -11,8 +11,9 @@ from torch import Tensor
 from dsa_runtime.arguments import INDEX_DTYPES, check_flag, check_integer, check_tensor
 from dsa_runtime.config.limits import MAX_COLUMNS, MAX_K
 from dsa_runtime.errors import ArgumentError
+from dsa_runtime.recordings.errors import RecordingError
 from dsa_runtime.recordings.possible_rows import check_rows
-from dsa_runtime.recordings.recording import Recording, RecordingError
+from dsa_runtime.recordings.recording import Recording
 from dsa_runtime.reuse import MAX_LAYER
 
 _FIELD = "indexer_topk"
@@ -30,11 +31,11 @@ def read_indexer_topk(
     """A packed recording. Rows that cannot be token positions, such as cache slots, are refused.
 
     Args:
-        response: one request's, or its `meta_info`.
-        layers, k: the model's layers that have an indexer or share one's selection, and its k.
+        response: one request's result, or its `meta_info`.
+        layers: how many of the model's layers have an indexer or reuse one's selection.
         token_ids: the prompt and the output, with or without the last token.
         tokens_per_key: 4 for DeepSeek V4, whose rows count compressed entries.
-        ascending: sort each row. Only then do the rows of SGLang's own kernels pack.
+        ascending: sort each row. SGLang's rows are in no order, and compress only if sorted.
     """
     layers, k = check_integer("layers", layers, 1, MAX_LAYER), check_integer("k", k, 1, MAX_K)
     tokens_per_key = check_integer("tokens_per_key", tokens_per_key, 1, MAX_COLUMNS)
