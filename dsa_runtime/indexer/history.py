@@ -1,9 +1,12 @@
 """`History`: the selections that an indexer reuses in later layers, records and replays."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from dsa_runtime.arguments import check_integer, check_tensor
+from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.kept import KeptSelection
 from dsa_runtime.indexer.request import Request
@@ -51,6 +54,7 @@ class History:
             reused = reused.clone()
             self.kept.keep(source, layer, reused, request)
         if self.replay is not None:
+            self.replay.check_model(_model_facts(request))
             return self.replay.next(layer, rows, k, request.check_lengths(rows, self._device))
         return self.kept.take(source, layer, request) if reused is None else reused
 
@@ -60,3 +64,17 @@ class History:
             self.kept.keep(layer, layer, positions, request)
         if self.recorder is not None:
             self.recorder.record(layer, positions)
+            self.recorder.describe(_model_facts(request))
+
+
+def _model_facts(request: Request) -> dict[str, Any]:
+    """The entries of `Recording.model` that a call shows."""
+    rules, grouping, queries = request.rules, request.grouping, request.queries
+    facts = {
+        "tokens_per_key": grouping.tokens_per_key,
+        "expansion": Expansion(grouping.expansion).value,
+    }
+    facts["keep_first"], facts["keep_last"] = rules.keep_first, rules.keep_last
+    if isinstance(queries, Tensor) and queries.dim() == 3:
+        _, facts["heads"], facts["head_size"] = queries.shape
+    return facts

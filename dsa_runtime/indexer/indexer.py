@@ -224,7 +224,8 @@ class Indexer:
         history.kept.drop()
         before, history.replay = history.replay, replay
         try:
-            yield replay
+            with replay.expecting_use():
+                yield replay
         finally:
             history.replay = before
 

@@ -16,6 +16,7 @@ from dsa_runtime.arguments import (
     check_integer,
     check_tensor,
 )
+from dsa_runtime.cache.arithmetic import check_arithmetic
 from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
@@ -25,6 +26,7 @@ from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.batch import Batch
 from dsa_runtime.indexer.planner import score_in_chunks
 from dsa_runtime.indexer.scorers.registry import create_scorer
+from dsa_runtime.recordings.recording import Recording
 from dsa_runtime.topk.request import check_rules
 from dsa_runtime.topk.select import select_topk
 from dsa_runtime.tracing import between_graphs
@@ -48,11 +50,12 @@ def select_packed(
     tie_break: str | None = None,
     keep_first: int = 0,
     keep_last: int = 0,
+    arithmetic: str | Recording | None = None,
     **cache_options: Any,
 ) -> Tensor:
     """Select what `Indexer.select` would, for rows that see `keys[starts[row] : ends[row]]`.
 
-    No other rank takes part. On a GPU it never waits for the device, and cuts a window to fit
+    No other rank takes part. On a GPU this never waits for the device, and cuts a window to fit
     `keys` and `max_length`; the CPU refuses such a window.
 
     Args:
@@ -63,7 +66,10 @@ def select_packed(
         k: from 1 to 8,192.
         max_length: no window is longer. On a GPU, it lets more rows share the scratch.
         memory_budget, scorer, tie_break, keep_first, keep_last: as in `Indexer`.
-        cache_options: those of the rollout's `PagedKeyCache`, such as `hadamard`.
+        arithmetic: how the rollout rotated and quantised: its recording, or a name such as
+            `ModelDescription.arithmetic` returns.
+        cache_options: further options of the rollout's `PagedKeyCache`. Pass `hadamard=False` if
+            the queries and keys are already rotated.
 
     Returns:
         int32 `[rows, k]`: indices into `keys` in ascending order, then -1.
@@ -72,7 +78,8 @@ def select_packed(
     budget = check_integer("memory_budget", memory_budget, 1, 2**62)
     keys = check_tensor("keys", keys, FLOAT_DTYPES, ["keys", "head size"], None)
     device = check_device(keys.device)
-    cache = PagedKeyCache(max(pages_for(len(keys)), 1), device, **cache_options)
+    name = arithmetic_of(arithmetic)
+    cache = PagedKeyCache(max(pages_for(len(keys)), 1), device, arithmetic=name, **cache_options)
     size, dtypes = cache.key_format.head_size, (*FLOAT_DTYPES, cache.key_format.query_dtype)
     check_tensor("keys", keys, FLOAT_DTYPES, ["keys", size], device)
     queries = check_tensor("queries", queries, dtypes, ["rows", "heads", size], device)
@@ -100,8 +107,20 @@ def select_packed(
     return out
 
 
+def arithmetic_of(rollout: str | Recording | None) -> str | None:
+    """The name of an arithmetic, given that name or a recording that holds it."""
+    if not isinstance(rollout, Recording):
+        return None if rollout is None else check_arithmetic(rollout)
+    if (name := (rollout.model or {}).get("arithmetic")) is None:
+        raise ArgumentError(
+            "the recording names no arithmetic; for the checkpoint's, "
+            "pass arithmetic=describe(config).arithmetic(recording)"
+        )
+    return check_arithmetic(name)
+
+
 def _fit(starts: Tensor, ends: Tensor, keys: int, limit: int | None) -> tuple[Tensor, Tensor, int]:
-    """int32 starts and lengths that lie inside the keys, and a length that none is over."""
+    """The windows as int32 starts and lengths inside the keys, and a bound on their length."""
     longest = keys
     if limit is not None:
         longest = min(keys, check_integer("max_length", limit, 0, MAX_COLUMNS))
@@ -125,7 +144,7 @@ def _fit(starts: Tensor, ends: Tensor, keys: int, limit: int | None) -> tuple[Te
 
 
 def _page_windows(starts: Tensor, lengths: Tensor, longest: int, keys: int) -> Windows:
-    """Row p of the page table is the pages from p on, so one small tensor holds all its rows."""
+    """Row p of the page table lists the pages from p on, so the table is a view of one list."""
     pages, width = pages_for(keys), min(longest + PAGE_TOKENS - 1, keys)
     if width > MAX_COLUMNS:
         raise ArgumentError(

@@ -242,7 +242,9 @@ def test_a_later_turn_keeps_the_rows_that_produced_a_token(use_cache):
             scramble_indexers(model, 1)
             second_turn()
         later = recorded(ours, second_turn)
-    assert_same(recordings, map(Recording.join, zip(earlier, later, strict=True)))
+    for recording, one, two in zip(recordings, earlier, later, strict=True):
+        expected = torch.cat([one.indices, two.indices[len(one.indices) :]])
+        assert torch.equal(recording.indices, expected)
     assert earlier[0].compare(later[0]).token < len(first), "the update has to matter"
 
 

@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from dsa_runtime import DSAError, Recorder, Recording, RecordingError, Replay
+from dsa_runtime import (
+    DSAError,
+    Grouping,
+    Indexer,
+    PagedKeyCache,
+    Recorder,
+    Recording,
+    RecordingError,
+    Replay,
+    RuntimeConfig,
+    TopKRuntime,
+)
 from tests.models.ambient import STATES
 
 POSSIBLE = [[7, 0, 5, 2], [1, 0, -1, -1], [-1, -1, -1, -1], [0, 1, 2, 3]]
@@ -91,3 +102,32 @@ def test_ambient_state_changes_no_recording(state, device, tmp_path):
         loaded = Recording.load(tmp_path / "r")
         assert Replay(loaded, device).next(0, 4, 4).tolist() == POSSIBLE
     assert not any(each.indices.is_inference() for each in (taken, loaded))
+
+
+def test_an_indexer_refuses_another_models_recording_and_an_idle_block(device):
+    with TopKRuntime(RuntimeConfig(device=str(device))) as runtime:
+        indexer, cache = Indexer(runtime, k=4), PagedKeyCache(1, device)
+        windows = cache.append("a", torch.randn(20, 128, device=device))
+        queries, weights = (
+            torch.randn(20, 32, 128, device=device),
+            torch.ones(20, 32, device=device),
+        )
+        with indexer.recording(Recorder(20, 1, 4, device)) as recorder:
+            selected = indexer.select(queries, weights, cache, windows, layer=0)
+        replay = Replay(recorder.take(), device)
+        pooled = Indexer(runtime, k=4, grouping=Grouping(4, "groups"))
+        with (
+            pytest.raises(RecordingError, match="tokens_per_key is 1 against 4"),
+            pooled.replaying(replay),
+        ):
+            pooled.select(None, None, None, None, layer=0, rows=20)
+        with (
+            pytest.raises(RecordingError, match="heads is 32 against 16"),
+            indexer.replaying(replay),
+        ):
+            indexer.select(queries[:, :16], weights[:, :16], cache, windows, layer=0)
+        with pytest.raises(RecordingError, match="nothing was replayed"), indexer.replaying(replay):
+            Indexer(runtime, k=4).select(queries, weights, cache, windows, layer=0)
+        with indexer.replaying(replay):
+            assert torch.equal(indexer.select(None, None, None, windows, layer=0), selected)
+    assert replay.replayed_rows == 20

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from dsa_runtime import DSAError, PagedKeyCache
+from dsa_runtime import DSAError, PagedKeyCache, Recording
 from dsa_runtime.reference import reference_topk
 from dsa_runtime.training import masked_topk, select_packed
 from tests.indexer.cases import FP8, make_indexer, normal, queries_and_weights
@@ -200,3 +200,17 @@ def test_masked_topk_is_the_reference_without_the_masked_columns(dtype, tie_brea
 def test_masked_topk_names_a_wrong_argument(logits, k, message):
     with pytest.raises(DSAError, match=message):
         masked_topk(logits, k)
+
+
+def test_the_arithmetic_comes_from_a_recording_or_its_name(device):
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(90, *size, generator=generator) for size in [(16, 128), (128,), (16,)]]
+    ends = torch.arange(1, 91)
+    inputs = [each.to(device) for each in (*inputs, ends * 0, ends)]
+    recording = Recording(torch.empty(0, 1, 8, dtype=torch.int32))
+    with pytest.raises(DSAError, match="names no arithmetic"):
+        select_packed(*inputs, 8, arithmetic=recording)
+    recording.model = {"arithmetic": "sglang-unfused"}
+    found = select_packed(*inputs, 8, arithmetic=recording)
+    assert torch.equal(found, select_packed(*inputs, 8, arithmetic="sglang-unfused"))
+    assert not torch.equal(found, select_packed(*inputs, 8, hadamard=True))

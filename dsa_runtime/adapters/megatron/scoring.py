@@ -18,7 +18,7 @@ from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.recordings.recording import Recording
 from dsa_runtime.topk.request import check_rules
 from dsa_runtime.topk.select import select_topk
-from dsa_runtime.training.packed_sequences import select_packed
+from dsa_runtime.training.packed_sequences import arithmetic_of, select_packed
 
 _Inputs = tuple[Tensor, Tensor, Tensor]
 _SCORES_AT_ONCE = 2**26  # with Megatron's scorer; more takes more memory, fewer more launches
@@ -54,13 +54,10 @@ class RowSelector:
             and (rollout is not None or not is_chosen)
         ):
             name: str | None = description.arithmetic(rollout)
-        elif isinstance(rollout, Recording):
-            if (name := _recorded_arithmetic([rollout])) is None:
-                raise ArgumentError("the recording names no arithmetic; pass hf_config too")
         elif rollout in ("sglang", "vllm"):
             raise ArgumentError(f"{rollout}'s arithmetic depends on the model; pass hf_config too")
         else:
-            name = None if rollout is None else check_arithmetic(rollout)
+            name = arithmetic_of(rollout)
         return cls(scorer, tie_break, scale_format, name, scorer == "native" and not is_chosen)
 
     def for_replay(self, replay: BatchReplay | None) -> "RowSelector":
