@@ -22,7 +22,8 @@ from dsa_runtime.sync.startup import Startup
 from dsa_runtime.sync.step import Result, Step, StepContext
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.request import numbers_of
-from dsa_runtime.tracing import between_graphs
+from dsa_runtime.topk.run import repeat_selection
+from dsa_runtime.tracing import between_graphs, mark_written
 
 
 class TopKRuntime:
@@ -61,6 +62,11 @@ class TopKRuntime:
         self._embedded, self._closed = group is not None, False
         self.context = StepContext(config, self.group, startup.backends)
         self._runner = StepRunner(config, self.group, self.context.mismatch, relay_errors)
+        context = self.context
+        observed = context.audits or (config.check_calls and self.group.size > 1)
+        self._is_local = context.maps_while_selecting and not (
+            context.mode.communicates or observed
+        )
 
     @property
     def needs_scores(self) -> bool:
@@ -109,6 +115,13 @@ class TopKRuntime:
         tensors = scores, lengths, row_starts, out, page_table, table_rows, offsets
         numbers = numbers_of(k, tie_break, keep_first, keep_last, page_size, True)
         context = self.context
+        # With nothing to exchange or compare, a call of a known layout is only its launch.
+        if self._is_local and backend is None and rows is None:
+            self.check()
+            if (done := repeat_selection(context.backend_for(phase), tensors, numbers)) is not None:
+                if out is not None:
+                    mark_written(done)
+                return done
         return self.run(ScoresStep(context, context.mode, tensors, numbers, rows, phase, backend))
 
     @between_graphs

@@ -229,7 +229,7 @@ def _divided_rows(
     layout: Layout, batch: BatchLayout, setup: Setup, mode: DividedRows, maps: bool
 ) -> Work:
     rows, own = mode.shape.rows_each, batch._replace(has_table_rows=True, contiguous=True)
-    work = _whole_rows(rows, layout.k, own, setup, maps)._replace(routes=(layout.rows,))
+    work = _whole_rows(rows, layout.k, own, setup, maps)._replace(routes=(layout.rows, 2))
     if setup.gpu is None:
         return work._replace(once=(divide_rows.AssignRowsOnCpu(),))
     before = () if batch.contiguous else (divide_rows.MakeContiguous(),)

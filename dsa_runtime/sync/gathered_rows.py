@@ -9,7 +9,7 @@ from dsa_comm import Broadcaster
 from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.kernels.common.candidates import VECTOR_WORDS, list_vectors
 from dsa_runtime.kernels.header.launcher import HeaderSettings, launch_header
-from dsa_runtime.kernels.mapping.launcher import Gathering, launch_mapping
+from dsa_runtime.kernels.mapping.launcher import launch_mapping
 from dsa_runtime.sync.header import HEADER_WORDS, CallDigest, MismatchFlag
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.topk.mapping import map_positions
@@ -46,25 +46,22 @@ class GatheredRows(SyncMode):
         """Write the ranks' rows to `out` in the batch's order, and map them on the way.
 
         Args:
-            places: int32 `[rows]`, each row's index among all the rows that were sent. None if
-                the ranks took the rows in turn.
+            places: int32 `[rows, 2]`, each row's rank and its index among that rank's rows. None
+                if the ranks took the rows in turn.
         """
         rows, k = out.shape
         if not rows:
             return
-        rows_each = self.rows_each(rows)
         if out.is_cuda:
-            launch_mapping(
-                out, mapping, config, received, places, Gathering(rows_each, mismatch.target)
-            )
+            launch_mapping(out, mapping, config, received, places, mismatch.target)
             return
         if mismatch.check_on_cpu(received)[1]:
             out.fill_(-1)
             return
-        if places is None:
-            places = torch.arange(rows) % self.ranks * rows_each + torch.arange(rows) // self.ranks
-        by_rank = received[:, HEADER_WORDS : HEADER_WORDS + rows_each * k].unflatten(1, (-1, k))
-        out.copy_(by_rank[places // rows_each, places % rows_each])
+        every = torch.arange(rows)
+        rank, index = (every % self.ranks, every // self.ranks) if places is None else places.T
+        sent = received[:, HEADER_WORDS : HEADER_WORDS + self.rows_each(rows) * k]
+        out.copy_(sent.unflatten(1, (-1, k))[rank, index])
         map_positions(out, mapping, config)
 
 

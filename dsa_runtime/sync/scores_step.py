@@ -31,22 +31,13 @@ from dsa_runtime.topk.request import (
     check_selection,
     prepare_output,
 )
-from dsa_runtime.topk.run import repeat_selection, run_selection
+from dsa_runtime.topk.run import run_selection
 from dsa_runtime.tracing import mark_written
-
-
-class _Selected(Pending[Tensor]):
-    """The part is the whole result, already mapped."""
-
-    __slots__ = ()
-
-    def finish(self, selection: Tensor) -> Tensor:
-        return selection
 
 
 @dataclass(slots=True)
 class _Exchanging(Pending[Tensor]):
-    """The result is yet to be put together in `out`, or mapped."""
+    """Puts the result together in `out` after the collective, and applies `mapping`."""
 
     context: StepContext
     out: Tensor
@@ -124,9 +115,6 @@ class ScoresStep(Step[Tensor]):
 
     def compute(self) -> Pending[Tensor]:
         context, mode = self.context, self.mode
-        maps_early = context.maps_while_selecting
-        if maps_early and (done := self._repeat()) is not None:
-            return _Selected(mode, done)
         rows, k = self.result_shape()
         request, out = Selection.of(self.tensors, self.numbers), self._prepare_output(rows, k)
         mapping = self._check_mapping(request.mapping, out)
@@ -135,25 +123,8 @@ class ScoresStep(Step[Tensor]):
             self._select(request, rows, mode.rows_in(part, rows, k))
         if rows and isinstance(mode, Sharded):
             self._write_header(request, rows, part)
-        return _Exchanging(mode, part, context, out, UNMAPPED if maps_early else mapping)
-
-    def _repeat(self) -> Tensor | None:
-        """Select and map every row, if the backend's memo has a call of this layout."""
-        mode, rows, scores, named = self.mode, self.rows, self.tensors[0], self.backend
-        # A caller's own backend may remember tensors on other devices than the runtime's.
-        if not (
-            mode.part_is_result and mode.needs_scores and (named is None or type(named) is str)
-        ):
-            return None
-        if rows is not None and not (
-            type(rows) is int and type(scores) is Tensor and scores.shape[:1] == (rows,)
-        ):
-            return None
-        backend = self.context.backend_for(self.phase, named)
-        done = repeat_selection(backend, self.tensors, self.numbers)
-        if done is not None and self.tensors[OUT_PLACE] is not None:
-            mark_written(done)
-        return done
+        later = UNMAPPED if context.maps_while_selecting else mapping
+        return _Exchanging(mode, part, context, out, later)
 
     def _write_header(self, request: Selection, rows: int, part: Tensor) -> None:
         if request.scores is None and request.lengths is None:  # a rank that has no row

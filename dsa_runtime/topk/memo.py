@@ -31,10 +31,11 @@ class CallMemo(Generic[_Value]):
             value, out_bytes, input_bytes = self._entries[key]
         except (KeyError, AttributeError, TypeError, RuntimeError):  # new, or not plain tensors
             return None
-        start = addresses[self._out_place]
-        for place, size in input_bytes:
-            if -size < addresses[place] - start < out_bytes:
-                return None
+        if out_bytes:
+            start = addresses[self._out_place]
+            for place, size in input_bytes:
+                if -size < addresses[place] - start < out_bytes:
+                    return None
         return value, addresses
 
     def add(self, tensors: Tensors, settings: list[Any], value: _Value) -> None:

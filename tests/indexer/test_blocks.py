@@ -1,6 +1,5 @@
 """Selection in two levels: a layer publishes its best blocks, and later ones stay within them."""
 
-import importlib.util
 
 import pytest
 import torch
@@ -19,6 +18,7 @@ from dsa_runtime.reference import reference_topk
 from tests.cache.formats import FORMATS
 from tests.indexer.cases import make_indexer
 from tests.indexer.test_formats import inputs
+from tests.jit.nvrtc import needs_nvrtc
 from tests.ranks import run_ranks
 
 K = 12
@@ -132,7 +132,7 @@ def test_mistakes_are_named():
     assert (indexer.select(*batch, within=blocks) == -1).all()  # nothing has been published
 
 
-@pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs cupy")
+@needs_nvrtc
 @pytest.mark.parametrize("source", [BLOCK_MAXIMA, COLLECT_KEYS], ids=["maxima", "collect"])
 def test_the_kernels_compile(source, tmp_path):
     layout = PagedKeyCache(1, key_format="mxfp4").key_format

@@ -1,6 +1,5 @@
 """Scores and selections from every key format, for every number of heads."""
 
-import importlib.util
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from dsa_runtime.kernels.quantise import launcher as quantise
 from dsa_runtime.reference import reference_topk
 from tests.cache.formats import FORMATS, each_format, hard_keys, stored_values
 from tests.indexer.cases import make_indexer, normal, same_bits
+from tests.jit.nvrtc import needs_nvrtc
 
 HEADS = [4, 8, 16, 32, 64]
 
@@ -144,7 +144,7 @@ def test_fp8_queries_are_refused_beside_other_keys():
         make_indexer("cpu").select(queries.to(torch.float8_e4m3fn), weights, cache, windows)
 
 
-@pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs cupy")
+@needs_nvrtc
 @pytest.mark.parametrize(
     ("name", "heads", "arch"),
     [("fp8-bytes", 8, "sm_100"), ("mxfp4", 64, "sm_90a"), ("bf16-256", 4, "sm_80")],

@@ -14,6 +14,7 @@ from dsa_runtime import (
     RuntimeConfig,
     TopKRuntime,
 )
+from dsa_runtime.indexer.scorers import registry
 from dsa_runtime.indexer.scorers.native import NativeScorer
 from dsa_runtime.reference import reference_topk
 from tests.indexer.cases import normal, queries_and_weights
@@ -29,20 +30,33 @@ def _batch(rank, device):
     return *queries_and_weights(2, ROWS, 16, device), cache, cache.windows({0: 7, 1: 4})
 
 
+class Counting(NativeScorer):
+    """A subclass is always called, where the planner would launch our own scorer's kernel."""
+
+    rows = 0
+
+    def __call__(self, request, scratch):
+        Counting.rows += int(request.windows.lengths.count_nonzero())
+        return super().__call__(request, scratch)
+
+
 def _scored_rows(indexer, batch):
     queries, weights, cache, windows = batch
     scores, lengths = indexer.scores(*batch), windows.lengths
     if not indexer.runtime.needs_scores:
         queries = weights = cache = None
-    real = NativeScorer.__call__
-    with mock.patch.object(NativeScorer, "__call__", autospec=True, side_effect=real) as scorer:
-        positions = indexer.select(queries, weights, cache, windows if cache else None, rows=ROWS)
+    counting = mock.patch.object(registry, "SCORERS", [Counting])
+    with counting, mock.patch.object(Counting, "rows", 0):
+        own = queries, weights, cache, windows if cache else None
+        positions = Indexer(indexer.runtime, 40).select(*own, rows=ROWS)
+        scored = Counting.rows
+    assert torch.equal(indexer.select(*own, rows=ROWS), positions)
     assert torch.equal(positions.cpu(), reference_topk(scores, lengths, 40))
     slots = reference_topk(scores, lengths, 40, **windows.mapping._asdict())
     assert torch.equal(indexer.select(queries, weights, cache, windows, slots=True).cpu(), slots)
     one = indexer.select(batch[0][:1], batch[1][:1], batch[2], windows.take(slice(1)))
     assert torch.equal(one, positions[:1])
-    return sum(int(call.args[1].windows.lengths.count_nonzero()) for call in scorer.call_args_list)
+    return scored
 
 
 def _every_mode(rank, device):

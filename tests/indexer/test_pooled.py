@@ -1,6 +1,5 @@
 """Keys that stand for several tokens: what a row sees, and how its selection expands."""
 
-import importlib.util
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from dsa_runtime.kernels.expansion.launcher import EXPAND_POOLED_KEYS, SELECT_PO
 from dsa_runtime.kernels.topk.plan import SHORT, Form
 from dsa_runtime.reference import reference_topk
 from tests.indexer.cases import filled_cache, make_indexer, normal, queries_and_weights
+from tests.jit.nvrtc import needs_nvrtc
 from tests.kernels.sanitizing import kernel_names
 from tests.kernels.test_engine_tables import random_cache
 from tests.models.configs import random_front_end, tokens
@@ -185,7 +185,7 @@ def test_mistakes_are_named():
             call()
 
 
-@pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs cupy")
+@needs_nvrtc
 def test_the_kernels_compile(tmp_path):
     selecting = SHORT.defines(Form(torch.float32, any_arguments=False), hopper=False)
     for source, defines in [(EXPAND_POOLED_KEYS, {}), (SELECT_POOLED_KEYS, selecting)]:

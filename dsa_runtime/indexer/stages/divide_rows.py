@@ -72,9 +72,11 @@ class AssignRows(KernelStage):
 class AssignRowsOnCpu(Stage):
     def run(self, frame: Frame) -> Frame:
         shape, (queries, weights, cache, windows) = _shape(frame), frame.batch
-        places = frame.buffers.routes.copy_(assign_rows(shape, windows.lengths))
+        places = assign_rows(shape, windows.lengths)
+        ranks = places // shape.rows_each
+        torch.stack([ranks, places % shape.rows_each], 1, out=frame.buffers.routes)
         frame.digest.write_on_cpu(frame.buffers.part[:HEADER_WORDS], windows.lengths)
-        own = (places // shape.rows_each == frame.tools.mode.rank).nonzero()[:, 0]
+        own = (ranks == frame.tools.mode.rank).nonzero()[:, 0]
         rows = torch.cat([own, own.new_zeros(shape.rows_each - len(own))])
         lengths = windows.lengths[rows]
         lengths[len(own) :] = 0

@@ -53,6 +53,11 @@ struct ReceivedHeaders {
   DEVICE Outcome check(const int* received) const {
     const Header* headers = reinterpret_cast<const Header*>(received);
     const unsigned expected = headers->digest;
+    // Every warp of a large launch comes here, so the usual case takes one load and one vote.
+    const Header first = headers[min(lane_id(), ranks - 1) * (long long)step];
+    const bool usual = ranks <= 32 && !(first.failed | first.end_column | first.digest ^ expected);
+    if (LIKELY(__all_sync(kAllLanes, usual))) return {false, false};
+
     int failed = 0, other_rank = 0;
     unsigned columns = 0, ends = 0;
 #pragma unroll 1

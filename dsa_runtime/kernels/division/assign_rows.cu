@@ -23,7 +23,7 @@ struct AssignArguments {
   DividedBatch batch;
   RowCopy queries, weights;
   int* windows;  // [2, this rank's rows]: lengths and table rows
-  int* places;   // for each row of the batch, its index among the gathered rows
+  int2* places;  // for each row of the batch: its rank, and its index among that rank's rows
   Header* header;
   int tile_rows, tiles;
 };
@@ -135,10 +135,15 @@ extern "C" __global__ __launch_bounds__(kThreads) void assign_rows(
     const __grid_constant__ AssignArguments arguments) {
   __shared__ int own_tile;
   const DividedBatch& batch = arguments.batch;
-  const int tile_rows = arguments.tile_rows, rows_each = gridDim.x * tile_rows;
+  const int tile_rows = arguments.tile_rows, rows_each = (gridDim.x - 1) * tile_rows;
   if (threadIdx.x == 0) own_tile = arguments.tiles;
   let_next_kernel_start();
   wait_for_previous_kernel();
+
+  // The last block has no tile, and only writes the header.
+  if (blockIdx.x == gridDim.x - 1)
+    return batch.digest.write_header(arguments.header, batch.rows,
+                                     [&](int index) { return int2{batch.row(index).length, 0}; });
 
   // Block b copies the b-th tile of this rank, and writes `places` for the b-th tile of every rank.
   const Assignment assigned = assign_tile(arguments);
@@ -147,8 +152,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void assign_rows(
     const int first = threadIdx.x * tile_rows;
 #pragma unroll 1
     for (int i = 0; i < tile_rows && first + i < batch.rows; ++i)
-      arguments.places[first + i] =
-          assigned.rank * rows_each + assigned.index_in_rank * tile_rows + i;
+      arguments.places[first + i] = {assigned.rank, assigned.index_in_rank * tile_rows + i};
   }
   __syncthreads();
 
@@ -162,7 +166,4 @@ extern "C" __global__ __launch_bounds__(kThreads) void assign_rows(
     arguments.windows[rows_each + own_first + i] = row.table_row;
   }
   copy_rows<float, 1>(arguments.weights, first, own_first, rows);
-  if (blockIdx.x == gridDim.x - 1)
-    batch.digest.write_header(arguments.header, batch.rows,
-                              [&](int index) { return int2{batch.row(index).length, 0}; });
 }

@@ -259,7 +259,7 @@ def launch_assignment(tensors: Any, settings: tuple[AssignmentShape, DivisionSet
     """Assign whole rows to ranks, and copy this rank's rows into a batch of their own.
 
     The tensors are the `DividedWindows`, all queries, this rank's queries, all float32 weights,
-    this rank's weights, this rank's `[2, rows]` windows, each row's index among the gathered rows,
+    this rank's weights, this rank's `[2, rows]` windows, each row's rank and index in that rank,
     the part, and the page table. Queries and weights are contiguous, and the queries are aligned to
     16 bytes.
     """
@@ -276,7 +276,7 @@ def launch_assignment(tensors: Any, settings: tuple[AssignmentShape, DivisionSet
     copies = "queries.source", "queries.target", "weights.source", "weights.target"
     return Launch(
         ASSIGN_ROWS.load(gpu, planner_defines(call.page_tokens, has_int64(*windows))),
-        Grid(shape.rows_each // shape.tile_rows, MAX_TILES),
+        Grid(shape.rows_each // shape.tile_rows + 1, MAX_TILES),
         arguments,
         (*_BATCH_ADDRESSES, *copies, "windows", "places", "header"),
     )

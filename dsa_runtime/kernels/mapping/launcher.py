@@ -1,6 +1,6 @@
 """Launches mapping.cu."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -26,18 +26,10 @@ _Arguments = c_struct(
     source=POINTER,
     places=POINTER,
     headers=ReceivedHeaders,
-    rows_each=INT32,
     k=INT32,
     blocks_per_row=INT32,
 )
 MAP_POSITIONS = kernel_source("mapping/mapping.cu", "map_positions", _Arguments)
-
-
-class Gathering(NamedTuple):
-    """Says that the source is the `[ranks, words]` parts of ranks that each sent whole rows."""
-
-    rows_each: int
-    mismatch: MismatchTarget
 
 
 def mapping_defines(any_arguments: bool) -> dict[str, int]:
@@ -54,25 +46,28 @@ def launch_mapping(
     config: KernelConfig,
     source: Tensor | None = None,
     places: Tensor | None = None,
-    gathering: Gathering | None = None,
+    mismatch: MismatchTarget | None = None,
 ) -> None:
-    """Map int32 `[rows, k]` positions in place, or on their way from a contiguous `source`."""
+    """Map int32 `[rows, k]` positions in place, or on their way from a contiguous `source`.
+
+    With `mismatch`, the source is the `[ranks, words]` parts of ranks that each sent whole rows,
+    and `places` is as in `GatheredRows.reorder`.
+    """
     table, page_size, table_rows, offsets = mapping
-    _map((out, table, table_rows, offsets, source, places), (page_size, gathering, config))
+    _map((out, table, table_rows, offsets, source, places), (page_size, mismatch, config))
 
 
 @Launcher
-def _map(tensors: Any, settings: tuple[int, Gathering | None, KernelConfig]) -> Launch:
-    (out, table, table_rows, offsets, source, _), (page_size, gathering, config) = tensors, settings
+def _map(tensors: Any, settings: tuple[int, MismatchTarget | None, KernelConfig]) -> Launch:
+    (out, table, table_rows, offsets, source, _), (page_size, mismatch, config) = tensors, settings
     rows, k = out.shape
     blocks_per_row = -(-k // _COLUMNS_A_BLOCK)
     mapping = table, page_size, table_rows, offsets
     arguments = _Arguments(
         to=describe_destination(out, mapping), k=k, blocks_per_row=blocks_per_row
     )
-    if gathering is not None:
-        arguments.headers = describe_headers(source, gathering.mismatch)
-        arguments.rows_each = gathering.rows_each
+    if mismatch is not None:
+        arguments.headers = describe_headers(source, mismatch)
     gpu = describe_gpu(out.get_device(), config)
     kernel = MAP_POSITIONS.load(gpu, mapping_defines(is_unusual(out, mapping)))
     per_call = *DESTINATION_ADDRESSES, "source", "places"

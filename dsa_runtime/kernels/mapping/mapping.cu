@@ -10,9 +10,8 @@ constexpr int kThreads = 256, kEach = 8;
 struct MapArguments {
   Destination to;
   const int* source;        // contiguous rows, or the ranks' parts; null to read the destination
-  const int* places;        // each row's index among the gathered; null if rows went round-robin
+  const int2* places;       // each row's rank and index in it; null if rows went round-robin
   ReceivedHeaders headers;  // of no ranks, unless `source` holds the ranks' parts
-  int rows_each;
   int k;
   int blocks_per_row;
 };
@@ -28,9 +27,8 @@ extern "C" __global__ __launch_bounds__(kThreads) void map_positions(
   const long long step = kAnyArguments && !arguments.source ? arguments.to.column_stride : 1;
   const ReceivedHeaders& headers = arguments.headers;
   if (headers.ranks) {
-    const int place = arguments.places ? arguments.places[row] : 0;
-    const int rank = arguments.places ? place / arguments.rows_each : row % headers.ranks;
-    const int index = arguments.places ? place - rank * arguments.rows_each : row / headers.ranks;
+    const auto [rank, index] =
+        arguments.places ? arguments.places[row] : int2{row % headers.ranks, row / headers.ranks};
     from = arguments.source + 4 * (1ll * rank * headers.step + 1) + 1ll * index * arguments.k;
   }
   int indices[kEach];
