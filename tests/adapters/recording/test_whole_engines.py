@@ -34,7 +34,7 @@ def attended_in_transformers(recording, tokens):
     """`[tokens, layers, k]`, from a model whose random indexers would select otherwise."""
     let_torchvision_import()
     sizes = {"num_hidden_layers": LAYERS, "index_n_heads": HEADS, "index_topk": K}
-    model, seen = build(vocab_size=VOCABULARY, **sizes), []
+    model, seen = build(vocab_size=VOCABULARY, index_head_dim=128, **sizes), []
     with attach(model) as ours, ours.replay([recording]), torch.no_grad():
         for indexer in indexers(model):
             indexer.register_forward_hook(lambda _, __, result: seen.append(result[0, :-1]))
