@@ -81,3 +81,15 @@ def test_replay_removes_most_of_a_rollouts_mismatch(device):
     assert replayed[0] < without[0] / 3
     assert overlap < 1
     assert objective[1] > objective[0]
+
+
+@pytest.mark.xdist_group("transformers")
+def test_the_agent_loop_replays_every_token_but_the_last():
+    pytest.importorskip("transformers", minversion="5.27")
+    from examples import agent_loop
+
+    ((samples, *steps),) = printed(0, agent_loop.main, "")
+    assert samples == "samples of [52, 70, 52, 70] tokens"
+    assert all(step.startswith("replayed 960 rows and selected 16;") for step in steps)
+    on_policy, off_policy = (float(step.split()[-1]) for step in steps)
+    assert on_policy > 0.99 > off_policy

@@ -1,5 +1,13 @@
+import argparse
+import asyncio
+import base64
 import importlib.util
-from types import SimpleNamespace
+import itertools
+import json
+import sys
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -72,3 +80,137 @@ def test_its_replay_packs_our_arrays(monkeypatch):
     assert torch.equal(
         found[0], torch.cat([first, last, second.where(second < 0, second + 10), last]).int()
     )
+
+
+@pytest.fixture
+def rollout_side(monkeypatch):
+    """miles's own modules. Its chat templates need its fork of SGLang, and are not used here."""
+    pytest.importorskip("ray")
+    monkeypatch.setitem(sys.modules, "miles.utils.chat_template_utils", mock.MagicMock())
+    return importlib.import_module("miles.rollout.generate_hub.single_turn")
+
+
+def rolled_out(single_turn, monkeypatch, recording, turns):
+    """A sample after miles's rollout, from a server that answers with these tokens and reasons."""
+    from miles.rollout.base_types import GenerateFnInput
+    from miles.rollout.inference_rollout.compatibility import load_generate_function
+    from miles.utils.types import Sample
+
+    ids, starts, answers = recording.token_ids.tolist(), [], iter(turns)
+
+    async def post(url, payload, headers):
+        assert not payload["return_indexer_topk"]
+        starts.append(payload["sampling_params"]["custom_params"]["dsa_recording_start"])
+        stop, reason, has_recording = next(answers)
+        data = base64.b64encode(recording[starts[-1] : stop - 1].to_bytes()).decode()
+        meta = {"dsa_recording": data} if has_recording else {"dsa_recording_error": "too late"}
+        meta["output_token_logprobs"] = [(0.0, id) for id in ids[len(payload["input_ids"]) : stop]]
+        return {"text": "x", "meta_info": meta | {"finish_reason": {"type": reason}}}
+
+    monkeypatch.setattr(single_turn, "post", post)
+    args = argparse.Namespace(
+        **dict.fromkeys(["sglang_router_ip", "sglang_router_port", "sglang_router_policy"]),
+        **dict.fromkeys(["rollout_max_context_len", "sglang_speculative_algorithm"]),
+        **dict.fromkeys(["use_rollout_routing_replay", "use_rollout_indexer_replay"], False),
+        rollout_max_response_len=100,
+    )
+    tokenizer = SimpleNamespace(encode=lambda *_, **__: ids[:3])
+    state, sample = (
+        SimpleNamespace(args=args, tokenizer=tokenizer, processor=None),
+        Sample(prompt=""),
+    )
+    generate = load_generate_function("dsa_runtime.adapters.miles.generate")
+    for _ in turns:
+        asyncio.run(generate(GenerateFnInput(state, sample, {"max_new_tokens": 100}, False)))
+        sample.validate()
+    return sample, starts
+
+
+@needs_miles
+def test_a_partial_rollout_asks_only_for_its_new_rows(rollout_side, monkeypatch):
+    recording = random_recording(20, 0, ids=torch.arange(20))
+    turns = [(6, "abort", True), (9, "abort", False), (15, "stop", True)]
+    sample, starts = rolled_out(rollout_side, monkeypatch, recording, turns)
+    assert starts == [0, 5, 5]
+    assert torch.equal(miles.load_recording(sample).indices, recording.indices[:14])
+    with pytest.raises(DSAError, match="no recording: too late"):
+        rolled_out(rollout_side, monkeypatch, recording, [(6, "stop", False)])
+
+
+@pytest.mark.parametrize("tokens", [2, 13, 5000])
+def test_a_sample_holds_the_compressed_bytes_until_it_is_cut(tokens):
+    sample, recording = SimpleNamespace(tokens=[1] * tokens), random_recording(12, 0)
+    miles.store_recording(sample, recording)
+    assert len(sample.rollout_indexer_topk) == tokens - 1
+    assert sample.rollout_indexer_topk.nbytes < len(recording.to_bytes()) + 4 * tokens + 8
+    assert miles.load_recording(sample).compare(recording) is None
+    sample.rollout_indexer_topk = sample.rollout_indexer_topk[: tokens // 100]
+    with pytest.raises(DSAError, match="call store_recording after the last change"):
+        miles.load_recording(sample)
+
+
+@needs_miles
+def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(
+    rollout_side, monkeypatch, tmp_path
+):
+    """miles's actor needs GPUs, so a stand-in holds the function that the actor calls."""
+    from miles.backends.training_utils import data, parallel, replay_data
+    from miles.utils import replay_base
+    from miles_plugins.models import dsa_topk
+
+    name = "miles.backends.megatron_utils.actor"
+    source = Path(replay_data.__file__).parents[1].joinpath("megatron_utils/actor.py").read_text()
+    assert "replay_data import fill_replay_data" in source
+    actor = ModuleType(name)
+    actor.fill_replay_data = replay_data.fill_replay_data
+    monkeypatch.setitem(sys.modules, name, actor)
+    for backend in ("torch_dsa_topk", "flashinfer_dsa_topk"):
+        monkeypatch.setattr(dsa_topk, backend, getattr(dsa_topk, backend))
+    one, two = SimpleNamespace(rank=0, size=1), SimpleNamespace(rank=0, size=2)
+    monkeypatch.setattr(parallel, "_parallel_state", SimpleNamespace(tp=two, cp=one))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
+    monkeypatch.setattr(
+        replay_base.Replay, "record", lambda own, rows: own.top_indices_list.append(rows)
+    )
+    # Its aliases would replace transformers' own models for the other tests.
+    monkeypatch.setattr("miles.utils.hf_config.register_hf_config_aliases", lambda: None)
+    config = {"model_type": "glm_moe_dsa", "num_hidden_layers": LAYERS, "index_topk": K}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    args = SimpleNamespace(qkv_format="thd", context_parallel_size=1, hf_checkpoint=str(tmp_path))
+    args.allgather_cp, args.data_pad_size_multiplier = False, 4
+
+    def replayed(arrays):
+        """What miles's layers get from its top-k function, for two micro-batches."""
+        manager = replay_base.IndexerReplayManager()
+        manager.enabled, manager.stage = True, "replay_forward"
+        queues = [manager.create_replay(layer) for layer in (1, 3)]
+        rollout = {"rollout_indexer_topk": list(map(torch.from_numpy, arrays)), "tokens": tokens}
+        iterator = data.DataIterator(rollout, micro_batch_indices=[[2, 0], [1]])
+        actor.fill_replay_data(
+            **{"args": args, "models": [], "data_iterator": [iterator], "num_microbatches": [2]},
+            **{"rollout_data": rollout, "data_key": manager.data_key, "replay_list": queues},
+            register_replay_list_func=replay_data.register_replay_list_sequential,
+            **{"if_sp_region": False, "indices_are_token_positions": True},
+        )
+        select, found = manager.get_topk_fn(None, return_probs=False), []
+        for rows, queue in itertools.product((24, 8), queues):
+            manager.set_current(queue)
+            found.append(select(torch.zeros(rows, rows), K))
+        return found
+
+    def stored(recording, ids):
+        sample = SimpleNamespace(tokens=ids)
+        miles.store_recording(sample, recording)
+        return sample.rollout_indexer_topk
+
+    tokens = [torch.arange(n) for n in (10, 6, 9)]
+    recordings = [random_recording(n, n, ids=torch.arange(n)) for n in (9, 5, 12)]
+    expected = replayed(map(miles.replay_array, recordings, tokens))
+    miles.install_replay(args)
+    assert args.use_indexer_replay and args.use_rollout_indexer_replay  # noqa: PT018
+    torch.testing.assert_close(replayed(map(stored, recordings, tokens)), expected)
+    with pytest.raises(DSAError, match="has 5 tokens, but its sequence has 9"):
+        replayed(map(stored, [recordings[1]] * 3, tokens))
+    recordings[0].model = {"heads": 3}
+    with pytest.raises(DSAError, match="another model"):
+        replayed(map(stored, recordings, tokens))
