@@ -20,7 +20,8 @@ _Apply = Callable[[Stage, Frame], Frame]
 
 def allocate(plan: Plan, out: Tensor | None, device: torch.device) -> Buffers:
     """Take a call's buffers from torch's allocator. `out` is the caller's, if the plan uses it."""
-    _, (scratch, _, _, routes, share), _, _, result, positions, part = plan
+    work, result, positions, part = plan.work, plan.result, plan.positions, plan.part
+    scratch, row_places, own_work = work.scratch, work.row_places, work.own_work
     if result is not None or out is None:
         out = torch.empty(result or (), dtype=torch.int32, device=device)
     selection = out if positions is None else out.new_empty(positions)
@@ -28,8 +29,8 @@ def allocate(plan: Plan, out: Tensor | None, device: torch.device) -> Buffers:
         out,
         selection,
         selection if part is None else out.new_empty(part),
-        UNUSED if routes is None else out.new_empty(routes),
-        UNUSED if share is None else out.new_empty(share),
+        UNUSED if row_places is None else out.new_empty(row_places),
+        UNUSED if own_work is None else out.new_empty(own_work),
         torch.empty(scratch.size, dtype=torch.float32, device=device) if scratch.size else UNUSED,
     )
 
@@ -54,7 +55,7 @@ def run_work(work: Work, frame: Frame, apply: _Apply = run_stage) -> Frame:
 
 def chunks_of(frame: Frame) -> Iterator[Frame]:
     """Yield a frame for each chunk of the batch. They all keep their scores in the same scratch."""
-    scratch, rows = frame.tools.scratch, frame.batch.queries.shape[0]
+    scratch, rows = frame.context.scratch, frame.batch.queries.shape[0]
     for first in range(0, rows, scratch.chunk_rows):
         own = slice(first, min(first + scratch.chunk_rows, rows))
         scores = scratch.scores(frame.buffers.scratch, own.stop - first)
@@ -116,7 +117,7 @@ def bind_work(work: Work, frame: Frame) -> BoundWork:
         chunk = queries, weights, table, lengths, table_rows  # in the order of the request's
         (launch, tensors, cache_words), after = stage.bind(frame)
         if cache_words:
-            how = cache.key_format, queries.shape[1], frame.tools.config
+            how = cache.key_format, queries.shape[1], frame.context.config
             bound = bound._replace(locate_cache=lambda pages: locate_cache(pages, *how))
         places = [*(place_of(each, chunk) for each in tensors), *range(-len(cache_words), 0)]
         bound.launches.append((launch, itemgetter(*places)))

@@ -16,7 +16,7 @@ from dsa_runtime.topk.host_checks import check_inside
 
 
 class History:
-    """It holds positions of keys, which mean the same on every rank and in every layer's cache."""
+    """The history holds positions of keys, which mean the same on every rank and in every cache."""
 
     def __init__(self, reuse: LayerReuse, device: torch.device) -> None:
         self._reuse, self._shares, self._device = reuse, reuse.shares, device

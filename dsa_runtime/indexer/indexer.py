@@ -130,8 +130,8 @@ class Indexer:
         Returns:
             int32 `[rows, k]`, as from `select_topk`; or `grouping.result_width(k)` columns.
         """
-        if publish is not None:
-            self._check_publishing(layer, within)
+        if publish is not None and layer is not None and self.reuse.reuses(layer):
+            raise ArgumentError(f"layer {layer} reuses a selection, so it has no blocks to publish")
         tokens = windows.lengths if self._has_tail and isinstance(windows, Windows) else None
         output = Output(out, slots, slot_table, slot_page_size, self._expands, tokens)
         batch = queries, weights, cache, self.grouping.key_windows(windows)
@@ -271,12 +271,6 @@ class Indexer:
             own.keep_first if keep_first is None else keep_first,
             own.keep_last if keep_last is None else keep_last,
         )
-
-    def _check_publishing(self, layer: int | None, within: KeyBlocks | None) -> None:
-        if within is not None:
-            raise ArgumentError("pass publish or within, not both: blocks come from whole rows")
-        if layer is not None and self.reuse.reuses(layer):
-            raise ArgumentError(f"layer {layer} reuses a selection, so it has no blocks to publish")
 
     def _check_attached(self, name: str, given: Recorder | Replay, kind: type) -> None:
         if not isinstance(given, kind):

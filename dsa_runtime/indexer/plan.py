@@ -1,11 +1,12 @@
-"""The planner: the one place that chooses how an indexer's call runs.
+"""`plan_call`: the one function that chooses how an indexer's call runs.
 
-`plan_call` takes sizes and kinds, and never a tensor, so it needs no GPU. No choice that it makes
+It takes sizes and kinds, and never a tensor, so it needs no GPU. No choice that it makes
 changes a byte of the result.
 """
 
 import itertools
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
 from dsa_runtime.indexer import scratch
@@ -37,11 +38,11 @@ _ROWS_FOR_A_COPY = 8
 _WIDE_TABLE = 1 << 20
 
 
-class _Given(Replicated):
+class _OutputOnly(Replicated):
     needs_scores = False
 
 
-GIVEN = _Given(ranks=1, rank=0)
+OUTPUT_ONLY = _OutputOnly(ranks=1, rank=0)
 """The mode of a call that only writes its output. Its positions come from an earlier layer, from a
 recording, or from a collective that is over."""
 
@@ -53,8 +54,8 @@ class Work(NamedTuple):
     once: Stages = ()
     each_chunk: Stages = ()
     """These run after `once`, for every chunk of `scratch.chunk_rows` rows."""
-    routes: Shape = None
-    share: Shape = None
+    row_places: Shape = None
+    own_work: Shape = None
     """The shapes of the int32 `Buffers` of these two names, if the call is divided."""
 
 
@@ -101,47 +102,53 @@ def plan_call(layout: Layout, setup: Setup, mode: SyncMode) -> Plan:
     rows, k, form = layout.rows, layout.k, layout.form
     exchanged = k + (layout.publish.blocks if layout.publish else 0)
     own_positions = layout.keeps_positions or form is OutputForm.TOKENS or exchanged > k
-    apart = own_positions or mode is GIVEN  # from the result
+    positions_are_result = not (own_positions or mode is OUTPUT_ONLY)
 
-    # Slots are written by the earliest kernel that may write them.
-    in_place = form is OutputForm.SLOTS and not apart
-    by_selecting = (
-        in_place and setup.maps_while_selecting and not (mode.merges or layout.has_blocks)
-    )
-    by_assembling = in_place and not (by_selecting or mode.part_is_result or setup.audits)
+    # Slots are written by the earliest kernel that may write them: the top-k, the kernel that puts
+    # the ranks' parts together, or a kernel of their own.
+    in_place = form is OutputForm.SLOTS and positions_are_result
+    topk_maps = in_place and setup.maps_while_selecting and not (mode.merges or layout.has_blocks)
+    assembly_maps = in_place and not (topk_maps or mode.part_is_result or setup.audits)
 
-    work = _plan_work(layout, setup, mode, by_selecting)
+    work = _plan_work(layout, setup, mode, topk_maps)
     if isinstance(mode, Sharded) and rows:
         work = work._replace(once=(divide_rows.WriteHeader(), *work.once))
     assemble: Stages = ()
     if not mode.part_is_result:
-        assemble = (output.Merge(by_assembling) if mode.merges else output.Reorder(by_assembling),)
+        assemble = (output.Merge(assembly_maps) if mode.merges else output.Reorder(assembly_maps),)
     finish: list[Stage] = [output.PublishBlocks()] if layout.publish else []
     if form is OutputForm.TOKENS:
         finish += [] if SelectAndExpand() in work.each_chunk else [output.Expand()]
-    elif form is OutputForm.SLOTS and not (by_selecting or by_assembling):
+    elif form is OutputForm.SLOTS and not (topk_maps or assembly_maps):
         finish.append(output.MapToSlots(in_place))
-    elif apart:
+    elif not positions_are_result:
         finish.append(output.CopyPositions())
     if layout.out_overlaps:
         finish.append(output.CopyToOut())
 
     uses_out = layout.has_out and not layout.out_overlaps
-    has_part = not (mode.part_is_result or isinstance(mode, ContextParallel))  # that makes its own
+    # Under context parallelism, `FindSlices` allocates the part.
+    has_part = not (mode.part_is_result or isinstance(mode, ContextParallel))
     return Plan(
         mode,
         work,
         assemble,
         tuple(finish),
         result=None if uses_out else (rows, layout.result_width or k),
-        positions=(rows, exchanged) if own_positions and mode is not GIVEN else None,
+        positions=(rows, exchanged) if own_positions and mode is not OUTPUT_ONLY else None,
         part=mode.part_shape(rows, exchanged) if has_part else None,
     )
 
 
-def plan_scoring(rows: int, batch: BatchLayout, setup: Setup, skip_up_to: int) -> Work:
-    """Plan only the scoring of `rows` rows. A window of at most `skip_up_to` keys is left out."""
-    room = scratch.cut_on_host(setup.memory_budget, rows, batch)
+def plan_scoring(
+    rows: int, batch: BatchLayout, setup: Setup, skip_up_to: int, beside: Fraction = Fraction()
+) -> Work:
+    """Plan only the scoring of `rows` rows. A window of at most `skip_up_to` keys is left out.
+
+    Args:
+        beside: as in `cut_on_host`.
+    """
+    room = scratch.cut_on_host(setup.memory_budget, rows, batch, beside=beside)
     return Work(room, each_chunk=_scoring(rows, batch, setup, skip_up_to))
 
 
@@ -205,7 +212,7 @@ def _divided_keys(layout: Layout, batch: BatchLayout, setup: Setup) -> Work:
     rows, on_cpu = layout.rows, setup.gpu is None
     divide = divide_keys.DivideKeysOnCpu() if on_cpu else divide_keys.DivideKeys()
     work = Work(
-        once=(divide,), routes=(rows, ROW_LISTS_WORDS), share=(rows, len(KeyRanges._fields))
+        once=(divide,), row_places=(rows, ROW_LISTS_WORDS), own_work=(rows, len(KeyRanges._fields))
     )
     if batch.width <= layout.k or not batch.sequences:
         return work
@@ -229,12 +236,12 @@ def _divided_rows(
     layout: Layout, batch: BatchLayout, setup: Setup, mode: DividedRows, maps: bool
 ) -> Work:
     rows, own = mode.shape.rows_each, batch._replace(has_table_rows=True, contiguous=True)
-    work = _whole_rows(rows, layout.k, own, setup, maps)._replace(routes=(layout.rows, 2))
+    work = _whole_rows(rows, layout.k, own, setup, maps)._replace(row_places=(layout.rows, 2))
     if setup.gpu is None:
         return work._replace(once=(divide_rows.AssignRowsOnCpu(),))
     before = () if batch.contiguous else (divide_rows.MakeContiguous(),)
-    share = (divide_rows.AssignRows.share_words(rows, batch),)
-    return work._replace(once=(*before, divide_rows.AssignRows()), share=share)
+    own_work = (divide_rows.AssignRows.copy_words(rows, batch),)
+    return work._replace(once=(*before, divide_rows.AssignRows()), own_work=own_work)
 
 
 def _own_slice(layout: Layout, batch: BatchLayout, setup: Setup) -> Work:
@@ -248,8 +255,7 @@ def _publishing(
     rows: int, layout: Layout, batch: BatchLayout, setup: Setup, publish: BlockLayout
 ) -> Work:
     skip_up_to = min(layout.k, publish.blocks * publish.size) if setup.skips_short_windows else 0
-    setup = setup._replace(memory_budget=scratch.budget_beside_maxima(setup.memory_budget, publish))
-    work = plan_scoring(rows, batch, setup, skip_up_to)
+    work = plan_scoring(rows, batch, setup, skip_up_to, scratch.for_maxima(publish))
     return _then(work, _selecting(setup, maps=False), blocks.SelectBlocks())
 
 
@@ -260,8 +266,7 @@ def _within_blocks(
     skip_up_to, columns = layout.k if setup.skips_short_windows else 0, within.blocks * within.size
     sharing = rows // max(batch.sequences, 1) if batch.has_table_rows else 1
     if batch.width <= columns * min(max(sharing, 1), _ROWS_FOR_A_COPY):
-        budget = scratch.budget_beside_picks(setup.memory_budget, within)
-        work = plan_scoring(rows, batch, setup._replace(memory_budget=budget), skip_up_to)
+        work = plan_scoring(rows, batch, setup, skip_up_to, scratch.for_picked_scores(within))
         return _then(work, blocks.PickScores(), blocks.SelectWithin())
     copies = batch._replace(width=columns, has_table_rows=False)
     room = scratch.cut_on_host(setup.memory_budget, rows, copies, copies_keys=True)

@@ -1,11 +1,12 @@
-"""`Planner`: gives each request its plan, and remembers the plan for requests of that layout."""
+"""`Planner`: checks a request, gets its plan from `plan_call`, and remembers both by layout."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dsa_runtime.cache.grouping import Grouping
 from dsa_runtime.config.settings import PHASES, RuntimeConfig
 from dsa_runtime.indexer.batch import Batch, float32_weights
 from dsa_runtime.indexer.execution import (
@@ -18,27 +19,28 @@ from dsa_runtime.indexer.execution import (
 )
 from dsa_runtime.indexer.layout import BatchLayout, Layout, Setup
 from dsa_runtime.indexer.plan import Plan, choose_mode, plan_call, plan_scoring
-from dsa_runtime.indexer.request import OUT_PLACE, Request, check_request
+from dsa_runtime.indexer.request import OUT_PLACE, Output, Request, check_request
 from dsa_runtime.indexer.scorers.base import Scorer
 from dsa_runtime.indexer.scorers.native import NativeScorer
-from dsa_runtime.indexer.stages.base import UNUSED, Buffers, Frame, Tools
+from dsa_runtime.indexer.stages.base import UNUSED, Buffers, Frame, StageContext
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.gathered_rows import Sharded
-from dsa_runtime.sync.header import digest_settings
-from dsa_runtime.sync.modes import SyncMode
+from dsa_runtime.sync.header import MismatchFlag, digest_settings
+from dsa_runtime.sync.modes import Replicated, SyncMode
 from dsa_runtime.sync.step import StepContext, check_phase
 from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.memo import CallMemo
 from dsa_runtime.topk.overlap import overlaps
-from dsa_runtime.topk.registry import backend_class
+from dsa_runtime.topk.registry import backend_class, backends_of
+from dsa_runtime.topk.request import Rules
 
-_NO_BACKEND: Any = None  # a plan that selects nothing never uses its backend
+_NATIVE = RuntimeConfig()
 
 
 class _Prepared(NamedTuple):
     plan: Plan
-    tools: Tools
+    stage_context: StageContext
     bound: BoundWork | None
 
 
@@ -103,12 +105,12 @@ class Planner:
             request, prepared, addresses = self._prepare(request, mode)
         else:
             prepared, addresses = found
-        plan, tools, bound = prepared
+        plan, stage_context, bound = prepared
         buffers = allocate(plan, request.output.out, self.context.device)
         if bound is not None:
             bound.run(addresses, buffers, request.cache)
-            return plan, Frame(tools, request, buffers, request.batch)
-        return plan, run_work(plan.work, _first_frame(tools, request, buffers))
+            return plan, Frame(stage_context, request, buffers, request.batch)
+        return plan, run_work(plan.work, _first_frame(stage_context, request, buffers))
 
     def _prepare(self, request: Request, mode: SyncMode) -> tuple[Request, _Prepared, list[int]]:
         """Check and plan a request that the memo does not know as it stands."""
@@ -118,9 +120,8 @@ class Planner:
         # A rank that has no row need not pass a batch. If it does, the ranks compare it too.
         compares = rows > 0 and request.cache is not None
         scores = compares or len(range(rows)[mode.own_rows(rows)]) > 0 or kind is ContextParallel
-        backend = _NO_BACKEND
-        if mode.needs_scores:
-            backend = context.backend_for(request.phase, merges=kind is ContextParallel)
+        phase = request.phase if mode.needs_scores else None
+        backend = context.backend_for(phase, merges=kind is ContextParallel)
         request = check_request(request, device, scores)
         tensors, settings = request.arguments()
         settings.append(kind)
@@ -132,19 +133,26 @@ class Planner:
         layout = Layout.of(request, out is not None and overlaps(out, tensors[:OUT_PLACE]))
         setup = _setup(self._scorer, device, self._budget)._replace(
             native_topk=isinstance(backend, NativeBackend) and backend.memo is not None,
-            skips_short_windows=scores and backend.takes_short_windows_unread,
+            skips_short_windows=backend.takes_short_windows_unread,
             maps_while_selecting=context.maps_while_selecting,
             audits=context.audits,
         )
         plan = plan_call(layout, setup, mode)
         digest = digest_settings(self.describe_settings(request, mode)) if scores else 0
-        means = self._scorer, backend, context.kernels, context.mismatch
-        tools = Tools(mode, plan.work.scratch, *means, digest)
-        prepared = _Prepared(plan, tools, None)
+        stage_context = StageContext(
+            mode,
+            plan.work.scratch,
+            self._scorer,
+            backend,
+            context.kernels,
+            context.mismatch,
+            digest,
+        )
+        prepared = _Prepared(plan, stage_context, None)
         # The CPU checks the values in each call's tensors, so it cannot skip to a known plan.
         if setup.gpu is not None and not layout.out_overlaps:
             if scores and plan.only_launches:
-                frame = _first_frame(tools, _distinct(request), allocate(plan, out, device))
+                frame = _first_frame(stage_context, _distinct(request), allocate(plan, out, device))
                 prepared = prepared._replace(bound=bind_work(plan.work, frame))
             self._memo.add(tensors, settings, prepared)
         return request, prepared, [0 if each is None else each.data_ptr() for each in tensors]
@@ -162,11 +170,12 @@ def score_in_chunks(
     setup = _setup(scorer, device, memory_budget)
     work = plan_scoring(rows, BatchLayout.of(batch), setup, skip_up_to)
     scratch = torch.empty(work.scratch.size, dtype=torch.float32, device=device)
-    unused: Any = None  # the scoring stages read neither the request nor the group
-    tools = Tools(unused, work.scratch, scorer, _NO_BACKEND, scorer.config, unused)
-    for chunk in chunks_of(
-        Frame(tools, unused, Buffers(UNUSED, UNUSED, UNUSED, scratch=scratch), batch)
-    ):
+    # Scoring is the start of a call on a rank that is alone. Nothing is selected.
+    backend, mismatch = backends_of(_NATIVE)[None], MismatchFlag((0,), device)
+    context = StageContext(Replicated(1, 0), work.scratch, scorer, backend, scorer.config, mismatch)
+    request = Request(*batch, Rules(1, None, 0, 0), Grouping(), Output())
+    buffers = Buffers(UNUSED, UNUSED, UNUSED, scratch=scratch)
+    for chunk in chunks_of(Frame(context, request, buffers, batch)):
         yield chunk.rows, run_stages(work.each_chunk, chunk).window_scores
 
 
@@ -185,8 +194,8 @@ def _distinct(request: Request) -> Request:
     )
 
 
-def _first_frame(tools: Tools, request: Request, buffers: Buffers) -> Frame:
+def _first_frame(stage_context: StageContext, request: Request, buffers: Buffers) -> Frame:
     batch = request.batch
     if batch.cache is not None:
-        batch = batch.take(tools.mode.own_rows(batch.queries.shape[0]))
-    return Frame(tools, request, buffers, batch)
+        batch = batch.take(stage_context.mode.own_rows(batch.queries.shape[0]))
+    return Frame(stage_context, request, buffers, batch)

@@ -27,7 +27,7 @@ from dsa_runtime.topk.request import (
 )
 
 OUT_PLACE, PAGES_PLACE = 10, 5
-"""The indices of `out` and of the cache's pages in `Request.tensors`."""
+"""The indices of `out` and of the cache's pages among the tensors of `Request.arguments`."""
 _NO_WINDOWS = None, None, None, None
 
 
@@ -89,11 +89,11 @@ class Request(NamedTuple):
     @property
     def mapping(self) -> IndexMap:
         """How this rank turns positions into the slots that the caller asked for."""
-        _, slots, table, page_size, _, _, _ = self.output
-        if not slots:
+        output, table = self.output, self.output.slot_table
+        if not output.slots:
             return UNMAPPED
         own: IndexMap = self.windows.mapping
-        return own if table is None else IndexMap(table, page_size, own.table_rows)
+        return own if table is None else IndexMap(table, output.slot_page_size, own.table_rows)
 
     @property
     def has_own_output(self) -> bool:
@@ -148,8 +148,9 @@ class Request(NamedTuple):
 
     def arguments(self) -> tuple[Tensors, list[Any]]:
         """Return every tensor and every setting, as `CallMemo` takes them. This never raises."""
-        queries, weights, cache, windows, rules, _, output, rows, phase = self[:9]
-        publish, within, whole_lengths, interleave = self[9:]
+        queries, weights, cache, windows = self.queries, self.weights, self.cache, self.windows
+        rules, output, rows, phase = self.rules, self.output, self.rows, self.phase
+        publish, within, interleave = self.publish, self.within, self.interleave
         out, slots, slot_table, page_size, expands, tokens, keeps = output
         table, lengths, table_rows, longest = windows if type(windows) is Windows else _NO_WINDOWS
         k, _, first, last = rules
@@ -157,6 +158,8 @@ class Request(NamedTuple):
         settings: list[Any] = [rules, rows, phase, slots, page_size, expands, keeps, longest]
         settings += type(k), type(first), type(last), type(rows), type(page_size), type(longest)
         settings += type(windows), interleave, type(interleave)
+        if isinstance(weights, Tensor) and weights.layout is torch.strided:
+            settings.append(weights.data_ptr() & 15)  # a scorer reads them only if they are aligned
         pages = blocks = None
         if isinstance(cache, PagedKeyCache):
             pages = cache.data
@@ -166,7 +169,7 @@ class Request(NamedTuple):
             blocks, size = given if type(given) is KeyBlocks else (None, None)
             settings += publish is None, size, type(size)
         batch = queries, weights, table, lengths, table_rows, pages
-        return (*batch, slot_table, tokens, whole_lengths, blocks, out), settings
+        return (*batch, slot_table, tokens, self.whole_lengths, blocks, out), settings
 
 
 def check_request(request: Request, device: torch.device, scores: bool) -> Request:
@@ -195,6 +198,8 @@ def _check_scoring(request: Request, rows: int, device: torch.device) -> Request
         origin = "rows is" if whole_lengths is None else "lengths has"
         raise ArgumentError(f"{origin} {rows}, but queries has {queries.shape[0]}")
     if within is not None:
+        if request.publish is not None:
+            raise ArgumentError("pass publish or within, not both: blocks come from whole rows")
         within = check_blocks("within", within, rows, device)
         if device.type == "cpu":
             within.check_order()

@@ -1,5 +1,7 @@
 """Divides the memory budget: how many rows are scored at once, and where their buffers lie."""
 
+import math
+from fractions import Fraction
 from typing import NamedTuple
 
 from torch import Tensor
@@ -61,23 +63,32 @@ class Scratch(NamedTuple):
         return buffer[start + compaction_bytes(self.chunk_rows)[0] // 4 :], buffer[start:]
 
 
-def cut_on_host(budget: int, rows: int, batch: BatchLayout, copies_keys: bool = False) -> Scratch:
+def cut_on_host(
+    budget: int,
+    rows: int,
+    batch: BatchLayout,
+    copies_keys: bool = False,
+    beside: Fraction = Fraction(),
+) -> Scratch:
     """Cut `rows` rows into equal chunks, in which every row has room for the widest window.
 
     Args:
         copies_keys: each row also needs room for a copy of its keys.
+        beside: the memory that the stages take outside the scratch, as a multiple of its size.
     """
     columns = pages_for(batch.width) * PAGE_TOKENS
     keys = pages_for(batch.width) * batch.key_format.page_bytes // 4 if copies_keys else 0
     row_size = max(keys + columns + _query_size(batch), 1)
-    if row_size > budget // 4:
+    own_budget = int(budget / (1 + beside))
+    if row_size > own_budget // 4:
+        needed = math.ceil(4 * row_size * (1 + beside))
         what = "candidate keys" if copies_keys else "scores"
         remedy = "" if copies_keys else ", or set the windows' max_length"
         raise ConfigError(
-            f"one row of {batch.width} {what} needs {4 * row_size} bytes, but "
+            f"one row of {batch.width} {what} needs {needed} bytes, but "
             f"memory_budget is {budget}; raise it{remedy}"
         )
-    size = _size_for(budget, rows * row_size)
+    size = _size_for(own_budget, rows * row_size)
     fitting, rows_each = size // row_size, batch.rows_each(rows)
     # A sequence's rows share the reading of its keys, so a chunk should not separate them.
     unit = rows_each if 0 < rows_each <= fitting // 2 else 1
@@ -97,17 +108,17 @@ def compact(budget: int, rows: int, batch: BatchLayout) -> Scratch | None:
     return Scratch(size, rows, columns, 0, room, room + queries)
 
 
-def budget_beside_maxima(budget: int, publish: BlockLayout) -> int:
-    """Return what is left for the scratch beside one maximum for each block of scores."""
-    return budget * publish.size // (publish.size + 1)
+def for_maxima(publish: BlockLayout) -> Fraction:
+    """Return the `beside` of a call that publishes blocks: one maximum for each block of scores."""
+    return Fraction(1, publish.size)
 
 
-def budget_beside_picks(budget: int, within: BlockLayout) -> int:
-    """Return what is left beside a copy of the candidates' scores.
+def for_picked_scores(within: BlockLayout) -> Fraction:
+    """Return the `beside` of a call that copies its candidates' scores out of whole rows.
 
     A block also takes its number as an int64, and four more words while its keys are counted.
     """
-    return budget * within.size // (2 * within.size + 6)
+    return 1 + Fraction(6, within.size)
 
 
 def _query_size(batch: BatchLayout) -> int:

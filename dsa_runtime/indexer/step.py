@@ -8,7 +8,7 @@ from torch import Tensor
 from dsa_runtime.cache.windows import check_windows
 from dsa_runtime.indexer.division.modes import DividedKeys
 from dsa_runtime.indexer.execution import run_stages
-from dsa_runtime.indexer.plan import GIVEN, Plan
+from dsa_runtime.indexer.plan import OUTPUT_ONLY, Plan
 from dsa_runtime.indexer.planner import Planner
 from dsa_runtime.indexer.request import Request, check_request
 from dsa_runtime.indexer.stages.base import Buffers, Frame
@@ -31,12 +31,12 @@ class OutputWriter:
     def __init__(self, planner: Planner, request: Request) -> None:
         if request.publish is not None:  # the blocks were written with the positions, if at all
             request = request._replace(publish=None)
-        self._plan, self._frame = planner.start(request, GIVEN)
+        self._plan, self._frame = planner.start(request, OUTPUT_ONLY)
 
     def write(self, positions: Tensor) -> Tensor:
-        tools, request, buffers, batch, *_ = self._frame
+        context, request, buffers, batch, *_ = self._frame
         buffers = Buffers(buffers.result, positions, positions)
-        return _finish(self._plan, Frame(tools, request, buffers, batch)).result
+        return _finish(self._plan, Frame(context, request, buffers, batch)).result
 
 
 @dataclass(slots=True)

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_comm import Broadcaster
 from dsa_runtime.kernels.common.candidates import VECTOR_WORDS
 from dsa_runtime.kernels.common.header import header_step
 from dsa_runtime.sync.errors import PeerError
@@ -31,14 +30,14 @@ class MismatchFlag:
     A negative value means that the slices of a context-parallel call did not cover the row.
     """
 
-    def __init__(self, group: Broadcaster) -> None:
-        pinned = group.device.type == "cuda" and group.size > 1
+    def __init__(self, ranks: tuple[int, ...], device: torch.device) -> None:
+        pinned = device.type == "cuda" and len(ranks) > 1
         self._memory = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=pinned)
-        self._word, self._ranks = self._memory.numpy().data, group.ranks
-        self.target = self._memory.data_ptr() if pinned else 0, group.size
+        self._word, self._ranks = self._memory.numpy().data, ranks
+        self.target = self._memory.data_ptr() if pinned else 0, len(ranks)
 
     def check_on_cpu(self, received: Tensor) -> tuple[bool, bool]:
-        """Return whether a call failed, and whether the calls differ. That sets the flag."""
+        """Return whether a call failed, and whether the calls differ. If so, set the flag."""
         vectors = received.view(-1, VECTOR_WORDS)
         headers = vectors[:: header_step(received)][: len(self._ranks)].tolist()
         if any(each[_FAILED] for each in headers):

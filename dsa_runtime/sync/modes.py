@@ -1,4 +1,13 @@
-"""The sync modes: which rows of a call a rank computes, and which collective joins the ranks."""
+"""The sync modes: which rows of a call a rank computes, and which collective joins the ranks.
+
+mode             in                         a rank computes            collective
+Replicated       here                       every row                  none
+Broadcast        here                       every row, or none         broadcast
+Sharded          gathered_rows.py           every n-th row             all-gather
+DividedRows      indexer/division/modes.py  rows of equal total length all-gather
+DividedKeys      indexer/division/modes.py  a range of the keys        all-gather or all-reduce
+ContextParallel  context_parallel.py        its own slice of the keys  all-gather
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

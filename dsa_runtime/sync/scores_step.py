@@ -64,7 +64,7 @@ class _Exchanging(Pending[Tensor]):
 
 @dataclass(slots=True)
 class ScoresStep(Step[Tensor]):
-    """`TopKRuntime.select`. It takes a `Selection` as its `tensors` and `numbers`.
+    """The step of `TopKRuntime.select`, whose arguments come as `Selection.of` takes them.
 
     The scores hold every row. If `rows` is given, they may hold only this rank's rows, or be None.
     """

@@ -38,7 +38,7 @@ class StepContext:
         self.kernels, self._backends = config.kernels, backends
         kind = _MODES[config.sync] if group.size > 1 else Replicated
         self.mode = kind(group.size, group.rank_in_group)
-        self.mismatch = MismatchFlag(group)
+        self.mismatch = MismatchFlag(group.ranks, group.device)
         self.audits = bool(config.audit or config.audit_every)
         replicated = config.sync == "replicated"
         self._must_repeat = replicated and group.size > 1 and not config.allow_drift

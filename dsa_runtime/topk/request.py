@@ -92,7 +92,7 @@ class Selection(NamedTuple):
     def of(cls, tensors: Any, numbers: list[Any]) -> "Selection":
         """Rebuild a request from its `tensors` and `numbers`. It applies its mapping."""
         scores, lengths, row_starts, _, table, table_rows, offsets = tensors
-        k, tie_break, first, last, page_size = numbers[:5]
+        k, tie_break, first, last, page_size, *_ = numbers  # a memo may have appended to them
         mapping = UNMAPPED
         if table is not None or table_rows is not None or offsets is not None:
             mapping = IndexMap(table, page_size, table_rows, offsets)

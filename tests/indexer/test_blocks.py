@@ -1,6 +1,5 @@
 """Selection in two levels: a layer publishes its best blocks, and later ones stay within them."""
 
-
 import pytest
 import torch
 

@@ -1,6 +1,5 @@
 """Scores and selections from every key format, for every number of heads."""
 
-
 import pytest
 import torch
 

@@ -1,6 +1,5 @@
 """Keys that stand for several tokens: what a row sees, and how its selection expands."""
 
-
 import pytest
 import torch
 

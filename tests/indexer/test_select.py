@@ -5,7 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dsa_runtime import DSAError, Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime, Windows
+from dsa_runtime import (
+    DSAError,
+    Indexer,
+    KeyBlocks,
+    PagedKeyCache,
+    RuntimeConfig,
+    TopKRuntime,
+    Windows,
+)
 from dsa_runtime.cache.fp8 import quantise
 from dsa_runtime.indexer.planner import Planner
 from dsa_runtime.indexer.scorers import registry
@@ -220,3 +228,24 @@ def test_deep_gemm_is_asked_for_what_all_its_releases_have(monkeypatch):
     monkeypatch.setitem(sys.modules, "deep_gemm", library)
     with pytest.raises(DSAError, match=r"0\.2\.5 lacks fp8_fp4_paged_mqa_logits.*sgl-deep-gemm"):
         import_deep_gemm()
+
+
+@pytest.mark.parametrize("spoilt", ["queries", "weights"])
+def test_a_repeated_layout_may_come_unaligned(device, spoilt):
+    indexer, (queries, weights, cache, windows) = make_indexer(device), ragged(device)
+    values, scales = quantise(queries, cache.quantisation.queries)
+    given = {"queries": values, "weights": weights * scales}
+    expected = indexer.select(**given, cache=cache, windows=windows)
+    aligned = given[spoilt]
+    given[spoilt] = aligned.new_empty(aligned.numel() + 1)[1:].view_as(aligned).copy_(aligned)
+    assert torch.equal(indexer.select(**given, cache=cache, windows=windows), expected)
+
+
+@pytest.mark.parametrize("blocks", [None, "publish", "within"])
+def test_the_budget_that_an_error_asks_for_is_enough(blocks):
+    batch, options = ragged("cpu"), {blocks: KeyBlocks.empty(34, 40, 8)} if blocks else {}
+    with pytest.raises(DSAError, match="but memory_budget is 1000;") as refusal:
+        make_indexer("cpu", memory_budget=1000).select(*batch, **options)
+    needed = int(re.search(r"needs (\d+) bytes", str(refusal.value))[1])
+    found = make_indexer("cpu", memory_budget=needed).select(*batch, **options)
+    assert torch.equal(found, make_indexer("cpu").select(*batch, **options))

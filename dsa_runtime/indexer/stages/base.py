@@ -34,14 +34,14 @@ class Buffers(NamedTuple):
     """int32 `[rows, k]`: the whole batch's selection, before it is mapped or expanded."""
     part: Tensor
     """What this rank selects, and gives to the collective."""
-    routes: Tensor = UNUSED
+    row_places: Tensor = UNUSED
     """For a divided call, where each row will be in what this rank receives."""
-    share: Tensor = UNUSED
+    own_work: Tensor = UNUSED
     """For a divided call, this rank's key ranges, or a copy of its rows."""
     scratch: Tensor = UNUSED
 
 
-class Tools(NamedTuple):
+class StageContext(NamedTuple):
     """What stages work with. It is the same for every call of one layout."""
 
     mode: SyncMode
@@ -57,7 +57,7 @@ class Tools(NamedTuple):
 class Frame(NamedTuple):
     """The tensors of one call, as far as the stages have come."""
 
-    tools: Tools
+    context: StageContext
     request: Request
     buffers: Buffers
     batch: Batch
@@ -73,17 +73,17 @@ class Frame(NamedTuple):
 
     @property
     def gpu(self) -> Gpu:
-        return describe_gpu(self.buffers.result.get_device(), self.tools.config)
+        return describe_gpu(self.buffers.result.get_device(), self.context.config)
 
     @property
     def digest(self) -> CallDigest:
-        return CallDigest(self.tools.settings_digest, self.request.output.tokens)
+        return CallDigest(self.context.settings_digest, self.request.output.tokens)
 
     @property
     def selection(self) -> Tensor:
         """The chunk's rows of the part, if this rank selects whole rows."""
         buffers = self.buffers
-        return self.tools.mode.rows_in(buffers.part, *buffers.positions.shape)[self.rows]
+        return self.context.mode.rows_in(buffers.part, *buffers.positions.shape)[self.rows]
 
     @property
     def window_scores(self) -> Tensor:

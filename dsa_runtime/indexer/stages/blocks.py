@@ -19,6 +19,7 @@ from dsa_runtime.indexer.stages.base import Frame, Stage, batch_of
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.loader import Build
 from dsa_runtime.kernels.blocks import launcher
+from dsa_runtime.kernels.topk import plan as topk
 from dsa_runtime.topk.request import IndexMap, Selection
 from dsa_runtime.topk.run import run_selection
 
@@ -36,12 +37,13 @@ class SelectBlocks(Stage):
         best = Selection(
             maxima, counts, publish.blocks.shape[1], None, rules.tie_break, keep_last=1
         )
-        run_selection(frame.tools.backend, best, frame.selection[:, rules.k :])
+        run_selection(frame.context.backend, best, frame.selection[:, rules.k :])
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
         assert layout.publish is not None
-        return [launcher.maxima_build(gpu, layout.publish.size)]
+        forced = topk.Form(torch.float32, any_arguments=True)  # the newest block is forced
+        return [launcher.maxima_build(gpu, layout.publish.size), *topk.builds(gpu, forced)]
 
 
 class CollectKeys(Stage):
@@ -91,22 +93,25 @@ class SelectWithin(Stage):
         (k, tie_break, first, last), lengths = frame.request.rules, frame.batch.windows.lengths
         to_positions = IndexMap(*_blocks_of_chunk(frame))
         request = Selection(frame.scores, lengths, k, None, tie_break, first, last, to_positions)
-        run_selection(frame.tools.backend, request, frame.selection)
+        run_selection(frame.context.backend, request, frame.selection)
         return frame
+
+    def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
+        return topk.builds(gpu, topk.Form(torch.float32, layout.forced > 0))
 
 
 def _blocks_of_chunk(frame: Frame) -> KeyBlocks:
     assert frame.request.within is not None
     blocks, size = frame.request.within
     if len(blocks) != len(frame.scores):
-        blocks = blocks[frame.tools.mode.own_rows(len(blocks))][frame.rows]
+        blocks = blocks[frame.context.mode.own_rows(len(blocks))][frame.rows]
     return KeyBlocks(blocks.contiguous(), size)
 
 
 def _settings(frame: Frame, blocks: KeyBlocks) -> launcher.BlockSettings:
     _, _, cache, windows = frame.batch
     sizes = blocks.size, len(windows.page_table), windows.width
-    return launcher.BlockSettings(cache.key_format, *sizes, frame.tools.config)
+    return launcher.BlockSettings(cache.key_format, *sizes, frame.context.config)
 
 
 def _block_maxima(frame: Frame, blocks: KeyBlocks) -> tuple[Tensor, Tensor]:

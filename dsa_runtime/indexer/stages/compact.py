@@ -22,9 +22,10 @@ from dsa_runtime.kernels.chunks import launcher
 class PlanChunks(KernelScoringStage):
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
         tensors, settings = self.arguments(frame)
-        room = frame.tools.scratch.queries_at
+        room = frame.context.scratch.queries_at
         launch = launcher.prepare_planning(frame.gpu, tensors, settings, room)
-        return BoundLaunch(launch, tensors[-4:]), frame
+        taken = tensors.lengths, tensors.table_rows, tensors.chunks, tensors.starts
+        return BoundLaunch(launch, taken), frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
         return [launcher.planning_build(gpu, batch_of(layout).key_format)]
@@ -39,7 +40,7 @@ class LaterChunks(KernelScoringStage):
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
         score, select = self.arguments(frame), self.select.arguments(frame)
         launch = launcher.prepare_later_chunks(frame.gpu, score, select)
-        tensors = *score[0], *select[0], *score[0][-2:]
+        tensors = *score[0], *select[0], score[0].chunks, score[0].starts
         return BoundLaunch(launch, tensors, self.cache_words(frame)), frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:

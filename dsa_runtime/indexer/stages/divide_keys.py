@@ -24,6 +24,7 @@ from dsa_runtime.kernels.division import launcher
 from dsa_runtime.kernels.division.shapes import DivisionShape
 from dsa_runtime.kernels.merge.launcher import slice_builds
 from dsa_runtime.kernels.scoring.launcher import ScoringSettings, ScoringTensors
+from dsa_runtime.kernels.topk import plan as topk
 from dsa_runtime.sync.candidates import write_lists
 from dsa_runtime.sync.context_parallel import ContextParallel, SliceCandidates, WholeRows
 from dsa_runtime.sync.header import HEADER_WORDS
@@ -32,7 +33,7 @@ from dsa_runtime.topk.run import run_selection
 
 
 class DivideKeys(KernelStage):
-    """Writes this rank's key ranges and the routes, and starts the part with its header."""
+    """Writes this rank's key ranges and the rows' places, and starts the part with its header."""
 
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
         tensors = *_division_tensors(frame), frame.request.windows.page_table
@@ -45,9 +46,9 @@ class DivideKeys(KernelStage):
 class DivideKeysOnCpu(Stage):
     def run(self, frame: Frame) -> Frame:
         (shape, call), request, buffers = _settings(frame), frame.request, frame.buffers
-        ranges, routes = divide_keys(shape, call.rank, request.windows, request.rules)
-        buffers.share.copy_(ranges)
-        buffers.routes.copy_(routes)
+        ranges, row_places = divide_keys(shape, call.rank, request.windows, request.rules)
+        buffers.own_work.copy_(ranges)
+        buffers.row_places.copy_(row_places)
         header = buffers.part.zero_().view(-1, HEADER_WORDS)[call.rank % shape.headers]
         place_in_run = torch.arange(shape.rows) - KeyRanges(*ranges.T).leader
         frame.digest.write_on_cpu(header, request.windows.lengths, place_in_run)
@@ -58,7 +59,7 @@ class ShiftPageTable(Stage):
     """Makes the key ranges ordinary windows, for any scorer, by copying the page table shifted."""
 
     def run(self, frame: Frame) -> Frame:
-        windows, ranges = frame.batch.windows, KeyRanges(*frame.buffers.share.T)
+        windows, ranges = frame.batch.windows, KeyRanges(*frame.buffers.own_work.T)
         table, width = windows.page_table, windows.width
         onward = torch.arange(pages_for(width), device=table.device)
         pages = (ranges.start[:, None] // PAGE_TOKENS + onward).clamp_(max=table.shape[1] - 1)
@@ -72,7 +73,7 @@ class ScoreRanges(Score):
 
     def arguments(self, frame: Frame) -> tuple[ScoringTensors, ScoringSettings]:
         tensors, settings = super().arguments(frame)
-        ranges, table = frame.buffers.share[frame.rows], frame.request.windows.page_table
+        ranges, table = frame.buffers.own_work[frame.rows], frame.request.windows.page_table
         tokens, entries = (ranges[:, KeyRanges._fields.index(n)] for n in ("tokens", "entry"))
         flat = launcher.flat_table(table)
         assert flat is not None
@@ -104,7 +105,7 @@ class SelectInRanges(KernelStage):
     """Selects the best k of each key range, and writes them to the part as a candidate list."""
 
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
-        tensors = frame.scores, frame.buffers.share[frame.rows], frame.buffers.part
+        tensors = frame.scores, frame.buffers.own_work[frame.rows], frame.buffers.part
         return launcher.launch_selection.bind(tensors, _settings(frame)), frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
@@ -113,13 +114,13 @@ class SelectInRanges(KernelStage):
 
 class SelectInRangesOnCpu(Stage):
     def run(self, frame: Frame) -> Frame:
-        ranges, rules = KeyRanges(*frame.buffers.share[frame.rows].T), frame.request.rules
+        ranges, rules = KeyRanges(*frame.buffers.own_work[frame.rows].T), frame.request.rules
         if not (own := ranges.selectable > 0).any():
             return frame
         request = Selection(
             frame.scores, ranges.selectable, rules.free, ranges.skip, rules.tie_break
         )
-        found = run_selection(frame.tools.backend, request)
+        found = run_selection(frame.context.backend, request)
         columns = (found + ranges.skip[:, None]).masked_fill_(found < 0, 0).long()
         positions = (columns + ranges.start[:, None]).masked_fill_(found < 0, -1)
         places, scores = (ranges.positions[own], ranges.keys[own]), frame.scores.gather(1, columns)
@@ -131,7 +132,7 @@ class FindSlices(Stage):
     """Under context parallelism, finds which of this rank's keys lie in each row's window."""
 
     def run(self, frame: Frame) -> Frame:
-        request, windows, mode = frame.request, frame.batch.windows, frame.tools.mode
+        request, windows, mode = frame.request, frame.batch.windows, frame.context.mode
         assert isinstance(mode, ContextParallel)
         assert request.whole_lengths is not None
         local = (
@@ -140,7 +141,7 @@ class FindSlices(Stage):
         whole = WholeRows(
             request.whole_lengths, None, request.rules, frame.digest, windows.width, local
         )
-        candidates = SliceCandidates(mode, whole, UNMAPPED, frame.tools.config)
+        candidates = SliceCandidates(mode, whole, UNMAPPED, frame.context.config)
         return frame._replace(
             buffers=frame.buffers._replace(part=candidates.part), candidates=candidates
         )
@@ -152,8 +153,11 @@ class FindSlices(Stage):
 class SelectInSlices(Stage):
     def run(self, frame: Frame) -> Frame:
         assert frame.candidates is not None
-        frame.candidates.select(frame.tools.backend, frame.rows, frame.window_scores)
+        frame.candidates.select(frame.context.backend, frame.rows, frame.window_scores)
         return frame
+
+    def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
+        return topk.builds(gpu, topk.Form(torch.float32, any_arguments=False))
 
 
 def divided_windows(frame: Frame) -> launcher.DividedWindows:
@@ -163,19 +167,19 @@ def divided_windows(frame: Frame) -> launcher.DividedWindows:
 
 def division_settings(frame: Frame) -> launcher.DivisionSettings:
     _, tie_break, first, last = frame.request.rules
-    place = frame.tools.mode.rank, frame.request.windows.width, PAGE_TOKENS
-    rules, tools = (first, last, tie_break == "large"), frame.tools
-    return launcher.DivisionSettings(*place, *rules, tools.settings_digest, tools.config)
+    place = frame.context.mode.rank, frame.request.windows.width, PAGE_TOKENS
+    rules, context = (first, last, tie_break == "large"), frame.context
+    return launcher.DivisionSettings(*place, *rules, context.settings_digest, context.config)
 
 
 def _settings(frame: Frame) -> tuple[DivisionShape, launcher.DivisionSettings]:
-    assert isinstance(frame.tools.mode, DividedKeys)
-    return frame.tools.mode.shape, division_settings(frame)
+    assert isinstance(frame.context.mode, DividedKeys)
+    return frame.context.mode.shape, division_settings(frame)
 
 
 def _division_tensors(frame: Frame) -> tuple[Tensor | None, ...]:
     buffers = frame.buffers
-    return *divided_windows(frame), buffers.share, buffers.routes, buffers.part
+    return *divided_windows(frame), buffers.own_work, buffers.row_places, buffers.part
 
 
 def _on_callers_table(frame: Frame, tensors: ScoringTensors) -> Tensors:

@@ -38,20 +38,20 @@ class MakeContiguous(Stage):
 
 
 class AssignRows(KernelStage):
-    """Writes the routes and the header, and copies this rank's rows to `share`."""
+    """Writes the rows' places and the header, and copies this rank's rows to `own_work`."""
 
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
         queries, weights, cache, (table, _, _, longest) = frame.batch
         shape, (_, heads, head_size) = _shape(frame), queries.shape
         rows, words = shape.rows_each, head_size * queries.element_size() // 4
-        parts = frame.buffers.share.split([rows * heads * words, rows * heads, 2 * rows])
+        parts = frame.buffers.own_work.split([rows * heads * words, rows * heads, 2 * rows])
         own_queries = parts[0].view(queries.dtype).view(rows, heads, head_size)
         own_weights, windows = (
             parts[1].view(torch.float32).view(rows, heads),
             parts[2].view(2, rows),
         )
         copies = queries, own_queries, weights, own_weights
-        written = windows, frame.buffers.routes, frame.buffers.part
+        written = windows, frame.buffers.row_places, frame.buffers.part
         tensors = *divided_windows(frame), *copies, *written, table
         launch = launcher.launch_assignment.bind(tensors, (shape, division_settings(frame)))
         own = Batch(
@@ -63,7 +63,7 @@ class AssignRows(KernelStage):
         return launcher.planner_builds(launcher.ASSIGN_ROWS, gpu, PAGE_TOKENS)
 
     @staticmethod
-    def share_words(rows: int, batch: BatchLayout) -> int:
+    def copy_words(rows: int, batch: BatchLayout) -> int:
         """Return the int32 words that a copy of `rows` rows takes."""
         query_words = batch.key_format.head_size * batch.query_dtype.itemsize // 4
         return rows * (batch.heads * (query_words + 1) + 2)
@@ -74,9 +74,9 @@ class AssignRowsOnCpu(Stage):
         shape, (queries, weights, cache, windows) = _shape(frame), frame.batch
         places = assign_rows(shape, windows.lengths)
         ranks = places // shape.rows_each
-        torch.stack([ranks, places % shape.rows_each], 1, out=frame.buffers.routes)
+        torch.stack([ranks, places % shape.rows_each], 1, out=frame.buffers.row_places)
         frame.digest.write_on_cpu(frame.buffers.part[:HEADER_WORDS], windows.lengths)
-        own = (ranks == frame.tools.mode.rank).nonzero()[:, 0]
+        own = (ranks == frame.context.mode.rank).nonzero()[:, 0]
         rows = torch.cat([own, own.new_zeros(shape.rows_each - len(own))])
         lengths = windows.lengths[rows]
         lengths[len(own) :] = 0
@@ -95,7 +95,7 @@ class WriteHeader(Stage):
             part[:HEADER_WORDS] = 0
         else:
             shape, windows = (len(request.queries), 0), (request.windows.lengths, None)
-            write_header(part, shape, windows, frame.digest, frame.tools.config)
+            write_header(part, shape, windows, frame.digest, frame.context.config)
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
@@ -103,5 +103,5 @@ class WriteHeader(Stage):
 
 
 def _shape(frame: Frame) -> AssignmentShape:
-    assert isinstance(frame.tools.mode, DividedRows)
-    return frame.tools.mode.shape
+    assert isinstance(frame.context.mode, DividedRows)
+    return frame.context.mode.shape

@@ -32,12 +32,13 @@ class Merge(AssemblingStage):
     """Merges the candidates of ranks that each scored some of the keys."""
 
     def run(self, frame: Frame) -> Frame:
-        (_, out, _, routes, *_), tools, mapping = frame.buffers, frame.tools, self.mapping(frame)
+        out, row_places = frame.buffers.positions, frame.buffers.row_places
+        context, mapping = frame.context, self.mapping(frame)
         if frame.candidates is not None:
-            frame.candidates.merge(frame.received, out, mapping, tools.mismatch)
+            frame.candidates.merge(frame.received, out, mapping, context.mismatch)
         else:
             rules = frame.request.rules
-            merge(frame.received, routes, rules, out, mapping, tools.mismatch, tools.config)
+            merge(frame.received, row_places, rules, out, mapping, context.mismatch, context.config)
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
@@ -48,10 +49,11 @@ class Reorder(AssemblingStage):
     """Puts the rows of ranks that each took whole rows back into the batch's order."""
 
     def run(self, frame: Frame) -> Frame:
-        (_, out, _, routes, *_), tools, mapping = frame.buffers, frame.tools, self.mapping(frame)
-        assert isinstance(tools.mode, GatheredRows)
-        places = None if routes is UNUSED else routes
-        tools.mode.reorder(frame.received, places, out, mapping, tools.mismatch, tools.config)
+        out, row_places = frame.buffers.positions, frame.buffers.row_places
+        context, mapping = frame.context, self.mapping(frame)
+        assert isinstance(context.mode, GatheredRows)
+        places = None if row_places is UNUSED else row_places
+        context.mode.reorder(frame.received, places, out, mapping, context.mismatch, context.config)
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
@@ -84,9 +86,9 @@ class MapToSlots(Stage):
     def run(self, frame: Frame) -> Frame:
         (result, positions, *_), mapping = frame.buffers, frame.request.mapping
         if self.in_place:
-            map_positions(result, mapping, frame.tools.config)
+            map_positions(result, mapping, frame.context.config)
         else:
-            copy_mapped(positions, result, mapping, frame.tools.config)
+            copy_mapped(positions, result, mapping, frame.context.config)
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
@@ -118,4 +120,4 @@ class CopyToOut(Stage):
 def token_writer(frame: Frame) -> TokenWriter:
     request = frame.request
     tokens, out = request.output.tokens, frame.buffers.result
-    return TokenWriter(request.grouping, tokens, request.mapping, out, frame.tools.config)
+    return TokenWriter(request.grouping, tokens, request.mapping, out, frame.context.config)

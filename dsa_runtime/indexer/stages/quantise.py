@@ -19,7 +19,7 @@ class Quantise(KernelStage):
         (queries, weights, cache, _), after = frame.batch, _into_scratch(frame)
         into = after.batch.queries, after.batch.weights
         launch = cache.key_format.prepare_queries(
-            queries, weights, into, cache.quantisation, frame.tools.config
+            queries, weights, into, cache.quantisation, frame.context.config
         )
         return BoundLaunch(launch, (queries, weights, *into)), after
 
@@ -34,7 +34,7 @@ class QuantiseOnCpu(Stage):
         (queries, weights, cache, _), after = frame.batch, _into_scratch(frame)
         into = after.batch.queries, after.batch.weights
         cache.key_format.quantise_queries(
-            queries, weights, into, cache.quantisation, frame.tools.config
+            queries, weights, into, cache.quantisation, frame.context.config
         )
         return after
 
@@ -51,5 +51,5 @@ class CopyQueries(Stage):
 
 def _into_scratch(frame: Frame) -> Frame:
     return frame._replace(
-        batch=frame.tools.scratch.with_queries(frame.buffers.scratch, frame.batch)
+        batch=frame.context.scratch.with_queries(frame.buffers.scratch, frame.batch)
     )

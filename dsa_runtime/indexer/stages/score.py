@@ -28,16 +28,16 @@ class CallScorer(ScoringStage):
 
     def run(self, frame: Frame) -> Frame:
         request = Scoring(*frame.batch, self.skip_up_to, self.rows_each)
-        return frame._replace(scores=frame.tools.scorer(request, frame.scores))
+        return frame._replace(scores=frame.context.scorer(request, frame.scores))
 
 
 class KernelScoringStage(ScoringStage, KernelStage):
     """A stage that launches one of our scoring kernels, or a kernel that is built around one."""
 
     def arguments(self, frame: Frame) -> tuple[ScoringTensors, ScoringSettings]:
-        (queries, weights, cache, windows), config = frame.batch, frame.tools.config
+        (queries, weights, cache, windows), config = frame.batch, frame.context.config
         table, lengths, table_rows, _ = windows
-        chunk_table = frame.tools.scratch.chunk_table(frame.buffers.scratch)
+        chunk_table = frame.context.scratch.chunk_table(frame.buffers.scratch)
         return (
             ScoringTensors(
                 queries, weights, frame.scores, table, lengths, table_rows, *chunk_table
@@ -47,7 +47,7 @@ class KernelScoringStage(ScoringStage, KernelStage):
 
     def cache_words(self, frame: Frame) -> Sequence[int]:
         queries, _, cache, _ = frame.batch
-        return locate_cache(cache.data, cache.key_format, queries.shape[1], frame.tools.config)
+        return locate_cache(cache.data, cache.key_format, queries.shape[1], frame.context.config)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class CallBackend(Stage):
 
     def run(self, frame: Frame) -> Frame:
         request = _selection(frame, self.maps)
-        run_selection(frame.tools.backend, request, frame.selection[:, : request.k])
+        run_selection(frame.context.backend, request, frame.selection[:, : request.k])
         return frame
 
 
@@ -44,12 +44,12 @@ class Select(KernelStage):
     def arguments(self, frame: Frame) -> tuple[TopkTensors, TopkSettings]:
         request = _selection(frame, self.maps)
         tensors = request.tensors(frame.selection[:, : request.k])
-        settings = kernel_settings(request, frame.tools.config)._replace(compacted=self.compacted)
+        settings = kernel_settings(request, frame.context.config)._replace(compacted=self.compacted)
         return tensors, settings  # type: ignore[return-value]
 
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
         tensors, settings = self.arguments(frame)
-        chunk_table = frame.tools.scratch.chunk_table(frame.buffers.scratch)
+        chunk_table = frame.context.scratch.chunk_table(frame.buffers.scratch)
         return BoundLaunch(launch_topk.prepared(tensors, settings), (*tensors, *chunk_table)), frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
