@@ -38,6 +38,7 @@ LAYERS = {
         "engines trainers",
         "recording",
         "megatron miles sglang transformers vllm",
+        "survey",
     ],
 }
 # Two packages each have their own: dsa_runtime, and dsa_comm or dsa_launch.

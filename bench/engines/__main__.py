@@ -37,7 +37,7 @@ class Contest:
         for count, times in ((1, 3 * rounds), (MOST_SEQUENCES, rounds)):
             batch = prompts[:count]
             yield self._row(f"decode {count}, us", lambda e, _, b=batch: self._decode(e, b), times)
-        yield self._row("our calls: eager, captured", self._calls)
+        yield self._row("steps that we scored", self._steps)
 
     def _row(
         self, title: str, measure: Callable[[WholeEngine, int], float | str], rounds: int = 1
@@ -83,13 +83,13 @@ class Contest:
         ]
         return statistics.median(steps) * 1e6
 
-    def _calls(self, engine: WholeEngine, _: int) -> str:
+    def _steps(self, engine: WholeEngine, _: int) -> str:
         self._await_recordings()
-        calls, _ = engine.observed()
-        counts = [sum(call.captured == captured for call in calls) for captured in (False, True)]
-        if any(counts) if engine is self._engines["stock"] else not all(counts):
-            raise SystemExit(f"the plug-in made {counts} calls, so these are not its figures")
-        return ", ".join(map(str, counts))
+        steps = engine.counted("steps")
+        ours = steps["scored"] and not (steps["selected"] or steps["engine"])
+        if bool(steps) if engine is self._engines["stock"] else not ours:
+            raise SystemExit(f"the plug-in counted {dict(steps)}, so these are not its figures")
+        return f"{steps['scored']:.0f}"
 
     def _generate(
         self, engine: WholeEngine, prompts: Sequence[list[int]], new: int, logprobs: bool = False

@@ -16,8 +16,10 @@ class Setup(NamedTuple):
     """The most tokens in a step."""
     drafts: bool = False
     """Speculate with the model's draft layer."""
-    compares: bool = False
-    """Run the engine's own scorer and top-k after each of our selections, in graphs too."""
+    graphs: bool = True
+    """Capture the engine's default CUDA graphs. False: every step is eager."""
+    untested: bool = False
+    """Have the plug-in take the engine for an untested release, and run its start-up trials."""
 
 
 class Answer(NamedTuple):
@@ -28,24 +30,3 @@ class Answer(NamedTuple):
     """The prompt's tokens that the prefix cache had."""
     ticks: list[tuple[int, float]]
     """About every `TOKENS_A_TICK` tokens, their number so far and the time."""
-
-
-class Call(NamedTuple):
-    """Of `Indexer.select`, on the host. A graph's replays make none."""
-
-    step: str
-    """One of "prefill", "decode", "mixed", "verify" and "draft"."""
-    captured: bool
-    sync: str
-    ranks: int
-
-
-class Comparison(NamedTuple):
-    """Of our sets with the engine's, over some rows of more than k keys."""
-
-    step: str
-    replayed: bool
-    rows: int
-    differing: int
-    gap: float
-    """The furthest that a key in only one set is from the k-th score, over the row's largest."""

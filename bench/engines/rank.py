@@ -6,17 +6,18 @@ import os
 import sys
 import time
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-from bench.engines.probe import Probe
 from bench.engines.protocol import Setup
+from dsa_runtime.adapters.engines import plugin
 
-_name, _model, _log, _setup, _descriptors, _settings = sys.argv[1:]
+_name, _model, _setup, _descriptors, _settings = sys.argv[1:]
 _module, _asked = (
     importlib.import_module(f"bench.engines.{_name}_engine"),
     Setup(*json.loads(_setup)),
 )
-_module.prepare_process(_asked, Probe(Path(_log), _asked.compares))
+_module.prepare_process(_asked)
+if _asked.untested:
+    plugin.release_of = lambda distribution: None
 
 
 def main() -> None:

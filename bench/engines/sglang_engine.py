@@ -1,63 +1,21 @@
 """A whole SGLang around the tiny model."""
 
-import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import sglang
-from torch import Tensor
 
 from bench.engines.launching import Settings
-from bench.engines.probe import Probe
 from bench.engines.protocol import DRAFT_TOKENS, MOST_SEQUENCES, TOKENS_A_TICK, Answer, Setup
 from dsa_runtime.adapters.finding import find
-from dsa_runtime.adapters.sglang.indexer import SGLangIndexer
-from dsa_runtime.adapters.sglang.plugin import _Planning
-
-_BACKEND = "sglang.srt.layers.attention.dsa.dsa_topk_backend:DSATopKBackend"
 
 
-def prepare_process(setup: Setup, probe: Probe) -> None:
+def prepare_process(setup: Setup) -> None:
     """In each of the engine's processes, before it loads its plug-ins."""
     if setup.drafts:  # SGLang gives a draft layer experts, whatever the model's config says
         layer = find("sglang.srt.models.deepseek_v2:DeepseekV2DecoderLayer")
         layer._is_layer_sparse = staticmethod(lambda *_, **__: False)
-    if setup.compares:
-        stock_top_k = (backend := find(_BACKEND)).topk_transform
-        _Planning.__call__ = _keeping_the_plan
-
-    def watched(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @functools.wraps(method)
-        def call(indexer: Any, theirs: Any, *args: Any, **kwargs: Any) -> Tensor:
-            _, batch, _, _, _, metadata, *_ = args
-
-            def stock() -> Tensor:
-                with mock.patch.object(backend, "topk_transform", stock_top_k):
-                    return theirs(*args, **kwargs)
-
-            ours = functools.partial(method, indexer, theirs, *args, **kwargs)
-            mapping = functools.partial(indexer._mapping, metadata)
-            return probe.watch(_kind(batch), ours, stock, mapping)
-
-        return call
-
-    SGLangIndexer.decode = watched(SGLangIndexer.decode)
-    SGLangIndexer.prefill = watched(SGLangIndexer.prefill)
-
-
-def _keeping_the_plan(hook: _Planning, plan: Any, backend: Any, seqlens_expanded: Tensor) -> Any:
-    return plan(backend, seqlens_expanded)
-
-
-def _kind(batch: Any) -> str:
-    if "Draft" in type(batch.spec_info).__name__:
-        return "draft"
-    if not batch.forward_mode.is_extend_without_speculative():
-        return "verify" if batch.forward_mode.is_target_verify() else "decode"
-    *earlier, last = batch.extend_seq_lens_cpu  # a decoding request joins as a prefill of one token
-    return "mixed" if earlier and last == 1 else "prefill"
 
 
 class Engine:
@@ -80,8 +38,6 @@ class Engine:
             chunked_prefill_size=setup.chunk,
             enable_mixed_chunk=True,
             stream_interval=TOKENS_A_TICK,
-            cuda_graph_bs_decode=[1, 4, MOST_SEQUENCES],
-            disable_prefill_cuda_graph=True,
             dsa_prefill_backend="flashmla_sparse",
             dsa_decode_backend="flashmla_sparse",
             sampling_backend="pytorch",
@@ -91,6 +47,7 @@ class Engine:
             host="127.0.0.1",
             log_level="info",
             **(drafts if setup.drafts else {}),
+            **({} if setup.graphs else {"disable_cuda_graph": True}),
             **settings,
         )
 

@@ -1,54 +1,24 @@
 """A whole vLLM around the tiny model, in its caller's process."""
 
-import functools
 import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import vllm
-from torch import Tensor
-from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 
 from bench.engines.launching import Settings
-from bench.engines.probe import Probe
 from bench.engines.protocol import DRAFT_TOKENS, MOST_SEQUENCES, TOKENS_A_TICK, Answer, Setup
 from bench.engines.tiny_model import LAYERS
-from dsa_runtime.adapters.vllm.indexer import VllmIndexer
 
 _TOKEN_BYTES = (LAYERS + 1) * (576 * 2 + 132)  # with the draft layer
 
 
-def prepare_process(setup: Setup, probe: Probe) -> None:
+def prepare_process(setup: Setup) -> None:
     """Before the engine loads its plug-ins."""
     if not hasattr(torch.accelerator, "empty_host_cache"):  # vLLM expects a newer torch than we do
         torch.accelerator.empty_host_cache = lambda: None
-    stock_top_k = {name: vars(SparseIndexerTopk)[name] for name in ("forward", "forward_prefill")}
-    method = VllmIndexer.__call__
-
-    def call(indexer: VllmIndexer, *args: Any, **kwargs: Any) -> Tensor:
-        def stock() -> Tensor:
-            with mock.patch.multiple(SparseIndexerTopk, **stock_top_k):
-                return indexer.theirs(*args, **kwargs)
-
-        ours = functools.partial(method, indexer, *args, **kwargs)
-        if not isinstance(steps := get_forward_context().attn_metadata, dict):
-            return ours()
-        layer = indexer._name_of(args[1])
-        return probe.watch(_kind(layer, steps[layer]), ours, stock)
-
-    VllmIndexer.__call__ = call
-
-
-def _kind(layer: str, step: Any) -> str:
-    if f"layers.{LAYERS}." in layer:
-        return "draft"
-    if step.num_prefill_tokens:
-        return "mixed" if step.num_decode_tokens else "prefill"
-    return "verify" if step.num_decode_tokens > step.num_decodes else "decode"
 
 
 class Engine:
@@ -56,10 +26,6 @@ class Engine:
 
     def __init__(self, model: str, setup: Setup, settings: Settings) -> None:
         drafts = {"method": "mtp", "num_speculative_tokens": DRAFT_TOKENS}
-        rows_each = 1 + DRAFT_TOKENS * setup.drafts
-        graphs = sorted(
-            {count * rows for count in (1, 4, MOST_SEQUENCES) for rows in (1, rows_each)}
-        )
         self._engine = vllm.LLM(
             model,
             skip_tokenizer_init=True,
@@ -70,11 +36,7 @@ class Engine:
             max_num_batched_tokens=setup.chunk,
             enable_prefix_caching=True,
             speculative_config=drafts if setup.drafts else None,
-            compilation_config={
-                "mode": 0,
-                "cudagraph_mode": "FULL_DECODE_ONLY",
-                "cudagraph_capture_sizes": graphs,
-            },
+            enforce_eager=not setup.graphs,
             attention_config={"backend": "FLASHMLA_SPARSE", "sparse_mla_force_mqa": True},
             disable_custom_all_reduce=True,
             seed=0,

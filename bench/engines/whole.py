@@ -3,16 +3,17 @@
 import contextlib
 import json
 import multiprocessing
-import pickle
 import subprocess
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from bench.engines.launching import launch_ranks
-from bench.engines.protocol import Answer, Call, Comparison, Setup
+from bench.engines.protocol import Answer, Setup
+from dsa_runtime.adapters.finding import find
 
 ENGINES = "sglang", "vllm"
 _VARIABLES = {
@@ -35,9 +36,9 @@ class WholeEngine:
         self,
         processes: Sequence[subprocess.Popen[bytes]],
         listeners: Sequence[Connection],
-        log: BinaryIO,
+        metrics: Path,
     ) -> None:
-        self._processes, self._listeners, self._log = processes, listeners, log
+        self._processes, self._listeners, self._metrics = processes, listeners, metrics
         self._start_seconds: float | None = None
         self.seconds = 0.0
         """What the last request took, inside the engine's process."""
@@ -57,14 +58,15 @@ class WholeEngine:
     def forget_prefixes(self) -> None:
         self._ask("forget_prefixes")
 
-    def observed(self) -> tuple[list[Call], list[Comparison]]:
-        """What every rank's `Probe` has seen since the last time."""
-        entries = []
-        with contextlib.suppress(EOFError):
-            while True:
-                entries.append(pickle.load(self._log))
-        calls = [each for each in entries if isinstance(each, Call)]
-        return calls, [each for each in entries if isinstance(each, Comparison)]
+    def counted(self, name: str) -> Counter[str]:
+        """One of the plug-in's counters over all ranks, by its outcome or by what was compared."""
+        collector = find("prometheus_client.multiprocess:MultiProcessCollector")
+        totals: Counter[str] = Counter()
+        for family in collector(None, str(self._metrics)).collect():
+            for sample in family.samples:
+                if sample.name == f"dsa_runtime_{name}_total":
+                    totals[sample.labels.get("outcome") or sample.labels["against"]] += sample.value
+        return +totals
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         self.wait_until_ready()
@@ -93,14 +95,12 @@ def whole_engine(
     """Stock, unless `variables` switch the plug-in on. Its ranks share the GPU."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        log = stack.enter_context((folder / "probe").open("w+b"))
+        variables = _VARIABLES | {"DSA_RUNTIME_METRICS_DIR": str(folder)} | dict(variables)
         pipes = [[*map(stack.enter_context, multiprocessing.Pipe())] for _ in range(ranks)]
         theirs = [pipe[1].fileno() for pipe in pipes]
-        arguments = "-m", "bench.engines.rank", name, str(model), log.name
+        arguments = "-m", "bench.engines.rank", name, str(model)
         arguments += json.dumps(setup), json.dumps(theirs)
         options = {"pass_fds": theirs, "stdout": output, "stderr": output}
-        ranks_running = launch_ranks(
-            name, arguments, {}, _VARIABLES | dict(variables), folder, ranks, **options
-        )
+        ranks_running = launch_ranks(name, arguments, {}, variables, folder, ranks, **options)
         listeners = [pipe[0] for pipe in pipes[: 1 if name == "sglang" else ranks]]
-        yield WholeEngine(stack.enter_context(ranks_running), listeners, log)
+        yield WholeEngine(stack.enter_context(ranks_running), listeners, folder)

@@ -1,6 +1,7 @@
 """The settings of the SGLang and vLLM plug-ins, which come from environment variables."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +17,7 @@ class PluginConfig:
     """What the SGLang and vLLM plug-ins do. An engine has no flags for it, only variables."""
 
     strict: bool = False
-    """Stop an engine whose indexer we do not cover, or whose functions have changed."""
+    """Stop an engine unless every selection of its model is ours."""
     scorer: str | None = None
     """One of `ENGINE_SCORERS`. None: ours where it is the faster."""
     sync: str | None = None
@@ -26,6 +27,8 @@ class PluginConfig:
     kernels: KernelConfig = field(default_factory=KernelConfig)
     record: bool = False
     """Record each request's selections. `record_dir` implies it."""
+    verify: int = 0
+    """Compare our selections with the engine's in every this many eager steps; 0 is never."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "record", self.record or self.record_dir is not None)
@@ -40,11 +43,17 @@ class PluginConfig:
         scorer = _read_name("DSA_RUNTIME_SCORER", ENGINE_SCORERS, problems)
         sync = _read_name("DSA_RUNTIME_SYNC", SYNC_MODES, problems)
         record = _read_name("DSA_RUNTIME_RECORD", tuple(BOOLEANS), problems)
+        every = os.environ.get("DSA_RUNTIME_VERIFY", "").strip() or "0"
+        if not re.fullmatch("[0-9]{1,18}", every):
+            problems.append(
+                f"DSA_RUNTIME_VERIFY must be a number of steps, such as 100, or 0; got {every!r}"
+            )
         if problems:
             raise refusal(problems)
         folder = os.environ.get("DSA_RUNTIME_RECORD_DIR", "").strip()
         record_dir = check_path("DSA_RUNTIME_RECORD_DIR", folder).absolute() if folder else None
-        return cls(switch == "strict", scorer, sync, record_dir, record=BOOLEANS[record or "0"])
+        records = BOOLEANS[record or "0"]
+        return cls(switch == "strict", scorer, sync, record_dir, record=records, verify=int(every))
 
 
 def _read_name(variable: str, names: tuple[str, ...], problems: list[str]) -> str | None:
@@ -55,6 +64,25 @@ def _read_name(variable: str, names: tuple[str, ...], problems: list[str]) -> st
     if text.strip():
         problems.append(not_among(variable, text, names))
     return None
+
+
+def plugin_variables() -> dict[str, str]:
+    """Our variables, for the processes that an engine starts with another environment."""
+    return {name: value for name, value in os.environ.items() if re.match("DSA_RUNTIME_.", name)}
+
+
+def metrics_folder() -> Path | None:
+    """Where the engine's HTTP server reads other processes' counters, if it does.
+
+    An engine sets its variable after it has loaded its plug-ins, so this is not in `PluginConfig`.
+    """
+    folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR") or os.environ.get("DSA_RUNTIME_METRICS_DIR")
+    return Path(folder) if folder else None
+
+
+def share_metrics_folder(folder: str) -> str:
+    """Have this process and its children count in `folder`, unless it has inherited another."""
+    return os.environ.setdefault("DSA_RUNTIME_METRICS_DIR", folder)
 
 
 def plugin_switched_on() -> bool:

@@ -10,6 +10,7 @@ from dsa_comm.transports.base import why_no_gpu
 from dsa_comm.transports.process_group import why_no_nccl
 from dsa_comm.transports.registry import transport_class, transport_names
 from dsa_runtime import DSAError, RuntimeConfig, __version__, available_backends
+from dsa_runtime.adapters.survey import installed_engines, survey
 from dsa_runtime.config.plugin import plugin_switched_on
 from dsa_runtime.config.settings import VARIABLES
 
@@ -23,6 +24,7 @@ def main(argv: list[str]) -> int:
     argparse.ArgumentParser(
         prog="python -m dsa_launch doctor",
         description="Print the versions, devices, backends and transports, and why any is unusable."
+        " For SGLang and vLLM, print which of the plug-in's patches fit."
         " Exits 1 if a variable is misspelt or the default backend cannot run.",
     ).parse_args(argv)
     _print("versions", _versions())
@@ -37,6 +39,8 @@ def main(argv: list[str]) -> int:
     backends = available_backends()
     _print("backends", {name: _usability(reason) for name, reason in backends.items()})
     _print("transports", _transports())
+    for engine in installed_engines():
+        _print(f"the plug-in in {engine}", survey(engine))
     return int("refused" in settings or backends["native"] is not None)
 
 

@@ -6,8 +6,8 @@ from dsa_runtime.cache.arithmetic import sglang_token_arithmetic
 from dsa_runtime.models.description import ModelDescription
 
 
-def arithmetic_in_use(engine: str, model: nn.Module, description: ModelDescription) -> str | None:
-    """The name to store in the recordings of a loaded model, or None if it has no name.
+def arithmetic_in_use(engine: str, model: nn.Module, description: ModelDescription) -> str:
+    """The name to store in the recordings of a loaded model.
 
     `description` knows each engine's default. The engine's flags and variables can change that, so
     the model's indexer modules are asked too.
@@ -17,10 +17,10 @@ def arithmetic_in_use(engine: str, model: nn.Module, description: ModelDescripti
     """
     for layer in model.modules():
         if hasattr(layer, "fused_indexer_hadamard"):  # SGLang's indexer with a key for each token
-            if layer._INDEX_K_DTYPE != "fp8":
-                return None
             fused = bool(layer.use_dsa_indexer_fusion)
             rotated = bool(layer.apply_hadamard and (layer.fused_indexer_hadamard or not fused))
+            if layer._INDEX_K_DTYPE != "fp8":
+                return "sglang-mxfp4-rotated" if rotated else "sglang-v4.1"
             return sglang_token_arithmetic(fused=fused, rotated=rotated)
         if getattr(layer, "use_fp4_cache", False):
             return "mxfp4"

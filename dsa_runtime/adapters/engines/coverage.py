@@ -1,6 +1,5 @@
 """What a plug-in does for each indexer of a loaded model, and the start-up report that says so."""
 
-import functools
 import logging
 import re
 from collections import Counter
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from dsa_runtime.adapters.finding import engine_version
@@ -15,6 +15,7 @@ from dsa_runtime.errors import UnavailableError
 
 UNREAD_KEYS = "our scorer does not read its pooled keys"
 
+_RUN_ON = 9, 0  # the compute capability of the GPUs that the tests have run on
 _INDEXER_NAME = re.compile(r"Index(er|Pool)$")
 _log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class LayerCoverage(NamedTuple):
     why: str = ""
     """Why the plug-in does no more than `role`."""
     notes: tuple[str, ...] = ()
-    """Engine kernels that we switch off, and kinds of step that the engine still selects for."""
+    """The engine's kernels that we switch off."""
     broadcasts: bool = False
     """Whether rank 0's selection can be broadcast even if the engine scores."""
     heads: int = 0
@@ -43,29 +44,16 @@ class LayerCoverage(NamedTuple):
     """How many keys a row selects; 0 unless we score this layer."""
     forces_tokens: bool = False
     """Whether the layer always selects a row's first or last tokens."""
+    exceptions: tuple[str, ...] = ()
+    """The kinds of step in which the engine selects in spite of `role`."""
+    number: int | None = None
+    """The layer's number, if our hooks can tell this layer's calls from those of other layers."""
 
 
 Rule = Callable[[Any], LayerCoverage]
 """Gives the coverage of an indexer module of one class."""
 ModelCoverage = Sequence[tuple[str, LayerCoverage]]
 """The class name and the coverage of each of a model's indexer modules."""
-
-
-def selecting(why: str, attach: Callable[[], None], *notes: str) -> Rule:
-    """The rule for an indexer that has its own top-k kernels.
-
-    `attach` replaces those kernels. It is called once, when a model first has such an indexer.
-    """
-
-    @functools.cache
-    def coverage() -> LayerCoverage:
-        try:
-            attach()
-        except UnavailableError as error:
-            return LayerCoverage(OurRole.NOTHING, str(error))
-        return LayerCoverage(OurRole.SELECTS, why, notes)
-
-    return lambda _: coverage()
 
 
 def find_coverage(model: nn.Module, rules: Mapping[str, Rule]) -> ModelCoverage:
@@ -94,29 +82,43 @@ def _walk(
 
 
 def report(
-    distribution: str, model: nn.Module, coverage: ModelCoverage, sync: str, *, needed: bool
+    distribution: str,
+    model: nn.Module,
+    coverage: ModelCoverage,
+    sync: str,
+    device: torch.device,
+    *,
+    strict: bool,
 ) -> None:
     """Log the coverage as a warning, because both engines hide other packages' lower levels.
 
     Args:
         sync: the sync mode in effect, which is "replicated" in a TP group of one rank.
-        needed: raise `UnavailableError` if the plug-in covers no layer.
+        strict: raise `UnavailableError` unless every selection of the model is ours.
     """
-    lines = []
-    for (name, layer), count in Counter(coverage).items():
+    lines, kinds = [], Counter((name, layer._replace(number=None)) for name, layer in coverage)
+    for (name, layer), count in kinds.items():
         why = f" ({layer.why})" if layer.why else ""
         lines.append(f"{name} in {count} layer{'s' * (count > 1)}: {layer.role.value}{why}")
-        lines += (f"  {note}" for note in (*layer.notes, *_about_sync(layer, sync)))
-    where = f"{type(model).__name__} in {engine_version(distribution)}"
-    listed = "".join(f"\n  {line}" for line in lines or ["it has no indexer"])
-    if any(layer.role is not OurRole.NOTHING for _, layer in coverage):
-        _log.warning("dsa-runtime covers %s:%s", where, listed)
-    elif needed:
-        raise UnavailableError(
-            f"DSA_RUNTIME_PLUGIN is 'strict', but dsa-runtime covers nothing of {where}:{listed}"
+        kept = (f"the engine still selects in {each}" for each in layer.exceptions)
+        lines += (f"  {note}" for note in (*layer.notes, *kept, *_about_sync(layer, sync)))
+    ours = [layer for _, layer in coverage if layer.role is not OurRole.NOTHING]
+    if (
+        ours
+        and device.type == "cuda"
+        and (arch := torch.cuda.get_device_capability(device)) != _RUN_ON
+    ):
+        lines.append(
+            f"dsa-runtime has never run on an sm_{arch[0]}{arch[1]} GPU like this one; "
+            "DSA_RUNTIME_VERIFY=100 compares our selections with the engine's"
         )
-    else:
-        _log.warning("dsa-runtime covers nothing of %s:%s", where, listed)
+    whole = len(ours) == len(coverage) and not any(layer.exceptions for layer in ours)
+    extent = "nothing of " if not ours else "" if whole else "part of "
+    listed = "".join(f"\n  {line}" for line in lines or ["it has no indexer"])
+    text = f"covers {extent}{type(model).__name__} in {engine_version(distribution)}:{listed}"
+    if strict and extent:
+        raise UnavailableError(f"DSA_RUNTIME_PLUGIN is 'strict', but dsa-runtime {text}")
+    _log.warning("dsa-runtime %s", text)
 
 
 def _about_sync(layer: LayerCoverage, sync: str) -> Iterator[str]:

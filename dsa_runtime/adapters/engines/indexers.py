@@ -3,7 +3,7 @@
 import atexit
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,11 +13,17 @@ from torch import Tensor
 from dsa_comm import Broadcaster
 from dsa_comm.bootstrap.members import Members
 from dsa_comm.torch_private import timeout_of
-from dsa_runtime.adapters.engines.attaching import check_unchanged, optional_part
+from dsa_runtime.adapters.engines.monitor import StepMonitor
+from dsa_runtime.adapters.engines.verifier import ComparedRows, Verifier
 from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.cache.paged import PagedKeyCache
+from dsa_runtime.cache.windows import Windows
 from dsa_runtime.config.plugin import PluginConfig
-from dsa_runtime.config.settings import RuntimeConfig
+from dsa_runtime.config.settings import KernelConfig, RuntimeConfig
+from dsa_runtime.errors import UnavailableError
 from dsa_runtime.indexer.indexer import Indexer
+from dsa_runtime.jit.gpu import describe_gpu
+from dsa_runtime.jit.libraries import import_nvrtc
 from dsa_runtime.runtime import TopKRuntime
 from dsa_runtime.topk.registry import backends_of
 from dsa_runtime.topk.select import select_topk
@@ -25,8 +31,6 @@ from dsa_runtime.tracing import is_traced
 
 SCRATCH_BYTES = 512_000_000
 """The indexer's memory budget."""
-
-UNKNOWN_CODE = "its indexer is not the code that we know"
 
 Observer = Callable[[int, Tensor, Any], None]
 """Takes a layer's number, its int32 `[rows, k]` selection, and the engine's metadata for the step.
@@ -44,50 +48,78 @@ class EngineIndexers:
     observer: Observer | None = None
     """Sees each layer's selection. Under SGLang's broadcast, only rank 0's observer is called."""
 
-    def __init__(self, config: PluginConfig, sync: str) -> None:
-        self.config, self.sync = config, sync
-        self.fell_back = False
+    def __init__(self, config: PluginConfig) -> None:
+        self.config, self.sync = config, config.sync or "replicated"
+        self.monitor, self.verifier = StepMonitor(config.strict), Verifier(config.verify)
         self._topk = backends_of(RuntimeConfig(kernels=config.kernels)).named("native")
         self._broadcasters: dict[Any, Broadcaster] = {}
         self._indexers: dict[tuple[Any, ...], Indexer] = {}
         self._owners: dict[tuple[Any, ...], Tensor] = {}
 
     @contextmanager
-    def falling_back(self, distribution: str) -> Iterator[None]:
-        """Around the checks of an engine's indexer. If one fails, the engine keeps scoring."""
-        self.fell_back = True
-        with optional_part(self.config, distribution, "we replace only the top-k"):
+    def on_this_rank_alone(self) -> Iterator[None]:
+        """Within the block, no selection is a collective or is shown to the observer."""
+        earlier = self.sync, self.observer
+        self.sync, self.observer = "replicated", None
+        try:
             yield
-            self.fell_back = False
-
-    def try_wrapping(
-        self, distribution: str, digests: Mapping[str, str], wrap: Callable[[], None]
-    ) -> str | None:
-        """As `falling_back`, for one model's indexer. Returns why the engine scores, or None."""
-        with optional_part(self.config, distribution, "we replace only the top-k"):
-            if self.config.scorer is None:
-                check_unchanged(digests)
-            wrap()
-            return None
-        return UNKNOWN_CODE
+        finally:
+            self.sync, self.observer = earlier
 
     def why_engine_scores(self, device: torch.device, heads: int, head_size: int) -> str | None:
         """Why the engine scores a layer of this shape that has FP8 keys. None if we score."""
         if self.config.scorer == "engine":
             return "DSA_RUNTIME_SCORER is 'engine'"
-        if self.fell_back:
-            return UNKNOWN_CODE
         if heads not in FP8_KEYS.head_counts or head_size != FP8_KEYS.head_size:
             return f"our scorer does not take {heads} heads of size {head_size}"
         if self.config.scorer is None and not _is_hopper(device):
             return "our scorer is the faster only on Hopper"
         return None
 
-    def topk(self, *args: Any, **options: Any) -> Tensor:
+    def topk(
+        self,
+        scores: Tensor,
+        lengths: Tensor | None,
+        k: int,
+        row_starts: Tensor | None = None,
+        tie_break: str | None = None,
+        **options: Any,
+    ) -> Tensor:
         """`select_topk` with the plug-in's settings, for scores that the engine computed."""
-        # Only a backend's name can enter a compiled graph.
-        options["backend"] = "native" if is_traced() else self._topk
-        return select_topk(*args, **options)
+        self.monitor.topk_ran()
+        if self.verifier.noted is not None:
+
+            def window(row: int) -> Tensor:
+                own = scores[row, 0 if row_starts is None else int(row_starts[row]) :]
+                return own if lengths is None else own[: max(int(lengths[row]), 0)]
+
+            self.verifier.noted.append(ComparedRows(range(len(scores)), k, window))
+        backend = "native" if is_traced() else self._topk  # only a name can enter a compiled graph
+        return select_topk(scores, lengths, k, row_starts, tie_break, backend, **options)
+
+    def select(
+        self,
+        indexer: Indexer,
+        queries: Tensor,
+        weights: Tensor,
+        cache: PagedKeyCache,
+        windows: Windows,
+        *,
+        first_row: int = 0,
+        **options: Any,
+    ) -> Tensor:
+        """`indexer.select`, for the rows of a layer's result from `first_row` on."""
+        if self.verifier.noted is not None:
+
+            def window(row: int) -> Tensor:
+                own = slice(row, row + 1)
+                scores = indexer.scores(queries[own], weights[own], cache, windows.take(own))
+                return scores[0, : max(int(windows.lengths[row]), 0)]
+
+            rows = range(first_row, first_row + len(queries))
+            kept = options.get("keep_first", 0), options.get("keep_last", 0)
+            self.verifier.noted.append(ComparedRows(rows, options["k"], window, *kept))
+        return indexer.select(queries, weights, cache, windows, **options)
 
     def broadcaster(self, group: Any, device: torch.device) -> Broadcaster:
         """Our collectives on one of the engine's process groups.
@@ -134,6 +166,31 @@ class EngineIndexers:
         row_bytes = heads * FP8_KEYS.token_bytes // 2 + 2 * k * torch.int32.itemsize
         exchanged = rows * row_bytes if self.sync == "sharded" else 0
         return torch.empty(SCRATCH_BYTES + exchanged, dtype=torch.uint8, device=device)
+
+
+class ScoringHooks:
+    """The base of the hooks that score in the place of one of an engine's indexers."""
+
+    doubt: str | None = "it has had no start-up trial"
+    """Why the hooks are not trusted to score on this release, or None if they are."""
+
+    def __init__(self, indexers: EngineIndexers) -> None:
+        self._indexers = indexers
+        self._monitor, self._verifier = indexers.monitor, indexers.verifier
+
+
+def why_gpu_is_unusable(device: torch.device, kernels: KernelConfig) -> str | None:
+    """Why none of our kernels can run on the engine's device, or None."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip is not None:
+        return "our kernels run only on NVIDIA GPUs"
+    try:
+        describe_gpu(device.index, kernels)
+        import_nvrtc()
+    except UnavailableError as error:
+        return str(error)
+    return None
 
 
 @functools.cache

@@ -30,7 +30,7 @@ def warm_up(
     coverage: ModelCoverage, indexers: EngineIndexers, group: Any, device: torch.device
 ) -> None:
     """Load our kernels, and open `group` if a layer will use it, which makes this a collective."""
-    if device.type == "cuda":
+    if device.type == "cuda" and any(each.role is not OurRole.NOTHING for _, each in coverage):
         gpu = describe_gpu(device.index, indexers.config.kernels)
         _load(builds_for(coverage, gpu, indexers.sync == "sharded" and group.world_size > 1))
     scores = any(layer.role is OurRole.SCORES for _, layer in coverage)

@@ -4,15 +4,15 @@ SGLang projects, quantises and stores the keys as before. We read them in SGLang
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.engines.attaching import check_replaceable, check_unchanged
-from dsa_runtime.adapters.engines.indexers import EngineIndexers
-from dsa_runtime.adapters.finding import find
+from dsa_runtime.adapters.engines.indexers import EngineIndexers, ScoringHooks
+from dsa_runtime.adapters.engines.patches import Function, engine_attribute
 from dsa_runtime.adapters.sglang.topk import TopkTransformMethod, page_table_of
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.paged import PagedKeyCache
@@ -21,44 +21,21 @@ from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import UNMAPPED, IndexMap
 from dsa_runtime.tracing import between_graphs
 
-_DSA = "sglang.srt.layers.attention.dsa"
-_LAYER = f"{_DSA}.dsa_indexer:Indexer"
-_METADATA = f"{_DSA}.dsa_indexer_metadata:DSAIndexerMetadata"
-_DIGESTS = {
-    f"{_LAYER}._get_topk_paged": "bd7cf2fcfc72",
-    f"{_LAYER}._get_topk_ragged": "e8199e9a942f",
-    f"{_LAYER}._mask_init_and_local_tokens": "f8c49ff629c4",
-    f"{_METADATA}.topk_transform": "5589a856af56",
-}
-_Theirs = Callable[..., Any]
+_Call = tuple[Any, Any, int, Tensor, Tensor]
+"""The layer, the forward batch, the layer's number, the queries and the weights."""
 
 
-def check_sglang_unchanged() -> None:
-    check_unchanged(_DIGESTS)
+class SGLangIndexer(ScoringHooks):
+    """`tie_break` gives the tie-break that goes with one of SGLang's top-k backends."""
 
-
-class SGLangIndexer:
-    """Each of `hooks` takes the SGLang method that it wraps, the layer, and the method's arguments.
-
-    Args:
-        tie_break: gives the tie-break that goes with one of SGLang's top-k backends.
-    """
+    _settings = engine_attribute("sglang.srt.environ:envs")
+    _parallel = engine_attribute("sglang.srt.runtime_context:get_parallel")
+    _pool = engine_attribute("sglang.srt.model_executor.forward_context:get_token_to_kv_pool")
+    _striped = engine_attribute("sglang.srt.layers.attention.kv_shard_hooks:get_kv_shard_pool")
 
     def __init__(self, indexers: EngineIndexers, tie_break: Callable[[Any], str | None]) -> None:
-        self._indexers, self._tie_break = indexers, tie_break
-        self._settings = find("sglang.srt.environ:envs")
-        self._parallel = find("sglang.srt.runtime_context:get_parallel")
-        self._pool = find("sglang.srt.model_executor.forward_context:get_token_to_kv_pool")
-        self._striped = find("sglang.srt.layers.attention.kv_shard_hooks:get_kv_shard_pool")
-        self.hooks: dict[str, Callable[..., Any]] = {
-            f"{_LAYER}._get_topk_paged": self.decode,
-            f"{_LAYER}._get_topk_ragged": self.prefill,
-            f"{_LAYER}._forward_cuda_k_only": self.short_batch,
-        }
-        for target, hook in self.hooks.items():
-            check_replaceable(target, hook, wraps=True)
-        for helper in ("_get_index_k_read_buffer", "_indexer_tp_split", "_INDEX_K_DTYPE"):
-            find(f"{_LAYER}.{helper}")
+        super().__init__(indexers)
+        self._tie_break = tie_break
 
     def why_engine_scores(self, layer: Any, pool: Any, device: torch.device) -> str | None:
         """Why SGLang scores in `layer`, or None if we score. A TP group's ranks all agree."""
@@ -72,6 +49,8 @@ class SGLangIndexer:
             return "decode context parallelism divides the keys"
         if layer.dsa_enable_prefill_cp:
             return "prefill context parallelism divides the rows"
+        if layer.logits_with_pp_recv and self._indexers.config.scorer is None:
+            return "a pipeline stage's receive occupies a multiprocessor that our scorer would need"
         if self._striped(pool) is not None:
             return "the cache's pages are spread over the ranks"
         if pool is not None and pool.index_page_size != PAGE_TOKENS:
@@ -81,7 +60,7 @@ class SGLangIndexer:
     @between_graphs
     def decode(
         self,
-        theirs: _Theirs,
+        theirs: Function,
         layer: Any,
         forward_batch: Any,
         layer_id: int,
@@ -91,22 +70,22 @@ class SGLangIndexer:
     ) -> Tensor:
         """Decode, verify and draft steps. Each row has its own row of the page table."""
         call = layer, forward_batch, layer_id, q_fp8, weights
-        if self.why_engine_scores(layer, self._pool(), q_fp8.device) is not None:
-            out: Tensor = theirs(*call, self._asking_for_positions(metadata))
-            return self._observed(out, layer_id, forward_batch, metadata)
+        return self._run(theirs, call, metadata, (), self._decode_rows)
+
+    def _decode_rows(self, call: _Call, metadata: Any) -> Tensor:
         rows, table = sum(metadata.get_dsa_extend_len_cpu()), metadata.get_page_table_64()
         sequences = metadata.get_seqlens_int32().shape[0]
         # A request's draft rows repeat its page table. If they share one, its keys are read once.
         even = 0 < sequences < rows == table.shape[0] and rows % sequences == 0
         each = rows // sequences if even else 1
-        owners = self._indexers.owners(rows, each, q_fp8.device)
+        owners = self._indexers.owners(rows, each, table.device)
         windows = Windows(table[:rows:each], metadata.get_seqlens_expanded()[:rows], owners)
         return self._select(*call, metadata, windows, None, None)
 
     @between_graphs
     def prefill(
         self,
-        theirs: _Theirs,
+        theirs: Function,
         layer: Any,
         forward_batch: Any,
         layer_id: int,
@@ -118,18 +97,20 @@ class SGLangIndexer:
     ) -> Tensor:
         """Prefill and mixed steps. A prefill graph passes `topk_result`, filled with -1."""
         call = layer, forward_batch, layer_id, q_fp8, weights
-        if self.why_engine_scores(layer, self._pool(), q_fp8.device) is not None:
-            out: Tensor = theirs(*call, self._asking_for_positions(metadata), topk_result, x)
-            return self._observed(out, layer_id, forward_batch, metadata)
+        ours = functools.partial(self._prefill_rows, out=topk_result)
+        return self._run(theirs, call, metadata, (topk_result, x), ours)
+
+    def _prefill_rows(self, call: _Call, metadata: Any, out: Tensor | None) -> Tensor:
+        layer, forward_batch, *_ = call
         lengths, owners = metadata.get_seqlens_expanded(), metadata.get_token_to_batch_idx()
         windows = Windows(metadata.get_page_table_64(), lengths, owners)
         bounds = metadata.attn_metadata.shard_q_bounds
         split = layer._indexer_tp_split(forward_batch, lengths.shape[0], bounds)
-        return self._select(*call, metadata, windows, split, topk_result)
+        return self._select(*call, metadata, windows, split, out)
 
     def short_batch(
         self,
-        theirs: _Theirs,
+        theirs: Function,
         layer: Any,
         x: Tensor,
         positions: Tensor,
@@ -151,6 +132,34 @@ class SGLangIndexer:
         if return_indices and (filled := topk_result if out is None else out) is not None:
             self._observed(filled, layer_id, forward_batch, metadata)
         return out
+
+    def _run(
+        self,
+        theirs: Function,
+        call: _Call,
+        metadata: Any,
+        more: tuple[Any, ...],
+        ours: Callable[[_Call, Any], Tensor],
+    ) -> Tensor:
+        """Let `ours` or SGLang score. SGLang's method takes `more` after the metadata."""
+        layer, forward_batch, layer_id, queries, _ = call
+        if self.doubt or self.why_engine_scores(layer, self._pool(), queries.device):
+            asking = self._asking_for_positions(metadata)
+            out: Tensor = self._monitor.engine_scores(layer_id, theirs, *call, asking, *more)
+            self._observed(out, layer_id, forward_batch, metadata)
+        else:
+            self._monitor.scored(layer_id)
+            out = self._verifier.run(
+                layer_id, lambda: ours(call, metadata), lambda: theirs(*call, metadata, *more)
+            )
+        if self._verifier.is_due() and self._is_on_every_rank(metadata):
+            self._verifier.across_ranks(layer_id, out, self._parallel().attn_tp_group)
+        return out
+
+    def _is_on_every_rank(self, metadata: Any) -> bool:
+        """Whether every rank of the TP group should hold the same result as a layer returns."""
+        divided = metadata.attn_metadata.shard_q_bounds or self._parallel().attn_dcp_size > 1
+        return not divided and self._indexers.sync != "broadcast"
 
     def _select(
         self,
@@ -187,13 +196,13 @@ class SGLangIndexer:
         own = slice(0, rows) if split is None else slice(split.row_lo, split.row_hi)
         gathers = split is not None and split.gather
         together = group if split is None and sync == "sharded" else None
-        part = self._indexers.for_group(
-            together, device, self._tie_break(metadata.topk_backend)
-        ).select(
+        part = self._indexers.select(
+            self._indexers.for_group(together, device, self._tie_break(metadata.topk_backend)),
             queries[own],
             weights[own, :, 0],
             cache,
             windows if split is None else windows.take(own),
+            first_row=own.start,
             k=k,
             slots=slots,
             out=None if gathers else out[own],
@@ -213,13 +222,12 @@ class SGLangIndexer:
             return metadata
         return dataclasses.replace(metadata, force_unfused_topk=True)
 
-    def _observed(self, out: Tensor, layer_id: int, forward_batch: Any, metadata: Any) -> Tensor:
+    def _observed(self, out: Tensor, layer_id: int, forward_batch: Any, metadata: Any) -> None:
         """Show the observer the positions that SGLang returned, and map them for its attention."""
         if self._indexers.observer is not None:
             rows = min(out.shape[0], metadata.get_seqlens_expanded().shape[0])
             self._indexers.observer(layer_id, out[:rows], forward_batch)
             map_positions(out[:rows], self._mapping(metadata, rows), self._indexers.config.kernels)
-        return out
 
     def _mapping(self, metadata: Any, rows: int) -> IndexMap:
         """The mapping that SGLang's `topk_transform` would apply to positions in this step."""

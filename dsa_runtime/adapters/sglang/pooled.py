@@ -1,14 +1,12 @@
 """Our top-k in place of the kernels with which SGLang selects for models that pool their keys."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.engines.attaching import check_unchanged, replace, wrap_methods
 from dsa_runtime.adapters.engines.indexers import EngineIndexers
+from dsa_runtime.adapters.engines.patches import Function
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.cache.grouping import Expansion, Grouping
 from dsa_runtime.config.settings import KernelConfig
@@ -16,12 +14,7 @@ from dsa_runtime.indexer.token_writer import TokenWriter
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap
 
-_KERNELS = "sglang.kernels.ops.attention"
-_LAYERS = "sglang.srt.layers.attention"
-_V41 = f"{_LAYERS}.dsv4.v41_indexer.selector"
-_HY4 = "sglang.srt.models.hunyuan_v4_flash"
-_HY4_SELECT = f"{_HY4}:FlashIndexPool._select"
-_DIGESTS = {_HY4_SELECT: "3f8b50c16ec3"}
+HY4 = "sglang.srt.models.hunyuan_v4_flash"
 
 
 class PooledTopk:
@@ -30,49 +23,6 @@ class PooledTopk:
     def __init__(self, indexers: EngineIndexers, flashinfer_tie_break: str | None) -> None:
         self._topk, self._kernels = indexers.topk, indexers.config.kernels
         self._flashinfer_tie_break = flashinfer_tie_break
-
-    def attach_deepseek_v4(self) -> None:
-        replace(self._v4_kernels())
-
-    def attach_deepseek_v41(self) -> None:
-        replace(
-            {
-                **self._v4_kernels(),
-                f"{_KERNELS}.dsv4.topk:topk_transform_ragged_v2": self.ragged,
-                f"{_KERNELS}.dsv4.topk:topk_transform_bf16_small": self.within_blocks,
-                f"{_KERNELS}.deep_select:topk_page_transform": self.as_deep_select,
-                f"{_LAYERS}.dsv4.indexer:topk_transform_paged_bf16": self.paged_bf16,
-                f"{_V41}:_sgl_kernel_ragged": self.plus_offsets,
-                f"{_V41}:TopKSelector.dense": self.dense,
-                f"{_V41}:TopKSelector.order_candidates": self.order_candidates,
-            }
-        )
-
-    def attach_glm_flash(self) -> None:
-        replace({f"{_LAYERS}.dsa.kpool_fp8_index:topk_from_pooled_history_logits": self.expanded})
-
-    def attach_qwen(self) -> None:
-        replace(
-            {
-                f"{_LAYERS}.qsa.kernel:qsa_fast_topk": self.between,
-                f"{_KERNELS}.fast_topk:fast_topk": self.in_windows,
-            }
-        )
-
-    def attach_hy4_flash(self) -> None:
-        check_unchanged(_DIGESTS)
-        replace({f"{_HY4}:_topk": self.values_and_indices})
-        wrap_methods({_HY4_SELECT: self.hy4_select})
-
-    def _v4_kernels(self) -> dict[str, Callable[..., Any]]:
-        as_flashinfer = functools.partial(self.paged, tie_break=self._flashinfer_tie_break)
-        return {
-            f"{_KERNELS}.dsv4.topk:topk_transform_paged": self.paged,
-            f"{_KERNELS}.dsv4.topk:topk_transform_paged_v2": self.paged_v2,
-            f"{_LAYERS}.dsv4.indexer:topk_transform_pytorch_vectorized": self.paged,
-            f"{_LAYERS}.dsv4.indexer:topk_transform_flashinfer_fused": as_flashinfer,
-            f"{_LAYERS}.dsv4.indexer:topk_transform_flashinfer_unfused": as_flashinfer,
-        }
 
     def paged(
         self,
@@ -94,6 +44,18 @@ class PooledTopk:
         else:
             out.copy_(self._topk(*given, out=out_raw_indices[:rows]))
             map_positions(out, IndexMap(page_tables, page_size), self._kernels)
+
+    def as_flashinfer(
+        self,
+        scores: Tensor,
+        seq_lens: Tensor,
+        page_tables: Tensor | None,
+        out_page_indices: Tensor,
+        page_size: int,
+        out_raw_indices: Tensor | None = None,
+    ) -> None:
+        given = scores, seq_lens, page_tables, out_page_indices, page_size, out_raw_indices
+        self.paged(*given, tie_break=self._flashinfer_tie_break)
 
     def paged_v2(
         self,
@@ -219,7 +181,7 @@ class PooledTopk:
 
     def hy4_select(
         self,
-        theirs: Callable[..., Any],
+        theirs: Function,
         layer: Any,
         layout: Any,
         q_fp8: Tensor,
@@ -230,7 +192,7 @@ class PooledTopk:
         keys = layout.max_tokens // layer.ratio if decode else 0
         if not (keys and layer.group_budget):
             return theirs(layer, layout, q_fp8, weights, decode)
-        module = find(_HY4)
+        module = find(HY4)
         positions, pages = layout.positions, layout.metadata.get_page_table_64()
         owners = layout.row_to_batch.contiguous()
         lengths = torch.empty_like(positions, dtype=torch.int32)

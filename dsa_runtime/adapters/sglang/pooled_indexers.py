@@ -4,18 +4,16 @@ SGLang projects, pools and stores the keys as before. It has no broadcast for th
 `Indexer` does all the communication of a sync mode.
 """
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.engines.attaching import wrap_methods
-from dsa_runtime.adapters.engines.indexers import EngineIndexers
+from dsa_runtime.adapters.engines.indexers import EngineIndexers, ScoringHooks
+from dsa_runtime.adapters.engines.patches import Function, engine_attribute
 from dsa_runtime.adapters.engines.rows import request_of_rows
-from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang.pooled import tokens_of_keys
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.paged import PagedKeyCache
@@ -25,27 +23,15 @@ from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap
 from dsa_runtime.tracing import between_graphs
 
-_ATTENTION = "sglang.srt.layers.attention"
-_V4 = f"{_ATTENTION}.dsv4.indexer:C4IndexerBackendMixin.forward_c4_indexer"
-_GLM = f"{_ATTENTION}.dsa.dsa_indexer_kpool:IndexerKPool"
-_Theirs = Callable[..., Any]
 
-
-class PooledIndexer(ABC):
+class PooledIndexer(ScoringHooks, ABC):
     """Serves one class of layer, whose methods are wrapped only when a model has such a layer."""
 
-    digests: ClassVar[dict[str, str]]
-    """Of the functions whose work we do."""
+    _context = engine_attribute("sglang.srt.runtime_context")
 
     def __init__(self, indexers: EngineIndexers, tie_break: Callable[[Any], str | None]) -> None:
-        self._indexers, self._tie_break = indexers, tie_break
-        self._context = find("sglang.srt.runtime_context")
-
-    @functools.cached_property
-    def _failure(self) -> str | None:
-        return self._indexers.try_wrapping(
-            "sglang", self.digests, lambda: wrap_methods(self._hooks())
-        )
+        super().__init__(indexers)
+        self._tie_break = tie_break
 
     def why_engine_scores(self, layer: Any, device: torch.device) -> str | None:
         """Why SGLang scores in `layer`, or None if we score. A TP group's ranks all agree."""
@@ -58,14 +44,27 @@ class PooledIndexer(ABC):
             return "HiSparse moves the selected keys"
         if getattr(layer, "use_fp4_indexer", False):
             return "the keys are mxfp4"
-        return self._failure
+        return None
 
     @abstractmethod
     def keys_selected(self, layer: Any) -> int: ...
 
-    @abstractmethod
-    def _hooks(self) -> dict[str, Callable[..., Any]]:
-        """Each takes the method that it wraps, and that method's arguments."""
+    def _run(
+        self, layer: Any, device: torch.device, ours: Callable[[], Tensor], theirs: Function
+    ) -> Tensor:
+        """Let `ours` or SGLang score. Neither function takes arguments."""
+        if self.doubt or self.why_engine_scores(layer, device):
+            out: Tensor = self._monitor.engine_scores(layer.layer_id, theirs)
+            return out
+        return self._scored(layer, ours, theirs)
+
+    def _scored(self, layer: Any, ours: Callable[[], Tensor], theirs: Function) -> Tensor:
+        self._monitor.scored(layer.layer_id)
+        out = self._verifier.run(layer.layer_id, ours, theirs)
+        if self._verifier.is_due():
+            group = self._context.get_parallel().attn_tp_group
+            self._verifier.across_ranks(layer.layer_id, out, group)
+        return out
 
     def _indexer(self, device: torch.device, backend: Any) -> Indexer:
         group = self._context.get_parallel().attn_tp_group
@@ -75,18 +74,16 @@ class PooledIndexer(ABC):
 class DeepseekV4Indexer(PooledIndexer):
     """Writes the cache slots of the selected pooled keys into the step's metadata."""
 
-    digests: ClassVar = {_V4: "2338d40ff69c"}
+    _capturer = engine_attribute(
+        "sglang.srt.state_capturer.indexer_topk:get_global_indexer_capturer"
+    )
 
     def keys_selected(self, layer: Any) -> int:
         return int(layer.index_topk)
 
-    def _hooks(self) -> dict[str, Callable[..., Any]]:
-        self._capturer = find("sglang.srt.state_capturer.indexer_topk:get_global_indexer_capturer")
-        return {_V4: self.forward}
-
     def forward(
         self,
-        theirs: _Theirs,
+        theirs: Function,
         backend: Any,
         x: Tensor,
         q_lora: Tensor,
@@ -99,9 +96,10 @@ class DeepseekV4Indexer(PooledIndexer):
         q_lora_quant: Any = None,
     ) -> None:
         layer, batch = c4_indexer, forward_batch
-        if batch.forward_mode.is_idle() or self.why_engine_scores(layer, x.device) is not None:
+        if batch.forward_mode.is_idle() or self.doubt or self.why_engine_scores(layer, x.device):
             options = alt_streams, enable_multi_stream, q_lora_ready, skip_compressor, q_lora_quant
-            theirs(backend, x, q_lora, layer, batch, *options)
+            given = backend, x, q_lora, layer, batch, *options
+            self._monitor.engine_scores(layer.layer_id, theirs, *given)
             return
         positions = backend.forward_metadata.core_metadata.positions
         rows = min(x.shape[0], q_lora.shape[0], positions.shape[0])
@@ -111,12 +109,23 @@ class DeepseekV4Indexer(PooledIndexer):
         else:
             quantised = q_lora_quant if rows == q_lora.shape[0] else None
             made = backend._forward_prepare_normal(*inputs, skip_compressor, quantised)
-        self._select(backend, layer, batch, *made)
+
+        def sglangs() -> Tensor:
+            """For a comparison. The keys are stored already, and our positions must stay."""
+            core = backend.forward_metadata.core_metadata
+            positions = core.c4_sparse_raw_indices
+            ours = None if positions is None else positions.clone()
+            theirs(backend, x, q_lora, layer, batch, None, False, None, True, q_lora_quant)
+            if ours is not None:
+                positions.copy_(ours)
+            return cast(Tensor, core.c4_sparse_page_indices)
+
+        self._scored(layer, lambda: self._select(backend, layer, batch, *made), sglangs)
 
     @between_graphs
     def _select(
         self, backend: Any, layer: Any, batch: Any, queries: Tensor, weights: Tensor
-    ) -> None:
+    ) -> Tensor:
         pool, core = backend.token_to_kv_pool, backend.forward_metadata.core_metadata
         step, slots = backend.forward_metadata.indexer_metadata, core.c4_sparse_page_indices
         rows = min(queries.shape[0], slots.shape[0], step.compressed_seq_lens.shape[0])
@@ -125,7 +134,8 @@ class DeepseekV4Indexer(PooledIndexer):
         observer = self._indexers.observer
         if entries is None and (capturer is not None or observer is not None):
             entries = slots.new_full((queries.shape[0], slots.shape[1]), -1)
-        self._indexer(slots.device, backend.dsa_topk_backend).select(
+        self._indexers.select(
+            self._indexer(slots.device, backend.dsa_topk_backend),
             queries[:rows],
             weights[:rows, :, 0],
             PagedKeyCache.wrap(pool.get_index_k_with_scale_buffer(layer_id=layer.layer_id)),
@@ -141,6 +151,7 @@ class DeepseekV4Indexer(PooledIndexer):
             map_positions(mapped, windows.mapping, self._indexers.config.kernels)
         if capturer is not None:
             capturer.capture(pool.layer_mapping[layer.layer_id].compress_layer_id, entries)
+        return cast(Tensor, slots)
 
 
 def _v4_windows(metadata: Any, batch: Any, rows: int) -> Windows:
@@ -171,23 +182,18 @@ def _v4_windows(metadata: Any, batch: Any, rows: int) -> Windows:
 class GlmFlashIndexer(PooledIndexer):
     """Returns the tokens of the selected pooled keys, and then the tokens not yet pooled."""
 
-    digests: ClassVar = {
-        f"{_GLM}._get_topk_paged": "b6a8b2a92692",
-        f"{_GLM}._get_topk_ragged_kpool_plan": "4e88f3aefe76",
-    }
+    _pool = engine_attribute("sglang.srt.model_executor.forward_context:get_token_to_kv_pool")
+    _pooled_table = engine_attribute(
+        "sglang.srt.layers.attention.dsa.kpool_fp8_index:build_pooled_page_table_64"
+    )
 
     def keys_selected(self, layer: Any) -> int:
         return int(layer.index_topk // layer.index_kpool)
 
-    def _hooks(self) -> dict[str, Callable[..., Any]]:
-        self._pool = find("sglang.srt.model_executor.forward_context:get_token_to_kv_pool")
-        self._pooled_table = find(f"{_ATTENTION}.dsa.kpool_fp8_index:build_pooled_page_table_64")
-        return dict(zip(self.digests, (self.decode, self.prefill), strict=True))
-
     @between_graphs
     def decode(
         self,
-        theirs: _Theirs,
+        theirs: Function,
         layer: Any,
         forward_batch: Any,
         layer_id: int,
@@ -196,10 +202,13 @@ class GlmFlashIndexer(PooledIndexer):
         metadata: Any,
     ) -> Tensor:
         """Decode, verify and draft steps. Each row has its own row of the page table."""
-        if self.why_engine_scores(layer, q_fp8.device) is not None:
-            out: Tensor = theirs(layer, forward_batch, layer_id, q_fp8, weights, metadata)
-            return out
-        mode = forward_batch.forward_mode
+        call = layer, forward_batch, layer_id, q_fp8, weights, metadata
+        return self._run(layer, q_fp8.device, lambda: self._decode(*call), lambda: theirs(*call))
+
+    def _decode(
+        self, layer: Any, batch: Any, layer_id: int, q_fp8: Tensor, weights: Tensor, metadata: Any
+    ) -> Tensor:
+        mode = batch.forward_mode
         drafts = mode.is_target_verify() or mode.is_draft_extend_v2()
         tokens = metadata.get_seqlens_expanded() if drafts else metadata.get_seqlens_int32()
         keys, _, table, *_ = layer._get_kpool_decode_metadata(
@@ -213,7 +222,7 @@ class GlmFlashIndexer(PooledIndexer):
     @between_graphs
     def prefill(
         self,
-        theirs: _Theirs,
+        theirs: Function,
         layer: Any,
         forward_batch: Any,
         layer_id: int,
@@ -221,9 +230,12 @@ class GlmFlashIndexer(PooledIndexer):
         weights: Tensor,
         metadata: Any,
     ) -> Tensor:
-        if self.why_engine_scores(layer, q_fp8.device) is not None:
-            out: Tensor = theirs(layer, forward_batch, layer_id, q_fp8, weights, metadata)
-            return out
+        call = layer, forward_batch, layer_id, q_fp8, weights, metadata
+        return self._run(layer, q_fp8.device, lambda: self._prefill(*call), lambda: theirs(*call))
+
+    def _prefill(
+        self, layer: Any, batch: Any, layer_id: int, q_fp8: Tensor, weights: Tensor, metadata: Any
+    ) -> Tensor:
         plan = metadata.attn_metadata.kpool_extend_plan
         table = self._pooled_table(metadata.attn_metadata.real_page_table, layer.index_kpool)
         windows = Windows(table, plan.pooled_seq_lens_expanded, metadata.get_token_to_batch_idx())
@@ -246,7 +258,8 @@ class GlmFlashIndexer(PooledIndexer):
     ) -> Tensor:
         """`windows` count pooled keys, and `tokens` is each row's length in tokens."""
         rows = tokens.shape[0]
-        keys = self._indexer(queries.device, metadata.topk_backend).select(
+        keys = self._indexers.select(
+            self._indexer(queries.device, metadata.topk_backend),
             queries[:rows],
             weights[:rows, :, 0],
             PagedKeyCache.wrap(layer._get_index_k_read_buffer(self._pool(), layer_id)),

@@ -4,30 +4,18 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.engines.attaching import check_replaceable, check_unchanged, put_in_place
-from dsa_runtime.adapters.engines.indexers import EngineIndexers
-from dsa_runtime.adapters.finding import find
+from dsa_runtime.adapters.engines.indexers import EngineIndexers, ScoringHooks
+from dsa_runtime.adapters.engines.patches import Function, engine_attribute
 from dsa_runtime.adapters.vllm.windows import decode_windows, prefill_windows
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
 
 MODULE = "vllm.model_executor.layers.sparse_attn_indexer"
-FUNCTION = f"{MODULE}:sparse_attn_indexer"
-_METADATA = "vllm.v1.attention.backends.mla.indexer"
-_DIGESTS = {
-    FUNCTION: "b1eb2edaa8f5",
-    f"{_METADATA}:DeepSeekV32IndexerDecodeMetadata": "c4f210b35b5c",
-    f"{_METADATA}:DeepseekV32IndexerPrefillChunkMetadata": "2538b07492e5",
-}
-
-
-def check_vllm_unchanged() -> None:
-    check_unchanged(_DIGESTS)
 
 
 class IndexerArguments(NamedTuple):
@@ -64,30 +52,21 @@ class IndexerArguments(NamedTuple):
     dcp_direct_topk_max_rows: int = 0
 
 
-class VllmIndexer:
-    """Called in place of `sparse_attn_indexer`. It writes positions, which vLLM maps later."""
+class VllmIndexer(ScoringHooks):
+    """`run` replaces `sparse_attn_indexer`. It writes positions, which vLLM maps later."""
 
-    target: ClassVar[str] = FUNCTION
     arguments: ClassVar[Callable[..., Any]] = IndexerArguments
+    _context = engine_attribute("vllm.forward_context:get_forward_context")
+    _group = engine_attribute("vllm.distributed:get_tp_group")
+    _name_of = engine_attribute("vllm.utils.torch_utils:_resolve_layer_name")
+    _attends_densely = engine_attribute(f"{MODULE}:should_skip_indexer_scoring")
+    _scales_are_bytes = engine_attribute(f"{MODULE}:mqa_logits_use_mx_scales")
 
     def __init__(self, indexers: EngineIndexers) -> None:
-        check_replaceable(self.target, type(self).arguments)
-        self._indexers, self.theirs = indexers, find(self.target)
-        self._context = find("vllm.forward_context:get_forward_context")
-        self._group = find("vllm.distributed:get_tp_group")
-        self._name_of = find("vllm.utils.torch_utils:_resolve_layer_name")
-        self._attends_densely = find(f"{MODULE}:should_skip_indexer_scoring")
-        self._scales_are_bytes = find(f"{MODULE}:mqa_logits_use_mx_scales")
+        super().__init__(indexers)
         self.left_to_vllm: set[str] = set()
         """Names the key caches of the layers that call the function for only part of a step."""
         self._last_prefill: tuple[Any, list[tuple[slice, Windows]]] = None, []
-
-    def install(self) -> Callable[..., Tensor]:
-        """Take the function's place, and return the replacement."""
-        call = functools.wraps(self.theirs)(lambda *args, **kwargs: self(*args, **kwargs))
-        ours: Callable[..., Tensor] = find(f"{MODULE}:eager_break_during_capture")(call)
-        put_in_place(self.target, ours)
-        return ours
 
     def why_engine_scores(
         self, layer: Any, heads: int, head_size: int, device: torch.device
@@ -105,78 +84,115 @@ class VllmIndexer:
             return "prefill context parallelism divides the rows"
         return None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        call, context = type(self).arguments(*args, **kwargs), self._context()
-        name, steps = self._name_of(call.k_cache_prefix), context.attn_metadata
-        buffer: Tensor = call.topk_indices_buffer
+    def run(self, theirs: Function, *args: Any, **kwargs: Any) -> Tensor:
+        call, steps = type(self).arguments(*args, **kwargs), self._context().attn_metadata
+        name, buffer = self._name_of(call.k_cache_prefix), cast(Tensor, call.topk_indices_buffer)
         if getattr(call, "candidate_blocks", None) is not None or name in self.left_to_vllm:
-            self.theirs(*call)
+            theirs(*call)
             return buffer
         rows, heads = call.q_quant.shape[:2]
         k = call.topk_tokens // getattr(call, "index_kpool", 1)
-        we_score = self.why_engine_scores(call, heads, call.head_dim, buffer.device) is None
+        why = self.doubt or self.why_engine_scores(call, heads, call.head_dim, buffer.device)
         if not isinstance(steps, dict):  # vLLM measures its peak memory with this step
-            self.theirs(*call)
-            if we_score:
+            theirs(*call)
+            if why is None:
                 self._indexers.reserve(rows, k, heads, buffer.device)
             return buffer
-        selected, observer = (
-            self._run_step(call, context, name, k, we_score),
-            self._indexers.observer,
-        )
-        if selected is not None and observer is not None:
-            observer(layer_number(name), selected, steps[name])
+
+        step, layer = steps[name], layer_number(name)
+        if why is not None or not self._can_score(call):
+            self._monitor.engine_scores(layer, theirs, *call)
+            if self._indexers.sync == "broadcast" or self._indexers.observer is not None:
+                self._after_vllm_scored(call, steps, name)
+        elif self._verifier.is_due():
+            self._compare(theirs, call, steps, name)
+        else:
+            self._score_step(theirs, call, steps, name)
+        if self._verifier.is_due() and call.dcp_world_size == 1 and self._selects(call, steps):
+            shared = buffer[: _shared_rows(step), : self._columns(call)]
+            self._verifier.across_ranks(layer, shared, self._group())
         return buffer
 
-    def _run_step(
-        self, call: Any, context: Any, name: str, k: int, we_score: bool
-    ) -> Tensor | None:
-        """Fill vLLM's buffer. Returns the `[rows, k]` selected keys, or None if there are none."""
-        steps, buffer = context.attn_metadata, call.topk_indices_buffer
+    def _compare(self, theirs: Function, call: Any, steps: dict[str, Any], name: str) -> None:
+        result: Tensor = call.topk_indices_buffer[: count_rows(steps[name]), : self._columns(call)]
+
+        def ours() -> Tensor:
+            self._score_step(theirs, call, steps, name)
+            return result
+
+        def vllms() -> Tensor:
+            theirs(*self._again(call))
+            return result
+
+        self._verifier.against_engine(f"layer {layer_number(name)}", ours, vllms)
+
+    def _columns(self, call: Any) -> int:
+        """How many of the buffer's columns hold a row's selection."""
+        return int(call.topk_tokens)
+
+    def _can_score(self, call: Any) -> bool:
+        return True
+
+    def _again(self, call: Any) -> Any:
+        """The arguments with which vLLM can repeat a step that we have run."""
+        return call
+
+    def _selects(self, call: Any, steps: dict[str, Any]) -> bool:
+        """False in a short prefill that attends densely, and reads no selection."""
+        attention = self._name_of(getattr(call, "dense_mha_metadata_layer_name", ""))
+        mode = self._context().cudagraph_runtime_mode
+        return not (attention and self._attends_densely(steps.get(attention), mode))
+
+    def _score_step(self, theirs: Function, call: Any, steps: dict[str, Any], name: str) -> None:
         step = steps[name]
-        if not we_score:
-            self.theirs(*call)
-        elif not (call.skip_k_cache_insert and call.skip_topk_buffer_clear):
+        if not (call.skip_k_cache_insert and call.skip_topk_buffer_clear):
             # Given no rows to score, vLLM only stores the step's keys and clears the buffer.
             empty = copy.copy(step)
             empty.num_decodes, empty.prefill = 0, None
             with standing_in(steps, name, empty):
-                self.theirs(*call)
-        attention = self._name_of(call.dense_mha_metadata_layer_name)
-        if attention and self._attends_densely(
-            steps.get(attention), context.cudagraph_runtime_mode
-        ):
-            return None
-        if we_score:
-            self._select(call, step, buffer[:, :k])
-        elif self._indexers.sync == "broadcast" and call.dcp_world_size == 1:
-            shared = step.num_decode_tokens if _is_divided(step) else count_rows(step)
-            runtime = self._indexers.for_group(self._group(), buffer.device).runtime
-            runtime.broadcast(buffer[:shared, :k])
-        selected: Tensor = buffer[: count_rows(step), :k]
-        return selected
+                theirs(*call)
+        if self._selects(call, steps):
+            self._select(call, step, name, call.topk_indices_buffer[:, : call.topk_tokens])
 
-    def _select(self, call: Any, step: Any, out: Tensor) -> None:
+    def _after_vllm_scored(self, call: Any, steps: dict[str, Any], name: str) -> None:
+        if self._selects(call, steps):
+            step, out = steps[name], call.topk_indices_buffer[:, : call.topk_tokens]
+            if self._indexers.sync == "broadcast" and call.dcp_world_size == 1:
+                runtime = self._indexers.for_group(self._group(), out.device).runtime
+                runtime.broadcast(out[: _shared_rows(step)])
+            self._observe(name, out, step)
+
+    def _observe(self, name: str, out: Tensor, step: Any) -> None:
+        if self._indexers.observer is not None:
+            self._indexers.observer(layer_number(name), out[: count_rows(step)], step)
+
+    def _select(self, call: Any, step: Any, name: str, out: Tensor) -> None:
         """Score the step's rows against vLLM's key cache, and write the selected keys to `out`."""
-        queries, weights, keys = call.q_quant, call.weights, call.kv_cache
-        cache, k = PagedKeyCache.wrap(keys), out.shape[1]
-        group = None if self._indexers.sync == "replicated" else self._group()
-        indexer = self._indexers.for_group(group, out.device)
+        queries, weights, cache = call.q_quant, call.weights, PagedKeyCache.wrap(call.kv_cache)
+        indexers, k = self._indexers, out.shape[1]
+        indexer = indexers.for_group(
+            None if indexers.sync == "replicated" else self._group(), out.device
+        )
+
+        def select(rows: slice, windows: Windows) -> None:
+            given = indexer, queries[rows], weights[rows], cache, windows
+            indexers.select(*given, first_row=rows.start, k=k, out=out[rows])
+
         if count := step.num_decode_tokens:
-            windows = decode_windows(step.decode, count, self._indexers)
-            indexer.select(queries[:count], weights[:count], cache, windows, k=k, out=out[:count])
-        if (prefill := step.prefill) is None:
-            return
-        if _is_divided(step):
-            indexer, own = self._indexers.for_group(None, out.device), prefill.shardq_gather_indices
-            if own is not None and own.shape[0] != queries.shape[0]:
-                queries, weights = queries[own], weights[own]
-        known, runs = self._last_prefill
-        if known is not prefill:  # all layers of a step share one prefill's metadata
-            runs = prefill_windows(prefill)
-            self._last_prefill = prefill, runs
-        for rows, windows in runs:
-            indexer.select(queries[rows], weights[rows], cache, windows, k=k, out=out[rows])
+            select(slice(0, count), decode_windows(step.decode, count, indexers))
+        if (prefill := step.prefill) is not None:
+            if _is_divided(step):
+                indexer, own = indexers.for_group(None, out.device), prefill.shardq_gather_indices
+                if own is not None and own.shape[0] != queries.shape[0]:
+                    queries, weights = queries[own], weights[own]
+            known, runs = self._last_prefill
+            if known is not prefill:  # all layers of a step share one prefill's metadata
+                runs = prefill_windows(prefill)
+                self._last_prefill = prefill, runs
+            for rows, windows in runs:
+                select(rows, windows)
+        self._monitor.scored(layer_number(name))
+        self._observe(name, out, step)
 
 
 @functools.cache
@@ -199,6 +215,11 @@ def standing_in(steps: dict[str, Any], name: str, other: Any) -> Iterator[None]:
 def _is_divided(step: Any) -> bool:
     """Whether vLLM's ShardQ gives each rank its own prefill rows to select and attend for."""
     return step.prefill is not None and step.prefill.shardq_split is not None
+
+
+def _shared_rows(step: Any) -> int:
+    """How many rows at the top of the buffer are the same on every rank of the TP group."""
+    return int(step.num_decode_tokens) if _is_divided(step) else count_rows(step)
 
 
 def count_rows(step: Any) -> int:

@@ -11,14 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.engines.indexers import EngineIndexers
-from dsa_runtime.adapters.finding import find
+from dsa_runtime.adapters.engines.patches import Function, engine_attribute
 from dsa_runtime.adapters.vllm.indexer import VllmIndexer, count_rows, standing_in
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 
 KPOOL = "vllm.models.glm5next.nvidia.sparse_indexer"
-_FUNCTION = f"{KPOOL}:sparse_attn_indexer_kpool"
-DIGESTS = {_FUNCTION: "40fb5fcbab88"}
 _log = logging.getLogger(__name__)
 
 
@@ -55,14 +52,11 @@ class PooledArguments(NamedTuple):
 
 
 class PooledVllmIndexer(VllmIndexer):
-    """Installed only when a model has such a layer."""
+    """Its patch is applied only when a model has such a layer."""
 
-    target, arguments = _FUNCTION, PooledArguments
-
-    def __init__(self, indexers: EngineIndexers) -> None:
-        super().__init__(indexers)
-        self._module = find(KPOOL)
-        self._expand = find(f"{KPOOL}:kpool_ops.expand_pools_and_append_tail")
+    arguments = PooledArguments
+    _module = engine_attribute(KPOOL)
+    _expand = engine_attribute(f"{KPOOL}:kpool_ops.expand_pools_and_append_tail")
 
     def why_engine_scores(
         self, layer: Any, heads: int, head_size: int, device: torch.device
@@ -71,31 +65,36 @@ class PooledVllmIndexer(VllmIndexer):
             return why
         return None if self._module.SPECIALIZED_KPOOL is None else "--monokernel has its own steps"
 
-    def _run_step(
-        self, call: Any, context: Any, name: str, k: int, we_score: bool
-    ) -> Tensor | None:
-        steps, buffer, positions = context.attn_metadata, call.topk_indices_buffer, call.positions
-        if not (we_score and positions is not None and _has_our_pages(call)):
-            self.theirs(*call)
-            return None
-        step = steps[name]
+    def _columns(self, call: Any) -> int:
+        return int(call.topk_tokens + call.index_kpool - 1)
+
+    def _can_score(self, call: Any) -> bool:
+        return call.positions is not None and _has_our_pages(call)
+
+    def _again(self, call: Any) -> Any:
+        return call._replace(skip_k_cache_insert=True)  # pooling a step's keys twice is not safe
+
+    def _after_vllm_scored(self, call: Any, steps: dict[str, Any], name: str) -> None:
+        """vLLM has expanded the pooled keys, so they can be neither broadcast nor observed."""
+
+    def _score_step(self, theirs: Function, call: Any, steps: dict[str, Any], name: str) -> None:
+        step, buffer, positions = steps[name], call.topk_indices_buffer, call.positions
         # For short rows vLLM only stores the keys and lists all tokens. We give it no columns.
         short = copy.copy(step)
         short.max_seq_len = 0
         if step.prefill is not None:
             short.prefill = type(step.prefill)([], max_prefill_seq_len=0)
         with standing_in(steps, name, short):
-            self.theirs(*call._replace(topk_indices_buffer=buffer[:, :0]))
+            theirs(*call._replace(topk_indices_buffer=buffer[:, :0]))
 
-        count = count_rows(step)
-        keys: Tensor = buffer.new_full((count, k), -1)  # stays -1 if no key is pooled yet
-        self._select(call, step, keys)
+        count, k = count_rows(step), call.topk_tokens // call.index_kpool
+        keys = buffer.new_full((count, k), -1)  # stays -1 if no key is pooled yet
+        self._select(call, step, name, keys)
         if step.prefill is not None and step.prefill.shardq_gather_indices is not None:
             positions = positions[step.prefill.shardq_gather_indices]
         buffer[: call.hidden_states.shape[0]] = -1
         if count:
             self._expand(keys, positions[:count], call.index_kpool, seq_offset=1, out=buffer)
-        return keys
 
 
 def _has_our_pages(call: PooledArguments) -> bool:

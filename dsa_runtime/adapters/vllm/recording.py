@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from dsa_runtime.adapters.engines.arithmetic import arithmetic_in_use
-from dsa_runtime.adapters.engines.attaching import check_replaceable, wrap_methods
+from dsa_runtime.adapters.engines.patches import check_wrappable, wrap_methods
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.engine_recorder import (
     LOOPBACK,
@@ -74,7 +74,7 @@ class VllmRecording:
             **FRONT_END_HOOKS,
         }
         for target, hook in self.hooks.items():
-            check_replaceable(target, hook, wraps=True)
+            check_wrappable(target, hook)
 
     def install(self) -> None:
         wrap_methods(self.hooks)

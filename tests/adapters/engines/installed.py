@@ -6,14 +6,13 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
-from collections import defaultdict
 from unittest import mock
 
 import pytest
 import torch
 
-from dsa_runtime.adapters.engines import attaching
-from dsa_runtime.adapters.vllm import indexer as vllm_indexer
+from dsa_runtime.adapters.engines import patches, plugin
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.vllm import plugin as vllm_plugin
 
 
@@ -70,67 +69,46 @@ def load_vllm_plugins_again():
 
 
 @contextlib.contextmanager
-def restoring_replacements():
-    """Undo each `put_in_place` of the block."""
-    replaced, put_in_place = [], attaching.put_in_place
+def restoring_patches():
+    """Yields the list of the `Plugin` objects made inside. Afterwards their patches are undone."""
+    replaced, made = [], []
+    put_in_place, construct = patches.put_in_place, plugin.Plugin.__init__
 
-    def remember(target, ours):
-        replaced.append((target, attaching.find(target)))
-        put_in_place(target, lambda *args, **kwargs: ours(*args, **kwargs))  # each its own object
-        functools.update_wrapper(attaching.find(target), ours)
+    def remember(target, ours, everywhere=True):
+        replaced.append((target, find(target), everywhere))
+        put_in_place(target, ours, everywhere)
 
-    users = attaching, vllm_indexer
-    with contextlib.ExitStack() as patches:
-        for module in users:
-            patches.enter_context(mock.patch.object(module, "put_in_place", remember))
-        yield replaced
-    for target, stock in reversed(replaced):
-        put_in_place(target, stock)
+    def note(self, *args):
+        construct(self, *args)
+        made.append(self)
+
+    try:
+        with (
+            mock.patch.object(patches, "put_in_place", remember),
+            mock.patch.object(plugin, "put_in_place", remember),
+            mock.patch.object(plugin.Plugin, "__init__", note),
+        ):
+            yield made
+    finally:
+        for each in reversed(replaced):
+            put_in_place(*each)
 
 
 @contextlib.contextmanager
 def restoring_sglang():
-    """Inside, SGLang loads its plug-ins again. Afterwards, all that they replaced is put back."""
+    """Inside, SGLang loads its plug-ins again."""
     from sglang.srt import plugins
 
-    registry, apply = plugins.HookRegistry, plugins.HookRegistry._apply_target
-
-    def remember(target, hooks):
-        path, _, name = target.rpartition(".")
-        owner = attaching.find(path)
-        module, _, kind = path.rpartition(".")
-        replaced.append(
-            (
-                f"{module}:{kind}.{name}" if isinstance(owner, type) else f"{path}:{name}",
-                vars(owner)[name],
-            )
-        )
-        apply(target, hooks)
-
-    with (
-        restoring_replacements() as replaced,
-        mock.patch.object(plugins, "_plugins_loaded", False),
-        mock.patch.multiple(
-            registry, _hooks=defaultdict(list), _patched=set(), _apply_target=remember
-        ),
-    ):
-        yield
+    with restoring_patches() as made, mock.patch.object(plugins, "_plugins_loaded", False):
+        yield made
 
 
 @contextlib.contextmanager
 def restoring_vllm():
-    from vllm import envs
-    from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
-    from vllm.v1.worker.gpu_worker import Worker
-
-    methods = {name: getattr(SparseIndexerTopk, name) for name in vllm_plugin._REPLACED}
-    with (
-        restoring_replacements(),
-        mock.patch.multiple(SparseIndexerTopk, **methods),
-        mock.patch.object(Worker, "load_model", Worker.load_model),
-        mock.patch.dict(envs.environment_variables),
-    ):
-        yield
-    vllm_plugin._attached.clear()
-    while vllm_plugin._operators:
-        vllm_plugin._operators.pop()._destroy()
+    try:
+        with restoring_patches() as made:
+            yield made
+    finally:
+        vllm_plugin._attached.clear()
+        while vllm_plugin._operators:
+            vllm_plugin._operators.pop()._destroy()

@@ -16,6 +16,7 @@ from dsa_runtime.config import KernelConfig
 from dsa_runtime.models.families.registry import describe
 from tests.adapters.engines.batches import FP8, K, bare
 from tests.adapters.engines.installed import skip_without
+from tests.adapters.engines.sglang.modules import make_layer, server
 from tests.models.configs import config_of
 from tests.selection_checks import seeded
 
@@ -182,3 +183,15 @@ def test_a_live_sglang_indexer_gets_the_name_of_what_it_does(engine, monkeypatch
 def test_an_fp4_cache_changes_the_name(name, switch, expected):
     model = torch.nn.Sequential(bare(torch.nn.Module, **switch))
     assert arithmetic_in_use(name, model, describe(config_of("deepseek_v4"))) == expected
+
+
+@pytest.mark.parametrize(
+    ("rotates", "expected"), [(True, "sglang-mxfp4-rotated"), (False, "sglang-v4.1")]
+)
+def test_sglangs_fp4_indexer_has_a_name(engine, rotates, expected):
+    engine("sglang")
+    from sglang.srt.layers.attention.dsa.dsa_fp4_indexer import Fp4Indexer
+
+    with server():
+        layer = make_layer(Fp4Indexer, index_apply_hadamard=rotates)
+    assert arithmetic_in_use("sglang", layer, describe(V32)) == expected

@@ -5,14 +5,13 @@ import importlib.util
 
 import pytest
 
-from bench.engines.protocol import Call, Setup
-from bench.engines.tiny_model import prompt, write_model
+from bench.engines.protocol import Setup
+from bench.engines.tiny_model import LAYERS, prompt, write_model
 from bench.engines.whole import ENGINES, whole_engine
 from dsa_runtime.config.settings import SYNC_MODES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
-OURS = {"DSA_RUNTIME_PLUGIN": "strict", "DSA_RUNTIME_SCORER": "native"}
-ROUNDING = 1e-5  # of a row's largest score
+OURS = {"DSA_RUNTIME_PLUGIN": "strict"}
 
 
 @pytest.fixture(params=ENGINES)
@@ -38,42 +37,40 @@ def answer_to(engine, tokens):
 def test_equal_requests_get_one_text_and_equal_logprobs(name, model):
     with whole_engine(name, model, Setup(), OURS) as engine:
         answers = {answer_to(engine, prompt(0, 12000)) for _ in range(5)}
-        calls, _ = engine.observed()
+        steps = engine.counted("steps")
     assert len(answers) == 1
-    assert {("prefill", False), ("decode", True)} <= {call[:2] for call in calls}
+    assert steps["scored"] >= 5 * 48, "replayed decode steps count too"
 
 
 @pytest.mark.parametrize("drafts", [False, True], ids=["plain", "drafts"])
 def test_each_layer_selects_the_engines_own_set_but_for_rounding(name, model, drafts):
     first, second = prompt(1, 5000), prompt(2, 2100)
-    with whole_engine(name, model, Setup(drafts=drafts, compares=True), OURS) as engine:
-        engine.generate([second], 1)
-        engine.observed()  # the engine's dummy steps
+    setup = Setup(drafts=drafts, graphs=False, untested=True)
+    with whole_engine(name, model, setup, OURS | {"DSA_RUNTIME_VERIFY": "1"}) as engine:
         engine.generate([first], 8)
         crowd = [first + prompt(3, 700), prompt(4, 30), prompt(5, 12000), first[:3000] + second]
         answers = engine.generate([*crowd, prompt(6, 2040)], 24)
-        engine.generate([prompt(7, 2100)], 1)  # an eager step reports the replays before it
-        _, comparisons = engine.observed()
-    print(*comparisons, sep="\n")
+        steps, verified, differing = map(
+            engine.counted, ("steps", "verified_rows", "differing_rows")
+        )
     assert answers[0].cached > 4000
-    in_graphs = {"verify", "draft"} if drafts else {"decode"}
-    assert in_graphs <= {each.step for each in comparisons if each.replayed}
-    assert {"prefill", "mixed"} <= {each.step for each in comparisons}
-    assert [each for each in comparisons if not each.gap <= ROUNDING] == []
+    assert steps["scored"], "the start-up trials passed"
+    assert verified["engine"] > LAYERS * 15000
+    assert not differing
 
 
 def test_two_ranks_give_one_answer_in_every_sync_mode(name, model):
+    variables = OURS | {"DSA_RUNTIME_VERIFY": "1"}
     with contextlib.ExitStack() as stack:
         engines = {
             sync: stack.enter_context(
-                whole_engine(name, model, Setup(), OURS | {"DSA_RUNTIME_SYNC": sync}, ranks=2)
+                whole_engine(name, model, Setup(), variables | {"DSA_RUNTIME_SYNC": sync}, ranks=2)
             )
             for sync in SYNC_MODES
         }
         answers = {sync: answer_to(engine, prompt(0, 4000)) for sync, engine in engines.items()}
-        calls = {sync: engine.observed()[0] for sync, engine in engines.items()}
+        verified = {sync: engine.counted("verified_rows") for sync, engine in engines.items()}
+        differing = [engine.counted("differing_rows") for engine in engines.values()]
     assert answers["sharded"] == answers["broadcast"] == answers["replicated"]
-    # Under broadcast SGLang sends what rank 0's layer returns, so that rank selects alone.
-    together = {"sharded"} | ({"broadcast"} if name == "vllm" else set())
-    for sync in SYNC_MODES:
-        assert Call("decode", True, sync, 2 if sync in together else 1) in calls[sync]
+    assert verified["sharded"]["engine"]
+    assert not any(differing)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dsa_runtime.adapters.engines.arithmetic import arithmetic_in_use
-from dsa_runtime.adapters.engines.attaching import check_replaceable
+from dsa_runtime.adapters.engines.patches import check_wrappable
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.engine_recorder import (
     LOOPBACK,
@@ -59,7 +59,7 @@ class SGLangRecording:
             **FRONT_END_HOOKS,
         }
         for target, hook in self.hooks.items():
-            check_replaceable(target, hook, wraps=True)
+            check_wrappable(target, hook)
 
     def _start(self, theirs: _Theirs, runner: Any) -> None:
         """The KV cache has its size by now, and no graph has been captured."""

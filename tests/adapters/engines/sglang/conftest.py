@@ -1,25 +1,29 @@
 import pytest
-
-LAYER_CLASS = "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer"
+import torch
 
 
 @pytest.fixture
 def native(load_sglang_plugins, monkeypatch):
-    """Loads the plug-in, and returns its `EngineIndexers`, if it has one."""
+    """As `load_sglang_plugins`. Where SGLang scores, it uses its own plain PyTorch scorers."""
     from sglang.srt.layers.attention.dsa import dsa_indexer, utils
-    from sglang.srt.plugins import HookRegistry
 
-    monkeypatch.setenv("DSA_RUNTIME_SCORER", "native")
-    # Where SGLang scores, it does so with its own plain PyTorch.
     for kind in ("", "paged_"):
         scorer = getattr(utils, f"_fp8_{kind}mqa_logits_torch")
         monkeypatch.setattr(dsa_indexer, f"resolve_fp8_{kind}mqa_logits_fn", lambda f=scorer: f)
+    return load_sglang_plugins
 
-    def load(**variables):
-        for name, value in variables.items():
-            monkeypatch.setenv(f"DSA_RUNTIME_{name.upper()}", value)
-        load_sglang_plugins()
-        hooks = HookRegistry._hooks.get(f"{LAYER_CLASS}._get_topk_paged")
-        return hooks and hooks[0][1].__self__._indexers
 
-    return load
+@pytest.fixture
+def stock_topk(sglang, monkeypatch):
+    """SGLang's own top-k without a GPU: its plain PyTorch one, in place of its CUDA kernels."""
+    if torch.cuda.is_available():
+        return
+
+    def slots(logits, lengths, topk, attn_metadata, row_starts=None, row_to_batch=None):
+        found = sglang._topk_unfused(logits, lengths, topk, row_starts)
+        table = attn_metadata.page_table_1
+        table = table if row_to_batch is None else table[row_to_batch]
+        return table.gather(1, found.clamp(min=0).long()).masked_fill(found < 0, -1)
+
+    monkeypatch.setattr(sglang, "_topk_transform_v2_paged", slots)
+    monkeypatch.setattr(sglang, "_topk_transform_v2_packed", slots)

@@ -61,47 +61,74 @@ def make_pool(pages, ratio=1):
     return pool
 
 
-def start(model, draft=False):
-    """What a model runner does once `model` is loaded."""
-    from sglang.srt.model_executor.model_runner import ModelRunner
+def make_backend(requests):
+    from sglang.srt.layers.attention import dsa_backend
+    from transformers import PretrainedConfig
 
-    runner = mock.Mock(model=model, device="cpu", is_draft_worker=draft)
-    sized = runner.kv_cache_configurator.configure
-    sized.return_value.token_to_kv_pool = make_pool(Requests([1], [1]).pages)
-    ModelRunner.alloc_memory_pool(runner)
-    assert sized.called
+    slots, ratio, config = requests.token_slots, requests.ratio, PretrainedConfig()
+    vars(config).update(CONFIG, index_topk=K * ratio, index_kpool=ratio)
+    runner = mock.MagicMock(
+        device=requests.device.type,
+        gpu_id=0,
+        page_size=64 * ratio,
+        is_draft_worker=False,
+        hisparse_coordinator=None,
+        runner_ids=None,
+        kv_cache_dtype=torch.bfloat16,
+        token_to_kv_pool=make_pool(requests.pages, ratio),
+        req_to_token_pool=SimpleNamespace(
+            req_to_token=slots, row_width=slots.shape[1], size=len(slots)
+        ),
+        model_config=SimpleNamespace(hf_config=config, context_len=slots.shape[1], **CONFIG),
+    )
+    with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):
+        backend = dsa_backend.DeepseekSparseAttnBackend(runner)
+    backend.supports_mha_one_shot = False
+    return backend
+
+
+@contextlib.contextmanager
+def building_metadata():
+    """Lets the attention backend work without a GPU. Yields the stand-in for its top-k's plan."""
+    from sglang.srt.layers.attention.dsa import kpool_plan
+
+    with (
+        mock.patch("sglang.kernels.ops.attention.dsv4.topk.plan_topk_v2") as planning,
+        mock.patch.multiple(kpool_plan, is_cuda=lambda: True, _get_deep_gemm=lambda: None),
+        as_if_on_a_gpu(),
+    ):
+        planning.side_effect = lambda lengths: lengths.new_zeros(len(lengths) + 1, 2)
+        yield planning
+
+
+def start(model, draft=False, backend=None, **config):
+    """What a model runner does once `model` is loaded. Returns the runner."""
+    from sglang.srt.model_executor import model_runner
+
+    runner = mock.MagicMock(model=model, device="cpu", is_draft_worker=draft)
+    runner.model_config.hf_text_config = CONFIG | {"index_topk": K} | config
+    model_runner.ModelRunner.alloc_memory_pool(runner)
+    assert runner.kv_cache_configurator.configure.called
+    backend = backend or make_backend(Requests([1], [1], getattr(model, "index_kpool", 1)))
+    around = "configure_aux_hidden_state_capture", "resolve_attention_backend_strs"
+    stand_ins = dict.fromkeys((*around, "check_verify_scratch_writers"), mock.DEFAULT)
+    built = mock.Mock(return_value=mock.Mock(attn_backend=backend))
+    with (
+        mock.patch.multiple(model_runner, **stand_ins, build_attention_backends=built, create=True),
+        mock.patch.object(model_runner, "init_dcp_prefill_crossover", create=True),
+        building_metadata(),
+    ):
+        model_runner.ModelRunner.init_attention_backends(runner)
+    return runner
 
 
 class Step:
     """One forward pass of `requests`. `ragged`: attention wants offsets instead of slots."""
 
     def __init__(self, requests, mode, ragged=False):
-        from sglang.srt.layers.attention import dsa_backend
-        from sglang.srt.layers.attention.dsa import kpool_plan
         from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
-        from transformers import PretrainedConfig
 
-        self.requests, count, ratio = requests, len(requests.lengths), requests.ratio
-        slots = requests.token_slots
-        config = PretrainedConfig()
-        vars(config).update(CONFIG, index_topk=K * ratio, index_kpool=ratio)
-        runner = mock.MagicMock(
-            device=requests.device.type,
-            gpu_id=0,
-            page_size=64 * ratio,
-            is_draft_worker=False,
-            hisparse_coordinator=None,
-            runner_ids=None,
-            kv_cache_dtype=torch.bfloat16,
-            token_to_kv_pool=make_pool(requests.pages, ratio),
-            req_to_token_pool=SimpleNamespace(
-                req_to_token=slots, row_width=slots.shape[1], size=count
-            ),
-            model_config=SimpleNamespace(hf_config=config, context_len=slots.shape[1], **CONFIG),
-        )
-        with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):
-            self.backend = dsa_backend.DeepseekSparseAttnBackend(runner)
-        self.backend.supports_mha_one_shot = False
+        self.requests, self.backend, count = requests, make_backend(requests), len(requests.new)
         self.backend.dsa_kv_cache_store_fp8 = ragged
         lengths = requests.lengths - (DRAFTS if mode == "TARGET_VERIFY" else 0)
         self.batch = ForwardBatch(
@@ -118,12 +145,7 @@ class Step:
             extend_seq_lens_cpu=requests.new.tolist(),
             extend_prefix_lens_cpu=(requests.lengths - requests.new).tolist(),
         )
-        with (
-            mock.patch("sglang.kernels.ops.attention.dsv4.topk.plan_topk_v2") as self.planning,
-            mock.patch.multiple(kpool_plan, is_cuda=lambda: True, _get_deep_gemm=lambda: None),
-            self.running(),
-            as_if_on_a_gpu(),
-        ):
+        with building_metadata() as self.planning, self.running():
             self.backend.init_forward_metadata(self.batch)
         self.metadata = self.backend.get_indexer_metadata(LAYER, self.batch)
 

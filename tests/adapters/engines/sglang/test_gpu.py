@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from dsa_runtime.adapters.sglang.plugin import _Hooks
+from dsa_runtime.adapters.engines.indexers import EngineIndexers
+from dsa_runtime.adapters.sglang.token_topk import TokenTopk
 from dsa_runtime.config.plugin import PluginConfig
 from tests.adapters.sglang_steps import STEPS, step
 from tests.comm.engine import coordinator, engine_group
@@ -59,7 +60,7 @@ def broadcast_over_sglangs_pynccl(rank):
     pynccl = PyNcclCommunicator(torch.distributed.group.WORLD, torch.cuda.current_device())
     group = coordinator(device_group, pynccl)
     hooks, indices = (
-        _Hooks(PluginConfig()),
+        TokenTopk(EngineIndexers(PluginConfig())),
         torch.full((4, 2048), rank, dtype=torch.int32, device="cuda"),
     )
     with get_parallel().override(attn_tp_group=group):
@@ -73,7 +74,7 @@ def broadcast_over_sglangs_pynccl(rank):
         graph.replay()
         seen.append(indices.unique().tolist())
     torch.distributed.barrier()  # the sender never waits, and must not exit first
-    (broadcaster,) = hooks.indexers._broadcasters.values()
+    (broadcaster,) = hooks._indexers._broadcasters.values()
     return seen, broadcaster.transport(capturing=True)
 
 

@@ -32,7 +32,7 @@ def expected_in(form, requests, **options):
 def test_each_step_selects_the_same_whoever_scores(native, monkeypatch, name, scorer, observed):
     mode, lengths, new = STEPS[name]
     requests, scored, seen = Requests(lengths, new), Scored(monkeypatch), Seen()
-    native(scorer=scorer).observer = seen if observed else None
+    native(scorer=scorer).indexers.observer = seen if observed else None
     forms = ["slots", "positions"] + ["offsets"] * (mode in ("EXTEND", "MIXED"))
     with server():
         for form in forms:
@@ -70,11 +70,7 @@ def test_a_changed_plan_leaves_us_the_scoring(native, monkeypatch, caplog, switc
 
     stock = Backend._build_topk_v2_plan
     monkeypatch.setattr(Backend, "_build_topk_v2_plan", lambda self, lengths: stock(self, lengths))
-    if switch == "strict":
-        with pytest.raises(SystemExit, match=r"cannot attach to sglang.*_build_topk_v2_plan"):
-            native(plugin=switch)
-        return
-    native()
+    native(plugin=switch)
     assert "still plans for SGLang's own top-k" in caplog.text
     requests, scored = Requests([300, 130], [1, 1]), Scored(monkeypatch)
     with server():
@@ -119,7 +115,7 @@ def test_keys_and_attention_may_have_different_page_tables(native):
 
 @pytest.mark.parametrize("buffer", [None, torch.full((40, K), -1, dtype=torch.int32)])
 def test_a_short_batch_is_observed(native, buffer):
-    native().observer = seen = Seen()
+    native().indexers.observer = seen = Seen()
     requests = Requests([K, 9], [30, 5])
     with server():
         step, layer = Step(requests, "EXTEND"), make_layer(index_apply_hadamard=False)
@@ -145,11 +141,16 @@ def test_a_short_batch_is_observed(native, buffer):
             {"sampled_prefill_topk": mock.Mock(value="lite")},
             "lite kernel is switched off",
         ),
-        ("engine", {"sampled_prefill_topk": mock.Mock(value="lite")}, "prefills stay with lite"),
+        (
+            "engine",
+            {"sampled_prefill_topk": mock.Mock(value="lite")},
+            "still selects in long prefills",
+        ),
     ],
 )
-def test_start_up_says_who_scores(native, caplog, scorer, change, said):
-    native(scorer=scorer, plugin="strict")
+def test_start_up_says_who_scores(native, monkeypatch, caplog, scorer, change, said):
+    monkeypatch.setattr("dsa_runtime.adapters.engines.indexers._is_hopper", lambda device: False)
+    native(scorer=scorer)
     with server():
         layers = [make_layer(), make_layer()]
         for layer in layers:
@@ -191,33 +192,6 @@ def test_a_model_that_we_do_not_cover_is_named(native, caplog, switch):
         else:
             start(torch.nn.Linear(1, 1))
             assert "covers nothing of Linear in sglang" in caplog.text
-
-
-@pytest.mark.parametrize("change", ["parameters", "code"])
-@pytest.mark.parametrize("switch", ["1", "strict"])
-def test_a_changed_indexer_leaves_us_the_top_k(native, monkeypatch, caplog, switch, change):
-    from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
-
-    def newer(self, forward_batch, layer_id, q_fp8, weights, metadata, mask=None):
-        raise NotImplementedError
-
-    changed = "_get_topk_ragged" if change == "parameters" else "_mask_init_and_local_tokens"
-    monkeypatch.setattr(Indexer, changed, newer if change == "parameters" else lambda *_: None)
-    monkeypatch.setattr("dsa_runtime.adapters.engines.indexers._is_hopper", bool)
-    if switch == "strict":
-        with pytest.raises(SystemExit, match=f"cannot attach to sglang.*{changed}"):
-            native(plugin=switch, scorer="")
-        return
-    native(scorer="")
-    assert "we replace only the top-k in sglang" in caplog.text
-    requests, scored = Requests([300, 130], [1, 1]), Scored(monkeypatch)
-    with server():
-        start(layer := make_layer())
-        step = Step(requests, "DECODE")
-        assert torch.equal(step.select(layer), requests.slots())
-    assert step.planning.called
-    assert not scored.pairs
-    assert "we select (its indexer is not the code that we know)" in caplog.text
 
 
 # Each has our variable, then SGLang's.

@@ -1,5 +1,6 @@
 """Our indexer inside SGLang's DeepSeek V4 and GLM-5.3-Flash layers."""
 
+import contextlib
 import os
 import sys
 from types import SimpleNamespace
@@ -10,8 +11,6 @@ import torch
 import torch.distributed as dist
 
 from bench.engines.launching import advertise_entry_points
-from dsa_runtime import DSAError
-from dsa_runtime.adapters.sglang.pooled_indexers import DeepseekV4Indexer, GlmFlashIndexer
 from tests.adapters.engines import installed
 from tests.adapters.engines.batches import HEADS, K, Requests, Scored, padded
 from tests.adapters.engines.sglang.modules import LAYER, STEPS, Step, server, start
@@ -29,7 +28,7 @@ def v4_layer():
         return indexer.C4Indexer(config, LAYER, None)
 
 
-def run_v4(layer, requests, mode, padding=0, raw=False, graph=False):
+def run_v4(layer, requests, mode, padding=0, raw=False, graph=False, topk=None):
     """SGLang's own layer and method. Its CUDA kernels make the queries, so those are given.
 
     Returns the attention's metadata.
@@ -66,6 +65,7 @@ def run_v4(layer, requests, mode, padding=0, raw=False, graph=False):
     layer.compute_q = lambda *_: (queries, weights[:, :, None])
     backend = indexer.C4IndexerBackendMixin()
     backend.hisparse_coordinator, backend.forward_indexer_compressor = None, mock.Mock()
+    backend.dsa_topk_backend = indexer.DSATopKBackend(topk or "sgl-kernel")
     backend.token_to_kv_pool = mock.MagicMock()
     backend.token_to_kv_pool.get_index_k_with_scale_buffer.return_value = requests.pages
     with envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.override(True):
@@ -119,13 +119,11 @@ def glm_layer():
     return IndexerKPool(*sizes, LAYER, "ue8m0", skip_rope=True, config=config)
 
 
-def run_glm(layer, step, padding=0):
-    """What `IndexerKPool.forward_cuda` does once it has the queries and has stored the keys."""
+@contextlib.contextmanager
+def in_plain_torch(layer):
+    """Inside, SGLang scores `layer` with its own plain PyTorch scorers."""
     from sglang.srt.layers.attention.dsa import dsa_indexer_kpool, utils
 
-    queries, weights = (padded(each, padding) for each in step.requests.inputs)
-    prefills = step.batch.forward_mode.is_extend_without_speculative()
-    method = layer._get_topk_ragged_kpool_plan if prefills else layer._get_topk_paged
     in_torch = SimpleNamespace(
         fp8_mqa_logits=lambda *given, clean_logits: utils._fp8_mqa_logits_torch(*given),
         fp8_paged_mqa_logits=utils._fp8_paged_mqa_logits_torch,
@@ -133,10 +131,18 @@ def run_glm(layer, step, padding=0):
     )
     layer.sm_count = 132
     with (
-        step.running(),
         mock.patch.object(dsa_indexer_kpool, "deep_gemm", in_torch, create=True),
         mock.patch.object(dsa_indexer_kpool.capture_mode, "is_capture_mode", True),  # one chunk
     ):
+        yield
+
+
+def run_glm(layer, step, padding=0):
+    """What `IndexerKPool.forward_cuda` does once it has the queries and has stored the keys."""
+    queries, weights = (padded(each, padding) for each in step.requests.inputs)
+    prefills = step.batch.forward_mode.is_extend_without_speculative()
+    method = layer._get_topk_ragged_kpool_plan if prefills else layer._get_topk_paged
+    with step.running(), in_plain_torch(layer):
         return method(step.batch, LAYER, queries, weights[:, :, None], step.metadata)
 
 
@@ -189,30 +195,6 @@ def test_start_up_says_why_sglang_scores(native, caplog, arguments, said):
     with server(**arguments):
         start(v4_layer())
     assert said in caplog.text
-
-
-@pytest.mark.parametrize("switch", ["1", "strict"])
-@pytest.mark.parametrize("kind", [DeepseekV4Indexer, GlmFlashIndexer])
-def test_a_changed_indexer_leaves_us_the_top_k(native, monkeypatch, caplog, kind, switch):
-    monkeypatch.setattr(kind, "digests", dict.fromkeys(kind.digests, "of another release"))
-    monkeypatch.setattr("dsa_runtime.adapters.engines.indexers._is_hopper", bool)
-    native(plugin=switch, scorer="")
-    requests, scored = Requests([300, 500], [1, 1], RATIO), Scored(monkeypatch)
-    with server():
-        layer = v4_layer() if kind is DeepseekV4Indexer else glm_layer()
-        if switch == "strict":
-            with pytest.raises(DSAError, match="is not the code that we know"):
-                start(layer)
-            return
-        start(layer)
-        if kind is DeepseekV4Indexer:
-            found = run_v4(layer, requests, "DECODE").c4_sparse_page_indices
-            assert torch.equal(found, requests.slots())
-        else:
-            found = run_glm(layer, Step(requests, "DECODE"))
-            assert torch.equal(found, glm_expects("slots", requests))
-    assert not scored.pairs
-    assert "we select (its indexer is not the code that we know)" in caplog.text
 
 
 BUSY = [1300, 900, 2000, 1200], [1, 1, 40, 24], RATIO

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from dsa_runtime.adapters.engines.indexers import EngineIndexers
 from dsa_runtime.adapters.finding import find
+from dsa_runtime.adapters.sglang import patches, trials
 from dsa_runtime.adapters.sglang.pooled import PooledTopk
-from dsa_runtime.config.plugin import PluginConfig
 from tests.selection_checks import ints, seeded
 from tests.topk.backend_checks import assert_same_sets, tie_free
 
@@ -56,26 +55,42 @@ class Problem:
         return [kernel(self.scores, self.lengths, K, starts) for starts in (None, self.starts)]
 
 
-V4, V41 = PooledTopk.attach_deepseek_v4, PooledTopk.attach_deepseek_v41
+V4, V41 = patches.V4_TOPK, patches.V41_TOPK
 CASES = {
     f"{KERNELS}.dsv4.topk:topk_transform_paged": (V4, Problem.paged),
     f"{KERNELS}.dsv4.topk:topk_transform_paged_v2": (V4, Problem.planned),
     f"{KERNELS}.dsv4.topk:topk_transform_ragged_v2": (V41, Problem.ragged),
     f"{KERNELS}.dsv4.topk:topk_transform_bf16_small": (V41, Problem.within_blocks),
     f"{LAYERS}.dsa.kpool_fp8_index:topk_from_pooled_history_logits": (
-        PooledTopk.attach_glm_flash,
+        patches.GLM_TOPK,
         Problem.groups_and_tail,
     ),
-    f"{LAYERS}.qsa.kernel:qsa_fast_topk": (PooledTopk.attach_qwen, Problem.between),
-    f"{KERNELS}.fast_topk:fast_topk": (PooledTopk.attach_qwen, Problem.in_windows),
+    f"{LAYERS}.qsa.kernel:qsa_fast_topk": (patches.QWEN_TOPK, Problem.between),
+    f"{KERNELS}.fast_topk:fast_topk": (patches.QWEN_TOPK, Problem.in_windows),
 }
 
 
 @pytest.mark.parametrize("target", CASES, ids=lambda target: target.partition(":")[2])
-def test_we_select_the_same_sets(sglang, target):
-    attach, call = CASES[target]
+def test_we_select_the_same_sets(load_sglang_plugins, target):
+    feature, call = CASES[target]
     theirs = call(Problem(), stock := find(target))
-    attach(PooledTopk(EngineIndexers(PluginConfig(), "replicated"), None))
+    plugin = load_sglang_plugins()
+    assert plugin.apply(feature, PooledTopk(plugin.indexers, None)) is None
     assert find(target) is not stock
     for found, expected in zip(call(Problem(), find(target)), theirs, strict=True):
         assert_same_sets(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("feature", "trial"),
+    [
+        (V4, trials.v4_topk),
+        (patches.GLM_TOPK, trials.glm_topk),
+        (patches.QWEN_TOPK, trials.qwen_topk),
+    ],
+    ids=["v4", "glm", "qwen"],
+)
+def test_the_start_up_trials_pass(load_sglang_plugins, feature, trial):
+    plugin = load_sglang_plugins()
+    plugin.apply(feature, PooledTopk(plugin.indexers, None))
+    assert plugin.verifier.trial(lambda: trial(torch.device("cuda", 0))) is None

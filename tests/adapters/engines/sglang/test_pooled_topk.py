@@ -140,6 +140,6 @@ def test_a_changed_kernel_is_left_alone_and_strict_stops(native, monkeypatch):
     newer = mock.create_autospec(lambda logits, row_starts, row_ends, topk, mask: None)
     monkeypatch.setattr(kernel, "qsa_fast_topk", newer)
     native(plugin="strict")
-    with server(), pytest.raises(DSAError, match=r"(?s)covers nothing.*qsa_fast_topk takes"):
+    with server(), pytest.raises(DSAError, match=r"(?s)cannot attach.*qsa_fast_topk takes"):
         start(bare(QSAIndexer))
     assert kernel.qsa_fast_topk is newer

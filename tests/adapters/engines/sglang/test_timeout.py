@@ -13,7 +13,7 @@ from tests.ranks import run_ranks
 
 def _timeouts(rank):
     dist.init_process_group("gloo")
-    indexers, timeouts = EngineIndexers(PluginConfig(), "broadcast"), []
+    indexers, timeouts = EngineIndexers(PluginConfig()), []
     for timeout in (timedelta(hours=1), timedelta(seconds=45), None):  # --dist-timeout
         group = coordinator(dist.new_group(timeout=timeout))
         indices = torch.full((2, 4), rank + 7, dtype=torch.int32)

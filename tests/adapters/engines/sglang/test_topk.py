@@ -5,7 +5,6 @@ import importlib.util
 import inspect
 import os
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -43,7 +42,7 @@ def test_every_step_is_ours(sglang, load_sglang_plugins, monkeypatch, caplog, na
     )
     assert torch.equal(ours, stock), "our torch backend has SGLang's order"
     load_sglang_plugins()
-    assert "dsa-runtime is active in sglang" in caplog.text
+    assert "loaded, with sync" in caplog.text
     assert torch.equal(transform(sglang, case), case.mapped)
     assert torch.equal(transform(sglang, case, force_unfused_topk=True), case.positions)
     assert_same_sets(stock, case.positions)
@@ -89,33 +88,30 @@ def test_it_is_inert_until_switched_on(sglang, load_sglang_plugins, monkeypatch)
     assert dict(vars(sglang.DSATopKBackend)) == before
 
 
-def test_paths_that_bypass_us_are_named(sglang, load_sglang_plugins, monkeypatch, caplog):
-    from sglang.srt.runtime_context import get_parallel
-
-    monkeypatch.setenv("SGLANG_OPT_USE_PREFILL_LITE_TOPK", "1")
-    load_sglang_plugins()
-    assert "SGLANG_OPT_USE_PREFILL_LITE_TOPK keeps SGLang's own" in caplog.text
-    monkeypatch.setattr(
-        sglang, "get_spec", lambda: SimpleNamespace(speculative_dsa_topk_backend="torch")
-    )
-    for size in (1, 2):
-        with get_parallel().override(attn_dcp_size=size):
-            assert sglang.DSATopKBackend.resolve(SimpleNamespace(is_draft_worker=True)).is_torch()
-        assert ("decode context parallelism" in caplog.text) == (size > 1)
+def test_a_misspelt_switch_stops_start_up(load_sglang_plugins):
+    with pytest.raises(SystemExit, match="did you mean 'true'"):
+        load_sglang_plugins(plugin="ture")
 
 
-@pytest.mark.parametrize("change", ["renamed", "new argument", "misspelt switch"])
-def test_a_failure_to_attach_stops_start_up(sglang, load_sglang_plugins, monkeypatch, change):
-    message = r"cannot attach to sglang.*topk_func.*unset DSA_RUNTIME_PLUGIN"
+@pytest.mark.parametrize("switch", ["1", "strict"])
+@pytest.mark.parametrize("change", ["renamed", "new argument"])
+def test_a_top_k_that_does_not_fit_is_left_alone_and_stops_only_strict(
+    sglang, load_sglang_plugins, monkeypatch, caplog, change, switch
+):
+    def newer(self, score, lengths, topk, row_starts, mask): ...
+
+    stock = sglang.DSATopKBackend.topk_transform
     if change == "renamed":
         monkeypatch.delattr(sglang.DSATopKBackend, "topk_func")
-    elif change == "new argument":
-        sglang.DSATopKBackend.topk_func = lambda self, score, lengths, topk, row_starts, mask: None
     else:
-        monkeypatch.setenv("DSA_RUNTIME_PLUGIN", "ture")
-        message = "did you mean 'true'"
-    with pytest.raises(SystemExit, match=message):
-        load_sglang_plugins()
+        monkeypatch.setattr(sglang.DSATopKBackend, "topk_func", newer)
+    if switch == "strict":
+        with pytest.raises(SystemExit, match=r"cannot attach to sglang.*topk_func.*unset DSA_RUN"):
+            load_sglang_plugins(plugin=switch)
+    else:
+        load_sglang_plugins(plugin=switch)
+    assert "SGLang scores and selects, because" in caplog.text
+    assert sglang.DSATopKBackend.topk_transform is stock
 
 
 def broadcast_in_sglang(rank, folder):

@@ -1,6 +1,6 @@
 """vLLM's own indexer, metadata builder and operator, put together on the CPU.
 
-Its Triton kernels are interpreted. Its four CUDA kernels are written out here in plain PyTorch.
+Its Triton kernels are interpreted. Its five CUDA kernels are written out here in plain PyTorch.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from bench.engines.tiny_model import CONFIG
 from dsa_runtime import PagedKeyCache
 from tests.adapters.engines.batches import FP8, HEADS, PAGES, K, padded
 
@@ -60,9 +61,17 @@ def _store(keys, cache, slots, *_):
     PagedKeyCache.wrap(cache, scale_format="ue8m0").store(keys, slots)
 
 
+def _prefill_topk(logits, starts, ends, out, rows, _, __, k):
+    out.fill_(-1)
+    for row in range(rows):
+        window = logits[row, starts[row] : ends[row]]
+        out[row, : min(k, len(window))] = window.topk(min(k, len(window))).indices
+
+
 @contextlib.contextmanager
 def worker(group=None, drafts=0, ratio=1):
     """Yields the config. `group` is the tensor-parallel one."""
+    from transformers import PretrainedConfig
     from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
     from vllm.distributed import parallel_state
     from vllm.model_executor.layers import sparse_attn_indexer as module
@@ -71,9 +80,11 @@ def worker(group=None, drafts=0, ratio=1):
     from vllm.v1.worker import workspace
 
     config = VllmConfig(device_config=DeviceConfig("cpu"))
+    config.kernel_config.sparse_indexer_topk_backend = "torch"
     config.attention_config.sparse_mla_shard_q_min_tokens = 16
     config.attention_config.sparse_mla_prefill_workspace_factor = 5
-    sizes = SimpleNamespace(index_topk=K * ratio, index_n_heads=HEADS, index_head_dim=128)
+    sizes = type("Config", (PretrainedConfig,), {"model_type": CONFIG["model_type"]})()
+    vars(sizes).update(CONFIG, index_topk=K * ratio, index_n_heads=HEADS, num_hidden_layers=8)
     model = mock.MagicMock(max_model_len=WIDTH * ratio, hf_text_config=sizes)
     speculative = mock.Mock(num_speculative_tokens=drafts, enable_adaptive_verification=False)
     group = group or SimpleNamespace(world_size=1, rank_in_group=0)
@@ -85,25 +96,26 @@ def worker(group=None, drafts=0, ratio=1):
         mock.patch.object(parallel_state, "_TP", group),
         mock.patch.object(workspace, "_manager", workspace.WorkspaceManager(torch.device("cpu"))),
         mock.patch("torch.accelerator.empty_cache"),
+        mock.patch("vllm.v1.attention.backends.mla.indexer.num_compute_units", return_value=132),
         mock.patch.object(torch_utils, "PIN_MEMORY", False),
         mock.patch.multiple(module, **scorers),
         mock.patch.multiple(pooled, **scorers, ops=module.ops, create=True),
         mock.patch.object(module.ops, "cp_gather_indexer_k_quant_cache", _gather),
         mock.patch.object(module.ops, "indexer_k_quant_and_cache", _store),
+        mock.patch.object(module.ops, "top_k_per_row_prefill", _prefill_topk),
     ):
         yield config
 
 
 def start(config, model, draft=None):
-    """What a worker does, with `model` in place of the weights."""
+    """What a worker does, with `model` in place of the weights. Returns the worker."""
     from vllm.v1.worker.gpu_worker import Worker
 
     runner = SimpleNamespace(get_model=lambda: model, get_draft_model=lambda: draft)
     self = Worker.__new__(Worker)
-    vars(self).update(
-        model_runner=runner, device=torch.device("cpu"), parallel_config=config.parallel_config
-    )
+    vars(self).update(model_runner=runner, device=torch.device("cpu"), vllm_config=config)
     self.load_model()
+    return self
 
 
 def make_layer(config, spare_columns=8, **options):
@@ -130,10 +142,9 @@ def build_step(config, requests, ratio=1, padding=0, shardq=False):
         max_tp_shards=1,
         tokens_per_state=ratio,
     )
-    with mock.patch.object(indexer, "num_compute_units", return_value=132):
-        builder = indexer.DeepseekV32IndexerMetadataBuilder(
-            spec, [NAME], config, requests.device, block_table_width=PAGES
-        )
+    builder = indexer.DeepseekV32IndexerMetadataBuilder(
+        spec, [NAME], config, requests.device, block_table_width=PAGES
+    )
     builder.use_shardq = shardq
     bounds = torch.nn.functional.pad(requests.new.cumsum(0), (1, 0)).int()
     last = requests.windows - 1
@@ -163,3 +174,10 @@ def run_step(layer, requests, step, padding=0, keys=None, attention=None):
     with override_forward_context(ForwardContext({}, steps, {})):
         layer.forward_cuda(torch.empty(len(queries), 1), queries, keys, weights)
     return layer.topk_indices_buffer[: len(queries), :K]
+
+
+def model_of(*layers, heads=HEADS):
+    holders = [torch.nn.Module() for _ in layers]
+    for holder, layer in zip(holders, layers, strict=True):
+        holder.indexer_op, holder.n_head = layer, heads
+    return torch.nn.Sequential(*holders)

@@ -20,6 +20,7 @@ from tests.adapters.engines.vllm.modules import (
     UNTOUCHED,
     build_step,
     make_layer,
+    model_of,
     run_step,
     start,
     worker,
@@ -34,7 +35,7 @@ from tests.ranks import run_ranks
 def test_each_step_selects_the_same_whoever_scores(native, monkeypatch, name, scorer, ratio):
     lengths, new, drafts, padding = STEPS[name]
     requests, scored = Requests(lengths, new, ratio), Scored(monkeypatch)
-    native(scorer=scorer).observer = seen = Seen()
+    native(scorer=scorer).indexers.observer = seen = Seen()
     # vLLM's own kernel that unpacks a padded step takes its buffer for contiguous.
     spare_columns = 0 if padding and scorer == "engine" else 8
     with worker(drafts=drafts) as config:
@@ -87,7 +88,7 @@ def test_vllm_stores_the_steps_keys_before_we_score_them(native):
 def test_a_prefill_with_dense_attention_selects_nothing(native):
     from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 
-    native().observer = seen = Seen()
+    native().indexers.observer = seen = Seen()
     requests = Requests([30], [30])
     dense = SimpleNamespace(route=SparseMLAPrefillRoute.DENSE_MHA)
     attention = SimpleNamespace(prefill=dense, num_decode_tokens=0)
@@ -118,13 +119,6 @@ def test_models_that_import_the_function_by_name_call_us(load_vllm_plugins):
     assert attention.sparse_attn_indexer is module.sparse_attn_indexer is not stock
 
 
-def model_of(*layers, heads=32):
-    holders = [torch.nn.Module() for _ in layers]
-    for holder, layer in zip(holders, layers, strict=True):
-        holder.indexer_op, holder.n_head = layer, heads
-    return torch.nn.Sequential(*holders)
-
-
 @pytest.mark.parametrize(
     ("scorer", "options", "heads", "said"),
     [
@@ -134,16 +128,17 @@ def model_of(*layers, heads=32):
         ("native", {"use_fp4_cache": True}, 32, "we select (the keys are mxfp4)"),
     ],
 )
-def test_start_up_says_who_scores(loading, caplog, scorer, options, heads, said):
-    loading(scorer=scorer, plugin="strict")
+def test_start_up_says_who_scores(native, monkeypatch, caplog, scorer, options, heads, said):
+    monkeypatch.setattr("dsa_runtime.adapters.engines.indexers._is_hopper", lambda device: False)
+    native(scorer=scorer, plugin="strict")
     with worker() as config:
         start(config, model_of(*(make_layer(config, **options) for _ in "ab"), heads=heads))
     assert said in caplog.text
 
 
 @pytest.mark.parametrize("switch", ["1", "strict"])
-def test_a_model_that_we_do_not_cover_is_named(loading, caplog, switch):
-    loading(plugin=switch)
+def test_a_model_that_we_do_not_cover_is_named(native, caplog, switch):
+    native(plugin=switch)
     unknown = type("NewIndexer", (torch.nn.Sequential,), {})(torch.nn.Linear(1, 1))
     message = r"covers nothing of Sequential in vllm.*\n  NewIndexer in 1 layer: .*no hook"
     with worker() as config:
@@ -155,33 +150,6 @@ def test_a_model_that_we_do_not_cover_is_named(loading, caplog, switch):
         else:
             start(config, torch.nn.Sequential(unknown))
             assert "covers nothing" in caplog.text
-
-
-@pytest.mark.parametrize("change", ["parameters", "code"])
-@pytest.mark.parametrize("switch", ["1", "strict"])
-def test_a_changed_indexer_leaves_us_the_top_k(loading, monkeypatch, caplog, switch, change):
-    from dsa_runtime.adapters.vllm import indexer
-
-    if change == "code":
-        monkeypatch.setitem(indexer._DIGESTS, indexer.FUNCTION, "of another release")
-    else:
-        monkeypatch.setattr(
-            indexer.VllmIndexer, "arguments", lambda hidden_states, k_cache_prefix: None
-        )
-    monkeypatch.setattr("dsa_runtime.adapters.engines.indexers._is_hopper", bool)
-    if switch == "strict":
-        with pytest.raises(DSAError, match=r"cannot attach to vllm.*sparse_attn_indexer"):
-            loading(plugin=switch, scorer="")
-        return
-    loading(scorer="")
-    assert "we replace only the top-k in vllm" in caplog.text
-    requests, scored = Requests([300, 130], [1, 60]), Scored(monkeypatch)
-    with worker() as config:
-        start(config, model_of(layer := make_layer(config)))
-        found = run_step(layer, requests, build_step(config, requests))
-    assert torch.equal(found, requests.positions())
-    assert not scored.pairs
-    assert "we select (its indexer is not the code that we know)" in caplog.text
 
 
 def on_two_ranks(rank, folder):

@@ -73,10 +73,10 @@ def on_cuda():
 
 @pytest.mark.parametrize("scorer", ["native", "engine"])
 @pytest.mark.parametrize("name", [*STEPS, "no whole group"])
-def test_glm_flash_selects_the_same_whoever_scores(loading, on_cuda, monkeypatch, name, scorer):
+def test_glm_flash_selects_the_same_whoever_scores(native, on_cuda, monkeypatch, name, scorer):
     lengths, new, drafts, padding = STEPS.get(name, ([3, 2], [3, 2], 0, 0))
     requests, scored = Requests(lengths, new, RATIO), Scored(monkeypatch)
-    loading(scorer=scorer, plugin="strict")
+    native(scorer=scorer, plugin="strict")
     with worker(drafts=drafts, ratio=RATIO) as config:
         start(config, layer := glm_layer())
         step = build_step(config, requests, RATIO, padding)
@@ -87,10 +87,10 @@ def test_glm_flash_selects_the_same_whoever_scores(loading, on_cuda, monkeypatch
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", STEPS)
-def test_glm_flash_selects_the_same_on_a_gpu(loading, name):
+def test_glm_flash_selects_the_same_on_a_gpu(native, name):
     lengths, new, drafts, padding = STEPS[name]
     requests = Requests(lengths, new, RATIO)
-    loading(plugin="strict")
+    native(plugin="strict")
     with worker(drafts=drafts, ratio=RATIO) as config:
         start(config, layer := glm_layer(device="cuda"))
         step = build_step(config, moved := requests.on("cuda"), RATIO, padding)
@@ -98,12 +98,12 @@ def test_glm_flash_selects_the_same_on_a_gpu(loading, name):
     assert torch.equal(found.cpu(), padded(requests.expanded(), padding, -1))
 
 
-def test_vllm_stores_glms_keys_as_it_would_without_us(loading, on_cuda):
+def test_vllm_stores_glms_keys_as_it_would_without_us(native, on_cuda):
     from vllm.models.glm5next.nvidia.sparse_indexer import kpool_ops
 
     requests, calls = Requests([300, 900, 600], [1, 1, 60], RATIO), []
     kernels = "compress_and_write_cache seed_tail_cache decode_update_and_maybe_write_cache_batched"
-    loading()
+    native()
     for ours in (False, True):
         writes = mock.Mock()
         each = {f"kpool_{name}": getattr(writes, name) for name in kernels.split()}
@@ -117,14 +117,14 @@ def test_vllm_stores_glms_keys_as_it_would_without_us(loading, on_cuda):
     torch.testing.assert_close(*calls, rtol=0, atol=0)
 
 
-def test_glms_smaller_pages_are_left_to_vllm_with_a_warning(loading, caplog):
+def test_glms_smaller_pages_are_left_to_vllm_with_a_warning(native, caplog):
     from vllm.models.glm5next.nvidia import sparse_indexer
 
     from dsa_runtime.adapters.vllm import pooled_indexer
 
     requests, stock = Requests([300], [1], RATIO), sparse_indexer.sparse_attn_indexer_kpool
     theirs = mock.create_autospec(stock)
-    loading()
+    native()
     pooled_indexer._warn_of_pages.cache_clear()
     with (
         worker(ratio=RATIO) as config,
@@ -180,14 +180,14 @@ def test_the_sync_modes_divide_glms_work_and_leave_shardq_alone(tmp_path):
 
 
 @pytest.fixture
-def attach(loading, caplog):
+def attach(native, caplog):
     """Starts vLLM with a model of one layer."""
 
     def load(layer):
         start(config, layer)
         assert f"{type(layer).__name__} in 1 layer: the engine scores and we select" in caplog.text
 
-    loading(plugin="strict")
+    native(plugin="strict")
     with worker() as config:
         yield load
 
@@ -195,17 +195,14 @@ def attach(loading, caplog):
 @pytest.mark.parametrize("decode", [False, True])
 def test_v41s_candidate_blocks_break_ties_by_position(attach, decode):
     from vllm.model_executor.kernels.attention.dsa import candidate_blocks
+    from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
     from vllm.models.deepseek_v41.attention import DeepseekV4Indexer
     from vllm.models.deepseek_v41.nvidia.specialized_decode.attention import candidate_topk
 
     scores, lengths, _ = tied_scores([300, 9, 130])
     found = torch.empty(3, 6, dtype=torch.int32)
-    # These alone: Triton's interpreter adds names to the module once, and needs them from then on.
-    replaced = {
-        name: each for name, each in vars(candidate_blocks).items() if "deep_select" in name
-    }
-    with mock.patch.multiple(candidate_blocks, **replaced), installed.as_if_on_a_gpu():
-        op = mock.Mock(k_cache=SimpleNamespace(prefix=NAME))
+    with installed.as_if_on_a_gpu():
+        op = bare(SparseAttnIndexer, k_cache=SimpleNamespace(prefix=NAME))
         attach(bare(DeepseekV4Indexer, indexer_op=op))
         if decode:
             candidate_topk.select_candidate_blocks_cooperative(scores, lengths, 8, found)

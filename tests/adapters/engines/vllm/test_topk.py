@@ -38,7 +38,7 @@ def test_decode_selects_what_vllm_does(selector, caplog, seq_lens, next_n, lengt
     selector(logits, ints(*seq_lens), next_n, theirs[:, :K], K, 300)
     load_plugins()
     load_plugins()
-    assert caplog.text.count("dsa-runtime is active in vllm") == 1
+    assert caplog.text.count("loaded. Each process") == 1
     selector(logits, ints(*seq_lens), next_n, ours[:, :K], K, 300)
     assert torch.equal(ours[:, :K], reference_topk(logits, lengths, K))
     assert_same_sets(ours, theirs)
@@ -55,22 +55,42 @@ def test_prefill_counts_from_each_rows_start(selector, starts, dtype):
     assert out[:, K:].eq(7).all()
 
 
-def test_the_fused_path_is_closed_only_once_switched_on(selector, monkeypatch):
-    from vllm import envs
+def test_bf16_scores_reach_us_without_a_float32_copy(selector):
+    from vllm.model_executor.layers import sparse_attn_indexer as module
 
-    stock = dict(vars(type(selector)))
-    monkeypatch.setenv("DSA_RUNTIME_PLUGIN", "0")
     load_plugins()
-    assert envs.VLLM_USE_FUSED_MQA_TOPK
-    assert dict(vars(type(selector))) == stock
-    monkeypatch.setenv("DSA_RUNTIME_PLUGIN", "1")
-    load_plugins()
-    assert not envs.VLLM_USE_FUSED_MQA_TOPK
+    logits, ends, out = tie_free(4, 300).bfloat16(), ints(5, 290, 90, 300), buffer(4)
+    assert selector.takes_bf16_logits(logits, K, 4)
+    assert selector.prefill_takes_bf16_logits(logits, K, 1)
+    assert not selector.prefill_takes_bf16_logits(logits, K, 2), "its merge reads float32"
+    module.deep_select_topk(logits, K, end=ends, output_idx=out[:, :K], mask_out_of_range=True)
+    assert torch.equal(out[:, :K], reference_topk(logits, ends, K))
 
 
-def test_a_failure_to_attach_stops_start_up_and_changes_nothing(selector):
+@pytest.mark.parametrize("switch", ["0", "1", "strict"])
+def test_the_fused_prefill_is_closed_only_if_every_selection_must_be_ours(
+    load_vllm_plugins, monkeypatch, switch
+):
+    from vllm.model_executor.kernels.attention.dsa import fused_mqa_topk
+    from vllm.model_executor.layers import sparse_attn_indexer as module
+
+    monkeypatch.setattr(fused_mqa_topk, "fused_mqa_topk_available", lambda: True)  # as on SM100
+    load_vllm_plugins(plugin=switch)
+    layer = {"query_shape": (32, 128), "topk": 2048, "fp4_cache": False, "full_context": True}
+    assert module.use_fused_mqa_topk(**layer) == (switch != "strict")
+
+
+@pytest.mark.parametrize("switch", ["1", "strict"])
+def test_a_top_k_that_does_not_fit_is_left_alone_and_stops_only_strict(
+    selector, monkeypatch, caplog, switch
+):
     stock = type(selector).forward
-    type(selector).forward_prefill = lambda self, logits, windows, topk_indices: None
-    with pytest.raises(DSAError, match=r"cannot attach to vllm.*forward_prefill takes"):
+    monkeypatch.setattr(type(selector), "forward_prefill", lambda self, logits, windows, out: None)
+    monkeypatch.setenv("DSA_RUNTIME_PLUGIN", switch)
+    if switch == "strict":
+        with pytest.raises(DSAError, match=r"cannot attach to vllm.*forward_prefill takes"):
+            load_plugins()
+    else:
         load_plugins()
+    assert "vLLM scores and selects, because" in caplog.text
     assert type(selector).forward is stock
