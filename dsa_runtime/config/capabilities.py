@@ -41,16 +41,20 @@ class Capabilities:
     """A row's bytes depend on its window alone, not on the batch or the buffer's width."""
 
     def describe_k(self) -> str:
+        """The values of k that it takes, such as "2048" or "1 to 8192"."""
         return str(self.k[0]) if len(self.k) == 1 else f"{self.k[0]} to {self.k[-1]}"
 
     def describe_dtypes(self) -> str:
+        """The dtypes of scores that it takes, such as "float32, bfloat16"."""
         return ", ".join(str(dtype).removeprefix("torch.") for dtype in self.dtypes)
 
     def lacks_device(self, device_type: str) -> str:
+        """Why it cannot run on "cpu" or "cuda", as text to follow the backend's name."""
         needed = " or ".join(self.devices).upper()
         return f"runs only on {needed}, but the device is {device_type}"
 
     def lacks_k(self, k: int) -> str:
+        """Why it cannot select `k` positions, as text to follow the backend's name."""
         return f"takes only a k of {self.describe_k()}, got {k}"
 
     def check(self, name: str, request: SelectionArguments) -> None:
