@@ -16,7 +16,6 @@ from dsa_runtime.config import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch
 from dsa_runtime.jit.loader import Grid, KernelSource
-from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
 from dsa_runtime.kernels.common.sources import SOURCES
 
 Call = Callable[[], Tensor]
@@ -33,18 +32,7 @@ def native(case: Case, inputs: Inputs) -> Call:
     )
 
 
-_FloorArguments = c_struct(
-    "FloorArguments",
-    scores=POINTER,
-    lengths=POINTER,
-    out=POINTER,
-    row_vectors=INT64,
-    scores_per_vector=INT32,
-    blocks_per_row=INT32,
-)
-_FLOOR = KernelSource(
-    Path(__file__).with_name("read_floor.cu"), "read_floor", _FloorArguments, SOURCES
-)
+_FLOOR = KernelSource(Path(__file__).with_name("read_floor.cu"), "read_floor", SOURCES)
 
 
 def read_floor(case: Case, inputs: Inputs) -> Call:
@@ -52,7 +40,7 @@ def read_floor(case: Case, inputs: Inputs) -> Call:
     per_vector = 16 // inputs.scores.element_size()
     filling = -(-8 * kernel.gpu.multiprocessors // case.rows)
     blocks_per_row = min(filling, max(case.length // (4 * threads * per_vector), 1))
-    arguments = _FloorArguments(
+    arguments = _FLOOR.arguments(
         row_vectors=inputs.scores.stride(0) // per_vector,
         scores_per_vector=per_vector,
         blocks_per_row=blocks_per_row,

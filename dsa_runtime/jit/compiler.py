@@ -40,7 +40,7 @@ def build_cubin(
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--device-as-default-execution-space"]
     options += [f"-D{name}={int(value)}" for name, value in sorted(defines.items())]
     include_dirs = source.parent, *include_dirs
-    texts = list(_with_includes(source, include_dirs).values())
+    texts = list(with_includes(source, include_dirs).values())
     inputs = _call_nvrtc("nvrtcVersion"), options, texts, epilogue
     fingerprint = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     entry = cache_dir / f"{source.stem}-{arch}-{fingerprint}.cubin"
@@ -69,7 +69,7 @@ def target_for(major: int, minor: int) -> str:
     return f"sm_{max(family)}"
 
 
-def _with_includes(source: Path, include_dirs: Sequence[Path]) -> dict[Path, str]:
+def with_includes(source: Path, include_dirs: Sequence[Path]) -> dict[Path, str]:
     """Return the text of `source` and of every file that it includes, even under a false `#if`."""
     texts: dict[Path, str] = {}
     waiting = [source]

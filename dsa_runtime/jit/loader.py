@@ -1,6 +1,7 @@
 """Compiles a kernel and loads it on a GPU. A process loads each variant only once."""
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from dsa_runtime.errors import KernelError
 from dsa_runtime.jit.compiler import build_cubin
 from dsa_runtime.jit.gpu import Gpu, call_driver
 from dsa_runtime.jit.libraries import import_driver
-from dsa_runtime.jit.structs import Struct, checks_for
+from dsa_runtime.jit.structs import Struct, checks_for, read_source, read_struct
 
 
 class Grid(NamedTuple):
@@ -55,11 +56,19 @@ class KernelSource:
 
     path: Path
     name: str
-    arguments: type[Struct]
     include_dir: Path
 
+    @functools.cached_property
+    def arguments(self) -> type[Struct]:
+        """The kernel's parameter, as its source declares it."""
+        source = read_source(self.path, self.include_dir)
+        found = re.search(rf"\b{self.name}\(\s*const __grid_constant__ (\w+) \w+\)", source)
+        if found is None:
+            raise KernelError(f"{self.name} must take one `const __grid_constant__` struct")
+        return read_struct(source, found[1])
+
     def compile(self, arch: str, defines: Mapping[str, int], cache_dir: Path) -> bytes:
-        checks = checks_for(self.name, self.arguments)
+        checks = "\n".join(dict.fromkeys(checks_for(self.arguments)))
         return build_cubin(self.path, arch, defines, cache_dir, [self.include_dir], checks)
 
     def build(self, gpu: Gpu, defines: Mapping[str, int]) -> "Build":

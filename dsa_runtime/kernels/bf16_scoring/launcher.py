@@ -9,7 +9,6 @@ from dsa_runtime.kernels.scoring.launcher import (
     PER_CALL,
     ScoringSettings,
     ScoringTensors,
-    StridedArguments,
     describe_call,
     has_wgmma,
     with_wgmma,
@@ -26,7 +25,7 @@ _BLOCKS_PER_SM = 3  # more would leave a thread under the 168 registers that the
 _QUERY_VALUES = 1 << 15
 _MAX_ROWS = 32  # schedule.cuh gives a lane to each row of a tile
 
-BF16_SCORER = kernel_source("bf16_scoring/bf16_scoring.cu", "score_as_bf16", StridedArguments)
+BF16_SCORER = kernel_source("bf16_scoring/bf16_scoring.cu", "score_as_bf16")
 
 
 @Launcher
@@ -45,7 +44,7 @@ def launch_bf16_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> L
         _THREADS,
         shared_bytes=SWIZZLE_BYTES + -(-tile * heads // 8) * n_tile_bytes,
     )
-    arguments = StridedArguments(call=describe_call(tensors, settings, tile))
+    arguments = BF16_SCORER.arguments(call=describe_call(tensors, settings, tile))
     return Launch(kernel, grid, arguments, PER_CALL)
 
 

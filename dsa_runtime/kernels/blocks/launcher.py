@@ -8,45 +8,19 @@ from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
-from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
-from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.jit.structs import Struct
+from dsa_runtime.kernels.common.mapping import describe_indices
 from dsa_runtime.kernels.common.pages import PageLayout
-from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.common.sources import cuda_struct, kernel_source
 
 _MAXIMA_THREADS, _COLLECT_THREADS = 256, 128
 _MAXIMA_BLOCKS_PER_SM = 16  # twice what is resident, to balance long rows among short ones
 
-_Windows = c_struct("BlockWindows", lengths=Indices, table_rows=Indices, tables=INT32, width=INT32)
+_Windows = cuda_struct("blocks/windows.cuh", "BlockWindows")
 _WINDOW_ADDRESSES = "windows.lengths.data", "windows.table_rows.data"
-_MaximaArguments = c_struct(
-    "MaximaArguments",
-    windows=_Windows,
-    scores=POINTER,
-    maxima=POINTER,
-    counts=POINTER,
-    scores_stride=INT64,
-    maxima_stride=INT64,
-    parts=INT32,
-)
 _COLLECTED = "blocks", "cache", "pages", "own_table", "own_lengths"
-_CollectArguments = c_struct(
-    "CollectArguments",
-    windows=_Windows,
-    table=Indices,
-    blocks=POINTER,
-    cache=POINTER,
-    pages=POINTER,
-    own_table=POINTER,
-    own_lengths=POINTER,
-    entry_stride=INT64,
-    page_stride=INT64,
-    blocks_stride=INT64,
-    cache_pages=INT32,
-    count=INT32,
-    pages_each=INT32,
-)
-BLOCK_MAXIMA = kernel_source("blocks/maxima.cu", "block_maxima", _MaximaArguments)
-COLLECT_KEYS = kernel_source("blocks/collect.cu", "collect_keys", _CollectArguments)
+BLOCK_MAXIMA = kernel_source("blocks/maxima.cu", "block_maxima")
+COLLECT_KEYS = kernel_source("blocks/collect.cu", "collect_keys")
 
 
 class BlockSettings(NamedTuple):
@@ -93,7 +67,7 @@ def launch_maxima(tensors: MaximaTensors, settings: BlockSettings) -> Launch:
     rows, count = tensors.maxima.shape
     enough = -(-_MAXIMA_BLOCKS_PER_SM * gpu.multiprocessors // rows)
     parts = min(-(-count // _MAXIMA_THREADS), enough)
-    arguments = _MaximaArguments(
+    arguments = BLOCK_MAXIMA.arguments(
         windows=_describe_windows(tensors.lengths, tensors.table_rows, settings),
         scores_stride=tensors.scores.stride(0),
         maxima_stride=tensors.maxima.stride(0),
@@ -107,7 +81,7 @@ def launch_maxima(tensors: MaximaTensors, settings: BlockSettings) -> Launch:
 @Launcher
 def launch_collecting(tensors: CollectTensors, settings: BlockSettings) -> Launch:
     lengths, table_rows, table, blocks, cache, _, own_table, _ = tensors
-    arguments = _CollectArguments(
+    arguments = COLLECT_KEYS.arguments(
         windows=_describe_windows(lengths, table_rows, settings),
         table=describe_indices(table),
         entry_stride=table.stride(1) * table.element_size(),

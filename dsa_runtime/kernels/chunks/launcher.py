@@ -5,28 +5,17 @@ import torch
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.launch import Launch
 from dsa_runtime.jit.loader import Build, Grid
-from dsa_runtime.jit.structs import INT32, INT64, c_struct
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.kernels.scoring import launcher as scoring
-from dsa_runtime.kernels.scoring.launcher import ScoringCall, ScoringSettings, ScoringTensors
+from dsa_runtime.kernels.scoring.launcher import ScoringSettings, ScoringTensors
 from dsa_runtime.kernels.scoring.plan import ScorerVariant, choose_variant, every_variant
-from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap
 from dsa_runtime.kernels.topk import launcher as topk
 from dsa_runtime.kernels.topk.launcher import TopkSettings, TopkTensors
-from dsa_runtime.kernels.topk.plan import CANDIDATE_BYTES, LONG_FEW, Form, TopkArguments
+from dsa_runtime.kernels.topk.plan import CANDIDATE_BYTES, LONG_FEW, Form
 
-_PlannerArguments = c_struct("PlannerArguments", call=ScoringCall, room=INT64)
-_LaterChunkArguments = c_struct(
-    "LaterChunkArguments",
-    TENSOR_MAP_ALIGNMENT,
-    cache=TensorMap,
-    call=ScoringCall,
-    topk=TopkArguments,
-    read_once=INT32,
-)
-PLAN_CHUNKS = kernel_source("chunks/plan_chunks.cu", "plan_chunks", _PlannerArguments)
-LATER_CHUNKS = kernel_source("chunks/later_chunks.cu", "later_chunks", _LaterChunkArguments)
+PLAN_CHUNKS = kernel_source("chunks/plan_chunks.cu", "plan_chunks")
+LATER_CHUNKS = kernel_source("chunks/later_chunks.cu", "later_chunks")
 
 _PLANNER_THREADS = 1024
 _SELECTOR = LONG_FEW._replace(clusters=False, register_tiles=1)
@@ -57,7 +46,7 @@ def prepare_planning(
 ) -> Launch:
     """Plan for `room` scores of scratch. Takes lengths, table_rows and a `Compaction`."""
     kernel = planning_build(gpu, settings.layout).load()
-    arguments = _PlannerArguments(call=scoring.describe_call(tensors, settings, 1), room=room)
+    arguments = PLAN_CHUNKS.arguments(call=scoring.describe_call(tensors, settings, 1), room=room)
     per_call = "call.lengths.data", "call.table_rows.data", "call.compaction"
     return Launch(kernel, Grid(1, _PLANNER_THREADS), arguments, per_call)
 
@@ -72,7 +61,7 @@ def prepare_later_chunks(
     variant = choose_variant(settings.layout, tensors.queries.shape[1], settings.rows_each)
     variant = variant._replace(warpgroups=4)
     kernel = _later_chunk_build(gpu, variant).load()
-    arguments = _LaterChunkArguments(
+    arguments = LATER_CHUNKS.arguments(
         **scoring.hopper_arguments(tensors, settings, variant),
         topk=topk.describe_topk(*select, _SELECTOR.tile),
     )

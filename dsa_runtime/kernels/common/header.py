@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
-from dsa_runtime.jit.structs import INT32, POINTER, Struct, c_struct
+from dsa_runtime.jit.structs import Struct
 from dsa_runtime.kernels.common.candidates import VECTOR_WORDS
-from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.kernels.common.mapping import describe_indices
+from dsa_runtime.kernels.common.sources import cuda_struct
 
-DigestInputs = c_struct("DigestInputs", tokens=Indices, settings=INT32)
-ReceivedHeaders = c_struct("ReceivedHeaders", mismatch=POINTER, ranks=INT32, step=INT32)
+DigestInputs = cuda_struct("common/header.cuh", "DigestInputs")
+ReceivedHeaders = cuda_struct("common/header.cuh", "ReceivedHeaders")
 
 MismatchTarget = tuple[int, int]
 """The address to which a kernel reports that the ranks differ, and the number of ranks."""

@@ -2,24 +2,11 @@
 
 from torch import Tensor
 
-from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
+from dsa_runtime.jit.structs import Struct
+from dsa_runtime.kernels.common.sources import cuda_struct
 
-Indices = c_struct("Indices", data=POINTER, stride=INT64, wide=INT32)
-Destination = c_struct(
-    "Destination",
-    out=POINTER,
-    row_stride=INT64,
-    column_stride=INT64,
-    table=Indices,
-    table_rows=Indices,
-    offsets=Indices,
-    page_stride=INT64,
-    tables=INT32,
-    reach=INT32,
-    page_size=INT32,
-    page_shift=INT32,
-    maps_pages=INT32,
-)
+Indices = cuda_struct("common/mapping.cuh", "Indices")
+Destination = cuda_struct("common/mapping.cuh", "Destination")
 DESTINATION_ADDRESSES = ("to.out", "to.table.data", "to.table_rows.data", "to.offsets.data")
 """The pointers of a `Destination`, in a struct whose field for it is named `to`."""
 

@@ -12,12 +12,12 @@ from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid, KernelSource
-from dsa_runtime.jit.structs import INT32, POINTER, Struct, c_struct
+from dsa_runtime.jit.structs import Struct
 from dsa_runtime.kernels.common.candidates import list_vectors
-from dsa_runtime.kernels.common.header import DigestInputs, describe_digest
-from dsa_runtime.kernels.common.mapping import Indices, describe_indices, has_int64
+from dsa_runtime.kernels.common.header import describe_digest
+from dsa_runtime.kernels.common.mapping import describe_indices, has_int64
 from dsa_runtime.kernels.common.pages import PageLayout
-from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.common.sources import cuda_struct, kernel_source
 from dsa_runtime.kernels.division.shapes import (
     MAX_DIVIDED_ROWS,
     MAX_TILES,
@@ -27,75 +27,24 @@ from dsa_runtime.kernels.division.shapes import (
 )
 from dsa_runtime.kernels.scoring import launcher as scoring
 from dsa_runtime.kernels.scoring.plan import ScorerVariant, every_variant
-from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT
 from dsa_runtime.kernels.topk.plan import (
     CANDIDATE_BYTES,
     LARGE_TILE,
     LONG_FEW,
     MAX_CLUSTER_SIZE,
     MAX_K_FOR_ONE_TILE,
+    SELECT_TOPK,
     Form,
     Role,
-    TopkArguments,
     TopkVariant,
 )
 
-_DividedBatch = c_struct(
-    "DividedBatch",
-    lengths=Indices,
-    table_rows=Indices,
-    digest=DigestInputs,
-    rows=INT32,
-    tables=INT32,
-    width=INT32,
-    k=INT32,
-    ranks=INT32,
-    rank=INT32,
-)
-_DivisionArguments = c_struct(
-    "DivisionArguments",
-    batch=_DividedBatch,
-    key_ranges=POINTER,
-    lists=POINTER,
-    part=POINTER,
-    table_stride=INT32,
-    page_stride=INT32,
-    keep_first=INT32,
-    keep_last=INT32,
-    run_rows=INT32,
-    list_vectors=INT32,
-    part_vectors=INT32,
-    gathers=INT32,
-)
-_ScoreRangesArguments = c_struct(
-    "ScoreRangesArguments",
-    TENSOR_MAP_ALIGNMENT,
-    scoring=scoring.HOPPER_SCORER.arguments,
-    division=_DivisionArguments,
-)
-_SelectRangesArguments = c_struct(
-    "SelectRangesArguments", topk=TopkArguments, key_ranges=POINTER, part=POINTER
-)
-_RowCopy = c_struct("RowCopy", source=POINTER, target=POINTER, size=INT32)
-_AssignArguments = c_struct(
-    "AssignArguments",
-    batch=_DividedBatch,
-    queries=_RowCopy,
-    weights=_RowCopy,
-    windows=POINTER,
-    places=POINTER,
-    header=POINTER,
-    tile_rows=INT32,
-    tiles=INT32,
-)
-DIVIDE_KEYS = kernel_source("division/divide_keys.cu", "divide_keys", _DivisionArguments)
-SCORE_KEY_RANGES = kernel_source(
-    "division/score_key_ranges.cu", "score_key_ranges", _ScoreRangesArguments
-)
-SELECT_KEY_RANGES = kernel_source(
-    "division/select_key_ranges.cu", "select_key_ranges", _SelectRangesArguments
-)
-ASSIGN_ROWS = kernel_source("division/assign_rows.cu", "assign_rows", _AssignArguments)
+_DividedBatch = cuda_struct("division/batch.cuh", "DividedBatch")
+_RowCopy = cuda_struct("division/assign_rows.cu", "RowCopy")
+DIVIDE_KEYS = kernel_source("division/divide_keys.cu", "divide_keys")
+SCORE_KEY_RANGES = kernel_source("division/score_key_ranges.cu", "score_key_ranges")
+SELECT_KEY_RANGES = kernel_source("division/select_key_ranges.cu", "select_key_ranges")
+ASSIGN_ROWS = kernel_source("division/assign_rows.cu", "assign_rows")
 
 _BATCH_ADDRESSES = "batch.lengths.data", "batch.table_rows.data", "batch.digest.tokens.data"
 _DIVISION_ADDRESSES = *_BATCH_ADDRESSES, "key_ranges", "lists", "part"
@@ -202,7 +151,7 @@ def prepare_key_range_scoring(
     kernel = SCORE_KEY_RANGES.load(
         scoring.with_wgmma(gpu), scorer_defines(variant, has_int64(*windows, table))
     )
-    arguments = _ScoreRangesArguments(
+    arguments = SCORE_KEY_RANGES.arguments(
         scoring=scoring.HOPPER_SCORER.arguments(**scoring.hopper_arguments(*score, variant)),
         division=_describe_division(windows, table, *settings),
     )
@@ -241,7 +190,7 @@ def launch_selection(tensors: Any, settings: tuple[DivisionShape, DivisionSettin
             cluster_size, clusters = size, resident
             break
     clusters = min(clusters, len(scores), _MAX_SELECTING_BLOCKS // cluster_size)
-    topk = TopkArguments(
+    topk = SELECT_TOPK.arguments(
         row_stride=scores.stride(0),
         rows=len(scores),
         k=shape.k - call.keep_first - call.keep_last,
@@ -250,7 +199,7 @@ def launch_selection(tensors: Any, settings: tuple[DivisionShape, DivisionSettin
     )
     grid = Grid(clusters * cluster_size, variant.threads, cluster_size, capacity * CANDIDATE_BYTES)
     return Launch(
-        kernel, grid, _SelectRangesArguments(topk=topk), ("topk.scores", "key_ranges", "part")
+        kernel, grid, SELECT_KEY_RANGES.arguments(topk=topk), ("topk.scores", "key_ranges", "part")
     )
 
 
@@ -265,7 +214,7 @@ def launch_assignment(tensors: Any, settings: tuple[AssignmentShape, DivisionSet
     """
     windows, (queries, _, weights, *_, table) = DividedWindows(*tensors[:3]), tensors[3:]
     shape, call = settings
-    arguments = _AssignArguments(
+    arguments = ASSIGN_ROWS.arguments(
         batch=_describe_batch(windows, table, shape, call),
         queries=_RowCopy(size=queries[0].nbytes // 16),
         weights=_RowCopy(size=weights.shape[1]),
@@ -286,7 +235,7 @@ def _describe_division(
     windows: DividedWindows, table: Tensor, shape: DivisionShape, call: DivisionSettings
 ) -> Struct:
     flat = flat_table(table) is not None
-    return _DivisionArguments(
+    return DIVIDE_KEYS.arguments(
         batch=_describe_batch(windows, table, shape, call),
         table_stride=table.stride(0) * flat,
         page_stride=table.stride(1) * flat,

@@ -9,40 +9,23 @@ from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
-from dsa_runtime.jit.structs import INT32, POINTER, Struct, c_struct
+from dsa_runtime.jit.structs import Struct
 from dsa_runtime.kernels.common.mapping import (
     DESTINATION_ADDRESSES,
-    Destination,
-    Indices,
     MappingFields,
     describe_destination,
     describe_indices,
     has_int64,
     is_unusual,
 )
-from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.common.sources import cuda_struct, kernel_source
 from dsa_runtime.kernels.topk import launcher as topk
 from dsa_runtime.kernels.topk.launcher import TopkSettings, TopkTensors
-from dsa_runtime.kernels.topk.plan import TopkArguments
 
 _THREADS, _COLUMNS_A_BLOCK = 256, 1024
-_Expansion = c_struct(
-    "Expansion",
-    to=Destination,
-    tokens=Indices,
-    size=INT32,
-    width=INT32,
-    unseen=INT32,
-    max_tokens=INT32,
-)
-_Arguments = c_struct(
-    "ExpansionArguments", expansion=_Expansion, entries=POINTER, k=INT32, blocks_per_row=INT32
-)
-_PooledArguments = c_struct("PooledArguments", topk=TopkArguments, expansion=_Expansion)
-EXPAND_POOLED_KEYS = kernel_source("expansion/expansion.cu", "expand_pooled_keys", _Arguments)
-SELECT_POOLED_KEYS = kernel_source(
-    "expansion/select_pooled_keys.cu", "select_pooled_keys", _PooledArguments
-)
+_Expansion = cuda_struct("expansion/expansion.cuh", "Expansion")
+EXPAND_POOLED_KEYS = kernel_source("expansion/expansion.cu", "expand_pooled_keys")
+SELECT_POOLED_KEYS = kernel_source("expansion/select_pooled_keys.cu", "select_pooled_keys")
 _PER_CALL = [f"expansion.{name}" for name in (*DESTINATION_ADDRESSES, "tokens.data")]
 
 
@@ -73,7 +56,7 @@ def launch_expansion(tensors: tuple[Tensor | None, ...], settings: ExpansionSett
     expanded = ExpansionTensors._make(own)
     rows, width = expanded.out.shape
     blocks_per_row = -(-width // _COLUMNS_A_BLOCK)
-    arguments = _Arguments(
+    arguments = EXPAND_POOLED_KEYS.arguments(
         expansion=_describe(expanded, settings), k=entries.shape[1], blocks_per_row=blocks_per_row
     )
     kernel = EXPAND_POOLED_KEYS.load(describe_gpu(entries.get_device(), settings.config), {})
@@ -92,7 +75,7 @@ def prepare_pooled_selection(select: tuple[TopkTensors, TopkSettings], expand: E
         *select,
         form._replace(any_arguments=form.any_arguments or unusual, source=SELECT_POOLED_KEYS),
         [*(f"topk.{name}" for name in topk.PER_CALL[:-1]), *_PER_CALL],
-        lambda own: _PooledArguments(topk=own, expansion=expansion),
+        lambda own: SELECT_POOLED_KEYS.arguments(topk=own, expansion=expansion),
     )
 
 

@@ -6,22 +6,12 @@ from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
-from dsa_runtime.jit.structs import INT32, POINTER, c_struct
-from dsa_runtime.kernels.common.header import DigestInputs, describe_digest
-from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.kernels.common.header import describe_digest
+from dsa_runtime.kernels.common.mapping import describe_indices
 from dsa_runtime.kernels.common.sources import kernel_source
 
 _MAX_THREADS = 1024
-_Arguments = c_struct(
-    "HeaderArguments",
-    lengths=Indices,
-    row_starts=Indices,
-    digest=DigestInputs,
-    header=POINTER,
-    rows=INT32,
-    columns=INT32,
-)
-WRITE_HEADER = kernel_source("header/write_header.cu", "write_header", _Arguments)
+WRITE_HEADER = kernel_source("header/write_header.cu", "write_header")
 
 
 class HeaderSettings(NamedTuple):
@@ -35,7 +25,7 @@ class HeaderSettings(NamedTuple):
 def launch_header(tensors: Any, settings: HeaderSettings) -> Launch:
     """Takes the part, whose header it writes, and the optional lengths, row_starts and tokens."""
     (part, lengths, row_starts, tokens), (rows, columns, digest, config) = tensors, settings
-    arguments = _Arguments(
+    arguments = WRITE_HEADER.arguments(
         lengths=describe_indices(lengths),
         row_starts=describe_indices(row_starts),
         digest=describe_digest(tokens, digest),

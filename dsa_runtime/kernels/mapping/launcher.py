@@ -8,11 +8,9 @@ from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
-from dsa_runtime.jit.structs import INT32, POINTER, c_struct
-from dsa_runtime.kernels.common.header import MismatchTarget, ReceivedHeaders, describe_headers
+from dsa_runtime.kernels.common.header import MismatchTarget, describe_headers
 from dsa_runtime.kernels.common.mapping import (
     DESTINATION_ADDRESSES,
-    Destination,
     MappingFields,
     describe_destination,
     is_unusual,
@@ -20,16 +18,7 @@ from dsa_runtime.kernels.common.mapping import (
 from dsa_runtime.kernels.common.sources import kernel_source
 
 _THREADS, _COLUMNS_A_BLOCK = 256, 2048
-_Arguments = c_struct(
-    "MapArguments",
-    to=Destination,
-    source=POINTER,
-    places=POINTER,
-    headers=ReceivedHeaders,
-    k=INT32,
-    blocks_per_row=INT32,
-)
-MAP_POSITIONS = kernel_source("mapping/mapping.cu", "map_positions", _Arguments)
+MAP_POSITIONS = kernel_source("mapping/mapping.cu", "map_positions")
 
 
 def mapping_defines(any_arguments: bool) -> dict[str, int]:
@@ -63,7 +52,7 @@ def _map(tensors: Any, settings: tuple[int, MismatchTarget | None, KernelConfig]
     rows, k = out.shape
     blocks_per_row = -(-k // _COLUMNS_A_BLOCK)
     mapping = table, page_size, table_rows, offsets
-    arguments = _Arguments(
+    arguments = MAP_POSITIONS.arguments(
         to=describe_destination(out, mapping), k=k, blocks_per_row=blocks_per_row
     )
     if mismatch is not None:

@@ -9,73 +9,24 @@ from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
-from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
 from dsa_runtime.kernels.common.candidates import VECTOR_WORDS, list_vectors
 from dsa_runtime.kernels.common.header import (
-    DigestInputs,
     MismatchTarget,
-    ReceivedHeaders,
     describe_digest,
     describe_headers,
 )
 from dsa_runtime.kernels.common.mapping import (
     DESTINATION_ADDRESSES,
-    Destination,
-    Indices,
     describe_destination,
     describe_indices,
     is_unusual,
 )
-from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.common.sources import cuda_struct, kernel_source
 
-_MergeArguments = c_struct(
-    "MergeArguments",
-    to=Destination,
-    received=POINTER,
-    rows=POINTER,
-    headers=ReceivedHeaders,
-    k=INT32,
-    keep_first=INT32,
-    keep_last=INT32,
-    prefer_large=INT32,
-)
-_LocalColumns = c_struct("LocalColumns", first=INT64, run=INT64, period=INT64)
-_RangeArguments = c_struct(
-    "RangeArguments",
-    to=Destination,
-    lengths=Indices,
-    row_starts=Indices,
-    local_lengths=Indices,
-    digest=DigestInputs,
-    ranges=POINTER,
-    lists=POINTER,
-    header=POINTER,
-    local=_LocalColumns,
-    rows=INT32,
-    columns=INT32,
-    keep_first=INT32,
-    keep_last=INT32,
-    ranks=INT32,
-    list_vectors=INT32,
-    first_column=INT32,
-    end_column=INT32,
-)
-_PackArguments = c_struct(
-    "PackArguments",
-    scores=POINTER,
-    found=POINTER,
-    begins=POINTER,
-    row_starts=Indices,
-    lists=POINTER,
-    local=_LocalColumns,
-    row_stride=INT64,
-    count=INT32,
-    list_words=INT32,
-    blocks_per_row=INT32,
-)
-MERGE_CANDIDATES = kernel_source("merge/merge.cu", "merge_candidates", _MergeArguments)
-FIND_RANGES = kernel_source("merge/context_parallel.cu", "find_ranges", _RangeArguments)
-PACK_CANDIDATES = kernel_source("merge/context_parallel.cu", "pack_candidates", _PackArguments)
+_LocalColumns = cuda_struct("merge/context_parallel.cu", "LocalColumns")
+MERGE_CANDIDATES = kernel_source("merge/merge.cu", "merge_candidates")
+FIND_RANGES = kernel_source("merge/context_parallel.cu", "find_ranges")
+PACK_CANDIDATES = kernel_source("merge/context_parallel.cu", "pack_candidates")
 
 _MERGE_THREADS, _SLICE_THREADS = 512, 256
 _USUAL_K = 2048
@@ -132,7 +83,7 @@ def launch_merge(tensors: Any, settings: MergeSettings) -> Launch:
     """Takes out, page_table, table_rows, offsets, the received `[parts, words]`, and the lists."""
     out, table, table_rows, offsets, received, _ = tensors
     (rows, k), mapping = out.shape, (table, settings.page_size, table_rows, offsets)
-    arguments = _MergeArguments(
+    arguments = MERGE_CANDIDATES.arguments(
         to=describe_destination(out, mapping),
         headers=describe_headers(received, settings.mismatch),
         k=k,
@@ -156,7 +107,7 @@ def launch_find_ranges(tensors: Any, settings: SliceSettings) -> Launch:
     """
     lengths, row_starts, local_lengths, tokens, table, table_rows, ranges, _, _ = tensors
     rows = len(lengths)
-    arguments = _RangeArguments(
+    arguments = FIND_RANGES.arguments(
         to=describe_destination(ranges, (table, settings.page_size, table_rows, None)),
         lengths=describe_indices(lengths),
         row_starts=describe_indices(row_starts),
@@ -188,7 +139,7 @@ def launch_pack(tensors: Any, settings: SliceSettings) -> Launch:
     scores, found, _, row_starts, lists = tensors
     words = VECTOR_WORDS * list_vectors(settings.k)
     blocks_per_row = -(-words // _SLICE_THREADS)
-    arguments = _PackArguments(
+    arguments = PACK_CANDIDATES.arguments(
         row_starts=describe_indices(row_starts),
         local=_LocalColumns(*settings.local),
         row_stride=scores.stride(0),

@@ -9,34 +9,13 @@ from dsa_runtime.arguments import INDEX_DTYPES, check_tensor
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
-from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
-from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.kernels.common.mapping import describe_indices
 from dsa_runtime.kernels.common.sources import kernel_source
 
 _THREADS = 256
-_Arguments = c_struct(
-    "PackArguments",
-    positions=POINTER,
-    step=POINTER,
-    records=POINTER,
-    row_stride=INT64,
-    ring_row_bytes=INT64,
-    k=INT32,
-    record_bytes=INT32,
-)
-PACK_ROWS = kernel_source("packing/packing.cu", "pack_rows", _Arguments)
+PACK_ROWS = kernel_source("packing/packing.cu", "pack_rows")
 _FACTS = "slots", "token_ids", "positions"
-_BeginStepArguments = c_struct(
-    "BeginStepArguments",
-    slots=Indices,
-    token_ids=Indices,
-    positions=Indices,
-    step=POINTER,
-    facts=POINTER,
-    first=INT64,
-    rows=INT32,
-)
-BEGIN_STEP = kernel_source("packing/begin_step.cu", "begin_step", _BeginStepArguments)
+BEGIN_STEP = kernel_source("packing/begin_step.cu", "begin_step")
 
 
 class PackingSettings(NamedTuple):
@@ -61,7 +40,7 @@ def launch_begin_step(tensors: Sequence[Tensor], gpu: Gpu) -> Launch:
     return Launch(
         BEGIN_STEP.load(gpu, {}),
         Grid(rows // _THREADS + 1, _THREADS),
-        _BeginStepArguments(rows=rows, **described),
+        BEGIN_STEP.arguments(rows=rows, **described),
         ("step", *(f"{name}.data" for name in _FACTS), "facts", "first"),
     )
 
@@ -84,6 +63,6 @@ def _pack(tensors: tuple[Tensor, Tensor], ring: PackingSettings) -> Launch:
     return Launch(
         PACK_ROWS.load(ring.gpu, {}),
         Grid(rows, _THREADS, shared_bytes=ring.record_bytes),
-        _Arguments(row_stride=positions.stride(0), k=k, **sizes),
+        PACK_ROWS.arguments(row_stride=positions.stride(0), k=k, **sizes),
         ("positions", "step", "records"),
     )

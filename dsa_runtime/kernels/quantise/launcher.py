@@ -10,48 +10,18 @@ from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid, Kernel, KernelSource
-from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
-from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.jit.structs import Struct
+from dsa_runtime.kernels.common.mapping import describe_indices
 from dsa_runtime.kernels.common.pages import PageLayout
-from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.common.sources import cuda_struct, kernel_source
 
 _THREADS = 256
 _VALUES_PER_THREAD = 8
 
-_Quantiser = c_struct(
-    "Quantiser",
-    hadamard=INT32,
-    rounds_rotated=INT32,
-    power_of_two=INT32,
-    reciprocal=INT32,
-    ties_to_zero=INT32,
-    least_amax_bits=INT32,
-)
-_Vectors = c_struct(
-    "Vectors",
-    data=POINTER,
-    row_stride=INT64,
-    head_stride=INT64,
-    step=INT64,
-    count=INT32,
-    head_shift=INT32,
-    aligned=INT32,
-    quantiser=_Quantiser,
-)
-_StoreArguments = c_struct(
-    "StoreArguments", keys=_Vectors, slots=Indices, cache=POINTER, page_stride=INT64, pages=INT64
-)
-_QueryArguments = c_struct(
-    "QueryArguments",
-    queries=_Vectors,
-    out=POINTER,
-    out_weights=POINTER,
-    weights=POINTER,
-    weight_row_stride=INT64,
-    weight_head_stride=INT64,
-)
-STORE_KEYS = kernel_source("quantise/quantise.cu", "store_keys", _StoreArguments)
-QUANTISE_QUERIES = kernel_source("quantise/quantise.cu", "quantise_queries", _QueryArguments)
+_Quantiser = cuda_struct("quantise/encodings.cuh", "Quantiser")
+_Vectors = cuda_struct("quantise/quantise.cu", "Vectors")
+STORE_KEYS = kernel_source("quantise/quantise.cu", "store_keys")
+QUANTISE_QUERIES = kernel_source("quantise/quantise.cu", "quantise_queries")
 
 
 class Quantiser(NamedTuple):
@@ -82,7 +52,7 @@ def launch_store_keys(tensors: tuple[Tensor, Tensor, Tensor], how: Quantising) -
     """Quantise `[tokens, head_size]` keys into their `[tokens]` slots of the pages."""
     keys, slots, pages = tensors
     kernel, grid, vectors = _prepare(STORE_KEYS, keys[:, None], how)
-    arguments = _StoreArguments(
+    arguments = STORE_KEYS.arguments(
         keys=vectors, slots=describe_indices(slots), page_stride=pages.stride(0), pages=len(pages)
     )
     return Launch(kernel, grid, arguments, ("keys.data", "slots.data", "cache"))
@@ -98,7 +68,7 @@ def launch_quantise_queries(
     """
     queries, weights, _, _ = tensors
     kernel, grid, vectors = _prepare(QUANTISE_QUERIES, queries, how)
-    arguments = _QueryArguments(
+    arguments = QUANTISE_QUERIES.arguments(
         queries=vectors, weight_row_stride=weights.stride(0), weight_head_stride=weights.stride(1)
     )
     return Launch(kernel, grid, arguments, ("queries.data", "weights", "out", "out_weights"))

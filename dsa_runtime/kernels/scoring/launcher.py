@@ -10,51 +10,29 @@ from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
-from dsa_runtime.jit.structs import INT32, INT64, POINTER, Struct, c_struct
-from dsa_runtime.kernels.common.chunk import Compaction
-from dsa_runtime.kernels.common.mapping import Indices, describe_indices
+from dsa_runtime.jit.structs import Struct
+from dsa_runtime.kernels.common.mapping import describe_indices
 from dsa_runtime.kernels.common.pages import PageLayout
-from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.common.sources import cuda_struct, kernel_source
 from dsa_runtime.kernels.scoring.plan import (
     MAX_SHARING_ROWS,
     ScorerVariant,
     choose_variant,
     every_variant,
 )
-from dsa_runtime.kernels.scoring.tensor_map import TENSOR_MAP_ALIGNMENT, TensorMap, page_map
+from dsa_runtime.kernels.scoring.tensor_map import page_map
 
 # A block of the portable scorer holds one row, or this many query vectors: 64 in each of 8 warps.
 _PORTABLE_VECTORS = 512
 _MIN_PAGES_TO_LOOK = 32  # for each block, as in shared_prefix.cuh
 
-ScoringCall = c_struct(
-    "ScoringCall",
-    table=Indices,
-    lengths=Indices,
-    table_rows=Indices,
-    compaction=Compaction,
-    queries=POINTER,
-    weights=POINTER,
-    scores=POINTER,
-    row_stride=INT64,
-    entry_stride=INT64,
-    rows=INT32,
-    columns=INT32,
-    tables=INT32,
-    skip_up_to=INT32,
-    tile=INT32,
-)
-_StridedPages = c_struct("StridedPages", data=POINTER, count=INT64, stride=INT64)
-_HopperArguments = c_struct(
-    "ScoringArguments", TENSOR_MAP_ALIGNMENT, cache=TensorMap, call=ScoringCall, read_once=INT32
-)
-StridedArguments = c_struct("StridedArguments", cache=_StridedPages, call=ScoringCall)
+ScoringCall = cuda_struct("scoring/scoring.cuh", "ScoringCall")
 _TENSORS = "queries", "weights", "scores", "table.data", "lengths.data", "table_rows.data"
 TENSOR_FIELDS = [*(f"call.{name}" for name in _TENSORS), "call.compaction"]
 """The fields that take the addresses of the `ScoringTensors`."""
 PER_CALL = [*TENSOR_FIELDS, "cache"]
-HOPPER_SCORER = kernel_source("scoring/scoring.cu", "score_pages", _HopperArguments)
-PORTABLE_SCORER = kernel_source("scoring/scoring_portable.cu", "score_pages", StridedArguments)
+HOPPER_SCORER = kernel_source("scoring/scoring.cu", "score_pages")
+PORTABLE_SCORER = kernel_source("scoring/scoring_portable.cu", "score_pages")
 
 
 class ScoringTensors(NamedTuple):
@@ -144,7 +122,7 @@ def _on_hopper(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> 
     pages = tensors.scores.numel() // settings.layout.page_tokens
     variant = hopper_variant(gpu, tensors, settings, pages)
     kernel = HOPPER_SCORER.load(with_wgmma(gpu), variant.defines(tensors.chunks is not None))
-    arguments = _HopperArguments(**hopper_arguments(tensors, settings, variant))
+    arguments = HOPPER_SCORER.arguments(**hopper_arguments(tensors, settings, variant))
     grid = Grid(min(gpu.multiprocessors, pages), variant.threads, shared_bytes=variant.shared_bytes)
     return Launch(kernel, grid, arguments, PER_CALL)
 
@@ -156,7 +134,7 @@ def _portably(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> L
     tile = 1 if one_row else _tile(_PORTABLE_VECTORS // heads, settings.rows_each)
     threads, blocks_per_sm = (128, 128 // max(heads, 32)) if one_row else (256, 1)
     blocks = min(blocks_per_sm * gpu.multiprocessors, tensors.scores.numel() // layout.page_tokens)
-    arguments = StridedArguments(call=describe_call(tensors, settings, tile))
+    arguments = PORTABLE_SCORER.arguments(call=describe_call(tensors, settings, tile))
     return Launch(kernel, Grid(blocks, threads), arguments, PER_CALL)
 
 

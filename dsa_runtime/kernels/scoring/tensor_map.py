@@ -8,12 +8,10 @@ from ctypes import c_uint32, c_uint64
 from dsa_runtime.errors import KernelError
 from dsa_runtime.jit.gpu import Gpu, call_driver
 from dsa_runtime.jit.libraries import import_driver
-from dsa_runtime.jit.structs import c_struct
 from dsa_runtime.kernels.common.pages import PageLayout
 
 _MAP_WORDS = 16
-TENSOR_MAP_ALIGNMENT = 64
-TensorMap = c_struct("TensorMap", opaque=c_uint64 * _MAP_WORDS)
+_MAP_ALIGNMENT = 64
 
 
 @functools.lru_cache(1024)
@@ -29,8 +27,8 @@ def page_map(gpu: Gpu, layout: PageLayout, address: int, pages: int, stride: int
     # a Python object, which is aligned to only 16, so this one function is called directly.
     found = call_driver("cuGetProcAddress", b"cuTensorMapEncodeTiled", 12000, 0)
     encode = ctypes.CFUNCTYPE(ctypes.c_int)(int(found))
-    room = (c_uint64 * (_MAP_WORDS + TENSOR_MAP_ALIGNMENT // 8))()
-    described = TensorMap.from_buffer(room, -ctypes.addressof(room) % TENSOR_MAP_ALIGNMENT)
+    room = (c_uint64 * (_MAP_WORDS + _MAP_ALIGNMENT // 8))()
+    described = (c_uint64 * _MAP_WORDS).from_buffer(room, -ctypes.addressof(room) % _MAP_ALIGNMENT)
     with gpu.made_current():
         status = encode(
             ctypes.byref(described),
@@ -48,4 +46,4 @@ def page_map(gpu: Gpu, layout: PageLayout, address: int, pages: int, stride: int
         )
     if status:
         raise KernelError(f"cuTensorMapEncodeTiled failed with {driver.CUresult(status).name}")
-    return tuple(described.opaque)
+    return tuple(described)

@@ -17,7 +17,7 @@ from dsa_runtime.kernels.common.mapping import (
     has_int64,
     is_unusual,
 )
-from dsa_runtime.kernels.topk.plan import Form, Launches, TopkArguments, choose_geometries
+from dsa_runtime.kernels.topk.plan import SELECT_TOPK, Form, choose_geometries
 
 PER_CALL = ("scores", "lengths.data", "row_starts.data", *DESTINATION_ADDRESSES, "compaction")
 
@@ -79,11 +79,11 @@ def prepare_launches(
     gpu = describe_gpu(scores.get_device(), settings.config)
     geometries = choose_geometries(gpu, form, rows, items, settings.k, lengths is not None)
     first, last = geometries[0].grid, geometries[-1].grid
-    both = Launches(usual_cluster_size=last.cluster, clusters=first.blocks // first.cluster)
     launch = None
     for kernel, grid, capacity in reversed(geometries):
         arguments = describe_topk(tensors, settings, capacity)
-        arguments.launches = both
+        arguments.launches.usual_cluster_size = last.cluster
+        arguments.launches.clusters = first.blocks // first.cluster
         launch = Launch(kernel, grid, wrap(arguments), per_call, then=launch)
     assert launch is not None
     return launch
@@ -93,7 +93,7 @@ def describe_topk(tensors: TopkTensors, settings: TopkSettings, capacity: int) -
     """Return the `TopkArguments` without the `PER_CALL` fields, which each launch fills in."""
     scores, lengths, row_starts, out, table, table_rows, offsets = tensors
     mapping = table, settings.page_size, table_rows, offsets
-    return TopkArguments(
+    return SELECT_TOPK.arguments(
         to=describe_destination(out, mapping, settings.maps),
         row_stride=scores.stride(0),
         lengths=describe_indices(lengths),

@@ -7,31 +7,9 @@ import torch
 
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.loader import Build, Grid, Kernel, KernelSource
-from dsa_runtime.jit.structs import INT32, INT64, POINTER, c_struct
-from dsa_runtime.kernels.common.chunk import Compaction
-from dsa_runtime.kernels.common.mapping import Destination, Indices
 from dsa_runtime.kernels.common.sources import kernel_source
 
-Launches = c_struct("Launches", usual_cluster_size=INT32, clusters=INT32)
-TopkArguments = c_struct(
-    "TopkArguments",
-    to=Destination,
-    scores=POINTER,
-    row_stride=INT64,
-    lengths=Indices,
-    row_starts=Indices,
-    paths=POINTER,
-    rows=INT32,
-    cols=INT32,
-    k=INT32,
-    keep_first=INT32,
-    keep_last=INT32,
-    prefer_large=INT32,
-    capacity=INT32,
-    launches=Launches,
-    compaction=Compaction,
-)
-SELECT_TOPK = kernel_source("topk/topk.cu", "select_topk", TopkArguments)
+SELECT_TOPK = kernel_source("topk/topk.cu", "select_topk")
 
 _SCORES_PER_THREAD = 16
 _WARP_TILE = 32 * _SCORES_PER_THREAD
