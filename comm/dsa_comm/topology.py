@@ -50,10 +50,6 @@ class Topology:
         """The index of the group that holds a global rank."""
         return index_below("rank", rank, self.world_size) // self.group_size
 
-    def leader_of(self, group_index: int) -> int:
-        """The global rank that leads a group."""
-        return index_below("group", group_index, self.dp) * self.group_size
-
     def describe(self) -> str:
         """The groups as `[0,1] [2,3]` or `[0..3] [4..7]`."""
         return " ".join(map(describe_group, self.groups))

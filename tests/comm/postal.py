@@ -1,4 +1,4 @@
-"""A transport as a contributor would add it: tensors travel as JSON messages."""
+"""A transport as a contributor would add it: it sends tensors as JSON messages."""
 
 import torch
 

@@ -29,7 +29,6 @@ def test_groups_are_runs_of_neighbours(sizes, groups):
     topology = Topology(*sizes)
     assert topology.describe() == groups
     for index, ranks in enumerate(topology.groups):
-        assert topology.leader_of(index) == ranks[0]
         assert {topology.group_of(rank) for rank in ranks} == {index}
 
 
@@ -41,7 +40,6 @@ def test_groups_are_runs_of_neighbours(sizes, groups):
         (lambda: Topology(4, 0, 1), "tp must be an int of at least 1, got 0"),
         (lambda: Topology(4, 4, 2.0), "dp must be an int"),
         (lambda: Topology(4, 4, 2).group_of(4), "rank must be from 0 to 3"),
-        (lambda: Topology(4, 4, 2).leader_of(-1), "group must be from 0 to 1"),
         (lambda: Broadcaster(ALONE).broadcast([1]), "tensor must be a tensor, got list"),
         (lambda: Broadcaster(ALONE).all_gather(None), "part must be a tensor"),
         (lambda: Broadcaster(ALONE).all_reduce(torch.ones(2)), "int32, got torch.float32"),

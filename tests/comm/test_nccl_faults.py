@@ -99,7 +99,7 @@ for transport in ("cupy", "process-group"):
         with torch.cuda.graph(graphs[-1]):
             runtime.broadcast(data)
         graphs[-1].replay()
-    print(f"received {data[0].item()}")  # one piece: the ranks share an unbuffered pipe
+    print(f"received {data[0].item()}")  # one write: the ranks share an unbuffered pipe
 never_closed = TopKRuntime(RuntimeConfig(tp=2))
 graphs.append(torch.cuda.CUDAGraph())
 with torch.cuda.graph(graphs[-1]):

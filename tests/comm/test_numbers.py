@@ -24,8 +24,8 @@ def test_an_integer_of_any_kind_becomes_a_plain_one(four):
     topology, plan = Topology(four, four, four), Plan(rows=four, k=four, repeats=four)
     assert json.dumps(asdict(topology)) == json.dumps(asdict(Topology(4, 4, 4)))
     assert json.dumps(asdict(plan)) == json.dumps(asdict(Plan(rows=4, k=4, repeats=4)))
-    wide = Topology(1024, 1024, 8)  # 4 * 128 does not fit in 8 bits
-    assert json.dumps([wide.leader_of(four), wide.group_of(four)]) == "[512, 0]"
+    wide = Topology(1024, 1024, 8)  # its group size, 128, does not fit a signed byte
+    assert json.dumps(wide.group_of(four)) == "0"
 
 
 @pytest.mark.parametrize("value", [True, np.True_, torch.tensor(True), "1", None, np.ones(2, int)])

@@ -9,7 +9,7 @@ import torch
 from bench.distributions import DISTRIBUTIONS
 from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime, select_topk
 from dsa_runtime.config import KernelConfig
-from dsa_runtime.kernels.topk.launcher import RowPath, launch_topk
+from dsa_runtime.kernels.topk.launcher import launch_topk
 from dsa_runtime.reference import reference_topk
 from dsa_runtime.topk.backends.native import NativeBackend, kernel_settings
 from dsa_runtime.topk.mapping import map_positions
@@ -50,7 +50,7 @@ def test_every_path_is_reached_and_exact(portable, copies, tie_break):
     settings = kernel_settings(request, config)._replace(paths=paths.data_ptr())
     launch_topk(request.tensors(out), settings)
     assert torch.equal(out.cpu(), expected)
-    assert set(paths.tolist()) == set(RowPath)
+    assert set(paths.tolist()) == set(range(6))  # every `Path` of row.cuh
 
 
 @portable_or_not

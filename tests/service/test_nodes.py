@@ -31,7 +31,7 @@ def test_a_sharded_group_spans_nodes_and_sigterm_on_the_second_ends_both():
 
         tokens = Tokens(1100)
         with client.sequence(8) as sequence:
-            # Rows that are dealt whole; then keys that are divided, for each collective.
+            # Rows that go to a rank whole; then keys that are divided, for each collective.
             for span in [(0, 520), (520, 1050), (1050, 1099), (1099, 1100)]:
                 answer = sequence.step(*tokens.step(*span), verify=True)
                 assert torch.equal(answer, tokens.expected(*span, 8))

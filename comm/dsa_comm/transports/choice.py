@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dsa_comm.errors import SetupError
-from dsa_comm.topology import name_ranks
+from dsa_comm.topology import name_ranks, ranks_by_value
 from dsa_comm.transports.base import GroupSetup
 from dsa_comm.transports.registry import AUTO, DEFAULT, needs_cuda, transport_class, transport_names
 
@@ -70,5 +70,4 @@ def _first_reason(ranks: Sequence[int], reasons: Sequence[str | None]) -> str | 
     first = next(filter(None, reasons), None)
     if first is None or all(reason == first for reason in reasons):
         return first
-    holders = [rank for rank, reason in zip(ranks, reasons, strict=True) if reason == first]
-    return f"on {name_ranks(holders)}, {first}"
+    return f"on {name_ranks(ranks_by_value(ranks, reasons)[first])}, {first}"

@@ -1,6 +1,5 @@
 """Launches topk.cu."""
 
-import enum
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,17 +21,6 @@ from dsa_runtime.kernels.topk.plan import SELECT_TOPK, Form, choose_geometries
 PER_CALL = ("scores", "lengths.data", "row_starts.data", *DESTINATION_ADDRESSES, "compaction")
 
 
-class RowPath(enum.IntEnum):
-    """The paths that a row can take through the kernel, numbered as `Path` in row.cuh."""
-
-    WHOLE = 0
-    DIRECT_RANKED = 1
-    DIRECT_RADIX = 2
-    FILTERED_RANKED = 3
-    FILTERED_RADIX = 4
-    REREAD = 5
-
-
 TopkTensors = tuple[
     Tensor, Tensor | None, Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None
 ]
@@ -51,7 +39,7 @@ class TopkSettings(NamedTuple):
     compacted: bool = False
     """If set, the scores are compacted, and the launch also takes a `Compaction`'s two words."""
     paths: int = 0
-    """For tests: the address of int32 `[rows]`, which receives each row's `RowPath`."""
+    """For tests: the address of int32 `[rows]`, which receives each row's `Path` (row.cuh)."""
 
 
 @Launcher
