@@ -102,6 +102,7 @@ class LayerReuse:
         return self.frequency > 1 or "S" in (self.pattern or "")
 
     def reuses(self, layer: int) -> bool:
+        """Whether `layer` takes an earlier layer's selection."""
         layer = check_integer("layer", layer, 0, MAX_LAYER)
         if self.layers is not None and layer >= self.layers:
             return False

@@ -56,10 +56,12 @@ class Grouping:
 
     @property
     def expands(self) -> bool:
+        """Whether a selection lists tokens in place of their pooled keys."""
         return self.expansion is not Expansion.NONE
 
     @property
     def longest_tail(self) -> int:
+        """The most tokens that a selection lists after those of its pooled keys."""
         has_tail = self.expansion is Expansion.GROUPS_AND_TAIL
         return self.tokens_per_key - self.sees_own_group if has_tail else 0
 
@@ -95,6 +97,7 @@ class Grouping:
         return Windows(table, self.key_lengths(lengths), table_rows, longest)
 
     def check_cache(self, cache: PagedKeyCache) -> None:
+        """Refuse a cache that pools another number of tokens into each key."""
         if cache.tokens_per_key not in (None, self.tokens_per_key):
             raise ArgumentError(
                 f"the cache pools {cache.tokens_per_key} tokens into a key, but the indexer's "

@@ -111,14 +111,17 @@ class PagedKeyCache:
 
     @property
     def device(self) -> torch.device:
+        """Where the pages are."""
         return self.data.device
 
     @property
     def pages(self) -> int:
+        """How many pages the cache has, used or free."""
         return self.data.shape[0]
 
     @property
     def free_pages(self) -> int:
+        """How many pages no sequence holds."""
         return self._allocator.free_pages
 
     @property

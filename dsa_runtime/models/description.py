@@ -41,6 +41,8 @@ class EngineArithmetics(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelDescription:
+    """How a model selects: its indexer's sizes, its pooling, and which layers select."""
+
     heads: int
     head_size: int
     k: int
