@@ -12,17 +12,18 @@ from pathlib import Path
 import torch
 
 from bench.collectives.table import Row, print_table
-from bench.training.sizes import K, spread_indices
-from dsa_runtime import LayerReuse, Recording
+from bench.engines.tiny_model import CONFIG
+from bench.training.sizes import spread_indices
+from dsa_runtime import Recording
 from dsa_runtime.adapters.recording import read_recording
 from dsa_runtime.adapters.recording.engine_recorder import EngineRecorder
 from dsa_runtime.config.plugin import PluginConfig
-from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.models.families.registry import describe
 from dsa_runtime.recordings.contents import PackedIndices
 from dsa_runtime.recordings.packed_layer import PackedLayer
 
 _PARTS = ("turn", "step", "parts", "folder")
-_THREE_LAYERS = ModelDescription(64, 128, K, LayerReuse(layers=3))
+_THREE_LAYERS = describe(CONFIG)
 _TURN, _CHUNK = 200, 4096
 
 

@@ -1,6 +1,5 @@
 """What recording adds to an engine's step, and how fast its writer process is. No engine runs."""
 
-import dataclasses
 import statistics
 import tempfile
 import time
@@ -15,9 +14,16 @@ from dsa_runtime.adapters.recording import wait_for_recording
 from dsa_runtime.adapters.recording.engine_recorder import EngineRecorder
 from dsa_runtime.adapters.recording.requests import RecordedRequest
 from dsa_runtime.config.plugin import PluginConfig
-from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.models.families.registry import describe
 
-_MODEL = ModelDescription(32, 128, K, dataclasses.replace(GLM_REUSE, layers=GLM_LAYERS))
+_SIZES = {
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": K,
+    "num_hidden_layers": GLM_LAYERS,
+}
+_PATTERN = "".join("S" if GLM_REUSE.reuses(layer) else "F" for layer in range(GLM_LAYERS))
+_MODEL = describe({"model_type": "glm_moe_dsa", "index_topk_pattern": _PATTERN, **_SIZES})
 _SELECTING = sorted({GLM_REUSE.source(layer) for layer in range(GLM_LAYERS)})
 _CHUNK = 8192
 

@@ -10,16 +10,16 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
-import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from dsa_runtime.config.limits import MAX_COLUMNS, MAX_ROWS
+from dsa_runtime.recordings import container
+from dsa_runtime.recordings.container import Metadata, Tensors, bytes_of
 from dsa_runtime.recordings.contents import Contents, DenseIndices, PackedIndices
 from dsa_runtime.recordings.errors import RecordingError, needing_memory
 from dsa_runtime.recordings.packed_layer import PackedLayer
@@ -29,12 +29,7 @@ SIZES = ("tokens", "layers", "k")
 MAX_MODEL_BYTES = 2**20
 UNKNOWN_TOKEN = -1
 _LIMITS = {"tokens": MAX_ROWS, "layers": MAX_LAYER, "k": MAX_COLUMNS, "start": MAX_ROWS}
-_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _FORMAT, _VERSIONS = "dsa-runtime-indices", ("1", "2", "3")
-_DTYPE_NAMES = {torch.int32: "I32", torch.uint8: "U8"}
-
-Metadata = Mapping[str, str]
-Tensors = Mapping[str, Tensor]
 
 
 class StoredRecording(NamedTuple):
@@ -62,10 +57,12 @@ def write(recording: StoredRecording) -> list[bytes | memoryview]:
     for number, layer in packed.stored.items():
         differences = np.diff(layer.table, prepend=0).astype("<i4")
         tensors |= zip(_names(number), (_deflate(differences), *layer.streams), strict=True)
-    return _as_safetensors(metadata | {"crc32": _checksum(metadata, tensors)}, tensors)
+    return container.write(metadata | {"crc32": _checksum(metadata, tensors)}, tensors)
 
 
-def read(name: str, source: Path | bytes, wanted: Mapping[str, int]) -> StoredRecording:
+def read(
+    name: str, source: Path | bytes | bytearray | memoryview, wanted: Mapping[str, int]
+) -> StoredRecording:
     """Read a file or its bytes. The header is checked before any tensor is read or inflated.
 
     Args:
@@ -75,9 +72,9 @@ def read(name: str, source: Path | bytes, wanted: Mapping[str, int]) -> StoredRe
     with needing_memory(f"load {name}"), torch.inference_mode(False), torch.device("cpu"):
         try:
             with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as stream:
-                metadata = _read_metadata(name, stream)
-            sizes = _check_header(name, metadata, wanted)
-            tensors = _read_tensors(name, source)
+                metadata, entries = container.read_header(name, stream)
+                sizes = _check_header(name, metadata, wanted)
+                tensors = container.read_tensors(name, stream, entries)
         except OSError as error:
             raise RecordingError(f"cannot read {name}: {error}") from error
         try:
@@ -89,44 +86,6 @@ def read(name: str, source: Path | bytes, wanted: Mapping[str, int]) -> StoredRe
             raise RecordingError(f"{name} is damaged: {error}") from None
     _check_wanted(name, dict(zip(SIZES, recording.contents.shape, strict=True)), wanted)
     return recording
-
-
-def _as_safetensors(metadata: Metadata, tensors: Tensors) -> list[bytes | memoryview]:
-    """The library orders metadata at random, and equal recordings should have equal bytes."""
-    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
-    header: dict[str, object] = {"__metadata__": metadata}
-    end = 0
-    for name in names:
-        tensor = tensors[name]
-        offsets = end, (end := end + tensor.nbytes)
-        dtype = _DTYPE_NAMES[tensor.dtype]
-        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return [len(text).to_bytes(8, "little"), text, *(_bytes_of(tensors[name]) for name in names)]
-
-
-def _read_metadata(name: str, stream: BinaryIO) -> Metadata:
-    """The library gives metadata only for a path, and only after mapping the whole file."""
-    try:
-        if (size := int.from_bytes(stream.read(8), "little")) > _MAX_HEADER_BYTES:
-            raise ValueError(f"its header would take {size} bytes")
-        metadata = json.loads(stream.read(size)).get("__metadata__") or {}
-        return {key: str(value) for key, value in metadata.items()}
-    except (ValueError, AttributeError, RecursionError) as error:
-        raise RecordingError(f"{name} is cut off, or is no safetensors file: {error}") from None
-
-
-def _read_tensors(name: str, source: Path | bytes) -> Tensors:
-    """The library refuses a header whose tensors are not exactly the rest of the file."""
-    try:
-        if isinstance(source, bytes):
-            arrays = safetensors.numpy.load(source)
-            return {key: torch.from_numpy(each) for key, each in arrays.items()}
-        # Copies, because the library returns views of a file that may change.
-        return {key: each.clone() for key, each in safetensors.torch.load_file(source).items()}
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise RecordingError(f"{name} is cut off, or is no safetensors file: {error}") from None
 
 
 def _check_header(name: str, metadata: Metadata, wanted: Mapping[str, int]) -> dict[str, int]:
@@ -252,7 +211,7 @@ def _inflate(tensors: Tensors, name: str, tokens: int, token_bytes: int) -> NDAr
     """Memory grows only as the zlib stream delivers, and stops just past the promised size."""
     inflater, size = zlib.decompressobj(), tokens * token_bytes
     try:
-        data = inflater.decompress(_bytes_of(tensors[name]), size + 1)
+        data = inflater.decompress(bytes_of(tensors[name]), size + 1)
     except zlib.error as error:
         raise RecordingError(f"{name!r} is no zlib stream: {error}") from None
     if len(data) != size or not inflater.eof or inflater.unused_data:
@@ -261,15 +220,11 @@ def _inflate(tensors: Tensors, name: str, tokens: int, token_bytes: int) -> NDAr
     return np.frombuffer(data, np.uint8)
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.numpy().reshape(-1).view(np.uint8).data
-
-
 def _checksum(metadata: Metadata, tensors: Tensors) -> str:
     lines = (f"{key}={metadata[key]}\n" for key in sorted(metadata) if key != "crc32")
     checksum = zlib.crc32("".join(lines).encode())
     for name in sorted(tensors):
-        checksum = zlib.crc32(_bytes_of(tensors[name]), checksum)
+        checksum = zlib.crc32(bytes_of(tensors[name]), checksum)
     return f"{checksum:08x}"
 
 

@@ -4,7 +4,7 @@ import copyreg
 import json
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -214,7 +214,7 @@ class Recording:
             hint = "; decode base64 text first" if isinstance(data, str) else ""
             raise ArgumentError(f"data must be bytes, got {type(data).__name__}{hint}")
         wanted = _wanted_sizes(tokens, layers, k)
-        return cls.from_contents(*file_format.read("the recording", bytes(data), wanted))
+        return cls.from_contents(*file_format.read("the recording", data, wanted))
 
     def save(self, path: PathLike) -> None:
         """Write a file. `path` holds the old file or the whole new one, never a part."""
@@ -254,8 +254,24 @@ class Recording:
 
     def __setstate__(self, state: tuple[bytes | Tensor, dict[str, Any]]) -> None:
         data, added = state
-        data = data.cpu().numpy().tobytes() if isinstance(data, Tensor) else data
-        vars(self).update(file_format.read("the pickled recording", data, {})._asdict(), **added)
+        vars(self).update(added)
+        if isinstance(data, Tensor):  # in torch's older file format, it is not yet filled
+            self._pickled = data
+        else:
+            self._unpickle(data)
+
+    if not TYPE_CHECKING:  # which would otherwise accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            """A recording from `torch.load` reads its bytes when it is first used."""
+            if name in StoredRecording._fields and (data := vars(self).get("_pickled")) is not None:
+                self._unpickle(data.cpu().numpy().tobytes())
+                vars(self).pop("_pickled", None)
+            return object.__getattribute__(self, name)
+
+    def _unpickle(self, data: bytes) -> None:
+        for name, value in file_format.read("the pickled recording", data, {})._asdict().items():
+            vars(self).setdefault(name, value)
 
     def _stored(self) -> StoredRecording:
         """A packed snapshot. The public attributes may have been assigned, so they are checked."""

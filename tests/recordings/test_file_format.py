@@ -153,7 +153,7 @@ def test_any_damage_is_refused_with_its_cause_or_changes_nothing(tmp_path):
         else:
             assert (loaded.token_ids.tolist(), loaded.model) == (IDS, MODEL)
             assert torch.equal(loaded.indices, INDICES)
-    assert causes >= {"cut off", "version", "checksum", "must hold"}
+    assert causes >= {"cut off", "version", "checksum", "lacks"}
 
 
 EMPTY_ROWS = {
@@ -289,9 +289,12 @@ def test_the_sizes_asked_for_are_checked_before_anything_is_inflated(wanted, tmp
 def test_running_out_of_memory_is_our_error(tmp_path, capsys):
     wide = Recording.load(of_empty_rows(tmp_path, 1000, 2**24))
     other = Recording(torch.zeros(1, 1, 1, dtype=torch.int32).expand(wide.shape))
+    empty = np.zeros(7 * 10**7, np.uint8)
+    large = safetensors.numpy.save({"0.low": empty}, parts_of(STORED)[0])
     path = of_empty_rows(tmp_path, 2 * 10**7, 4)
     for call, purpose in [
         (lambda: Recording.load(path), "load the recording"),
+        (lambda: Recording.from_bytes(large), "load the recording"),
         (lambda: wide.indices, r"unpack a recording of shape \(1000, 4, "),
         (lambda: wide.rows(0), "unpack 1000 rows"),
         (lambda: wide.compare(other), "compare recordings of k=16777216"),

@@ -122,16 +122,23 @@ def test_pickle_and_torch_save_hold_those_bytes_and_torch_load_takes_them(part):
     assert part.to_bytes() in saved.getvalue()
     assert part.to_bytes() in pickle.dumps(part)
     loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=True)["sample"][0]
-    for each in [loaded, *(pickle.loads(pickle.dumps(part, protocol)) for protocol in (2, 5))]:
+    torch.save(part, older := io.BytesIO(), _use_new_zipfile_serialization=False)
+    older = torch.load(io.BytesIO(older.getvalue()), weights_only=True)
+    for each in [
+        loaded,
+        older,
+        *(pickle.loads(pickle.dumps(part, protocol)) for protocol in (2, 5)),
+    ]:
         assert (each.to_bytes(), each.reward) == (part.to_bytes(), 0.5)
 
 
 def test_recordings_from_a_data_loaders_worker_hold_no_descriptors():
-    samples = [WHOLE, Recording(INDICES, token_ids=WHOLE.token_ids)] * 10
+    layers = torch.stack([causal(seed, 60, 8) for seed in range(30)], 1)
+    samples = [Recording(layers).packed()]
     before = psutil.Process().num_fds()
     received = list(torch.utils.data.DataLoader(samples, batch_size=None, num_workers=1))
     assert psutil.Process().num_fds() < before + 10
-    assert all(each.compare(WHOLE) is None for each in received)
+    assert torch.equal(received[0].indices, layers)
 
 
 def test_numpy_keeps_recordings_as_objects():

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from dsa_runtime.adapters.engines.metrics import metric
 from dsa_runtime.adapters.recording.responses import NOT_CACHED, RecordingOutcome
 
 Address = tuple[str, int]
@@ -25,7 +26,8 @@ MakeOutcome = Callable[[int], RecordingOutcome]
 """Assembles a request's recording, up to the token position that it is given."""
 
 _QUESTION, _ANSWER = struct.Struct("<32sQ"), struct.Struct("<?Q")
-_WAIT_SECONDS = 60.0  # for the engine to report a request's end, and for a ticket to be redeemed
+_WAIT_SECONDS = 60.0  # for the engine to report a request's end
+_KEEP_SECONDS = 600.0  # for a ticket to be redeemed
 # The event loop's own executor also tokenises prompts, which must not queue behind recordings.
 _fetching = ThreadPoolExecutor(32, "dsa-recording")
 
@@ -46,7 +48,12 @@ class Ticket(NamedTuple):
         return cls(writer and tuple(writer), key, error)
 
     def redeem(self, stop: int = sys.maxsize) -> RecordingOutcome:
-        """Wait for the recording of the tokens before position `stop`. It raises nothing."""
+        """Wait for the recording of the tokens before position `stop`, or for the reason."""
+        outcome = self._fetch(stop)
+        metric("recordings", outcome="failed" if outcome.data is None else "made").add()
+        return outcome
+
+    def _fetch(self, stop: int) -> RecordingOutcome:
         if self.writer is None:
             return RecordingOutcome(error=self.error)
         try:
@@ -85,7 +92,7 @@ class RecordingServer(socketserver.ThreadingTCPServer):
 
     def offer(self, key: str, make: MakeOutcome) -> None:
         with self._changed:
-            self._offers[key] = time.monotonic() + 10 * _WAIT_SECONDS, make
+            self._offers[key] = time.monotonic() + _KEEP_SECONDS, make
             self._changed.notify_all()
 
     def take(self, key: str, stop: int) -> RecordingOutcome:

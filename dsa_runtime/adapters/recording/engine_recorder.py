@@ -77,7 +77,7 @@ def describe_recordable(
 
 
 class EngineRecorder:
-    """Make it before any CUDA graph is captured.
+    """Create the recorder before the engine captures any CUDA graph.
 
     Args:
         step_rows: the most tokens in one of the engine's steps.

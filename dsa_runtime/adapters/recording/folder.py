@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dsa_comm.numbers import as_float
+from dsa_runtime.adapters.engines.metrics import metric
 from dsa_runtime.adapters.recording.requests import RecordedRequest
 from dsa_runtime.arguments import PathLike, check_path
 from dsa_runtime.errors import ArgumentError, ConfigError
@@ -73,7 +74,7 @@ def prepare_folder(folder: Path) -> None:
 
 
 def claim_id(folder: Path, request: RecordedRequest) -> None:
-    """From now on the id gives no earlier request's outcome. It raises nothing."""
+    """From now on the id gives no earlier request's outcome. A failure is only logged."""
     try:
         with contextlib.ExitStack() as stack:
             try:
@@ -93,11 +94,13 @@ def save_recording(folder: Path, request: RecordedRequest, data: bytes) -> None:
     except OSError as error:
         cause = error.strerror or error
         raise RecordingError(f"cannot write the recording {saved}: {cause}") from error
+    metric("recordings", outcome="made").add()
 
 
 def save_error(folder: Path, request: RecordedRequest, reason: str) -> None:
-    """It raises nothing. On a full disk the file is empty, and only the log has the reason."""
+    """A failure is only logged. On a full disk the file is empty, and the log has the reason."""
     _log.warning("dsa-runtime: request %r has no recording: %s", request.request_id, reason)
+    metric("recordings", outcome="failed").add()
     _, failed = _paths(folder, request.request_id)
     text = json.dumps({"version": 1, "id": request.request_id, "error": reason}) + "\n"
     try:

@@ -6,14 +6,14 @@ those blocks again.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from dsa_runtime.adapters.engines.arithmetic import arithmetic_in_use
-from dsa_runtime.adapters.engines.patches import check_wrappable, wrap_methods
+from dsa_runtime.adapters.engines.patches import Function, check_wrappable, wrap_methods
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.engine_recorder import (
     LOOPBACK,
@@ -39,7 +39,6 @@ _DESTINATIONS = "dsa_runtime_destinations"  # a method of the worker
 # With an external launcher, every rank has a scheduler and a front end of its own.
 _ANOTHER_RANK = Destinations(None, None, "only the first rank of the TP group records")
 _RANDOM_SUFFIX = 9  # what vLLM adds to the caller's id: a dash and 8 characters
-_Theirs = Callable[..., Any]
 _log = logging.getLogger(__name__)
 
 
@@ -60,7 +59,7 @@ class VllmRecording:
         self._config, self._indexer = config, indexer
         self._keeps_ids = find("vllm.envs").VLLM_DISABLE_REQUEST_ID_RANDOMIZATION
         self._recorders: dict[Any, EngineRecorder] = {}  # by runner: engines can share a process
-        self.hooks: dict[str, Callable[..., Any]] = {
+        self.hooks: dict[str, Function] = {
             f"{_CLIENT}.get_output": _get_output,
             f"{_CLIENT}.abort_requests": _abort_requests,
             f"{_CORE}._initialize_kv_caches": _learn_destinations,
@@ -81,7 +80,7 @@ class VllmRecording:
         setattr(find(_WORKER), _ENDED, lambda worker, ended: self._finish(worker, ended))
         setattr(find(_WORKER), _DESTINATIONS, lambda worker: self._destinations(worker))
 
-    def _admit(self, theirs: _Theirs, core: Any, request: Any) -> Any:
+    def _admit(self, theirs: Function, core: Any, request: Any) -> Any:
         """vLLM calls this in its input thread, so a slow folder does not hold up the scheduler."""
         own, wave = theirs(core, request)
         destinations, name = core.dsa_runtime_destinations, own.request_id
@@ -99,7 +98,7 @@ class VllmRecording:
         return own, wave
 
     def _load_model(
-        self, theirs: _Theirs, worker: Any, *, load_dummy_weights: bool = False
+        self, theirs: Function, worker: Any, *, load_dummy_weights: bool = False
     ) -> None:
         config, ranks = worker.vllm_config, find("vllm.distributed")
         model = describe_recordable(
@@ -129,12 +128,12 @@ class VllmRecording:
         recorder = self._recorders.get(worker.model_runner)
         return None if recorder is None else recorder.destinations
 
-    def _shutdown(self, theirs: _Theirs, worker: Any) -> None:
+    def _shutdown(self, theirs: Function, worker: Any) -> None:
         if recorder := self._recorders.pop(getattr(worker, "model_runner", None), None):
             recorder.close()
         theirs(worker)
 
-    def _execute_model(self, theirs: _Theirs, worker: Any, scheduler_output: Any) -> Any:
+    def _execute_model(self, theirs: Function, worker: Any, scheduler_output: Any) -> Any:
         if (recorder := self._recorders.get(worker.model_runner)) is None:
             return theirs(worker, scheduler_output)
         self._indexer.observer = recorder.observe
@@ -148,7 +147,7 @@ class VllmRecording:
         finally:
             recorder.end_step()
 
-    def _prepare_attn(self, theirs: _Theirs, runner: Any, input_batch: Any) -> Any:
+    def _prepare_attn(self, theirs: Function, runner: Any, input_batch: Any) -> Any:
         """vLLM calls this once before each real step, and not for its dummy runs."""
         tables, slots = theirs(runner, input_batch)
         if (recorder := self._recorders.get(runner)) is not None:
@@ -171,7 +170,7 @@ class VllmRecording:
                     recorder.finish(request, token_ids, torch.from_numpy(slots[: len(token_ids)]))
 
 
-def _learn_destinations(theirs: _Theirs, core: Any, vllm_config: Any) -> Any:
+def _learn_destinations(theirs: Function, core: Any, vllm_config: Any) -> Any:
     """The workers have loaded the model by now, and one of them has started a recorder."""
     answers = core.model_executor.collective_rpc(_DESTINATIONS)
     core.dsa_runtime_destinations = next(filter(None, answers), _ANOTHER_RANK)
@@ -179,7 +178,7 @@ def _learn_destinations(theirs: _Theirs, core: Any, vllm_config: Any) -> Any:
 
 
 def _free_request(
-    theirs: _Theirs, scheduler: Any, request: Any, delay_free_blocks: bool = False
+    theirs: Function, scheduler: Any, request: Any, delay_free_blocks: bool = False
 ) -> Any:
     """A request that ends passes here, aborted or not, while it still has its cache blocks."""
     if (recorded := getattr(request, "dsa_runtime_request", None)) is not None:
@@ -192,20 +191,20 @@ def _free_request(
     return theirs(scheduler, request, delay_free_blocks)
 
 
-def _schedule(theirs: _Theirs, scheduler: Any, throttle_prefills: bool = False) -> Any:
+def _schedule(theirs: Function, scheduler: Any, throttle_prefills: bool = False) -> Any:
     output = theirs(scheduler, throttle_prefills)
     if ended := vars(scheduler).pop(_ENDED, None):
         setattr(output, _ENDED, ended)
     return output
 
 
-def _get_output(theirs: _Theirs, client: Any) -> Any:
+def _get_output(theirs: Function, client: Any) -> Any:
     outputs = theirs(client)
     _report_ended(client.engine_core)
     return outputs
 
 
-def _abort_requests(theirs: _Theirs, client: Any, request_ids: list[str]) -> None:
+def _abort_requests(theirs: Function, client: Any, request_ids: list[str]) -> None:
     theirs(client, request_ids)
     _report_ended(client.engine_core)
 

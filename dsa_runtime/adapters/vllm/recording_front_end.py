@@ -8,9 +8,10 @@ on the last `CompletionOutput` of each sample, and as base64 into each choice of
 import contextlib
 import contextvars
 import json
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
+from dsa_runtime.adapters.engines.patches import Function
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.delivery import Ticket
 from dsa_runtime.adapters.recording.responses import (
@@ -25,7 +26,6 @@ _OUTPUTS = "vllm.v1.engine.output_processor"
 _OPENAI = "vllm.entrypoints.openai"
 _TOKENS_API = "vllm.entrypoints.scale_out.token_in_token_out"
 _STREAMED_INPUT = Ticket(error="its input was streamed")
-_Theirs = Callable[..., Any]
 
 _http_outcomes: contextvars.ContextVar[list[dict[int, RecordingOutcome]]] = contextvars.ContextVar(
     "outcomes"
@@ -33,14 +33,14 @@ _http_outcomes: contextvars.ContextVar[list[dict[int, RecordingOutcome]]] = cont
 """While an HTTP request is served: for each of its prompts, the outcome of each sample."""
 
 
-def _add_request(theirs: _Theirs, processor: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+def _add_request(theirs: Function, processor: Any, request: Any, *args: Any, **kwargs: Any) -> None:
     theirs(processor, request, *args, **kwargs)
     if request.sampling_params and asks_for_recording(request.sampling_params.extra_args):
         state = processor.request_states[request.request_id]
         setattr(state, TICKET, _STREAMED_INPUT if request.resumable else Ticket())
 
 
-def _keep_ticket(theirs: _Theirs, state: Any, output: Any) -> None:
+def _keep_ticket(theirs: Function, state: Any, output: Any) -> None:
     """vLLM calls this with a request's first output."""
     theirs(state, output)
     text = (output.trace_headers or {}).get(TICKET)
@@ -49,7 +49,7 @@ def _keep_ticket(theirs: _Theirs, state: Any, output: Any) -> None:
 
 
 def _new_completion_output(
-    theirs: _Theirs, state: Any, token_ids: Any, finish_reason: Any, stop_reason: Any
+    theirs: Function, state: Any, token_ids: Any, finish_reason: Any, stop_reason: Any
 ) -> Any:
     completion = theirs(state, token_ids, finish_reason, stop_reason)
     if finish_reason is not None and (ticket := getattr(state, TICKET, None)) is not None:
@@ -59,7 +59,7 @@ def _new_completion_output(
     return completion
 
 
-def _merge_outputs(theirs: _Theirs, output: Any, next_output: Any, aggregate: bool) -> None:
+def _merge_outputs(theirs: Function, output: Any, next_output: Any, aggregate: bool) -> None:
     """vLLM merges a stream's outputs when their reader is slow, and copies only its own fields."""
     theirs(output, next_output, aggregate)
     for later in next_output.outputs:
@@ -70,11 +70,12 @@ def _merge_outputs(theirs: _Theirs, output: Any, next_output: Any, aggregate: bo
 def _due(output: Any) -> Iterator[tuple[Any, Ticket, int]]:
     """The completions of a `RequestOutput` that wait for a recording. Pooling outputs have none."""
     for completion in output.outputs if isinstance(output.outputs, list) else ():
-        if due := vars(completion).pop(_DUE, None):
+        if due := getattr(completion, _DUE, None):
+            delattr(completion, _DUE)
             yield completion, *due
 
 
-def _step(theirs: _Theirs, engine: Any) -> Any:
+def _step(theirs: Function, engine: Any) -> Any:
     outputs = theirs(engine)
     for output in outputs:
         for completion, ticket, stop in _due(output):
@@ -82,7 +83,7 @@ def _step(theirs: _Theirs, engine: Any) -> Any:
     return outputs
 
 
-def _generate(theirs: _Theirs, engine: Any, *args: Any, **kwargs: Any) -> Any:
+def _generate(theirs: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
     outcomes: dict[int, RecordingOutcome] = {}
     _http_outcomes.get([]).append(outcomes)  # now, since prompts finish in any order
     return _with_recordings(theirs(engine, *args, **kwargs), outcomes)
@@ -99,7 +100,7 @@ async def _with_recordings(
             yield output
 
 
-async def _serve(theirs: _Theirs, serving: Any, request: Any, raw_request: Any = None) -> Any:
+async def _serve(theirs: Function, serving: Any, request: Any, raw_request: Any = None) -> Any:
     """Wraps the handlers of completions, chats and `/inference/v1/generate`."""
     sampling = getattr(request, "sampling_params", None)
     if not asks_for_recording(sampling.extra_args if sampling else request.vllm_xargs):
@@ -130,7 +131,7 @@ async def _serve(theirs: _Theirs, serving: Any, request: Any, raw_request: Any =
     return rendered([json.dumps(document).encode()])
 
 
-FRONT_END_HOOKS: dict[str, Callable[..., Any]] = {
+FRONT_END_HOOKS: dict[str, Function] = {
     f"{_OUTPUTS}:OutputProcessor.add_request": _add_request,
     f"{_OUTPUTS}:RequestState.observe_prefill": _keep_ticket,
     f"{_OUTPUTS}:RequestState._new_completion_output": _new_completion_output,

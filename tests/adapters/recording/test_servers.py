@@ -108,7 +108,11 @@ def hardware(request):
 def serving(engine, hardware, folder, settings, ranks=1, files=True):
     server = Server(engine, free_port(), folder / "recordings")
     write_tokenizer(folder / "model")
-    settings = {"http_port": server.port, "skip_tokenizer_init": False, **settings}
+    settings = {
+        "http_port" if ranks > 1 else "port": server.port,
+        "skip_tokenizer_init": False,
+        **settings,
+    }
     with launched(folder, hardware, engine, "serve", settings, ranks, files) as process:
         while not server.is_ready():
             assert process.poll() is None

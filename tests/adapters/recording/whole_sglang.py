@@ -134,14 +134,14 @@ def _answer(prompt, output):
     }
 
 
-def serve(model, http_port, **settings):
+def serve(model, http_port=None, **settings):
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
     if settings.get("node_rank"):
         server_args.wait_port_available = lambda *_: True  # as in `whole_sglang`
-    else:
+    elif http_port:  # each of several nodes has been given a random `port`
         settings["port"] = http_port
     names = {"model_path": model, "served_model_name": "exact"}
     launch_server(server_args.ServerArgs(**names, **_SETTINGS | settings))

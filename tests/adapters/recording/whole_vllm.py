@@ -168,10 +168,10 @@ def whole_vllm(model, **settings):
     yield generate
 
 
-def serve(model, http_port, **settings):
+def serve(model, **settings):
     from vllm.entrypoints.launchers.api_server.entry import main
 
-    own = {"model": model, "served_model_name": "exact", "host": "127.0.0.1", "port": http_port}
+    own = {"model": model, "served_model_name": "exact", "host": "127.0.0.1"}
     sys.argv[1:] = ["--tokenizer-mode=hf", "--enable-scale-out"]
     for name, value in (_SETTINGS | own | settings).items():
         if value is not False:

@@ -5,9 +5,10 @@ experts: into the `meta_info` of a request's last output, as base64.
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from typing import Any
 
+from dsa_runtime.adapters.engines.patches import Function
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.delivery import Ticket
 from dsa_runtime.adapters.recording.responses import (
@@ -21,11 +22,10 @@ TICKET = "dsa_runtime_ticket"
 _MANAGER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _OPENAI = "sglang.srt.entrypoints.openai"
 _COMPLETIONS = f"{_OPENAI}.serving_completions:OpenAIServingCompletion"
-_Theirs = Callable[..., Any]
 
 
 def _keep_ticket(
-    theirs: _Theirs,
+    theirs: Function,
     manager: Any,
     meta_info: dict[str, Any],
     state: Any,
@@ -41,7 +41,7 @@ def _keep_ticket(
 
 
 def _stream_one_response(
-    theirs: _Theirs, manager: Any, obj: Any, state: Any, request: Any = None
+    theirs: Function, manager: Any, obj: Any, state: Any, request: Any = None
 ) -> Any:
     outputs = theirs(manager, obj, state, request)
     sampling = (manager.preferred_sampling_params or {}) | (obj.sampling_params or {})
@@ -65,7 +65,7 @@ async def _with_recording(
             yield output
 
 
-async def _refuse_streaming(theirs: _Theirs, serving: Any, request: Any, raw_request: Any) -> Any:
+async def _refuse_streaming(theirs: Function, serving: Any, request: Any, raw_request: Any) -> Any:
     if getattr(request, "stream", False) and asks_for_recording(
         getattr(request, "custom_params", None)
     ):
@@ -76,7 +76,7 @@ async def _refuse_streaming(theirs: _Theirs, serving: Any, request: Any, raw_req
 
 
 def _add_to_choices(
-    theirs: _Theirs, serving: Any, request: Any, ret: list[Any], *args: Any, **kwargs: Any
+    theirs: Function, serving: Any, request: Any, ret: list[Any], *args: Any, **kwargs: Any
 ) -> Any:
     """SGLang's OpenAI response classes take no new fields, so the response becomes plain JSON."""
     response = theirs(serving, request, ret, *args, **kwargs)
@@ -90,7 +90,7 @@ def _add_to_choices(
     return find("fastapi.responses:JSONResponse")(document)
 
 
-FRONT_END_HOOKS: dict[str, Callable[..., Any]] = {
+FRONT_END_HOOKS: dict[str, Function] = {
     f"{_MANAGER}.update_request_meta_info": _keep_ticket,
     f"{_MANAGER}._stream_one_response": _stream_one_response,
     f"{_OPENAI}.serving_base:OpenAIServingBase.handle_request": _refuse_streaming,

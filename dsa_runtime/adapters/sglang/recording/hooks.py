@@ -1,6 +1,5 @@
 """The hooks by which SGLang's scheduler process drives an `EngineRecorder`."""
 
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 from dsa_runtime.adapters.engines.arithmetic import arithmetic_in_use
-from dsa_runtime.adapters.engines.patches import check_wrappable
+from dsa_runtime.adapters.engines.patches import Function, check_wrappable
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.engine_recorder import (
     LOOPBACK,
@@ -29,7 +28,6 @@ _RETIRER = "sglang.srt.managers.scheduler_components.request_retirer:RequestReti
 _STREAMER = "sglang.srt.managers.scheduler_components.output_streamer:SchedulerOutputStreamer"
 _BACKEND = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend"
 _DENSE_UP_TO = "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"
-_Theirs = Callable[..., Any]
 
 
 class SGLangRecording:
@@ -48,7 +46,7 @@ class SGLangRecording:
         # runs beside the request's first step, and is awaited before that step has any output.
         self._claiming = ThreadPoolExecutor(1, "dsa-recorder")
         self._last_claim: Future[None] | None = None
-        self.hooks: dict[str, Callable[..., Any]] = {
+        self.hooks: dict[str, Function] = {
             f"{_RUNNER}.init_indexer_capturer": self._start,
             f"{_SCHEDULER}._add_request_to_queue": self._enqueue,
             f"{_RUNNER}._forward_raw": self._forward,
@@ -61,7 +59,7 @@ class SGLangRecording:
         for target, hook in self.hooks.items():
             check_wrappable(target, hook)
 
-    def _start(self, theirs: _Theirs, runner: Any) -> None:
+    def _start(self, theirs: Function, runner: Any) -> None:
         """The KV cache has its size by now, and no graph has been captured."""
         theirs(runner)
         if runner.is_draft_worker or self.recorder is not None:
@@ -94,7 +92,7 @@ class SGLangRecording:
             self._indexer.observer = self.recorder.observe if self.recorder else lambda *_: None
 
     def _enqueue(
-        self, theirs: _Theirs, scheduler: Any, req: Any, is_retracted: bool = False
+        self, theirs: Function, scheduler: Any, req: Any, is_retracted: bool = False
     ) -> Any:
         # The Rust front end has none of our hooks, and would show the ticket to the client.
         self._admit(req, can_respond=scheduler.output_streamer.output_sink.name != "RUST")
@@ -122,7 +120,7 @@ class SGLangRecording:
             claim.result()
 
     def _forward(
-        self, theirs: _Theirs, runner: Any, forward_batch: Any, pp_proxy_tensors: Any
+        self, theirs: Function, runner: Any, forward_batch: Any, pp_proxy_tensors: Any
     ) -> Any:
         recorder, batch = self.recorder, forward_batch
         if recorder is None or runner.is_draft_worker or batch.forward_mode.is_idle():
@@ -138,12 +136,12 @@ class SGLangRecording:
             self._await_claims()
 
     def _divide_rows(
-        self, theirs: _Theirs, backend: Any, forward_batch: Any, extend_lens: Any
+        self, theirs: Function, backend: Any, forward_batch: Any, extend_lens: Any
     ) -> Any:
         """With SGLang's ShardQ a rank would select only its own rows. Attention stays divided."""
         return {} if self._indexer.observer else theirs(backend, forward_batch, extend_lens)
 
-    def _release(self, theirs: _Theirs, retirer: Any, req: Any, *, checkpoint: bool) -> None:
+    def _release(self, theirs: Function, retirer: Any, req: Any, *, checkpoint: bool) -> None:
         """A request that ends passes here, aborted or not, while it still has its cache slots."""
         if (request := self._take_request(req)) and self.recorder:
             with self.recorder.guarded(request):
@@ -151,13 +149,13 @@ class SGLangRecording:
                 _finish(self.recorder, request, req, slots)
         theirs(retirer, req, checkpoint=checkpoint)
 
-    def _abort_retracted(self, theirs: _Theirs, retirer: Any, req: Any, *, reason: Any) -> None:
+    def _abort_retracted(self, theirs: Function, retirer: Any, req: Any, *, reason: Any) -> None:
         if (request := self._take_request(req)) and self.recorder:
             self.recorder.fail(request, NOT_CACHED)
         theirs(retirer, req, reason=reason)
 
     def _take_request(self, req: Any) -> RecordedRequest | None:
-        """Only once for each request: a step that was in flight may end it a second time."""
+        """Returns None the second time, since a step that was in flight may end a request again."""
         if not hasattr(req, "dsa_runtime_request"):  # it was refused before it was queued
             self._admit(req, can_respond=False)
         request: RecordedRequest | None = getattr(req, "dsa_runtime_request", None)
@@ -167,7 +165,7 @@ class SGLangRecording:
         return request
 
 
-def _is_sent_once(theirs: _Theirs, streamer: Any, key: str) -> bool:
+def _is_sent_once(theirs: Function, streamer: Any, key: str) -> bool:
     return key == TICKET or bool(theirs(streamer, key))
 
 
