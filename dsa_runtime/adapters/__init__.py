@@ -1,1 +1,1 @@
-"""SGLang's top-k interface, and our selection inside SGLang, vLLM and transformers."""
+"""Our selection inside other projects: SGLang, vLLM, transformers, Megatron-Core and miles."""

@@ -13,9 +13,10 @@ from torch import nn
 from dsa_runtime.adapters.finding import engine_version
 from dsa_runtime.errors import UnavailableError
 
+HOPPER = 9, 0
+"""The compute capability of the only GPUs that the tests have run on."""
 UNREAD_KEYS = "our scorer does not read its pooled keys"
 
-_RUN_ON = 9, 0  # the compute capability of the GPUs that the tests have run on
 _INDEXER_NAME = re.compile(r"Index(er|Pool)$")
 _log = logging.getLogger(__name__)
 
@@ -54,6 +55,8 @@ Rule = Callable[[Any], LayerCoverage]
 """Gives the coverage of an indexer module of one class."""
 ModelCoverage = Sequence[tuple[str, LayerCoverage]]
 """The class name and the coverage of each of a model's indexer modules."""
+Covering = Callable[[nn.Module, Any, torch.device], ModelCoverage]
+"""Takes a model, SGLang's attention backend or vLLM's config, and the device."""
 
 
 def find_coverage(model: nn.Module, rules: Mapping[str, Rule]) -> ModelCoverage:
@@ -106,7 +109,7 @@ def report(
     if (
         ours
         and device.type == "cuda"
-        and (arch := torch.cuda.get_device_capability(device)) != _RUN_ON
+        and (arch := torch.cuda.get_device_capability(device)) != HOPPER
     ):
         lines.append(
             f"dsa-runtime has never run on an sm_{arch[0]}{arch[1]} GPU like this one; "

@@ -13,6 +13,7 @@ from torch import Tensor
 from dsa_comm import Broadcaster
 from dsa_comm.bootstrap.members import Members
 from dsa_comm.torch_private import timeout_of
+from dsa_runtime.adapters.engines.coverage import HOPPER
 from dsa_runtime.adapters.engines.monitor import StepMonitor
 from dsa_runtime.adapters.engines.verifier import ComparedRows, Verifier
 from dsa_runtime.cache.fp8 import FP8_KEYS
@@ -171,12 +172,21 @@ class EngineIndexers:
 class ScoringHooks:
     """The base of the hooks that score in the place of one of an engine's indexers."""
 
-    doubt: str | None = "it has had no start-up trial"
+    why_untrusted: str | None = "it has had no start-up trial"
     """Why the hooks are not trusted to score on this release, or None if they are."""
 
     def __init__(self, indexers: EngineIndexers) -> None:
         self._indexers = indexers
         self._monitor, self._verifier = indexers.monitor, indexers.verifier
+
+    def _run_scorer(
+        self, layer: int, ours: Callable[[], Tensor], theirs: Callable[[], Tensor]
+    ) -> Tensor:
+        """Return `ours()` for a layer that we score, after any comparison that is due."""
+        self._monitor.scored(layer)
+        if self._verifier.is_due():
+            return self._verifier.against_engine(f"layer {layer}", ours, theirs)
+        return ours()
 
 
 def why_gpu_is_unusable(device: torch.device, kernels: KernelConfig) -> str | None:
@@ -195,4 +205,4 @@ def why_gpu_is_unusable(device: torch.device, kernels: KernelConfig) -> str | No
 
 @functools.cache
 def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER

@@ -71,11 +71,13 @@ class Plugin:
         self.group: Any = None
         """The engine's TP group, once a model is loaded."""
         self._release = release_of(distribution)
-        self._misfits: dict[str, str | None] = {}  # by feature, once we have tried to apply it
+        self._why_unpatched: dict[
+            str, str | None
+        ] = {}  # by feature, once we have tried to apply it
         self._trials: dict[str, str | None] = {}
         self._switched_on: set[str] = set()
-        self._offered: set[str] = set()  # on before any model is loaded
-        self._companions: set[str] = set()  # on whenever we cover a model
+        self._main: set[str] = set()  # on before any model is loaded
+        self._supporting: set[str] = set()  # on whenever we cover a model
         self._covers_a_model = self._before_trials = False
 
     def is_tested(self, feature: Feature) -> bool:
@@ -87,20 +89,20 @@ class Plugin:
         Args:
             on: if False, the patches call the engine's own functions until a later call.
         """
-        if feature.name not in self._misfits:
+        if feature.name not in self._why_unpatched:
             try:
                 feature.check()
             except UnavailableError as error:
-                self._misfits[feature.name] = str(error)
+                self._why_unpatched[feature.name] = str(error)
                 self.warn(f"{feature.without}, because {error}")
             else:
-                self._misfits[feature.name] = None
+                self._why_unpatched[feature.name] = None
                 for patch in feature.patches:
                     ours = self._replacement(feature.name, patch, owner)
                     put_in_place(patch.target, ours, patch.everywhere)
-        if on and self._misfits[feature.name] is None:
+        if on and self._why_unpatched[feature.name] is None:
             self._switched_on.add(feature.name)
-        return self._misfits[feature.name]
+        return self._why_unpatched[feature.name]
 
     def require(self, feature: Feature, owner: object) -> bool:
         """As `apply`, for a feature without which the plug-in is off. Returns whether it fits."""
@@ -113,27 +115,27 @@ class Plugin:
         self.warn(f"{feature.without}, because {why}")
         self._stop_if_needed(feature, why)
 
-    def offer_topk(self, feature: Feature, owner: object) -> bool:
+    def apply_main_topk(self, feature: Feature, owner: object) -> bool:
         """Apply an engine's main top-k before any model is loaded. Returns whether it fits."""
-        self._offered.add(feature.name)
+        self._main.add(feature.name)
         why = self.apply(feature, owner, on=self.is_tested(feature))
         # A deterministic mode needs us only for a model with an indexer, which we do not know yet.
         if why and (self.config.strict or self.config.record):
             self._stop_if_needed(feature, why)
         return why is None
 
-    def offer_scorer(self, feature: Feature, owner: ScoringHooks) -> bool:
-        """As `offer_topk`, for an engine's main scorer."""
-        self._offered.add(feature.name)
+    def apply_main_scorer(self, feature: Feature, owner: ScoringHooks) -> bool:
+        """As `apply_main_topk`, for an engine's main scorer."""
+        self._main.add(feature.name)
         if self.is_tested(feature):
-            owner.doubt = None
-        return self.apply(feature, owner, on=owner.doubt is None) is None
+            owner.why_untrusted = None
+        return self.apply(feature, owner, on=owner.why_untrusted is None) is None
 
-    def offer(self, feature: Feature, owner: object) -> None:
+    def apply_supporting(self, feature: Feature, owner: object) -> None:
         """Apply a feature that selects nothing itself, and is on only while we cover a model."""
         usable = self.is_tested(feature) or feature.untested is Untested.USED
         if usable and self.apply(feature, owner) is None:
-            self._companions.add(feature.name)
+            self._supporting.add(feature.name)
 
     def cover(
         self,
@@ -184,11 +186,11 @@ class Plugin:
             if why := why_engine_scores():
                 return why
         except AttributeError as error:
-            why = owner.doubt = f"the layer is not as we know it ({error})"
+            why = owner.why_untrusted = f"the layer is not as we know it ({error})"
             return why
-        earlier, owner.doubt = owner.doubt, None
+        earlier, owner.why_untrusted = owner.why_untrusted, None
         why = self._distrust(feature, trial)
-        owner.doubt = earlier if self._before_trials else why
+        owner.why_untrusted = earlier if self._before_trials else why
         return why
 
     @contextlib.contextmanager
@@ -218,9 +220,9 @@ class Plugin:
         covers = any(layer.role is not OurRole.NOTHING for _, layer in coverage)
         self._covers_a_model |= covers
         if self._covers_a_model:
-            self._switched_on |= self._companions
+            self._switched_on |= self._supporting
         else:  # a model that we do not know may call the engine's main top-k, and must not get ours
-            self._switched_on -= self._offered | self._companions
+            self._switched_on -= self._main | self._supporting
         if coverage or target_config is not None:
             sync = self.indexers.sync if self.group.world_size > 1 else "replicated"
             report(self.distribution, model, coverage, sync, device, strict=self.config.strict)
@@ -254,7 +256,9 @@ class Plugin:
             with self.indexers.on_this_rank_alone():
                 failure = self.verifier.trial(trial)
             # The ranks must agree, or some would wait in collectives that the others skip.
-            failure = next(filter(None, gathered(failure, self.group)), None)
+            failed = gathered(torch.tensor([int(failure is not None)]), self.group)
+            if failure is None and failed.any():
+                failure = f"the trial failed on rank {int(failed.argmax())} of the TP group"
             self._trials[feature.name] = failure
             passed = f"{feature.name} passed its start-up trial on this untested release"
             self.warn(f"{feature.without}, because {failure}" if failure else passed)

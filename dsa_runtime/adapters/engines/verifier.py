@@ -75,10 +75,6 @@ class Verifier:
             self._eager_steps, self._step_is_counted = self._eager_steps + 1, True
         return self._eager_steps % self.every == 0
 
-    def run(self, layer: int, ours: Callable[[], Tensor], theirs: Callable[[], Tensor]) -> Tensor:
-        """Return `ours()` for a layer that we score, after any comparison that is due."""
-        return self.against_engine(f"layer {layer}", ours, theirs) if self.is_due() else ours()
-
     def against_engine(
         self,
         where: str,
@@ -108,12 +104,11 @@ class Verifier:
         if self._trial is not None or group.world_size == 1:
             return
         weights = torch.arange(1, result.shape[1] + 1, device=result.device) ** 3 % 1_000_003
-        digests = gathered((result * weights).sum(1).tolist(), group)
+        digests = gathered((result * weights).sum(1), group)
         differences = [
-            f"row {row} on rank {next(r for r, x in enumerate(each) if x != each[0])} of the TP "
-            "group is not rank 0's"
-            for row, each in enumerate(zip(*digests, strict=True))
-            if len(set(each)) > 1
+            f"row {row} on rank {int((digests[:, row] != digests[0, row]).int().argmax())} "
+            "of the TP group is not rank 0's"
+            for row in (digests != digests[0]).any(0).nonzero()[:, 0].tolist()
         ]
         self._count("ranks", f"layer {layer}", len(result), differences)
 
@@ -152,12 +147,12 @@ class Verifier:
             )
 
 
-def gathered(value: Any, group: Any) -> list[Any]:
-    """Each rank's `value`, exchanged on the host over one of the engine's groups."""
-    values = [value] * group.world_size
+def gathered(values: Tensor, group: Any) -> Tensor:
+    """Each rank's `values`, stacked, exchanged on the host over one of the engine's groups."""
+    parts = [values.cpu().clone() for _ in range(group.world_size)]
     if group.world_size > 1:
-        dist.all_gather_object(values, value, group.cpu_group)
-    return values
+        dist.all_gather(parts, values.cpu(), group.cpu_group)
+    return torch.stack(parts)
 
 
 def _differences(mine: Tensor, theirs: Tensor, noted: list[ComparedRows]) -> list[str]:

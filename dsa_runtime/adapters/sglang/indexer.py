@@ -143,13 +143,12 @@ class SGLangIndexer(ScoringHooks):
     ) -> Tensor:
         """Let `ours` or SGLang score. SGLang's method takes `more` after the metadata."""
         layer, forward_batch, layer_id, queries, _ = call
-        if self.doubt or self.why_engine_scores(layer, self._pool(), queries.device):
+        if self.why_untrusted or self.why_engine_scores(layer, self._pool(), queries.device):
             asking = self._asking_for_positions(metadata)
             out: Tensor = self._monitor.engine_scores(layer_id, theirs, *call, asking, *more)
             self._observed(out, layer_id, forward_batch, metadata)
         else:
-            self._monitor.scored(layer_id)
-            out = self._verifier.run(
+            out = self._run_scorer(
                 layer_id, lambda: ours(call, metadata), lambda: theirs(*call, metadata, *more)
             )
         if self._verifier.is_due() and self._is_on_every_rank(metadata):

@@ -40,12 +40,12 @@ def attach(config: PluginConfig) -> None:
     elif broadcast.get():
         plugin.indexers.sync = "broadcast"
 
-    if plugin.offer_topk(patches.TOPK, models.topk):
+    if plugin.apply_main_topk(patches.TOPK, models.topk):
         if plugin.indexers.sync == "broadcast":
-            plugin.offer(patches.BROADCAST, models.topk)
+            plugin.apply_supporting(patches.BROADCAST, models.topk)
         if not config.verify:  # a comparison runs SGLang's top-k, which needs its plan
-            plugin.offer(patches.NO_PLAN, models.topk)
-        wrapped = plugin.offer_scorer(patches.SCORER, models.indexer)
+            plugin.apply_supporting(patches.NO_PLAN, models.topk)
+        wrapped = plugin.apply_main_scorer(patches.SCORER, models.indexer)
         if config.record:
             wrap_methods(SGLangRecording(config, plugin.indexers if wrapped else None).hooks)
     plugin.warn(

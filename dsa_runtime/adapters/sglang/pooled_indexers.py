@@ -53,14 +53,13 @@ class PooledIndexer(ScoringHooks, ABC):
         self, layer: Any, device: torch.device, ours: Callable[[], Tensor], theirs: Function
     ) -> Tensor:
         """Let `ours` or SGLang score. Neither function takes arguments."""
-        if self.doubt or self.why_engine_scores(layer, device):
+        if self.why_untrusted or self.why_engine_scores(layer, device):
             out: Tensor = self._monitor.engine_scores(layer.layer_id, theirs)
             return out
         return self._scored(layer, ours, theirs)
 
     def _scored(self, layer: Any, ours: Callable[[], Tensor], theirs: Function) -> Tensor:
-        self._monitor.scored(layer.layer_id)
-        out = self._verifier.run(layer.layer_id, ours, theirs)
+        out = self._run_scorer(layer.layer_id, ours, theirs)
         if self._verifier.is_due():
             group = self._context.get_parallel().attn_tp_group
             self._verifier.across_ranks(layer.layer_id, out, group)
@@ -96,7 +95,11 @@ class DeepseekV4Indexer(PooledIndexer):
         q_lora_quant: Any = None,
     ) -> None:
         layer, batch = c4_indexer, forward_batch
-        if batch.forward_mode.is_idle() or self.doubt or self.why_engine_scores(layer, x.device):
+        if (
+            batch.forward_mode.is_idle()
+            or self.why_untrusted
+            or self.why_engine_scores(layer, x.device)
+        ):
             options = alt_streams, enable_multi_stream, q_lora_ready, skip_compressor, q_lora_quant
             given = backend, x, q_lora, layer, batch, *options
             self._monitor.engine_scores(layer.layer_id, theirs, *given)

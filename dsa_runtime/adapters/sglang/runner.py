@@ -1,20 +1,16 @@
 """Hooks on SGLang's `ModelRunner`: its start-up, and each of its forward passes."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from dsa_runtime.adapters.engines.coverage import ModelCoverage, OurRole
+from dsa_runtime.adapters.engines.coverage import Covering, OurRole
 from dsa_runtime.adapters.engines.patches import Function
 from dsa_runtime.adapters.engines.plugin import Plugin
 from dsa_runtime.adapters.engines.warming import warm_up
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang.token_topk import setting
-
-Covering = Callable[[torch.nn.Module, Any, torch.device], ModelCoverage]
-"""Takes a model, its attention backend (None until there is one), and the device."""
 
 
 class RunnerHooks:

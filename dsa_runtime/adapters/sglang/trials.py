@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_runtime.adapters.engines.trial import TrialData, TrialStep
+from dsa_runtime.adapters.engines.trial_batches import TrialData, TrialStep
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 

@@ -92,7 +92,9 @@ class VllmIndexer(ScoringHooks):
             return buffer
         rows, heads = call.q_quant.shape[:2]
         k = call.topk_tokens // getattr(call, "index_kpool", 1)
-        why = self.doubt or self.why_engine_scores(call, heads, call.head_dim, buffer.device)
+        why = self.why_untrusted or self.why_engine_scores(
+            call, heads, call.head_dim, buffer.device
+        )
         if not isinstance(steps, dict):  # vLLM measures its peak memory with this step
             theirs(*call)
             if why is None:

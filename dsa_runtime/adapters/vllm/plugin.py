@@ -38,10 +38,10 @@ def attach(plugin: Plugin) -> None:
     if importlib.util.find_spec("prometheus_client") is not None:
         collect_from_workers()
 
-    if plugin.offer_topk(patches.TOPK, models.topk):
+    if plugin.apply_main_topk(patches.TOPK, models.topk):
         if needs_every_selection:
-            plugin.offer(patches.NO_FUSED_PREFILL, models.topk)
-        if wrapped := plugin.offer_scorer(patches.SCORER, models.indexer):
+            plugin.apply_supporting(patches.NO_FUSED_PREFILL, models.topk)
+        if wrapped := plugin.apply_main_scorer(patches.SCORER, models.indexer):
             _replace_operator()
         if plugin.config.record:
             VllmRecording(plugin.config, plugin.indexers if wrapped else None).install()

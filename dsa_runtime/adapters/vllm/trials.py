@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsa_runtime.adapters.engines.trial import TrialData, TrialStep
+from dsa_runtime.adapters.engines.trial_batches import TrialData, TrialStep
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.cache.key_format import PAGE_TOKENS
@@ -17,7 +17,7 @@ _K = 512  # a size that all of vLLM's top-k kernels take
 
 
 class Sizes(NamedTuple):
-    """Of one layer's indexer."""
+    """The sizes of one layer's indexer. `k` counts keys, which may be pooled."""
 
     heads: int
     head_size: int

@@ -1,19 +1,13 @@
 """Hooks on vLLM's `Worker`: its start-up, and each of its steps."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from dsa_runtime.adapters.engines.coverage import ModelCoverage
+from dsa_runtime.adapters.engines.coverage import Covering
 from dsa_runtime.adapters.engines.patches import Function
 from dsa_runtime.adapters.engines.plugin import Plugin
 from dsa_runtime.adapters.engines.warming import warm_up
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.config.plugin import plugin_variables
-
-Covering = Callable[[torch.nn.Module, Any, torch.device], ModelCoverage]
-"""Takes a model, vLLM's config, and the device."""
 
 
 class WorkerHooks:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dsa_runtime import DSAError
-from dsa_runtime.adapters.engines.trial import TrialData
+from dsa_runtime.adapters.engines.trial_batches import TrialData
 from tests.adapters.engines.batches import Requests, Scored
 from tests.adapters.engines.sglang.modules import OnDeviceZero, Step, make_layer, server, start
 from tests.adapters.engines.sglang.test_pooled_indexers import (

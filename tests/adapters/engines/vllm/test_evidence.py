@@ -173,4 +173,5 @@ def test_ranks_notice_a_difference_and_agree_on_a_trial(tmp_path):
     installed.skip_without("vllm")
     first, second = run_ranks(2, on_two_ranks, advertise_entry_points(tmp_path), seconds=280)
     assert (first[:2], second[:2]) == (("0", [0, 1]), ("1", [0, 1]))
-    assert first[2] == second[2] == "the trial could not be run (MemoryError: only here)"
+    assert first[2] == "the trial failed on rank 1 of the TP group"
+    assert second[2] == "the trial could not be run (MemoryError: only here)"
