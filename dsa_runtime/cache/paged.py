@@ -74,7 +74,6 @@ class PagedKeyCache:
         self.data = _allocate(pages, self.key_format.page_bytes, device)
         """uint8 `[pages, bytes in a page]`. Bytes that no key was stored in hold anything."""
         self._own_allocator: PageAllocator | None = PageAllocator(pages)
-        self._reservations = Reservations()
 
     @classmethod
     def wrap(
@@ -107,6 +106,7 @@ class PagedKeyCache:
         cache = PagedKeyCache.__new__(PagedKeyCache)
         cache.key_format, cache.quantisation = self.key_format, self.quantisation
         cache.data, cache._kernels, cache._own_allocator = pages, self._kernels, None
+        cache._reservations = Reservations()
         return cache
 
     @property
@@ -153,7 +153,12 @@ class PagedKeyCache:
         """
         slots = check_tensor("slots", slots, INDEX_DTYPES, ["tokens"], self.device)
         self._check_slots(slots)
+        self._reservations.check_slots(slots)
         return self.key_format.read(self.data, slots)
+
+    def check_stored(self, windows: Windows) -> None:
+        """On the CPU, refuse valid windows that hold a key which is reserved but not stored."""
+        self._reservations.check_windows(windows)
 
     @between_graphs
     def append(self, sequence: Hashable | Counts, keys: Tensor) -> Windows:
@@ -219,7 +224,7 @@ class PagedKeyCache:
     def _configure(self, page_size: int, kernels: KernelConfig | None) -> None:
         if page_size != PAGE_TOKENS:
             raise ArgumentError(f"page_size must be {PAGE_TOKENS}, got {page_size!r}")
-        self._kernels = kernels or KernelConfig()
+        self._kernels, self._reservations = kernels or KernelConfig(), Reservations()
 
     @property
     def _allocator(self) -> PageAllocator:

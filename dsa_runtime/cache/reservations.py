@@ -1,17 +1,20 @@
 """`Reservations`: the slots that `reserve` has handed out and `store` has not written yet.
 
-A copy of a page with such a slot would hold whatever key was there before, perhaps another
-sequence's. The cache therefore delays such a copy where it can, and otherwise refuses it. It also
-refuses a late store into a slot that has since gone to another token.
+Such a slot holds whatever key was there before, perhaps another sequence's. The cache therefore
+refuses to read or score it, and delays a copy of its page where it can, or else refuses the copy.
+It also refuses a late store into a slot that has since gone to another token.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.page_allocator import Int32Array, PageAllocator
+from dsa_runtime.cache.windows import Windows
 from dsa_runtime.errors import ArgumentError
 
 
@@ -61,6 +64,23 @@ class Reservations:
         taken = self._unwritten.intersection(slots)
         self._unwritten -= taken
         self._reassigned |= taken
+
+    def check_slots(self, slots: Tensor) -> None:
+        """Refuse to read a slot that is not written yet."""
+        if self._unwritten and (found := self._unwritten.intersection(slots.tolist())):
+            raise ArgumentError(
+                f"slot {min(found)} is reserved, but its key is not stored yet; call store() first"
+            )
+
+    def check_windows(self, windows: Windows) -> None:
+        """`check_slots` for the slots inside `windows`. On a GPU, reading those would wait."""
+        if self._unwritten and windows.lengths.is_cpu:
+            lengths, table = windows.lengths.numpy(), windows.page_table.numpy()
+            longest, live = np.zeros(len(table), np.int64), lengths > 0
+            np.maximum.at(longest, windows.owners().numpy()[live], lengths[live])
+            for row in longest.nonzero()[0]:
+                pages, places = np.divmod(np.arange(longest[row]), PAGE_TOKENS)
+                self.check_slots(torch.from_numpy(table[row, pages] * PAGE_TOKENS + places))
 
     def check_copies(self, allocator: PageAllocator, counts: Mapping[Hashable, int]) -> None:
         """Refuse to grow a sequence if it needs a copy of a slot that is not written yet."""

@@ -46,6 +46,7 @@ def check_batch(
     if weights is not None:
         weights = check_tensor("weights", weights, FLOAT_DTYPES, [rows, heads], device).detach()
     windows = check_windows(windows, rows, device, cache.pages)
+    cache.check_stored(windows)
     return Batch(queries.detach(), float32_weights(weights, queries), cache, windows)
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from dsa_runtime import CacheFullError, DSAError, PagedKeyCache
+from dsa_runtime import CacheFullError, DSAError, Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime
 from dsa_runtime.cache.fp8 import quantise
 from tests.indexer.cases import normal
 
@@ -125,6 +125,29 @@ def test_a_page_is_not_copied_before_its_reserved_keys_are_stored(device, grows)
     cache.store(keys[:64], slots)
     cache.append(grows, keys[64:])
     assert torch.equal(stored_scales(cache, grows), scales_of(torch.cat([keys[:10], keys[64:]])))
+
+
+@pytest.mark.parametrize("name", ["parent", "child"])
+def test_a_reserved_key_is_not_read_or_scored_before_it_is_stored(name):
+    cache, keys, queries = after_another_sequence("cpu"), normal(0, 70, 128), normal(1, 1, 16, 128)
+    cache.append("parent", keys[:69])
+    slots = cache.reserve({"parent": 1})
+    cache.fork("parent", "child")
+    windows = cache.windows({name: 1})
+    with TopKRuntime(RuntimeConfig(device="cpu")) as runtime:
+        indexer = Indexer(runtime, k=8)
+        for use in (
+            lambda: cache.read(slots),
+            lambda: indexer.select(queries, None, cache, windows),
+            lambda: indexer.scores(queries, None, cache, windows),
+        ):
+            with pytest.raises(DSAError, match=f"slot {int(slots)} is reserved, but .* not stored"):
+                use()
+        earlier = indexer.scores(
+            queries, None, cache, windows._replace(lengths=windows.lengths - 1)
+        )
+        cache.store(keys[69:], slots)
+        assert torch.equal(indexer.scores(queries, None, cache, windows)[:, :69], earlier[:, :69])
 
 
 def test_a_reservation_that_was_given_up_blocks_nothing(device):
