@@ -52,9 +52,9 @@ def read_count(config: Settings, key: str, default: int | None = 0) -> int:
     return _at_most(key, count, MAX_SIZE)
 
 
-def read_number(config: Settings, key: str, default: float | None = None) -> float:
+def read_number(config: Settings, key: str) -> float:
     """A finite number of at least 0."""
-    value = _value(config, key, default)
+    value = config.get(key)
     if (number := as_float(value)) is None or not 0 <= number < math.inf:
         raise ConfigError(f"the model's config must have a positive number as {key}, got {value!r}")
     return number

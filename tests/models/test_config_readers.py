@@ -82,6 +82,10 @@ def test_a_schedule_is_the_same_with_or_without_a_description():
         (FLASH | {"linear_attn_config": {"kda_layers": [0, 4]}}, "kda_layers disagree .* layer 3"),
         (DOTS | {"use_dsa": None}, "use_dsa must be true or false, got None"),
         (DOTS | {"use_dsa": False, "layer_types": [INDEXED] * 6}, "use_dsa is false, but"),
+        (V4 | {"num_hidden_layers": None}, "positive integer num_hidden_layers, got None"),
+        (QWEN | {"layer_types": [LINEAR], "num_hidden_layers": None}, "num_hidden_layers"),
+        (MINIMAX | {"num_hidden_layers": None}, "num_hidden_layers"),
+        (GLM | {"quantization_config": {"scale_fmt": "UE8M0"}}, "scale_fmt must be .* 'UE8M0'"),
         (GLM | {"index_topk": 10**12}, "index_topk must be at most"),
     ],
 )

@@ -20,6 +20,7 @@ QWEN = {
 }
 MINIMAX = {
     "model_type": "minimax_m3_vl",
+    "num_hidden_layers": 6,
     "sparse_attention_config": {
         **{"sparse_num_index_heads": 4, "sparse_index_dim": 128, "sparse_block_size": 128},
         **{"sparse_topk_blocks": 16, "sparse_local_block": 2, "sparse_init_block": 1},

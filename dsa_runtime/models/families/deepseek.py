@@ -28,12 +28,13 @@ from dsa_runtime.models.description import BlockRule, EngineArithmetics, ModelDe
 from dsa_runtime.models.families.reading import (
     SLIDING,
     mtp_layers,
+    read_layers,
     read_token_model,
     read_unindexed_or,
 )
 from dsa_runtime.models.layers import RmsNorm, gated_mean
 from dsa_runtime.models.rope import Rope, check_rotated, rope_parameters, take_rotated
-from dsa_runtime.reuse import LayerReuse, count_layers
+from dsa_runtime.reuse import LayerReuse
 
 SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _SPARSE_RATIO = 4  # how `compress_ratios` marks V4's layers with an indexer
@@ -48,7 +49,7 @@ def read_v4(config: Settings) -> ModelDescription:
     """V4 attends to compressed entries, so its selection is never expanded to tokens."""
     by_ratio = None
     if config.get("layer_types") is None or config.get("compress_ratios") is not None:
-        ratios = read_counts(config, "compress_ratios", count_layers(config))
+        ratios = read_counts(config, "compress_ratios", len(read_layers(config)))
         check_entries("compress_ratios", ratios, _V4_RATIOS)
         by_ratio = [layer for layer, ratio in enumerate(ratios) if ratio != _SPARSE_RATIO]
     unindexed = read_unindexed_or(config, [SPARSE], [SLIDING, _HEAVY], "compress_ratios", by_ratio)
@@ -63,7 +64,7 @@ def read_v4(config: Settings) -> ModelDescription:
 
 def read_v41(config: Settings) -> ModelDescription:
     """Some layers own keys. Some select, from the nearest owner's keys. The others reuse."""
-    ratios = read_counts(config, "compress_ratios", count := count_layers(config))
+    ratios = read_counts(config, "compress_ratios", count := len(read_layers(config)))
     selecting = read_counts(config, "index_source_layer_ids")
     with_keys = read_counts(config, "kv_source_layer_ids")
     indexed = [layer for layer, ratio in enumerate(ratios) if ratio]
@@ -76,7 +77,7 @@ def read_v41(config: Settings) -> ModelDescription:
     letters = ("S" if r and layer not in selecting else "F" for layer, r in enumerate(ratios))
     return read_token_model(
         config,
-        reuse=LayerReuse(pattern="".join(letters), layers=count or len(ratios)),
+        reuse=LayerReuse(pattern="".join(letters), layers=count),
         engines=EngineArithmetics("sglang-v4.1", "vllm-v3.2"),
         tokens_per_key=max(ratios),
         tokens_per_key_by_layer=tuple(ratios),

@@ -11,8 +11,8 @@ from dsa_runtime.config.config_json import (
     without_nulls,
 )
 from dsa_runtime.models.description import EngineArithmetics, ModelDescription
-from dsa_runtime.models.families.reading import FULL, INDEXED, read_unindexed_or
-from dsa_runtime.reuse import LayerReuse, count_layers
+from dsa_runtime.models.families.reading import FULL, INDEXED, read_layers, read_unindexed_or
+from dsa_runtime.reuse import LayerReuse
 
 _IS_SPARSE = "sparse_attention_freq"  # despite its name, a 0 or 1 for each layer
 
@@ -21,7 +21,7 @@ def read(config: Settings) -> ModelDescription:
     """A checkpoint has `sparse_attention_config`, which transformers saves under other names."""
     sparse, dense = without_nulls(read_section(config, "sparse_attention_config")), None
     if _IS_SPARSE in sparse:
-        flags = read_list(sparse, _IS_SPARSE, count_layers(config))
+        flags = read_list(sparse, _IS_SPARSE, len(read_layers(config)))
         check_entries(_IS_SPARSE, flags, (0, 1))
         dense = [layer for layer, is_sparse in enumerate(flags) if not is_sparse]
 

@@ -76,7 +76,7 @@ def read_unindexed(
     """
     if config.get("layer_types") is None and default is not None:
         return frozenset(default)
-    written = read_list(config, "layer_types", count_layers(config))
+    written = read_list(config, "layer_types", len(read_layers(config)))
     kinds = [_LAYER_ALIASES.get(str(kind), kind) for kind in written]
     check_entries("layer_types", kinds, (*indexed, *unindexed))
     return frozenset(layer for layer, kind in enumerate(kinds) if kind in unindexed)

@@ -64,8 +64,11 @@ def describe(config: object) -> ModelDescription:
             f"we do not know how model_type {settings.get('model_type')!r} selects; "
             f"we know {', '.join(_FAMILIES)}"
         )
-    ue8m0 = read_section(settings, "quantization_config").get("scale_fmt") == "ue8m0"
-    return dataclasses.replace(family.read(settings), model_type=model_type, declares_ue8m0=ue8m0)
+    scales = read_section(settings, "quantization_config").get("scale_fmt")
+    if scales not in (None, "float", "float32", "ue8m0"):
+        raise ConfigError(f"scale_fmt must be 'float', 'float32' or 'ue8m0', got {scales!r}")
+    model = family.read(settings)
+    return dataclasses.replace(model, model_type=model_type, declares_ue8m0=scales == "ue8m0")
 
 
 def describe_built(config: object, model_type: str, selecting: Collection[int]) -> ModelDescription:
