@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from bench.collectives.table import print_table
-from bench.training.costs import loss_rows, megatron_rows, replay_rows
+from bench.training.costs import loss_rows, megatron_rows, replay_rows, transformers_rows
 from bench.training.recording import recording_rows
 from bench.training.sizes import model_rows, window_rows
 
@@ -14,7 +14,9 @@ _PARTS = ("size", "recording", "replay", "loss")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--only", nargs="+", choices=(*_PARTS, "megatron"), default=_PARTS)
+    parser.add_argument(
+        "--only", nargs="+", choices=(*_PARTS, "megatron", "transformers"), default=_PARTS
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tokens", type=int, help="in a sequence (32768; CPU 4096)")
     parser.add_argument("--heads", type=int, nargs="+", choices=(16, 32, 64), default=[64])
@@ -47,6 +49,10 @@ def main() -> None:
         sizes = [(size, heads) for size in (tokens // 4, tokens) for heads in arguments.heads]
         rows = [row for size in sizes for row in megatron_rows(*size, device, runs)]
         print_table("Megatron-Core's sparse loss, with selection and target", rows)
+    if "transformers" in arguments.only:  # its scores grow with the square of the tokens
+        size = tokens // 4
+        rows = [row for n in arguments.heads for row in transformers_rows(size, n, device, runs)]
+        print_table(f"One indexer of transformers' DeepSeek V3.2, {size} tokens", rows)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from dsa_runtime import Indexer, PagedKeyCache, Recording, Replay, RuntimeConfig
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.megatron import patches
 from dsa_runtime.adapters.megatron.rows import BatchRows
+from dsa_runtime.adapters.transformers import attach
 from dsa_runtime.training import indexer_loss, select_packed
 
 
@@ -102,6 +103,32 @@ def megatron_rows(tokens: int, heads: int, device: torch.device, runs: int) -> l
             row |= {f"{name}, ms": times[-1], f"{name}, MB": peak / 1e6}
             row[f"{name}, loss"] = f"{losses[name]:.4f}"
     return [row]
+
+
+def transformers_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[Row]:
+    """An attached indexer that selects, and one that replays every token but the last."""
+    transformers = find("transformers")
+    sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "q_lora_rank": 256}
+    layers = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    indexer_sizes = {"index_n_heads": heads, "index_topk": min(K, tokens // 4)}
+    config = transformers.AutoConfig.for_model("deepseek_v32", **sizes, **layers, **indexer_sizes)
+    model, calls = transformers.AutoModel.from_config(config).to(device), []
+    indexer, row = model.layers[0].self_attn.indexer, {}
+    with attach(model) as ours, torch.no_grad():
+        hook = indexer.register_forward_pre_hook(
+            lambda _, *call: calls.append(call), with_kwargs=True
+        )
+        with hook, ours.record() as recordings:
+            model(torch.randint(256, (1, tokens), device=device), use_cache=False)
+        ((args, kwargs),) = calls
+        timed = partial(_milliseconds, lambda: indexer(*args, **kwargs), device, runs)
+        for name, way in [
+            ("selecting", nullcontext()),
+            ("replay", ours.replay([recordings[0][:-1]])),
+        ]:
+            with way:
+                row |= {f"{name}, ms": timed(), f"{name}, MB": _peak_bytes(timed, device) / 1e6}
+    return [{"heads": heads, **row}]
 
 
 def _inputs(tokens: int, heads: int, device: torch.device) -> list[Tensor]:

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 
 import pytest
 import torch
 
 from dsa_runtime import DSAError, Recording, RecordingError
 from dsa_runtime.adapters.transformers import attach
+from dsa_runtime.adapters.transformers.partial_scoring import PartialScoring
 from dsa_runtime.cache.grouping import Expansion
 from dsa_runtime.models.families.registry import describe
 from tests.adapters.small_models import GROUP, LAYERS, SOURCES, K, small_model, with_image
@@ -289,3 +291,42 @@ def test_an_indexer_of_another_release_or_beside_another_kind_is_refused():
         attach(type("DeepseekV4Indexer", (torch.nn.Module,), {"__module__": __name__})())
     with pytest.raises(DSAError, match=r"holds a qwen4 indexer .* attach each model by itself"):
         attach(torch.nn.ModuleList([build(), shared_model("qwen4")]))
+
+
+def scored_rows(run):
+    """The rows of each tensor of heads by keys that goes through a ReLU or is added up."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run()
+    relus, sums = (
+        [each.input_shapes[0] for each in profile.events() if each.name == name]
+        for name in ("aten::relu", "aten::sum")
+    )
+    heads_by_keys = relus[0][-2:]
+    return {math.prod(shape[:-2]) for shape in relus + sums if shape[-2:] == heads_by_keys}
+
+
+@pytest.mark.parametrize("kind", [*RECORDED, "deepseek_v32"])
+def test_a_replayed_row_is_not_scored(kind, device):
+    model = build().to(device) if kind == "deepseek_v32" else on(device, kind)
+    first, _, second = prompts(device)
+    batch = padded([first, second], "right")
+    with attach(model) as ours:
+        recordings, expected = recorded(ours, lambda: model(**batch)), model(**batch).logits
+        with ours.replay([recordings[0][:-1], None]):
+            torch.testing.assert_close(model(**batch).logits, expected)
+            assert scored_rows(lambda: model(**batch)) == {1 + 27}  # a last token, and a sequence
+        with ours.replay(recordings, overlap=True):
+            assert scored_rows(lambda: model(**batch)) == {2 * 27}
+
+
+def test_an_indexer_that_scores_in_another_way_gets_whole_tensors():
+    queries, keys = torch.randn(2, 5, 3, 4), torch.randn(2, 1, 4, 7)
+    wanted = torch.rand(2, 5, generator=seeded(0)) < 0.5
+
+    def score():
+        products = torch.matmul(queries, keys)
+        return torch.stack([products.relu(), products * queries[..., :1]]).amax((0, 3))
+
+    with PartialScoring(wanted):
+        found = score()
+    torch.testing.assert_close(found, score() * wanted[..., None])

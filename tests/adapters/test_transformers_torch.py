@@ -210,3 +210,20 @@ def test_a_compiled_model_generates_records_and_replays_the_eager_bytes(device):
             assert torch.equal(generate(model, **options), tokens)
     assert_same(again, expected)
     assert torch.equal(again[0].token_ids, tokens[0, :-1].cpu())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("ending", ["another last token", "pads"])
+def test_backward_replays_the_same_rows_without_the_token_ids(ending, reentrant):
+    model, ids, seen = dense(1).train(), prompts()[0][None], []
+    with attach(model) as ours:
+        (recording,) = recorded(ours, lambda: model(ids))
+        if ending == "pads":
+            recording, ids = recording[:-1], torch.nn.functional.pad(ids, (0, 4))
+        else:
+            ids = torch.cat([ids[:, :-1], ids[:, :1]], 1)
+        checkpoint_layers(model, reentrant)
+        indexers(model)[0].register_forward_hook(lambda *call: seen.append(call[-1]))
+        gradients(model, ours, [(ids, [recording])])
+    forward, repeat = seen
+    assert torch.equal(forward, repeat)

@@ -16,6 +16,7 @@ from dsa_runtime.adapters.megatron.rows import BatchRows
 from dsa_runtime.adapters.megatron.scoring import RowSelector
 from dsa_runtime.adapters.trainers.attachment import TrainerAttachment
 from dsa_runtime.adapters.trainers.batch_replay import BatchReplay
+from dsa_runtime.adapters.trainers.layer_replay import LayerReplay
 from dsa_runtime.adapters.trainers.layout import TokenLayout
 from dsa_runtime.adapters.trainers.recomputation import LayerCall, lost_replay, may_be_checkpointed
 from dsa_runtime.arguments import INDEX_DTYPES
@@ -29,7 +30,6 @@ _PARAMETERS = (
     *("query", "key", "value", "attention_mask", "x", "qr"),
     *("position_ids", "attn_mask_type", "attention_bias", "packed_seq_params"),
 )
-_FINGERPRINT_VALUES = 8  # of each token's hidden state; enough to tell micro-batches apart
 
 
 def attach(
@@ -121,9 +121,10 @@ class MegatronAttachment(TrainerAttachment):
         def run(running: ForwardPass) -> Any:
             call = replay = None
             if layer is not None:
-                call = LayerCall(layer, running, given["x"][..., :_FINGERPRINT_VALUES], given["x"])
+                call = LayerCall(layer, running, given["x"])
                 replay = self._replay_for(call, running)
-            selections, selector = [], self._selector.for_replay(replay)
+            block = None if replay is None else replay.block
+            selections, selector = [], self._selector.for_replay(block)
 
             def select(inputs: tuple[Tensor, Tensor, Tensor], rows: BatchRows) -> Tensor:
                 selections.append(rows)
@@ -136,7 +137,7 @@ class MegatronAttachment(TrainerAttachment):
                 return torch.unflatten(found, 0, rows.starts.shape)
 
             is_named = selector.arithmetic is not None
-            with patches.selecting_with(select, wants_plain_inputs=is_named), _sharing_on(replay):
+            with patches.selecting_with(select, wants_plain_inputs=is_named), _sharing_on(block):
                 output = forward(*args, **kwargs)
             if not (selections or attention.skip_topk):
                 raise UnavailableError(
@@ -147,7 +148,7 @@ class MegatronAttachment(TrainerAttachment):
 
         return self._passes.run(run)
 
-    def _replay_for(self, call: LayerCall, running: ForwardPass) -> BatchReplay | None:
+    def _replay_for(self, call: LayerCall, running: ForwardPass) -> LayerReplay | None:
         blocks = self._blocks
         # Without a hook, nothing keeps the replay alive, nor the shared selections stored on it.
         if not running.is_known and blocks.calls.has_replayed and not blocks.open_replays:

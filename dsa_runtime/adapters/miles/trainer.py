@@ -11,6 +11,7 @@ from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.miles.arrays import check_sample
 from dsa_runtime.adapters.miles.rollout import from_array
 from dsa_runtime.adapters.trainers.batch_replay import BatchReplay
+from dsa_runtime.adapters.trainers.layer_replay import LayerReplay
 from dsa_runtime.adapters.trainers.layout import TokenLayout
 from dsa_runtime.errors import ConfigError, UnavailableError
 from dsa_runtime.models.families.registry import describe
@@ -78,7 +79,7 @@ class _QueuedRows(NamedTuple):
         def nothing(rows: Tensor | None) -> Tensor:
             return layout.key_starts.new_full((1, self.replay.k), -1)
 
-        return self.replay.select(self.layer, layout, nothing, is_repeat=False)
+        return LayerReplay(self.replay, self.layer).select(layout, nothing)
 
 
 def _fill_queues(theirs: Callable[..., None], model: RecordedModel, /, **given: Any) -> None:

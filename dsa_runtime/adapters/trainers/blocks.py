@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from dsa_runtime.adapters.trainers.batch_recorder import BatchRecorder
-from dsa_runtime.adapters.trainers.batch_replay import BatchReplay, SelectRows
+from dsa_runtime.adapters.trainers.batch_replay import BatchReplay
+from dsa_runtime.adapters.trainers.layer_replay import LayerReplay, SelectRows
 from dsa_runtime.adapters.trainers.layout import TokenLayout
 from dsa_runtime.adapters.trainers.recomputation import ForwardCalls, LayerCall, in_backward
 
@@ -29,7 +30,7 @@ class Blocks:
         """Those of every thread, because on a GPU backward runs on a thread of torch's."""
         self.calls = ForwardCalls()
 
-    def replays_for(self, call: LayerCall, may_repeat: bool) -> list[BatchReplay | None]:
+    def replays_for(self, call: LayerCall, may_repeat: bool) -> list[LayerReplay | None]:
         """The replay that applies to a call, or None if it selects for itself.
 
         In a backward pass, the list has several entries if several forward calls look like `call`.
@@ -37,8 +38,9 @@ class Blocks:
         """
         if in_backward():
             return self.calls.recall(call, self.open_replays)
-        replay = self.thread.replay
-        if replay is not None:
+        replay = None
+        if (block := self.thread.replay) is not None:
+            replay = LayerReplay(block, call.layer)
             self.calls.has_replayed = True
         if may_repeat:
             self.calls.note(call, replay)
@@ -47,7 +49,7 @@ class Blocks:
     def select(
         self,
         call: LayerCall,
-        replay: BatchReplay | None,
+        replay: LayerReplay | None,
         own: SelectRows,
         describe_batch: Callable[[], TokenLayout],
     ) -> Tensor:
@@ -55,12 +57,11 @@ class Blocks:
 
         `describe_batch` waits for the device, so it is called only inside a block.
         """
-        is_repeat = in_backward()
-        recorder = None if is_repeat else self.thread.recorder
+        recorder = None if in_backward() else self.thread.recorder
         if replay is None and recorder is None:
             return own(None)
         layout = describe_batch()
-        indices = own(None) if replay is None else replay.select(call.layer, layout, own, is_repeat)
+        indices = own(None) if replay is None else replay.select(layout, own)
         if recorder is not None:
             recorder.write(call.layer, layout, indices, call.hidden)
         return indices

@@ -5,9 +5,10 @@ the replay block may have closed, and other passes may have run. torch does not 
 is in, so we note every call that could be repeated, and recognise it later by two things:
 
 - a marker, which is an object that the framework has for each forward pass;
-- failing that, a fingerprint, which is a tensor whose values repeat when the call is repeated.
+- failing that, a fingerprint, which is the first values of each token's hidden state.
 """
 
+import dataclasses
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
@@ -20,11 +21,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dsa_comm.torch_private import is_forward_mode_off
 from dsa_runtime.adapters.trainers.batch_replay import BatchReplay
+from dsa_runtime.adapters.trainers.layer_replay import LayerReplay
 from dsa_runtime.recordings.errors import RecordingError
 
 # Reentrant checkpointing runs its forward pass without a graph, so nothing tells when those calls
 # can be forgotten. Each layer keeps this many, which limits the passes before one backward.
 _CALLS_WITHOUT_GRAPH = 256
+_FINGERPRINT_VALUES = 8  # enough to tell one token's hidden state from another's
 _AUTOGRAD = ModuleTracker()
 
 
@@ -54,28 +57,34 @@ class LayerCall(NamedTuple):
 
     layer: int
     marker: object
-    fingerprint: Tensor
     hidden: Tensor
     """The layer's input."""
+
+    @property
+    def fingerprint(self) -> Tensor:
+        return self.hidden.detach()[..., :_FINGERPRINT_VALUES]
 
 
 class _NotedCall:
     """A forward call that backward may repeat. It keeps its recordings alive only until then."""
 
-    def __init__(self, call: LayerCall, replay: BatchReplay | None) -> None:
+    def __init__(self, call: LayerCall, replay: LayerReplay | None) -> None:
         self.shape, self.digest = call.fingerprint.shape, _digest(call.fingerprint)
-        self.marker, self.identity = weakref.ref(call.marker), _identity(replay)
+        self.marker, self._layer = weakref.ref(call.marker), call.layer
+        self.identity = None if replay is None else _identity(replay.block)
+        self.stops = {} if replay is None else replay.stops
         self.kept_for_graph: BatchReplay | None = None
         self.finished = False
         if replay is not None:
-            self._replay, self._lengths, self._k = weakref.ref(replay), replay.lengths, replay.k
-            self._recordings = [_weak(each) for each in replay.recordings]
+            self._block = weakref.ref(replay.block)
+            self._options = dataclasses.replace(replay.block, recordings=())
+            self._recordings = [_weak(each) for each in replay.block.recordings]
 
     def finish(self, gradient: Tensor | None = None) -> None:
         self.finished, self.kept_for_graph = True, None
 
-    def replay(self) -> BatchReplay | None:
-        """The call's replay block, or an equal one if only the user still holds its recordings."""
+    def replay(self) -> LayerReplay | None:
+        """The replay for a repeat of this call. Only the user may still hold its recordings."""
         if self.identity is None:
             return None
         if any(each is not None and each() is None for each in self._recordings):
@@ -84,7 +93,8 @@ class _NotedCall:
                 "have been freed; keep them until backward is over"
             )
         recordings = [None if each is None else each() for each in self._recordings]
-        return self._replay() or BatchReplay(recordings, self._lengths, self._k)
+        block = self._block() or dataclasses.replace(self._options, recordings=recordings)
+        return LayerReplay(block, self._layer, self.stops)
 
 
 class ForwardCalls:
@@ -105,18 +115,18 @@ class ForwardCalls:
         calls = (call for noted in self._calls.values() for call in noted)
         return any(call.identity is not None and not call.finished for call in calls)
 
-    def note(self, call: LayerCall, replay: BatchReplay | None) -> None:
-        noted = _NotedCall(call, replay)
+    def note(self, call: LayerCall, replay: LayerReplay | None) -> None:
+        noted, block = _NotedCall(call, replay), None if replay is None else replay.block
         self._calls[call.layer].add(noted)
-        if replay is not None:
-            self._kept_for_pass[call.marker] = replay
+        if block is not None:
+            self._kept_for_pass[call.marker] = block
         if call.hidden.grad_fn is None:
             self._without_graph[call.layer].append(noted)
         else:  # through this hook, the noted call lives as long as the graph
-            noted.kept_for_graph = replay
+            noted.kept_for_graph = block
             call.hidden.register_hook(noted.finish)
 
-    def recall(self, call: LayerCall, now: Sequence[BatchReplay]) -> list[BatchReplay | None]:
+    def recall(self, call: LayerCall, now: Sequence[BatchReplay]) -> list[LayerReplay | None]:
         """The replays of the calls that `call` may be repeating. `now` lists the open blocks."""
         if not self.has_replayed:
             return [None]
@@ -128,8 +138,9 @@ class ForwardCalls:
         same_values = _with_digest(calls, call.fingerprint) if len(same_pass) != 1 else []
         calls = same_values or calls
         calls = [each for each in calls if not each.finished] or calls
-        found = {each.identity: each.replay() for each in calls}
-        reopened = [each for each in now if set(found) == {_identity(each)}]
+        found = {(each.identity, *each.stops.items()): each.replay() for each in calls}
+        identities = {each.identity for each in calls}
+        reopened = [each for each in now if identities == {_identity(each)}]
         if not (same_pass or same_values or reopened):
             raise lost_replay(call.layer)
         for block in reopened:
@@ -173,8 +184,8 @@ def _weak(recording: object) -> "weakref.ref[Any] | None":
     return None if recording is None else weakref.ref(recording)
 
 
-def _identity(replay: BatchReplay | None) -> tuple[int, ...] | None:
-    return None if replay is None else tuple(map(id, replay.recordings))
+def _identity(block: BatchReplay) -> tuple[int, ...]:
+    return tuple(map(id, block.recordings))
 
 
 def _with_digest(calls: list[_NotedCall], fingerprint: Tensor) -> list[_NotedCall]:
@@ -184,5 +195,5 @@ def _with_digest(calls: list[_NotedCall], fingerprint: Tensor) -> list[_NotedCal
 
 def _digest(values: Tensor) -> Tensor:
     """One integer from the values' bits and the order of their rows, without waiting for a GPU."""
-    rows = values.detach().float().view(torch.int32).sum(-1).flatten()
+    rows = values.float().view(torch.int32).sum(-1).flatten()
     return (rows * torch.arange(1, 2 * len(rows), 2, device=rows.device)).sum()

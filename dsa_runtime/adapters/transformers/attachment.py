@@ -5,7 +5,6 @@ does that. Only the `topk` that the indexer calls on its scores is replaced.
 """
 
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -125,8 +124,7 @@ class Attachment(TrainerAttachment):
         call, inputs = IndexerCall(indexer, self._kind, args, kwargs), self._inputs
         if self._blocks.thread.recording and call.cache is not None:
             generation_hooks.watch_cache(call.cache, self._blocks, inputs.watched_caches)
-        given = call, inputs.token_ids, inputs.first_tokens
-        return call.run(forward, functools.partial(self._selector.columns, *given))
+        return self._selector.run(call, forward, inputs.token_ids, inputs.first_tokens)
 
     def _begin_generating(
         self, model: nn.Module, get_criteria: Callable[..., Any], args: Any, kwargs: Any

@@ -29,8 +29,7 @@ class CountedLayout(TokenLayout):
     the count jumps to the start of a new key.
     """
 
-    def __init__(self, scores: Tensor, counts: Tensor, model: ModelDescription) -> None:
-        batch, queries, _ = scores.shape
+    def __init__(self, batch: int, queries: int, counts: Tensor, model: ModelDescription) -> None:
         counts = counts[..., -queries - 1 :].expand(batch, -1)
         steps, counts = counts.diff(), counts[:, 1:]
         real, opens = steps > 0, steps > 1

@@ -6,17 +6,19 @@ each layer needs the result of the layer before, which fixes the order of the ca
 compiles with `fullgraph=True` therefore still does once it is attached.
 """
 
+import contextlib
 import functools
 import itertools
 import weakref
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from dsa_runtime.adapters.trainers.blocks import Blocks
+from dsa_runtime.adapters.trainers.layer_replay import LayerReplay
 from dsa_runtime.adapters.trainers.layout import TokenLayout
 from dsa_runtime.adapters.trainers.recomputation import LayerCall, lost_replay, may_be_checkpointed
 from dsa_runtime.adapters.transformers.indexer_call import IndexerCall
@@ -26,6 +28,7 @@ from dsa_runtime.adapters.transformers.layout import (
     check_separated,
     visible_keys,
 )
+from dsa_runtime.adapters.transformers.partial_scoring import PartialScoring
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.models.description import ModelDescription
 from dsa_runtime.tracing import is_traced
@@ -38,14 +41,12 @@ _SELECTORS: "weakref.WeakValueDictionary[int, Selector]" = weakref.WeakValueDict
 _NUMBERS = itertools.count()
 
 
-class _Scored(NamedTuple):
-    """An indexer call as it reaches `topk`, in types that an operator takes."""
+class _Inputs(NamedTuple):
+    """What we read of an indexer call, in types that an operator takes."""
 
     layer: int
-    k: int
     may_repeat: bool
     """Whether backward may run this call again."""
-    scores: Tensor
     mask: Tensor | None
     counts: Tensor | None
     hidden: Tensor
@@ -70,53 +71,83 @@ class Selector:
         self._number = next(_NUMBERS)
         _SELECTORS[self._number] = self
 
-    def columns(
+    def run(
         self,
         call: IndexerCall,
+        forward: Callable[..., Any],
         token_ids: Tensor | None,
         first_tokens: Tensor | None,
-        scores: Tensor,
-        k: int,
-    ) -> Tensor:
-        """`[..., k]` columns, in place of the `topk` of `scores`.
+    ) -> Any:
+        """Call an indexer's `forward`, with our columns in place of its `topk`.
 
         `token_ids` and `first_tokens` are `[batch, queries]`, as in `ModelInputs`.
         """
-        compiling, thread = torch.compiler.is_compiling(), self._blocks.thread
         # A graph is not told if it is checkpointed, but a step of generation never is.
+        compiling = torch.compiler.is_compiling()
         may_repeat = not call.is_generating if compiling else may_be_checkpointed()
-        inputs = call.mask, call.counts, call.hidden, call.marker, token_ids, first_tokens
-        scored = _Scored(call.layer, k, may_repeat, scores, *inputs)
-        if not is_traced():
-            return self._columns(scored)
-        on_host = may_repeat or self._is_collective or thread.recording or thread.replaying
+        given = call.mask, call.counts, call.hidden, call.marker, token_ids, first_tokens
+        inputs = _Inputs(call.layer, may_repeat, *given)
+        if is_traced():
+            return call.run(forward, functools.partial(self._traced_columns, inputs))
+        replays, layout = self._replays(inputs), None
+        scoring: Any = contextlib.nullcontext()
+        if len(replays) == 1 and replays[0] is not None and inputs.counts is not None:
+            layout = self._layout(inputs, None)
+            if (rows := replays[0].rows_to_score(layout)) is not None and not rows.all():
+                scoring = PartialScoring(rows.view(inputs.hidden.shape[:2]))
+
+        def partial_forward(*args: Any, **kwargs: Any) -> Any:
+            with scoring:
+                return forward(*args, **kwargs)
+
+        return call.run(partial_forward, functools.partial(self._columns, inputs, replays, layout))
+
+    def _traced_columns(self, inputs: _Inputs, scores: Tensor, k: int) -> Tensor:
+        compiling, thread = torch.compiler.is_compiling(), self._blocks.thread
+        on_host = inputs.may_repeat or self._is_collective or thread.recording or thread.replaying
         operator = _columns_on_host if on_host else _columns_on_device
         plain = [
-            each.detach() if compiling and isinstance(each, Tensor) else each for each in scored
+            each.detach() if compiling and isinstance(each, Tensor) else each for each in inputs
         ]
-        columns: Tensor = operator(self._number, *plain)
+        columns: Tensor = operator(self._number, scores, k, *plain)
         return columns
 
-    def _columns(self, scored: _Scored) -> Tensor:
-        call = LayerCall(scored.layer, scored.marker, scored.scores, scored.hidden)
-        may_repeat = scored.may_repeat and not torch.is_inference_mode_enabled()
-        own, layout = functools.partial(self._own, scored), functools.partial(self._layout, scored)
-        replays = self._blocks.replays_for(call, may_repeat)
-        columns, *others = (
-            _without_padding(scored, self._blocks.select(call, replay, own, layout), replay)
-            for replay in replays
-        )
-        # If several forward calls look like this one, they must all have attended alike.
-        if not all(torch.equal(columns, other) for other in others):
-            raise lost_replay(call.layer)
-        return torch.unflatten(columns, 0, scored.scores.shape[:-1])
+    def _replays(self, inputs: _Inputs) -> list[LayerReplay | None]:
+        may_repeat = inputs.may_repeat and not torch.is_inference_mode_enabled()
+        return self._blocks.replays_for(_layer_call(inputs), may_repeat)
 
-    def _layout(self, call: _Scored) -> TokenLayout:
+    def _columns(
+        self,
+        inputs: _Inputs,
+        replays: list[LayerReplay | None],
+        layout: TokenLayout | None,
+        scores: Tensor,
+        k: int,
+    ) -> Tensor:
+        """`[..., k]` columns, in place of the `topk` of `scores`."""
+        found = []
+        for replay in replays:
+            indices = self._blocks.select(
+                _layer_call(inputs),
+                replay,
+                functools.partial(self._own, scores, inputs.mask, k),
+                lambda: layout or self._layout(inputs, scores),
+            )
+            columns = indices[:, :k].long().contiguous()
+            found.append(columns if replay is None else _filled_up(columns, scores, inputs.mask))
+        # If several forward calls look like this one, they must all have attended alike.
+        if not all(torch.equal(found[0], other) for other in found[1:]):
+            raise lost_replay(inputs.layer)
+        return torch.unflatten(found[0], 0, scores.shape[:-1])
+
+    def _layout(self, call: _Inputs, scores: Any) -> TokenLayout:
+        """Only the dense masks of early releases need the `scores`."""
         layout: TokenLayout
+        batch, queries = call.hidden.shape[:2]
         if call.counts is None:
-            layout = MaskedLayout(call.scores, call.mask)
+            layout = MaskedLayout(scores, call.mask)
         else:
-            layout = CountedLayout(call.scores, call.counts, self._model)
+            layout = CountedLayout(batch, queries, call.counts, self._model)
         # A multimodal wrapper may hand its text model other tokens than it was given.
         ids, first_tokens = (
             each.flatten().cpu()
@@ -127,50 +158,52 @@ class Selector:
         if first_tokens is not None:
             check_separated(layout, first_tokens)
         layout.token_ids, layout.pad_ids = ids, self._pad_ids
-        layout.is_decode_step = call.scores.shape[-2] == 1
+        layout.is_decode_step = queries == 1
         return layout
 
-    def _own(self, call: _Scored, rows: Tensor | None) -> Tensor:
+    def _own(self, scores: Tensor, mask: Tensor | None, k: int, rows: Tensor | None) -> Tensor:
         """The best columns: visible ones in ascending order, masked ones, then -1 up to our k."""
-        scores, k = call.scores.flatten(0, -2), call.k
-        visible = visible_keys(call.scores, call.mask).flatten(0, -2)
+        phase = "decode" if scores.shape[-2] == 1 else "prefill"
+        scores, visible = scores.flatten(0, -2), visible_keys(scores, mask).flatten(0, -2)
         if rows is not None:
             scores, visible = scores[rows], visible[rows]
         # A short batch asks for all of its keys, and a backend may have no k but the model's.
         asked = max(k, self._model.k) if k == scores.shape[1] else k
-        phase = "decode" if call.scores.shape[-2] == 1 else "prefill"
         columns = self._select(scores, asked, phase)[:, :k].long()
         masked = ~visible.gather(1, columns)
         columns = columns.gather(1, masked.byte().argsort(dim=1, stable=True))
         return pad(columns, (0, self._model.k - k), value=-1) if k < self._model.k else columns
 
 
-def _without_padding(call: _Scored, indices: Tensor, replay: object) -> Tensor:
-    """`topk` returns no -1: a replayed row with fewer than k keys repeats a masked column."""
-    columns = indices[:, : call.k].long().contiguous()
-    if replay is not None and call.k and len(short := (columns[:, -1] < 0).nonzero()[:, 0]):
-        masked = ~visible_keys(call.scores, call.mask).flatten(0, -2)[short]
+def _layer_call(inputs: _Inputs) -> LayerCall:
+    return LayerCall(inputs.layer, inputs.marker, inputs.hidden)
+
+
+def _filled_up(columns: Tensor, scores: Tensor, mask: Tensor | None) -> Tensor:
+    """`topk` returns no -1, so a replayed row with fewer than k keys repeats a masked column."""
+    if len(short := (columns[:, -1:] < 0).nonzero()[:, 0]):
+        masked = ~visible_keys(scores, mask).flatten(0, -2)[short]
         columns[short] = columns[short].where(columns[short] >= 0, masked.byte().argmax(1, True))
     return columns
 
 
 def _define(name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Tensor]:
-    def run(selector: int, *call: object) -> Tensor:
+    def run(selector: int, scores: Tensor, k: int, *given: object) -> Tensor:
         if (found := _SELECTORS.get(selector)) is None:
             raise ArgumentError(
                 "this graph was traced from an attached model whose attachment is gone; "
                 "attach the model and trace it again"
             )
-        return found._columns(_Scored._make(call))
+        inputs = _Inputs._make(given)
+        return found._columns(inputs, found._replays(inputs), None, scores, k)
 
-    def shape_only(selector: int, *call: object) -> Tensor:
-        scored = _Scored._make(call)
-        return scored.scores.new_empty(*scored.scores.shape[:-1], scored.k, dtype=torch.int64)
+    def shape_only(selector: int, scores: Tensor, k: int, *given: object) -> Tensor:
+        return scores.new_empty(*scores.shape[:-1], k, dtype=torch.int64)
 
     schema = (
-        "(SymInt selector, SymInt layer, SymInt k, bool may_repeat, Tensor scores, Tensor? mask, "
-        "Tensor? counts, Tensor hidden, Tensor marker, Tensor? token_ids, "
-        "Tensor? first_tokens) -> Tensor"
+        "(SymInt selector, Tensor scores, SymInt k, SymInt layer, bool may_repeat, Tensor? mask, "
+        "Tensor? counts, Tensor hidden, Tensor marker, Tensor? token_ids, Tensor? first_tokens) "
+        "-> Tensor"
     )
     torch.library.define(f"dsa_runtime::{name}", schema, tags=tags)
     torch.library.impl(f"dsa_runtime::{name}", "default", run)
