@@ -181,7 +181,10 @@ def _layout(rows: BatchRows, running: ForwardPass, given: dict[str, Any]) -> Tok
     if (is_real := getattr(packing, "real_token_mask_q", None)) is not None:
         padding.append(~is_real.bool())
     if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[-2] == mask.shape[-1]:
-        padding.append(mask[:, 0].diagonal(0, -2, -1))  # a real token may attend to itself
+        # A real token may attend to itself. A causal layer ignores the mask, so callers also pass
+        # dummies of all ones, which declare nothing.
+        hides_itself = mask[:, 0].diagonal(0, -2, -1)
+        padding.append(None if hides_itself.all() else hides_itself)
     is_packed = packing is not None and packing.qkv_format == "thd"
     layout = rows.layout(packing if is_packed else None, padding)
     if (ids := running.token_ids) is not None and ids.shape == rows.starts.shape:

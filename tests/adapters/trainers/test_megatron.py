@@ -495,3 +495,10 @@ def test_backward_in_another_block_replays_what_its_own_pass_did(model, reentran
             with attended() as seen:
                 first.sum().backward()
     assert torch.equal(seen[0][0], recordings[0].rows(0))
+
+
+def test_a_dummy_mask_declares_no_padding(model):
+    recording = random_recording(12, 0)
+    with attach(model) as ours, ours.replay([recording]), attended() as seen:
+        model(token_ids(1, 12), None, torch.ones(1, 1, 12, 12, dtype=torch.bool))
+    assert torch.equal(seen[0][0], recording.rows(0))
