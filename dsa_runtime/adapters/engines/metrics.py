@@ -18,7 +18,7 @@ _HELP = {
     "rows": "Tokens in those forward passes.",
     "verified_rows": "Rows that DSA_RUNTIME_VERIFY compared, in each layer.",
     "differing_rows": "Compared rows that differed by more than rounding.",
-    "recordings": "Requests whose recording was made or failed.",
+    "recordings": "Recordings made or failed, one for each file and each response.",
 }
 _writing = threading.Lock()
 

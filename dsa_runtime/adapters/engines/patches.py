@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from enum import Enum
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class Patch(NamedTuple):
     target: str
     """As `module:function` or `module:Class.method`."""
     hook: Function
-    """A method of ours with the target's parameters.
+    """A function of ours with the target's parameters, or a method of the feature's owner.
 
     If its first parameter is named `theirs`, the engine's function is passed there.
     """
@@ -36,11 +36,16 @@ class Patch(NamedTuple):
     decorator: str | None = None
     """A decorator of the engine's that the replacement needs too."""
 
+    def hook_of(self, owner: object) -> Function:
+        is_method = next(iter(inspect.signature(self.hook).parameters)) == "self"
+        return types.MethodType(self.hook, owner) if is_method else self.hook
+
 
 class Untested(Enum):
     """What happens to a feature whose patches fit a release that it was not tested on."""
 
     USED = "it is used all the same"
+    """For a feature that selects nothing itself."""
     TRIED = "a start-up trial decides"
     UNUSED = "it is not used"
 
@@ -57,11 +62,15 @@ class Feature(NamedTuple):
     patches: tuple[Patch, ...]
     uses: tuple[str, ...] = ()
     """The engine's functions and classes that the hooks call or imitate, but do not replace."""
+    sees_every_call: bool = False
+    """Whether a hook must never be skipped, so that even a new optional parameter does not fit."""
 
     def check(self) -> None:
         """Raise `UnavailableError` unless the installed engine has all that this feature needs."""
         for patch in self.patches:
-            new_parameters(patch.target, patch.parameters or types.MethodType(patch.hook, self))
+            new = new_parameters(patch.target, patch.parameters or patch.hook_of(self))
+            if new and self.sees_every_call:
+                raise UnavailableError(f"{patch.target} takes {', '.join(new)}, which is new to us")
         for target in self.uses:
             find(target)
 
@@ -158,21 +167,3 @@ def put_in_place(target: str, ours: Function, everywhere: bool = True) -> None:
         for key, each in list(sys.modules.items()):
             names = getattr(each, "__dict__", {}) if key.startswith(f"{engine}.") else {}
             names.update({alias: ours for alias, value in names.items() if value is theirs})
-
-
-def wrap_methods(hooks: Mapping[str, Function]) -> None:
-    """Wrap each target in its hook, which takes the method first, once all have been checked."""
-    for target, hook in hooks.items():
-        check_wrappable(target, hook)
-    for target, hook in hooks.items():
-        put_in_place(target, _wrapped(find(target), hook))
-
-
-def check_wrappable(target: str, hook: Function) -> None:
-    """For a hook that must see every call, and so cannot leave one with a new parameter alone."""
-    if new := new_parameters(target, hook):
-        raise UnavailableError(f"{target} takes {', '.join(new)}, which we do not know")
-
-
-def _wrapped(theirs: Function, hook: Function) -> Function:
-    return functools.wraps(theirs)(lambda *args, **kwargs: hook(theirs, *args, **kwargs))

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import inspect
 import logging
-import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
@@ -98,7 +97,7 @@ class Plugin:
             else:
                 self._why_unpatched[feature.name] = None
                 for patch in feature.patches:
-                    ours = self._replacement(feature.name, patch, owner)
+                    ours = self._replacement(feature, patch, owner)
                     put_in_place(patch.target, ours, patch.everywhere)
         if on and self._why_unpatched[feature.name] is None:
             self._switched_on.add(feature.name)
@@ -130,6 +129,13 @@ class Plugin:
         if self.is_tested(feature):
             owner.why_untrusted = None
         return self.apply(feature, owner, on=owner.why_untrusted is None) is None
+
+    def record(self, feature: Feature, scorer: Feature, make_owner: Callable[..., object]) -> None:
+        """Apply the recording hooks if the user asked for them. They observe `scorer`'s hooks."""
+        if self.config.record:
+            if why := self._why_unpatched[scorer.name]:
+                self._stop_if_needed(feature, why)
+            self.require(feature, make_owner(self.config, self.indexers))
 
     def apply_supporting(self, feature: Feature, owner: object) -> None:
         """Apply a feature that selects nothing itself, and is on only while we cover a model."""
@@ -272,18 +278,19 @@ class Plugin:
                 f"{' or '.join(feature.tested)}, or unset DSA_RUNTIME_PLUGIN to run without it"
             )
 
-    def _replacement(self, feature: str, patch: Patch, owner: object) -> Function:
+    def _replacement(self, feature: Feature, patch: Patch, owner: object) -> Function:
         @functools.cache
         def on_new_value(name: str) -> None:
             self.warn(f"{patch.target} gets {name}, which we do not know, so the engine runs it")
 
         theirs, verifier = find(patch.target), self.verifier
-        hook = types.MethodType(patch.hook, owner)
-        ours = adapted(patch.target, hook, patch.parameters, on_new_value)
+        ours = adapted(patch.target, patch.hook_of(owner), patch.parameters, on_new_value)
+        # A comparison bypasses only the features that select. Other threads may be in the others.
+        name, selects = feature.name, feature.untested is not Untested.USED
 
         @functools.wraps(theirs)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if feature not in self._switched_on or verifier.bypassing:
+            if name not in self._switched_on or (selects and verifier.bypassing):
                 return theirs(*args, **kwargs)
             if patch.result is not None and verifier.is_due():
                 return self._compare_topk(patch, ours, theirs, args, kwargs)

@@ -1,6 +1,6 @@
 """What the plug-in patches in SGLang, why, and the releases that it was tested on.
 
-Recording has hooks of its own, in recording/. docs/engines.md says how to add a release.
+docs/engines.md says how to add a release.
 """
 
 from dsa_runtime.adapters.engines.patches import Feature, Patch, Untested
@@ -8,6 +8,7 @@ from dsa_runtime.adapters.sglang.indexer import SGLangIndexer
 from dsa_runtime.adapters.sglang.pooled import HY4, PooledTopk
 from dsa_runtime.adapters.sglang.pooled_indexers import DeepseekV4Indexer, GlmFlashIndexer
 from dsa_runtime.adapters.sglang.ray_actors import RayActors
+from dsa_runtime.adapters.sglang.recording import hooks as recording
 from dsa_runtime.adapters.sglang.runner import RunnerHooks
 from dsa_runtime.adapters.sglang.token_topk import TokenTopk
 
@@ -195,8 +196,16 @@ HY4_TOPK = Feature(
     ),
     uses=(f"{HY4}:indexpool_kernels.indexpool_logits", f"{HY4}:indexpool_kernels.indexpool_expand"),
 )
+RECORDING = Feature(
+    "recording",
+    _NEWEST,
+    Untested.USED,
+    "nothing can be recorded",
+    recording.PATCHES,
+    sees_every_call=True,
+)
 
 FEATURES = (
-    *(START, RAY, TOPK, NO_PLAN, BROADCAST, SCORER),
+    *(START, RAY, TOPK, NO_PLAN, BROADCAST, SCORER, RECORDING),
     *(V4_TOPK, V4_SCORER, V41_TOPK, GLM_TOPK, GLM_SCORER, QWEN_TOPK, HY4_TOPK),
 )

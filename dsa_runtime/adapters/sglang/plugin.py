@@ -2,7 +2,6 @@
 
 import importlib.util
 
-from dsa_runtime.adapters.engines.patches import wrap_methods
 from dsa_runtime.adapters.engines.plugin import Plugin
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang import patches
@@ -45,9 +44,8 @@ def attach(config: PluginConfig) -> None:
             plugin.apply_supporting(patches.BROADCAST, models.topk)
         if not config.verify:  # a comparison runs SGLang's top-k, which needs its plan
             plugin.apply_supporting(patches.NO_PLAN, models.topk)
-        wrapped = plugin.apply_main_scorer(patches.SCORER, models.indexer)
-        if config.record:
-            wrap_methods(SGLangRecording(config, plugin.indexers if wrapped else None).hooks)
+        plugin.apply_main_scorer(patches.SCORER, models.indexer)
+        plugin.record(patches.RECORDING, patches.SCORER, SGLangRecording)
     plugin.warn(
         f"loaded, with sync {plugin.indexers.sync!r}. "
         "Each process that loads a model reports what we cover"

@@ -22,7 +22,7 @@ class RunnerHooks:
 
     def allocate(self, theirs: Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
         """SGLang gives its cache what is free now, so all that we need must be taken by then."""
-        plugin, device, held = self._plugin, _device_of(runner), None
+        plugin, device, held = self._plugin, device_of(runner), None
         plugin.group = self._context.get_parallel().attn_tp_group
         if setting("deterministic.enable_deterministic_inference"):
             plugin.needed_by = plugin.needed_by or "--enable-deterministic-inference"
@@ -31,9 +31,7 @@ class RunnerHooks:
         warm_up(expected, plugin.indexers, plugin.group, device)
         sizes = [(each.k, each.heads) for _, each in expected if each.role is OurRole.SCORES]
         if sizes and not runner.is_draft_worker:
-            schedule = self._context.get_schedule()
-            rows = max(schedule.chunked_prefill_size or 0, 0) or schedule.max_prefill_tokens
-            held = plugin.indexers.reserve(rows, *max(sizes), device)
+            held = plugin.indexers.reserve(prefill_rows(), *max(sizes), device)
         result = theirs(runner, *args, **kwargs)
         del held
         return result
@@ -41,7 +39,7 @@ class RunnerHooks:
     def start(self, theirs: Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
         """The attention backend exists after this call, and no graph has been captured yet."""
         result = theirs(runner, *args, **kwargs)
-        device, parallel = _device_of(runner), self._context.get_parallel()
+        device, parallel = device_of(runner), self._context.get_parallel()
         self._plugin.group = parallel.attn_tp_group
         self._plugin.model_started(
             runner.model,
@@ -77,6 +75,12 @@ def _longest(batch: Any) -> float:
     return math.inf if batch.seq_lens_cpu is None else int(batch.seq_lens_cpu.max())
 
 
-def _device_of(runner: Any) -> torch.device:
+def prefill_rows() -> int:
+    """The most prefill tokens that SGLang puts into one step."""
+    schedule = find("sglang.srt.runtime_context:get_schedule")()
+    return int(max(schedule.chunked_prefill_size or 0, 0) or schedule.max_prefill_tokens)
+
+
+def device_of(runner: Any) -> torch.device:
     on_gpu = runner.device == "cuda"
     return torch.device("cuda", runner.gpu_id) if on_gpu else torch.device(runner.device)

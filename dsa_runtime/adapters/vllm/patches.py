@@ -1,9 +1,10 @@
 """What the plug-in patches in vLLM, why, and the releases that it was tested on.
 
-Recording has hooks of its own, in recording.py. docs/engines.md says how to add a release.
+docs/engines.md says how to add a release.
 """
 
 from dsa_runtime.adapters.engines.patches import Feature, Patch, Untested
+from dsa_runtime.adapters.vllm import recording
 from dsa_runtime.adapters.vllm.indexer import MODULE, IndexerArguments, VllmIndexer
 from dsa_runtime.adapters.vllm.pooled_indexer import KPOOL, PooledArguments, PooledVllmIndexer
 from dsa_runtime.adapters.vllm.topk import BLOCKS, VllmTopk
@@ -154,8 +155,16 @@ V41_DECODE_BLOCKS = Feature(
         ),
     ),
 )
+RECORDING = Feature(
+    "recording",
+    _BOTH,
+    Untested.USED,
+    "nothing can be recorded",
+    recording.PATCHES,
+    sees_every_call=True,
+)
 
 FEATURES = (
-    *(START, RAY, TOPK, NO_FUSED_PREFILL, SCORER),
+    *(START, RAY, TOPK, NO_FUSED_PREFILL, SCORER, RECORDING),
     *(GLM_SCORER, QWEN_TOPK, V41_BLOCKS, V41_DECODE_BLOCKS),
 )

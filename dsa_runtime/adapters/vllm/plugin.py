@@ -41,10 +41,9 @@ def attach(plugin: Plugin) -> None:
     if plugin.apply_main_topk(patches.TOPK, models.topk):
         if needs_every_selection:
             plugin.apply_supporting(patches.NO_FUSED_PREFILL, models.topk)
-        if wrapped := plugin.apply_main_scorer(patches.SCORER, models.indexer):
+        if plugin.apply_main_scorer(patches.SCORER, models.indexer):
             _replace_operator()
-        if plugin.config.record:
-            VllmRecording(plugin.config, plugin.indexers if wrapped else None).install()
+        plugin.record(patches.RECORDING, patches.SCORER, VllmRecording)
     plugin.warn("loaded. Each process that loads a model reports what we cover")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from dsa_runtime.adapters.engines.arithmetic import arithmetic_in_use
-from dsa_runtime.adapters.engines.patches import Function, check_wrappable, wrap_methods
+from dsa_runtime.adapters.engines.patches import Function, Patch
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.engine_recorder import (
     LOOPBACK,
@@ -24,9 +24,8 @@ from dsa_runtime.adapters.recording.engine_recorder import (
 from dsa_runtime.adapters.recording.folder import claim_id
 from dsa_runtime.adapters.recording.requests import Destinations, RecordedRequest
 from dsa_runtime.adapters.recording.responses import NOT_CACHED
-from dsa_runtime.adapters.vllm.recording_front_end import FRONT_END_HOOKS, TICKET
+from dsa_runtime.adapters.vllm.recording_front_end import FRONT_END_PATCHES, TICKET
 from dsa_runtime.config.plugin import PluginConfig
-from dsa_runtime.errors import UnavailableError
 from dsa_runtime.recordings.rice import Integers
 
 _CLIENT = "vllm.v1.engine.core_client:InprocClient"
@@ -51,32 +50,12 @@ class EndedRequest(NamedTuple):
 
 
 class VllmRecording:
-    """The recorder becomes `indexer`'s observer. Nothing is replaced until `install`."""
+    """The owner of the hooks in `PATCHES`. The recorder becomes `indexer`'s observer."""
 
     def __init__(self, config: PluginConfig, indexer: Any) -> None:
-        if indexer is None:
-            raise UnavailableError("recording needs a release of vLLM whose indexer we know")
         self._config, self._indexer = config, indexer
         self._keeps_ids = find("vllm.envs").VLLM_DISABLE_REQUEST_ID_RANDOMIZATION
         self._recorders: dict[Any, EngineRecorder] = {}  # by runner: engines can share a process
-        self.hooks: dict[str, Function] = {
-            f"{_CLIENT}.get_output": _get_output,
-            f"{_CLIENT}.abort_requests": _abort_requests,
-            f"{_CORE}._initialize_kv_caches": _learn_destinations,
-            f"{_CORE}.preprocess_add_request": self._admit,
-            f"{_SCHEDULER}._free_request": _free_request,
-            f"{_SCHEDULER}.schedule": _schedule,
-            f"{_WORKER}.load_model": self._load_model,
-            f"{_WORKER}.execute_model": self._execute_model,
-            f"{_WORKER}.shutdown": self._shutdown,
-            f"{_RUNNER}.prepare_attn": self._prepare_attn,
-            **FRONT_END_HOOKS,
-        }
-        for target, hook in self.hooks.items():
-            check_wrappable(target, hook)
-
-    def install(self) -> None:
-        wrap_methods(self.hooks)
         setattr(find(_WORKER), _ENDED, lambda worker, ended: self._finish(worker, ended))
         setattr(find(_WORKER), _DESTINATIONS, lambda worker: self._destinations(worker))
 
@@ -258,3 +237,22 @@ def _unsupported(config: Any) -> dict[str, object]:
         "a KV connector or offloading": transfer is not None and transfer.kv_connector,
         "HiSparse": config.attention_config.hisparse_config is not None,
     }
+
+
+PATCHES = (
+    Patch(f"{_CLIENT}.get_output", _get_output, "report ended requests"),
+    Patch(f"{_CLIENT}.abort_requests", _abort_requests, "report aborted requests"),
+    Patch(f"{_CORE}._initialize_kv_caches", _learn_destinations, "ask where recordings go"),
+    Patch(f"{_CORE}.preprocess_add_request", VllmRecording._admit, "decide what a request records"),
+    Patch(f"{_SCHEDULER}._free_request", _free_request, "note an ended request's blocks"),
+    Patch(f"{_SCHEDULER}.schedule", _schedule, "pass those to the worker"),
+    Patch(f"{_WORKER}.load_model", VllmRecording._load_model, "start the recorder"),
+    Patch(
+        f"{_WORKER}.execute_model",
+        VllmRecording._execute_model,
+        "finish recordings, and end the step",
+    ),
+    Patch(f"{_WORKER}.shutdown", VllmRecording._shutdown, "wait for the files"),
+    Patch(f"{_RUNNER}.prepare_attn", VllmRecording._prepare_attn, "note each step's cache slots"),
+    *FRONT_END_PATCHES,
+)

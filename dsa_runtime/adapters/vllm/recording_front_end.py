@@ -11,7 +11,7 @@ import json
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from dsa_runtime.adapters.engines.patches import Function
+from dsa_runtime.adapters.engines.patches import Function, Patch
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.delivery import Ticket
 from dsa_runtime.adapters.recording.responses import (
@@ -131,14 +131,30 @@ async def _serve(theirs: Function, serving: Any, request: Any, raw_request: Any 
     return rendered([json.dumps(document).encode()])
 
 
-FRONT_END_HOOKS: dict[str, Function] = {
-    f"{_OUTPUTS}:OutputProcessor.add_request": _add_request,
-    f"{_OUTPUTS}:RequestState.observe_prefill": _keep_ticket,
-    f"{_OUTPUTS}:RequestState._new_completion_output": _new_completion_output,
-    "vllm.outputs:RequestOutput.add": _merge_outputs,
-    "vllm.v1.engine.llm_engine:LLMEngine.step": _step,
-    "vllm.v1.engine.async_llm:AsyncLLM.generate": _generate,
-    f"{_OPENAI}.completion.serving:OpenAIServingCompletion.create_completion": _serve,
-    f"{_OPENAI}.chat_completion.serving:OpenAIServingChat.create_chat_completion": _serve,
-    f"{_TOKENS_API}.serving:ServingTokens.serve_tokens": _serve,
-}
+FRONT_END_PATCHES = (
+    Patch(
+        f"{_OUTPUTS}:OutputProcessor.add_request",
+        _add_request,
+        "note a request that cannot be recorded",
+    ),
+    Patch(f"{_OUTPUTS}:RequestState.observe_prefill", _keep_ticket, "keep the ticket"),
+    Patch(
+        f"{_OUTPUTS}:RequestState._new_completion_output",
+        _new_completion_output,
+        "mark a sample's last output",
+    ),
+    Patch("vllm.outputs:RequestOutput.add", _merge_outputs, "keep that mark"),
+    Patch("vllm.v1.engine.llm_engine:LLMEngine.step", _step, "add the recording"),
+    Patch("vllm.v1.engine.async_llm:AsyncLLM.generate", _generate, "add the recording"),
+    Patch(
+        f"{_OPENAI}.completion.serving:OpenAIServingCompletion.create_completion",
+        _serve,
+        "add it to each choice",
+    ),
+    Patch(
+        f"{_OPENAI}.chat_completion.serving:OpenAIServingChat.create_chat_completion",
+        _serve,
+        "add it to each choice",
+    ),
+    Patch(f"{_TOKENS_API}.serving:ServingTokens.serve_tokens", _serve, "add it to each choice"),
+)

@@ -84,7 +84,6 @@ def restoring_patches():
 
     try:
         with (
-            mock.patch.object(patches, "put_in_place", remember),
             mock.patch.object(plugin, "put_in_place", remember),
             mock.patch.object(plugin.Plugin, "__init__", note),
         ):

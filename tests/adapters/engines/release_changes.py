@@ -31,7 +31,7 @@ def source_of(folder, target):
 
 
 def names_bound(node):
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return [node.name]
     if isinstance(node, ast.ImportFrom):
         return [each.asname or each.name for each in node.names]

@@ -11,6 +11,7 @@ from dsa_runtime.adapters.survey import FEATURES, survey
 from tests.adapters.engines.installed import skip_without
 from tests.adapters.engines.release_changes import changes, source_of
 
+NEEDS = {"Ray": "ray", "recording": "watchfiles"}  # the latter comes with the engines' servers
 FUNCTION = "def sparse_attn_indexer(k):\n    return {}\n\n\ndef other():\n    return {}\n"
 
 
@@ -23,7 +24,7 @@ def test_every_feature_fits_the_releases_that_it_names(installed, engine):
     found = survey(engine)
     for feature in tested:
         assert all(source_of(folder, patch.target) for patch in feature.patches), feature.name
-        if feature.name != "Ray" or importlib.util.find_spec("ray"):
+        if importlib.util.find_spec(NEEDS.get(feature.name, engine)):
             assert found[feature.name] == "fits, and is tested on this release"
 
 

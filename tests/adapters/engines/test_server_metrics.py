@@ -1,6 +1,7 @@
 """Our counters on each engine's real HTTP server, whose workers are other processes."""
 
 import importlib.util
+import time
 
 import pytest
 
@@ -34,10 +35,13 @@ def test_a_request_shows_on_the_engines_metrics(engine, device, tmp_path):
         before = counters(server)
         response = server.post("completions", prompt=prompt(0, 150), max_tokens=6, ignore_eos=True)
         wait_for_recording(server.folder, server.completion_id(response))
-        after = counters(server)
+        made = "recordings", "made"
+        while (after := counters(server)).get(made, 0) == before.get(made, 0):
+            time.sleep(0.1)  # the writer counts a file after it has appeared
     print(before, after)
     added = {key: value - before.get(key, 0) for key, value in after.items()}
     # Two chunks of prefill and five decode steps. An engine may run one more step ahead.
     assert added["steps", "scored"] in (7, 8, 9)
     assert added["rows", "scored"] - added["steps", "scored"] == 150 - 2
     assert after["steps", "engine"] == after["steps", "selected"] == 0
+    assert added[made] == 1

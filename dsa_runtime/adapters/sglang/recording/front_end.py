@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from dsa_runtime.adapters.engines.patches import Function
+from dsa_runtime.adapters.engines.patches import Function, Patch
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.delivery import Ticket
 from dsa_runtime.adapters.recording.responses import (
@@ -90,10 +90,18 @@ def _add_to_choices(
     return find("fastapi.responses:JSONResponse")(document)
 
 
-FRONT_END_HOOKS: dict[str, Function] = {
-    f"{_MANAGER}.update_request_meta_info": _keep_ticket,
-    f"{_MANAGER}._stream_one_response": _stream_one_response,
-    f"{_OPENAI}.serving_base:OpenAIServingBase.handle_request": _refuse_streaming,
-    f"{_OPENAI}.serving_chat:OpenAIServingChat._build_chat_response": _add_to_choices,
-    f"{_COMPLETIONS}._build_completion_response": _add_to_choices,
-}
+FRONT_END_PATCHES = (
+    Patch(f"{_MANAGER}.update_request_meta_info", _keep_ticket, "keep the ticket"),
+    Patch(f"{_MANAGER}._stream_one_response", _stream_one_response, "add the recording"),
+    Patch(
+        f"{_OPENAI}.serving_base:OpenAIServingBase.handle_request",
+        _refuse_streaming,
+        "refuse a stream that asks for one",
+    ),
+    Patch(
+        f"{_OPENAI}.serving_chat:OpenAIServingChat._build_chat_response",
+        _add_to_choices,
+        "add it to each choice",
+    ),
+    Patch(f"{_COMPLETIONS}._build_completion_response", _add_to_choices, "add it to each choice"),
+)

@@ -4,10 +4,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import torch
 
 from dsa_runtime.adapters.engines.arithmetic import arithmetic_in_use
-from dsa_runtime.adapters.engines.patches import Function, check_wrappable
+from dsa_runtime.adapters.engines.patches import Function, Patch
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.engine_recorder import (
     LOOPBACK,
@@ -18,9 +17,9 @@ from dsa_runtime.adapters.recording.engine_recorder import (
 from dsa_runtime.adapters.recording.folder import claim_id
 from dsa_runtime.adapters.recording.requests import RecordedRequest
 from dsa_runtime.adapters.recording.responses import NOT_CACHED
-from dsa_runtime.adapters.sglang.recording.front_end import FRONT_END_HOOKS, TICKET
+from dsa_runtime.adapters.sglang.recording.front_end import FRONT_END_PATCHES, TICKET
+from dsa_runtime.adapters.sglang.runner import device_of, prefill_rows
 from dsa_runtime.config.plugin import PluginConfig
-from dsa_runtime.errors import UnavailableError
 
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
@@ -31,11 +30,9 @@ _DENSE_UP_TO = "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"
 
 
 class SGLangRecording:
-    """Each of `hooks` wraps one of SGLang's methods. The recorder becomes `indexer`'s observer."""
+    """The owner of the hooks in `PATCHES`. The recorder becomes `indexer`'s observer."""
 
     def __init__(self, config: PluginConfig, indexer: Any) -> None:
-        if indexer is None:
-            raise UnavailableError("recording needs a release of SGLang whose indexer we know")
         self._config, self._indexer = config, indexer
         self._context = find("sglang.srt.runtime_context")
         self._dense_up_to = find(f"sglang.srt.environ:envs.{_DENSE_UP_TO}")
@@ -46,18 +43,6 @@ class SGLangRecording:
         # runs beside the request's first step, and is awaited before that step has any output.
         self._claiming = ThreadPoolExecutor(1, "dsa-recorder")
         self._last_claim: Future[None] | None = None
-        self.hooks: dict[str, Function] = {
-            f"{_RUNNER}.init_indexer_capturer": self._start,
-            f"{_SCHEDULER}._add_request_to_queue": self._enqueue,
-            f"{_RUNNER}._forward_raw": self._forward,
-            f"{_BACKEND}._prefill_shard_q_bounds": self._divide_rows,
-            f"{_RETIRER}.release": self._release,
-            f"{_RETIRER}.abort_retracted": self._abort_retracted,
-            f"{_STREAMER}.is_request_level_customized_info_key": _is_sent_once,
-            **FRONT_END_HOOKS,
-        }
-        for target, hook in self.hooks.items():
-            check_wrappable(target, hook)
 
     def _start(self, theirs: Function, runner: Any) -> None:
         """The KV cache has its size by now, and no graph has been captured."""
@@ -73,11 +58,8 @@ class SGLangRecording:
         model = describe_recordable(self._config, described, unsupported)
         parallel = context.get_parallel()
         if not (parallel.attn_tp_rank or parallel.attn_cp_rank or parallel.pp_rank):
-            schedule, spec = context.get_schedule(), context.get_spec()
-            chunk = max(schedule.chunked_prefill_size or 0, 0) or schedule.max_prefill_tokens
-            rows = chunk + runner.max_running_requests * (spec.speculative_num_draft_tokens or 1)
-            on_gpu = runner.device == "cuda"
-            device = torch.device("cuda", runner.gpu_id) if on_gpu else torch.device(runner.device)
+            drafts = context.get_spec().speculative_num_draft_tokens or 1
+            rows, device = prefill_rows() + runner.max_running_requests * drafts, device_of(runner)
             host = self._own_address() if parallel.node_rank else LOOPBACK  # node 0 answers clients
             arithmetic = (
                 None
@@ -204,3 +186,25 @@ def _unsupported(context: Any) -> dict[str, object]:
             for name in caches.split()
         },
     }
+
+
+PATCHES = (
+    Patch(f"{_RUNNER}.init_indexer_capturer", SGLangRecording._start, "start the recorder"),
+    Patch(
+        f"{_SCHEDULER}._add_request_to_queue",
+        SGLangRecording._enqueue,
+        "decide what a request records",
+    ),
+    Patch(f"{_RUNNER}._forward_raw", SGLangRecording._forward, "note each step's cache slots"),
+    Patch(
+        f"{_BACKEND}._prefill_shard_q_bounds",
+        SGLangRecording._divide_rows,
+        "keep all rows on each rank",
+    ),
+    Patch(f"{_RETIRER}.release", SGLangRecording._release, "finish a request's recording"),
+    Patch(f"{_RETIRER}.abort_retracted", SGLangRecording._abort_retracted, "fail it"),
+    Patch(
+        f"{_STREAMER}.is_request_level_customized_info_key", _is_sent_once, "send the ticket once"
+    ),
+    *FRONT_END_PATCHES,
+)

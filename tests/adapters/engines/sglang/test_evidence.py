@@ -126,7 +126,7 @@ def test_a_gpu_that_we_cannot_use_stops_only_strict(native, monkeypatch, caplog,
     with server():
         layer, backend = make_layer(), make_backend(LONG)
         with (
-            mock.patch.object(runner, "_device_of", return_value=torch.device("cuda", 7)),
+            mock.patch.object(runner, "device_of", return_value=torch.device("cuda", 7)),
             mock.patch("torch.cuda.get_device_properties", return_value=old),
         ):
             start(torch.nn.Linear(1, 1), backend=backend)

@@ -157,6 +157,8 @@ def test_a_changed_mapping_leaves_everything_to_sglang(native, changed_mapping, 
     ],
 )
 def test_a_changed_mapping_stops_what_needs_us(native, changed_mapping, variables, arguments, need):
+    if need == "recording":
+        pytest.importorskip("watchfiles", reason="needs the engines' servers: make test-rollouts")
     native(**variables)
     with server(**arguments):
         start(torch.nn.Linear(1, 1), draft=True)
