@@ -24,6 +24,10 @@ class History:
         self.replay: Replay | None = None
         self.kept = KeptSelection(reuse)
 
+    def __deepcopy__(self, copies: object) -> "History":
+        """A copy of a model neither writes to the original's recorder nor uses up its replay."""
+        return History(self._reuse, self._device)
+
     def check_layer(self, layer: int | None, reused: Tensor | None) -> int | None:
         """Return the call's layer, or None if nothing is reused, recorded or replayed."""
         if not self._shares and self.recorder is None and self.replay is None and reused is None:

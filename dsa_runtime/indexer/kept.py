@@ -7,6 +7,7 @@ possible. Only then are the windows compared on a GPU, so an ordinary step never
 
 from collections import deque
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -32,6 +33,10 @@ class _Batch:
     rows: int
     lengths: Tensor | None
     page_table: Tensor | None
+    lengths_id: int
+    """The `id` of the tensor in which the caller passed the lengths."""
+    checksum: Tensor | None = None
+    """Of the selection, once another batch has interrupted this one."""
 
 
 class KeptSelection:
@@ -41,11 +46,14 @@ class KeptSelection:
         self._batch: _Batch | None = None
         self._selections = 0
         self._interrupted = deque[tuple[int, _Batch]](maxlen=_REMEMBERED_SELECTIONS)
+        # Each lengths tensor for which a layer has selected, by that layer and the tensor's `id`.
+        self._selected_for = WeakValueDictionary[tuple[int, int], Tensor]()
 
     def drop(self) -> None:
         """Give up the selection, and note its batch if a reusing layer of it has yet to run."""
         self._selections += 1
         if self._batch is not None and self._reuse.is_reused(self._batch.layer):
+            self._batch.checksum = _checksum(self.positions)
             self._interrupted.append((self._selections, self._batch))
         oldest = self._selections - _REMEMBERED_SELECTIONS
         while self._interrupted and self._interrupted[0][0] < oldest:
@@ -55,10 +63,13 @@ class KeptSelection:
     def keep(self, source: int, layer: int, positions: Tensor, request: Request) -> None:
         """Keep the selection that layer `source` made, for the layers after `layer`."""
         lengths, table = _windows_of(request)
+        lengths_id = id(lengths)
+        if lengths is not None:
+            self._selected_for[source, lengths_id] = lengths
         if positions.is_cpu:  # the caller may fill the same tensors for its next batch
             lengths, table = (None if each is None else each.clone() for each in (lengths, table))
         self.positions = positions
-        self._batch = _Batch(source, layer, positions.shape[0], lengths, table)
+        self._batch = _Batch(source, layer, positions.shape[0], lengths, table, lengths_id)
 
     def take(self, source: int, layer: int, request: Request) -> Tensor:
         """Return the selection that `layer` reuses, or refuse if it may be another batch's."""
@@ -73,8 +84,14 @@ class KeptSelection:
                 f"layer {layer} asks for shape {list(shape)}, but reuses the selection of "
                 f"layer {source}, which has shape {list(positions.shape)}"
             )
+        lengths, table = _windows_of(request)
+        if id(lengths) != kept.lengths_id and (source, id(lengths)) in self._selected_for:
+            raise ArgumentError(
+                f"layer {layer} has the windows of an earlier batch, whose selection layer "
+                f"{source} has since replaced; {_REMEDY}"
+            )
         if positions.is_cpu or self._interrupted:
-            self._check_batch(kept, layer, *_windows_of(request))
+            self._check_batch(kept, layer, lengths, table)
         kept.layer = layer
         return positions
 
@@ -97,7 +114,9 @@ class KeptSelection:
         for other in others:
             alike = _equal(other.lengths, kept.lengths)
             same_pages = _equal(other.page_table, kept.page_table)
-            is_repeat = alike and same_pages  # the same batch has started again
+            # If the same batch has started again, it has selected the same.
+            same_selection = _equal(other.checksum, _checksum(self.positions))
+            is_repeat = alike and same_pages and same_selection is not False
             told_by_lengths = alike is False and same_lengths
             told_by_pages = same_pages is False and _equal(table, kept.page_table)
             if not (is_repeat or told_by_lengths or told_by_pages):
@@ -120,6 +139,13 @@ def _tensor(values: object) -> Tensor | None:
     if isinstance(values, np.ndarray):
         return torch.tensor(values.copy(), device="cpu")
     return values if isinstance(values, Tensor) else None
+
+
+def _checksum(positions: Tensor | None) -> Tensor | None:
+    """Return two sums for each row, or None in a capture, where they could not be compared."""
+    if positions is None or (positions.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    return torch.stack([positions.sum(1), positions.square().sum(1)]).abs()
 
 
 def _equal(first: Tensor | None, second: Tensor | None) -> bool | None:

@@ -94,6 +94,10 @@ class BoundLaunch(NamedTuple):
 class ByLayout(dict[Hashable, _Value]):
     """A bounded cache with a value for each layout. It is emptied when it is full."""
 
+    def __deepcopy__(self, copies: object) -> "ByLayout[_Value]":
+        """A copy starts empty, because the values hold the driver's handles."""
+        return ByLayout()
+
     def remember(self, layout: Hashable, value: _Value) -> _Value:
         if len(self) >= _REMEMBERED_LAYOUTS:
             self.clear()

@@ -33,7 +33,7 @@ class MismatchFlag:
     def __init__(self, ranks: tuple[int, ...], device: torch.device) -> None:
         pinned = device.type == "cuda" and len(ranks) > 1
         self._memory = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=pinned)
-        self._word, self._ranks = self._memory.numpy().data, ranks
+        self._word, self._ranks = self._memory.numpy(), ranks
         self.target = self._memory.data_ptr() if pinned else 0, len(ranks)
 
     def check_on_cpu(self, received: Tensor) -> tuple[bool, bool]:

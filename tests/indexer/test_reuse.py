@@ -1,7 +1,9 @@
+import copy
+
 import pytest
 import torch
 
-from dsa_runtime import DSAError, LayerReuse, Windows
+from dsa_runtime import DSAError, LayerReuse, Recorder, Windows
 from tests.indexer.cases import filled_cache, make_indexer, queries_and_weights
 
 
@@ -140,8 +142,8 @@ def test_a_step_that_was_abandoned_or_ends_a_pipeline_stage_does_no_harm(device,
     batches = dict(zip("AB", micro_batches(device, lengths), strict=True))
     for name, layer in order.split():
         *rest, windows = batches[name]
-        copy = Windows(*(None if each is None else each.clone() for each in windows[:3]))
-        found = indexer.select(*rest, copy, layer=int(layer))
+        rebuilt = Windows(*(None if each is None else each.clone() for each in windows[:3]))
+        found = indexer.select(*rest, rebuilt, layer=int(layer))
         assert torch.equal(found, make_indexer(device).select(*batches[name]))
 
 
@@ -152,3 +154,36 @@ def test_the_cpu_notices_another_batch_in_the_same_tensors():
     batch[3].lengths.sub_(800)
     with pytest.raises(DSAError, match="other lengths"):
         indexer.select(*batch, layer=1)
+
+
+@pytest.mark.parametrize("same_tensors", [False, True])
+def test_batches_with_equal_windows_are_told_apart_by_their_selections(device, same_tensors):
+    indexer = make_indexer(device, reuse=LayerReuse(pattern="FS"))
+    (first,), (second,) = (micro_batches(device, [500]) for _ in range(2))
+    indexer.select(*first, layer=0)
+    indexer.select(
+        *queries_and_weights(9, 2, 16, device), *(first if same_tensors else second)[2:], layer=0
+    )
+    with pytest.raises(DSAError, match="its own Indexer"):
+        indexer.select(*first, layer=1)
+
+
+def test_a_layer_that_is_recomputed_after_another_batch_is_refused(device):
+    indexer, batches = (
+        make_indexer(device, reuse=LayerReuse(pattern="FS")),
+        micro_batches(device, [500, 500]),
+    )
+    for batch in batches:
+        indexer.select(*batch, layer=0)
+        indexer.select(*batch, layer=1)
+    with pytest.raises(DSAError, match="windows of an earlier batch"):
+        indexer.select(*batches[0], layer=1)
+
+
+def test_a_copy_of_an_indexer_selects_alike_and_records_nothing(device):
+    indexer, (batch,) = make_indexer(device), micro_batches(device, [500])
+    expected, recorder = indexer.select(*batch), Recorder(4, 1, 64, device)
+    with indexer.recording(recorder):
+        assert torch.equal(copy.deepcopy(indexer).select(*batch, layer=0), expected)
+        indexer.select(*batch, layer=0)
+    assert recorder.take().tokens == 2
