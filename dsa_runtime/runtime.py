@@ -63,9 +63,9 @@ class TopKRuntime:
         self.context = StepContext(config, self.group, startup.backends)
         self._runner = StepRunner(config, self.group, self.context.mismatch, relay_errors)
         context = self.context
-        observed = context.audits or (config.check_calls and self.group.size > 1)
+        checked = config.max_length is not None or (config.check_calls and self.group.size > 1)
         self._is_local = context.maps_while_selecting and not (
-            context.mode.communicates or observed
+            context.mode.communicates or context.audits or checked
         )
 
     @property

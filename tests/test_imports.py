@@ -31,7 +31,7 @@ LAYERS = {
     "dsa_runtime.kernels": [
         "common",
         "topk scoring quantise mapping packing blocks header",
-        "chunks expansion merge division bf16_scoring",
+        "chunks expansion merge division bf16_scoring elias_fano",
     ],
     "dsa_runtime.adapters": [
         "finding",

@@ -15,7 +15,7 @@ from bench.collectives import overhead, traffic
 from bench.collectives.groups import open_transports, without_engine
 from bench.collectives.table import Row, print_table
 
-_PARTS = ("broadcast", "step", "overhead")
+_PARTS = ("broadcast", "step", "code", "overhead")
 
 
 def main() -> None:
@@ -37,6 +37,7 @@ def main() -> None:
         measures = {
             "broadcast": lambda: traffic.broadcasts(runtimes, arguments.repeats),
             "step": lambda: traffic.steps(best, arguments.repeats),
+            "code": lambda: traffic.coded_rows(best, arguments.repeats),
             "overhead": lambda: overhead.measure(ours, 20 * arguments.repeats),
         }
         for part in arguments.parts:

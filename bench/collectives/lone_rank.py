@@ -41,6 +41,9 @@ class LoneRank(Broadcaster):
     def report(self, text: str | None, joining: bool) -> None:
         """There is no other rank to tell."""
 
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        return tensor.copy_(self._exchange("broadcast", tensor))
+
     def all_gather(self, part: Tensor) -> Tensor:
         return self._exchange("all-gather", part)
 
@@ -54,9 +57,9 @@ class LoneRank(Broadcaster):
         return self.received
 
 
-def lone_ranks(size: int, config: RuntimeConfig) -> list[Any]:
-    """Return a `sharded` runtime for each rank of a group."""
-    config = replace(config, sync="sharded")
+def lone_ranks(size: int, config: RuntimeConfig, sync: str = "sharded") -> list[Any]:
+    """Return a runtime for each rank of a group."""
+    config = replace(config, sync=sync)
     return [TopKRuntime(config, LoneRank(size, rank, config.device)) for rank in range(size)]
 
 
@@ -73,6 +76,8 @@ def deliver(runtimes: Sequence[Any], calls: Sequence[Callable[[], object]]) -> T
     received = torch.stack([group.sent for group in groups])
     if groups[0].collective == "all-reduce":
         received = received.sum(0, dtype=torch.int32)
+    elif groups[0].collective == "broadcast":
+        received = received[0]
     for group in groups:
         group.received = received
     return received

@@ -16,6 +16,7 @@ from bench.collectives.lone_rank import deliver, lone_ranks
 from bench.collectives.table import Row, print_table
 from bench.graph_timing import replay_microseconds
 from dsa_runtime import RuntimeConfig, select_topk
+from dsa_runtime.sync.gathered_rows import coded_if_large
 from dsa_runtime.topk.request import UNMAPPED
 
 _K = 2048
@@ -50,13 +51,13 @@ def main() -> None:
     modelled: list[Row] = []
     for rows, cols, ramp in _SHAPES:
         shape: Row = {"rows x length": f"{rows:,} x {cols // 1024}K{', ramp' if ramp else ''}"}
-        whole, share, reorder = _measure(rows, cols, ramp, arguments.ranks)
+        whole, share, reorder, sent_bytes = _measure(rows, cols, ramp, arguments.ranks)
         measured.append(
             shape
             | {"whole": whole, "slowest share": share, "whole / share": f"{whole / share:.2f}"}
             | {"reordering": reorder}
         )
-        wire = rows * _K * 4 / arguments.gigabytes_per_second / 1e3
+        wire = sent_bytes / arguments.gigabytes_per_second / 1e3
         gather = wire * (arguments.ranks - 1) / arguments.ranks
         modelled.append(
             shape
@@ -68,7 +69,7 @@ def main() -> None:
     print_table(f"MODEL of a step, a collective being {link} (microseconds)", modelled)
 
 
-def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float, float]:
+def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float, float, int]:
     copies = max(2, min(_CALLS_A_GRAPH, _BYTES_OF_COPIES // (rows * cols * 4)))
     batches = [torch.randn(rows, cols, device="cuda") for _ in range(copies)]
     batches = [batches[call % copies] for call in range(_CALLS_A_GRAPH)]
@@ -80,9 +81,10 @@ def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float
     calls = [[partial(each.select, s, lengths, _K, out=out) for s in batches] for each in runtimes]
     received, context = deliver(runtimes, [own[0] for own in calls]), runtimes[0].context
     slowest = max(replay_microseconds(own) for own in calls[:rows])
+    mode = coded_if_large(context.mode, rows, _K, context.position_bound)
     given = received, None, out, UNMAPPED, context.mismatch, context.kernels
-    reorder = replay_microseconds([partial(context.mode.reorder, *given)] * _CALLS_A_GRAPH)
-    return whole, slowest - reorder, reorder
+    reorder = replay_microseconds([partial(mode.reorder, *given)] * _CALLS_A_GRAPH)
+    return whole, slowest - reorder, reorder, received.nbytes
 
 
 if __name__ == "__main__":

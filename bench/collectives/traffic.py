@@ -8,12 +8,13 @@ from functools import partial
 import torch
 
 from bench.collectives.table import Row
-from dsa_runtime import RuntimeConfig, TopKRuntime
+from dsa_runtime import RuntimeConfig, TopKRuntime, select_topk
 
 _KIB = 1024
 _SIZES = [8 * _KIB * 4**step for step in range(7)]
 _GPU_SHAPES = ((1, 131072), (64, 131072), (1024, 32768))
 _CPU_SHAPES = ((1, 32768), (64, 32768))
+_CODED_SHAPES = ((256, 8192), (4096, 8192))
 _K = 2048
 _CALLS_A_BATCH = 4
 
@@ -48,6 +49,28 @@ def steps(base: TopKRuntime, repeats: int) -> list[Row]:
         )
         rows.append(row | _times("context-parallel", base, step, repeats))
     return rows
+
+
+def coded_rows(base: TopKRuntime, repeats: int) -> list[Row]:
+    """`select` under `broadcast`, beside selecting on the leader and broadcasting int32."""
+    rows = []
+    for count, cols in _CODED_SHAPES:
+        scores = torch.randn(count, cols, device=base.device)
+        out = scores.new_empty((count, _K), dtype=torch.int32)
+        row: Row = {"rows x length": f"{count:,} x {cols // _KIB}K"}
+        row |= _times("int32", base, partial(_select_and_broadcast, base, scores, out), repeats)
+        for name, longest in (("coded", None), ("coded, max_length 256K", 256 * _KIB)):
+            with TopKRuntime(RuntimeConfig(max_length=longest), base.group) as runtime:
+                step = partial(runtime.select, scores, None, _K, out=out)
+                row |= _times(name, runtime, step, repeats)
+        rows.append(row)
+    return rows
+
+
+def _select_and_broadcast(runtime: TopKRuntime, scores: torch.Tensor, out: torch.Tensor) -> None:
+    if runtime.is_leader:
+        select_topk(scores, None, _K, out=out)
+    runtime.broadcast(out)
 
 
 def _times(name: str, runtime: TopKRuntime, call: Callable[[], object], repeats: int) -> Row:

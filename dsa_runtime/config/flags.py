@@ -26,6 +26,7 @@ FLAGS: dict[str, tuple[str, type, str]] = {
     "flashinfer_tie_break": ("--flashinfer-tie-break", str, "none, small or large"),
     "allow_drift": ("--allow-drift", bool, "allow replicated with a nondeterministic backend"),
     "shared_page_table": ("--shared-page-table", bool, "all ranks pass the same page table"),
+    "max_length": ("--max-length", int, "the longest row of any call; the ranks then send less"),
     "transport": ("--transport", str, "auto, or one of " + ", ".join(transport_names())),
     "timeout": ("--timeout", float, "seconds that a rank may keep its group waiting"),
     "check_calls": ("--check-calls", bool, "compare the ranks' calls before each collective"),

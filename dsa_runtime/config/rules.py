@@ -12,7 +12,7 @@ from dsa_comm import SetupError, Topology
 from dsa_comm.topology import name_ranks, ranks_by_value
 from dsa_comm.transports.registry import AUTO, needs_cuda, transport_names
 from dsa_runtime.config.capabilities import BackendType, Capabilities
-from dsa_runtime.config.limits import MAX_K, TIE_BREAKS
+from dsa_runtime.config.limits import MAX_COLUMNS, MAX_K, TIE_BREAKS
 from dsa_runtime.config.settings import (
     DEVICES,
     PHASES,
@@ -27,7 +27,13 @@ from dsa_runtime.errors import UnavailableError
 from dsa_runtime.version import __version__
 
 _BACKEND_SETTINGS = ("backend", *(f"{phase}_backend" for phase in PHASES))
-_RANGES = {"tp": (1, None), "dp": (1, None), "audit_every": (0, None), "topk": (1, MAX_K)}
+_RANGES = {
+    "tp": (1, None),
+    "dp": (1, None),
+    "audit_every": (0, None),
+    "topk": (1, MAX_K),
+    "max_length": (1, MAX_COLUMNS),
+}
 _MAX_SECONDS = 10**9  # torch adds a timeout to a 64-bit clock of nanoseconds
 _PER_RANK_SETTINGS = ("device", "kernels")
 

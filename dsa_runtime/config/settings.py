@@ -104,6 +104,8 @@ class RuntimeConfig:
     """As `tie_break`, for FlashInfer alone."""
     allow_drift: bool = False
     """Allow "replicated" with a backend that is not deterministic, with only a warning."""
+    max_length: int | None = None
+    """The most columns of any call's scores or page table. A lower one means fewer bytes sent."""
 
     def __post_init__(self) -> None:
         for setting in fields(self):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
+from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.indexer import scratch
 from dsa_runtime.indexer.division.balance import KeyRanges
 from dsa_runtime.indexer.division.modes import DividedKeys, DividedRows
@@ -26,7 +27,7 @@ from dsa_runtime.kernels.common.candidates import ROW_LISTS_WORDS
 from dsa_runtime.kernels.division.shapes import MAX_DIVIDED_ROWS, AssignmentShape, division_shape
 from dsa_runtime.kernels.scoring.launcher import has_wgmma
 from dsa_runtime.sync.context_parallel import ContextParallel
-from dsa_runtime.sync.gathered_rows import Sharded
+from dsa_runtime.sync.gathered_rows import Sharded, coded_if_large
 from dsa_runtime.sync.modes import Replicated, SyncMode
 
 Stages = tuple[Stage, ...]
@@ -64,6 +65,8 @@ class Plan(NamedTuple):
 
     mode: SyncMode
     work: Work
+    encode: Stages
+    """These follow the work, if the ranks send their rows compressed."""
     assemble: Stages
     """These leave the selection as every rank has it, for the audit."""
     finish: Stages
@@ -76,7 +79,7 @@ class Plan(NamedTuple):
 
     @property
     def stages(self) -> Stages:
-        return self.work.once + self.work.each_chunk + self.assemble + self.finish
+        return self.work.once + self.work.each_chunk + self.encode + self.assemble + self.finish
 
     @property
     def only_launches(self) -> bool:
@@ -84,17 +87,20 @@ class Plan(NamedTuple):
         return all(isinstance(each, KernelStage) for each in self.work.once + self.work.each_chunk)
 
 
-def choose_mode(mode: SyncMode, rows: int, k: int, divisible: bool) -> SyncMode:
+def choose_mode(mode: SyncMode, rows: int, k: int, plain: bool, bound: int | None) -> SyncMode:
     """Refine the runtime's `mode` for one call, from what a rank knows even if its call is wrong.
 
     Args:
-        divisible: the backend is ours, and the call has no candidate blocks.
+        plain: neither another backend nor candidate blocks keep the call in the runtime's mode.
+        bound: as in `coded_if_large`.
     """
-    if not (isinstance(mode, Sharded) and divisible and rows):
+    if not (plain and rows):
         return mode
-    if rows > MAX_DIVIDED_ROWS:
-        return DividedRows(mode.ranks, mode.rank, AssignmentShape(rows, k, mode.ranks))
-    return DividedKeys(mode.ranks, mode.rank, division_shape(rows, k, mode.ranks))
+    if isinstance(mode, Sharded):
+        if rows <= MAX_DIVIDED_ROWS:
+            return DividedKeys(mode.ranks, mode.rank, division_shape(rows, k, mode.ranks))
+        mode = DividedRows(mode.ranks, mode.rank, AssignmentShape(rows, k, mode.ranks))
+    return coded_if_large(mode, rows, k, bound)
 
 
 def plan_call(layout: Layout, setup: Setup, mode: SyncMode) -> Plan:
@@ -132,6 +138,7 @@ def plan_call(layout: Layout, setup: Setup, mode: SyncMode) -> Plan:
     return Plan(
         mode,
         work,
+        (output.Encode(),) if mode.encodes else (),
         assemble,
         tuple(finish),
         result=None if uses_out else (rows, layout.result_width or k),
@@ -162,8 +169,8 @@ def kernels_for(layout: Layout, setup: Setup, mode: SyncMode) -> Iterator[Build]
     row_counts = 1, MAX_DIVIDED_ROWS, 2 * MAX_DIVIDED_ROWS * mode.ranks
     for rows, width in itertools.product(row_counts, (layout.k + 1, _WIDE_TABLE)):
         call = layout._replace(rows=rows, batch=layout.batch._replace(width=width, sequences=rows))
-        plan = plan_call(call, setup, choose_mode(mode, rows, call.k, not call.has_blocks))
-        for stage in plan.stages:
+        refined = choose_mode(mode, rows, call.k, not call.has_blocks, MAX_COLUMNS)
+        for stage in plan_call(call, setup, refined).stages:
             yield from stage.kernels(call, setup.gpu)
 
 

@@ -27,15 +27,13 @@ from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.sync.context_parallel import ContextParallel
 from dsa_runtime.sync.gathered_rows import Sharded
 from dsa_runtime.sync.header import MismatchFlag, digest_settings
-from dsa_runtime.sync.modes import Replicated, SyncMode
+from dsa_runtime.sync.modes import Broadcast, Replicated, SyncMode
 from dsa_runtime.sync.step import StepContext, check_phase
 from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.memo import CallMemo
 from dsa_runtime.topk.overlap import overlaps
-from dsa_runtime.topk.registry import backend_class, backends_of
+from dsa_runtime.topk.registry import backend_class
 from dsa_runtime.topk.request import Rules
-
-_NATIVE = RuntimeConfig()
 
 
 class _Prepared(NamedTuple):
@@ -59,12 +57,15 @@ class Planner:
 
     def mode_for(self, request: Request, mode: SyncMode, rows: int, k: int) -> SyncMode:
         """Refine `mode` for a request that need not have been checked."""
-        if not isinstance(mode, Sharded):
+        if isinstance(mode, Sharded):
+            phase_matters = len(set(self._is_native.values())) > 1
+            native = self._is_native[check_phase(request.phase) if phase_matters else None]
+            plain = native and request.publish is None and request.within is None
+        elif isinstance(mode, Broadcast):  # a follower knows neither the phase nor `within`
+            plain = request.publish is None
+        else:
             return mode
-        phase_matters = len(set(self._is_native.values())) > 1
-        native = self._is_native[check_phase(request.phase) if phase_matters else None]
-        has_blocks = request.publish is not None or request.within is not None
-        return choose_mode(mode, rows, k, native and not has_blocks)
+        return choose_mode(mode, rows, k, plain, self.context.position_bound)
 
     def describe_settings(self, request: Request, mode: SyncMode) -> dict[str, str]:
         """Describe what the selection depends on besides its shape and the tensors' values.
@@ -107,10 +108,12 @@ class Planner:
             prepared, addresses = found
         plan, stage_context, bound = prepared
         buffers = allocate(plan, request.output.out, self.context.device)
-        if bound is not None:
+        if bound is None:
+            frame = run_work(plan.work, _first_frame(stage_context, request, buffers))
+        else:
             bound.run(addresses, buffers, request.cache)
-            return plan, Frame(stage_context, request, buffers, request.batch)
-        return plan, run_work(plan.work, _first_frame(stage_context, request, buffers))
+            frame = Frame(stage_context, request, buffers, request.batch)
+        return plan, run_stages(plan.encode, frame) if plan.encode else frame
 
     def _prepare(self, request: Request, mode: SyncMode) -> tuple[Request, _Prepared, list[int]]:
         """Check and plan a request that the memo does not know as it stands."""
@@ -129,6 +132,8 @@ class Planner:
         if (found := self._memo.find(tensors, settings[:])) is not None:
             return request, *found
 
+        if scores:
+            context.check_width("windows", request.windows.width)
         out = tensors[OUT_PLACE]
         layout = Layout.of(request, out is not None and overlaps(out, tensors[:OUT_PLACE]))
         setup = _setup(self._scorer, device, self._budget)._replace(
@@ -171,7 +176,7 @@ def score_in_chunks(
     work = plan_scoring(rows, BatchLayout.of(batch), setup, skip_up_to)
     scratch = torch.empty(work.scratch.size, dtype=torch.float32, device=device)
     # Scoring is the start of a call on a rank that is alone. Nothing is selected.
-    backend, mismatch = backends_of(_NATIVE)[None], MismatchFlag((0,), device)
+    backend, mismatch = NativeBackend(RuntimeConfig()), MismatchFlag((0,), device)
     context = StageContext(Replicated(1, 0), work.scratch, scorer, backend, scorer.config, mismatch)
     request = Request(*batch, Rules(1, None, 0, 0), Grouping(), Output())
     buffers = Buffers(UNUSED, UNUSED, UNUSED, scratch=scratch)

@@ -1,6 +1,8 @@
-"""The sync modes in which each rank selects whole rows, and an all-gather joins them."""
+"""The sync modes in which ranks send whole rows in a buffer apart from the result."""
 
 from abc import abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -8,28 +10,51 @@ from torch import Tensor
 from dsa_comm import Broadcaster
 from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.kernels.common.candidates import VECTOR_WORDS, list_vectors
+from dsa_runtime.kernels.elias_fano.launcher import RowCode, launch_decoding
 from dsa_runtime.kernels.header.launcher import HeaderSettings, launch_header
 from dsa_runtime.kernels.mapping.launcher import launch_mapping
+from dsa_runtime.sync import elias_fano
 from dsa_runtime.sync.header import HEADER_WORDS, CallDigest, MismatchFlag
-from dsa_runtime.sync.modes import SyncMode
+from dsa_runtime.sync.modes import Broadcast, SyncMode
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap
 
 
+@dataclass(frozen=True)
 class GatheredRows(SyncMode):
     """A rank's part is a header and then `rows_each` rows, of which the last may be spare."""
+
+    code: RowCode | None = field(default=None, kw_only=True)
+    """If set, a rank selects into the first rows of the result, and `encode` fills its part."""
+    header_words: ClassVar[int] = HEADER_WORDS
 
     @abstractmethod
     def rows_each(self, rows: int) -> int:
         """Return the number of rows that each rank sends, for a batch of `rows`."""
 
-    def part_shape(self, rows: int, k: int) -> tuple[int, ...]:
-        return (
-            HEADER_WORDS + VECTOR_WORDS * list_vectors(self.rows_each(rows) * k) if rows else 0,
-        )
+    @property
+    def encodes(self) -> bool:
+        return self.code is not None and self.needs_scores
 
-    def rows_in(self, part: Tensor, rows: int, k: int) -> Tensor:
-        return part.as_strided((self.rows_each(rows), k), (k, 1), HEADER_WORDS if rows else 0)
+    def part_shape(self, rows: int, k: int) -> tuple[int, ...]:
+        vectors = list_vectors(self.rows_each(rows) * self._row_words(k))
+        return (self.header_words + VECTOR_WORDS * vectors if rows else 0,)
+
+    def rows_in(self, part: Tensor, result: Tensor) -> Tensor:
+        if self.code is None:
+            return self._sent_rows(part, *result.shape)
+        return result[: self.rows_each(len(result))]
+
+    def encode(self, part: Tensor, result: Tensor, config: KernelConfig) -> None:
+        assert self.code is not None
+        coded = self._sent_rows(part, *result.shape)
+        elias_fano.encode(self.code, self.rows_in(part, result), coded, config)
+
+    def blank(self, rows: int, k: int, device: torch.device) -> Tensor:
+        part = super().blank(rows, k, device)
+        if self.code is not None:
+            part[self.header_words :] = 0
+        return part
 
     def exchange(self, group: Broadcaster, part: Tensor) -> Tensor:
         return group.all_gather(part)
@@ -43,26 +68,57 @@ class GatheredRows(SyncMode):
         mismatch: MismatchFlag,
         config: KernelConfig,
     ) -> None:
-        """Write the ranks' rows to `out` in the batch's order, and map them on the way.
+        """Write the ranks' rows to `out` in the batch's order, and decode and map them on the way.
 
         Args:
             places: int32 `[rows, 2]`, each row's rank and its index among that rank's rows. None
                 if the ranks took the rows in turn.
         """
-        rows, k = out.shape
+        (rows, k), code = out.shape, self.code
         if not rows:
             return
         if out.is_cuda:
-            launch_mapping(out, mapping, config, received, places, mismatch.target)
+            target = mismatch.target if self.header_words else None
+            if code is None:
+                launch_mapping(out, mapping, config, received, places, target)
+            else:
+                launch_decoding(code, out, mapping, config, received, places, target)
             return
-        if mismatch.check_on_cpu(received)[1]:
+        if self.header_words and mismatch.check_on_cpu(received)[1]:
             out.fill_(-1)
             return
-        every = torch.arange(rows)
-        rank, index = (every % self.ranks, every // self.ranks) if places is None else places.T
-        sent = received[:, HEADER_WORDS : HEADER_WORDS + self.rows_each(rows) * k]
-        out.copy_(sent.unflatten(1, (-1, k))[rank, index])
+        every, senders, words = torch.arange(rows), len(received), self._row_words(k)
+        rank, index = (every % senders, every // senders) if places is None else places.T
+        sent = received.narrow(1, self.header_words, self.rows_each(rows) * words)
+        ordered = sent.unflatten(1, (-1, words))[rank, index]
+        if code is None:
+            out.copy_(ordered)
+        else:
+            elias_fano.decode_on_cpu(code, ordered, out)
         map_positions(out, mapping, config)
+
+    def _row_words(self, k: int) -> int:
+        return k if self.code is None else self.code.row_words
+
+    def _sent_rows(self, part: Tensor, rows: int, k: int) -> Tensor:
+        words, first = self._row_words(k), self.header_words if rows else 0
+        return part.as_strided((self.rows_each(rows), words), (words, 1), first)
+
+
+class CodedBroadcast(GatheredRows):
+    """`Broadcast` for a large result: the leader sends every row, coded and with no header."""
+
+    header_words = 0
+
+    @property
+    def needs_scores(self) -> bool:
+        return self.rank == 0
+
+    def rows_each(self, rows: int) -> int:
+        return rows
+
+    def exchange(self, group: Broadcaster, part: Tensor) -> Tensor:
+        return group.broadcast(part)[None]
 
 
 class Sharded(GatheredRows):
@@ -77,6 +133,19 @@ class Sharded(GatheredRows):
 
     def rows_each(self, rows: int) -> int:
         return -(-rows // self.ranks)
+
+
+def coded_if_large(mode: SyncMode, rows: int, k: int, bound: int | None) -> SyncMode:
+    """Return the mode that sends the same rows in the Elias-Fano code, if that pays; else `mode`.
+
+    Args:
+        bound: every row is ascending positions below this. None if that is not certain.
+    """
+    if bound is None or (code := elias_fano.choose_code(rows, k, bound)) is None:
+        return mode
+    if isinstance(mode, Broadcast):
+        return CodedBroadcast(mode.ranks, mode.rank, code=code)
+    return replace(mode, code=code) if isinstance(mode, GatheredRows) else mode
 
 
 def write_header(

@@ -3,6 +3,7 @@
 mode             in                         a rank computes            collective
 Replicated       here                       every row                  none
 Broadcast        here                       every row, or none         broadcast
+CodedBroadcast   gathered_rows.py           every row, or none         broadcast
 Sharded          gathered_rows.py           every n-th row             all-gather
 DividedRows      indexer/division/modes.py  rows of equal total length all-gather
 DividedKeys      indexer/division/modes.py  a range of the keys        all-gather or all-reduce
@@ -47,6 +48,11 @@ class SyncMode(ABC):
         """Whether the collective, if there is one, works in place on the `[rows, k]` result."""
         return False
 
+    @property
+    def encodes(self) -> bool:
+        """Whether this rank compresses its rows before the collective, as `GatheredRows` may."""
+        return False
+
     def own_rows(self, rows: int) -> slice:
         """The rows of the batch whose inputs this rank reads."""
         return slice(0, rows if self.needs_scores else 0, 1)
@@ -55,8 +61,8 @@ class SyncMode(ABC):
         """Return the shape of each rank's part, for a result of `[rows, k]`."""
         return rows, k
 
-    def rows_in(self, part: Tensor, rows: int, k: int) -> Tensor:
-        """Return the view of `part` to which a rank that selects whole rows writes them."""
+    def rows_in(self, part: Tensor, result: Tensor) -> Tensor:
+        """Return where a rank that selects whole rows writes them, for a `[rows, k]` result."""
         return part
 
     def blank(self, rows: int, k: int, device: torch.device) -> Tensor:

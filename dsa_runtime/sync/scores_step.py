@@ -12,7 +12,7 @@ from dsa_runtime.errors import ArgumentError
 from dsa_runtime.jit.launch import Tensors
 from dsa_runtime.sync.context_parallel import ContextParallel, SliceCandidates, WholeRows
 from dsa_runtime.sync.describing import describe_lengths, describe_sent_indices, describe_values
-from dsa_runtime.sync.gathered_rows import Sharded, write_header
+from dsa_runtime.sync.gathered_rows import GatheredRows, Sharded, coded_if_large, write_header
 from dsa_runtime.sync.header import HEADER_WORDS, CallDigest, digest_settings
 from dsa_runtime.sync.modes import SyncMode
 from dsa_runtime.sync.step import Pending, Step, StepContext
@@ -50,7 +50,7 @@ class _Exchanging(Pending[Tensor]):
         mapping = UNMAPPED if context.audits else self.mapping
         if self.candidates is not None:
             self.candidates.merge(received, out, mapping, context.mismatch)
-        elif isinstance(self.mode, Sharded):
+        elif isinstance(self.mode, GatheredRows):
             self.mode.reorder(received, None, out, mapping, context.mismatch, context.kernels)
         else:
             map_positions(out, mapping, context.kernels)
@@ -92,6 +92,11 @@ class ScoresStep(Step[Tensor]):
             raise ArgumentError(f"scores must be a tensor of shape [rows, cols], got {got}")
         return rows, check_integer("k", self.numbers[0], 1, MAX_K)
 
+    def mode_for(self, rows: int, k: int) -> SyncMode:
+        if self.backend is not None and self.backend != "native":
+            return self.mode
+        return coded_if_large(self.mode, rows, k, self.context.position_bound)
+
     def describe(self) -> dict[str, str]:
         context, request, details = self.context, Selection.of(self.tensors, self.numbers), {}
         lengths, starts = self._check_windows(request)
@@ -111,18 +116,23 @@ class ScoresStep(Step[Tensor]):
             details["form"] = "positions" if mapping.is_identity else "mapped indices"
             if lengths is not None:
                 details["mapping"] = describe_sent_indices(mapping, lengths)
+        coded = self.mode_for(*self.result_shape()) is not self.mode
+        details["code"] = "compressed rows" if coded else "int32 rows, as for another backend"
         return details
 
     def compute(self) -> Pending[Tensor]:
-        context, mode = self.context, self.mode
-        rows, k = self.result_shape()
+        context, (rows, k) = self.context, self.result_shape()
+        mode = self.mode_for(rows, k)
         request, out = Selection.of(self.tensors, self.numbers), self._prepare_output(rows, k)
         mapping = self._check_mapping(request.mapping, out)
         part = out if mode.part_is_result else out.new_empty(mode.part_shape(rows, k))
-        if mode.needs_scores:
-            self._select(request, rows, mode.rows_in(part, rows, k))
-        if rows and isinstance(mode, Sharded):
+        if rows and isinstance(mode, Sharded):  # first, because `out` may overlap the lengths
             self._write_header(request, rows, part)
+        if mode.needs_scores:
+            self._select(request, rows, mode.rows_in(part, out))
+        if mode.encodes:
+            assert isinstance(mode, GatheredRows)
+            mode.encode(part, out, context.kernels)
         later = UNMAPPED if context.maps_while_selecting else mapping
         return _Exchanging(mode, part, context, out, later)
 
@@ -164,6 +174,9 @@ class ScoresStep(Step[Tensor]):
         count, device = len(range(rows)[own]), part.device
         if request.scores is None and not count:
             return
+        if self.context.max_length is not None:
+            scores = _check_placement(request.scores, device, (rows, count))
+            self.context.check_width("scores", scores.shape[1])
         if count < rows:
             request, part = _take_rows(request, own, rows, device), part[:count]
         if not self.context.maps_while_selecting:

@@ -14,16 +14,18 @@ import torch
 from torch import Tensor
 
 from dsa_comm import Broadcaster
+from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.config.settings import PHASES, RuntimeConfig
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.sync.gathered_rows import Sharded
 from dsa_runtime.sync.header import MismatchFlag
 from dsa_runtime.sync.modes import Broadcast, Replicated, SyncMode
+from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.base import Backend
-from dsa_runtime.topk.registry import Backends
+from dsa_runtime.topk.registry import Backends, backend_class
 
 Result = TypeVar("Result", covariant=True)
-_MODES: dict[str, type[SyncMode]] = {
+MODES_BY_NAME: dict[str, type[SyncMode]] = {
     "broadcast": Broadcast,
     "sharded": Sharded,
     "replicated": Replicated,
@@ -36,7 +38,7 @@ class StepContext:
     def __init__(self, config: RuntimeConfig, group: Broadcaster, backends: Backends) -> None:
         self.device: torch.device = group.device
         self.kernels, self._backends = config.kernels, backends
-        kind = _MODES[config.sync] if group.size > 1 else Replicated
+        kind = MODES_BY_NAME[config.sync] if group.size > 1 else Replicated
         self.mode = kind(group.size, group.rank_in_group)
         self.mismatch = MismatchFlag(group.ranks, group.device)
         self.audits = bool(config.audit or config.audit_every)
@@ -47,6 +49,19 @@ class StepContext:
         stays_local = group.size == 1 or (replicated and not self.audits)
         self.maps_while_selecting = config.fuse_topk and (config.shared_page_table or stays_local)
         """Whether the top-k may write cache slots. Otherwise it writes positions."""
+        self.max_length = config.max_length
+        native = all(backend_class(config.backend_for(p)) is NativeBackend for p in (None, *PHASES))
+        ascending = native and self.mode.communicates and not self.maps_while_selecting
+        self.position_bound = (config.max_length or MAX_COLUMNS) if ascending else None
+        """Set if the config's backends send ascending positions, which are then below this."""
+
+    def check_width(self, name: str, width: int) -> None:
+        """Refuse an argument of which a selected position might not be below `max_length`."""
+        if self.max_length is not None and width > self.max_length:
+            raise ArgumentError(
+                f"{name} can hold {width:,} keys a row, but the config's max_length is "
+                f"{self.max_length:,}: raise max_length, or leave it unset"
+            )
 
     def backend_for(
         self, phase: str | None, named: str | Backend | None = None, merges: bool = False

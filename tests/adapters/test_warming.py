@@ -29,11 +29,13 @@ BATCHES = (
 @pytest.mark.parametrize(("arch", "hopper"), [("sm_80", False), ("sm_90", True), ("sm_100", True)])
 def test_the_kernels_that_divide_are_loaded_only_under_sharded(arch, hopper, tmp_path):
     gpu = Gpu(0, arch, 132, 200_000, hopper, tmp_path, 0)
-    alone, sharded = (
-        {build.source.name for build in builds_for(COVERAGE, gpu, each)} for each in (False, True)
+    alone, broadcast, sharded = (
+        {build.source.name for build in builds_for(COVERAGE, gpu, sync)}
+        for sync in ("replicated", "broadcast", "sharded")
     )
+    assert broadcast - alone == {"encode_rows", "decode_rows"}
     dividing = {"divide_keys", "assign_rows", "select_key_ranges", "merge_candidates"}
-    assert sharded - alone == dividing | ({"score_key_ranges"} if arch == "sm_90" else set())
+    assert sharded - broadcast == dividing | ({"score_key_ranges"} if arch == "sm_90" else set())
 
 
 @pytest.mark.gpu

@@ -33,7 +33,7 @@ def plan(rows=16, width=128 * K, mode=ALONE, gpu=HOPPER, **changes):
     layout = changed(Layout(rows, 2048, batch if mode.needs_scores else None))
     setup = changed(Setup(gpu, BUDGET, maps_while_selecting=not mode.communicates))
     divisible = setup.native_topk and not layout.has_blocks
-    return plan_call(layout, setup, choose_mode(mode, rows, layout.k, divisible))
+    return plan_call(layout, setup, choose_mode(mode, rows, layout.k, divisible, None))
 
 
 def listed(plan):

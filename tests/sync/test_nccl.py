@@ -21,6 +21,7 @@ from tests.sync.inputs import assert_reference, batch, page_table
 
 pytestmark = pytest.mark.gpu
 ROWS, COLS, K = 5, 8192, 2048
+CODED_ROWS = 257  # enough to be sent in the Elias-Fano code
 
 
 def capture(step, mode="global"):
@@ -30,12 +31,12 @@ def capture(step, mode="global"):
     return graph, result
 
 
-def replay_selections(runtime, replays=4):
+def replay_selections(runtime, replays=4, rows=ROWS):
     """Capture before any eager collective, then replay with new scores, lengths and tables."""
-    scores, lengths = batch(0, ROWS, COLS, runtime.device)
-    table = page_table(0, ROWS, COLS, device=runtime.device)
+    scores, lengths = batch(0, rows, COLS, runtime.device)
+    table = page_table(0, rows, COLS, device=runtime.device)
     given = scores if runtime.needs_scores else None
-    strided = torch.empty(K, ROWS, dtype=torch.int32, device=runtime.device).t()
+    strided = torch.empty(K, rows, dtype=torch.int32, device=runtime.device).t()
 
     def step():
         runtime.select(given, lengths, K, out=strided)
@@ -44,10 +45,10 @@ def replay_selections(runtime, replays=4):
     select_topk(scores, lengths, K)  # loads the kernel
     graph, paged = capture(step)
     for replay in range(1, replays + 1):
-        fresh = batch(100 * runtime.group.ranks[0] + replay, ROWS, COLS)
+        fresh = batch(100 * runtime.group.ranks[0] + replay, rows, COLS)
         scores.copy_(fresh[0])
         lengths.copy_(fresh[1])
-        table.copy_(page_table(runtime.rank + 10 * replay, ROWS, COLS))
+        table.copy_(page_table(runtime.rank + 10 * replay, rows, COLS))
         graph.replay()
         assert_reference(strided, *fresh, K)
         assert_reference(paged, *fresh, K, page_table=table)
@@ -90,9 +91,11 @@ def test_collectives_replay_with_fresh_data(transport, described):
 def _every_mode(rank, transport):
     with TopKRuntime(RuntimeConfig(tp=4, dp=2, transport=transport)) as first:
         replay_selections(first, replays=10)
+        replay_selections(first, replays=2, rows=CODED_ROWS)
         for sync in ("sharded", "replicated"):
             with TopKRuntime(RuntimeConfig(sync=sync), first.group) as runtime:
                 replay_selections(runtime)
+                replay_selections(runtime, replays=2, rows=CODED_ROWS)
         scores, lengths = batch(first.group_index, ROWS, COLS, first.device)
         mine = scores[:, first.rank_in_group :: 2].contiguous()
         options = {"keep_first": 16, "keep_last": 100}

@@ -19,8 +19,8 @@ from dsa_runtime.jit.loader import Build
 from dsa_runtime.kernels.expansion.launcher import EXPAND_POOLED_KEYS
 from dsa_runtime.kernels.mapping.launcher import mapping_builds
 from dsa_runtime.kernels.topk import plan as topk
-from dsa_runtime.sync.gathered_rows import Sharded
 from dsa_runtime.sync.modes import Replicated
+from dsa_runtime.sync.step import MODES_BY_NAME
 
 _MOST_THREADS = 16
 _log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def warm_up(
     """Load our kernels, and open `group` if a layer will use it, which makes this a collective."""
     if device.type == "cuda" and any(each.role is not OurRole.NOTHING for _, each in coverage):
         gpu = describe_gpu(device.index, indexers.config.kernels)
-        _load(builds_for(coverage, gpu, indexers.sync == "sharded" and group.world_size > 1))
+        _load(builds_for(coverage, gpu, indexers.sync if group.world_size > 1 else "replicated"))
     scores = any(layer.role is OurRole.SCORES for _, layer in coverage)
     if scores or (indexers.sync == "broadcast" and any(each.broadcasts for _, each in coverage)):
         indexers.for_group(group, device)
@@ -45,7 +45,7 @@ def _load(builds: list[Build]) -> None:
     _log.info("dsa-runtime loaded %d kernels in %.1f s", len(builds), time.monotonic() - began)
 
 
-def builds_for(coverage: ModelCoverage, gpu: Gpu, sharded: bool) -> list[Build]:
+def builds_for(coverage: ModelCoverage, gpu: Gpu, sync: str) -> list[Build]:
     """List the kernels that a model's layers can launch, for batches of any shape."""
     builds: list[Build] = []
     for layer in dict.fromkeys(each for _, each in coverage if each.role is not OurRole.NOTHING):
@@ -53,15 +53,15 @@ def builds_for(coverage: ModelCoverage, gpu: Gpu, sharded: bool) -> list[Build]:
         builds += topk.builds(gpu, topk.Form(torch.float32, any_arguments=False))
         builds += [*mapping_builds(gpu), EXPAND_POOLED_KEYS.build(gpu, {})]
         if layer.role is OurRole.SCORES:
-            builds += _indexer_builds(layer, gpu, sharded)
+            builds += _indexer_builds(layer, gpu, sync)
         else:
             builds += topk.builds(gpu, topk.Form(torch.bfloat16, any_arguments=False))
     return list(dict.fromkeys(builds))
 
 
-def _indexer_builds(layer: LayerCoverage, gpu: Gpu, sharded: bool) -> Iterator[Build]:
+def _indexer_builds(layer: LayerCoverage, gpu: Gpu, sync: str) -> Iterator[Build]:
     """Ask the planner. Engines pass FP8 queries, and some steps are not divided in any mode."""
     batch = BatchLayout(FP8_KEYS, layer.heads, FP8_KEYS.query_dtype, width=0, sequences=0)
     layout = Layout(rows=0, k=layer.k, batch=batch, forced=layer.forces_tokens)
-    for mode in [Replicated(1, 0), Sharded(2, 0)][: 1 + sharded]:
+    for mode in Replicated(1, 0), MODES_BY_NAME[sync](2, 0):
         yield from kernels_for(layout, Setup(gpu, SCRATCH_BYTES), mode)

@@ -83,7 +83,7 @@ class Frame(NamedTuple):
     def selection(self) -> Tensor:
         """The chunk's rows of the part, if this rank selects whole rows."""
         buffers = self.buffers
-        return self.context.mode.rows_in(buffers.part, *buffers.positions.shape)[self.rows]
+        return self.context.mode.rows_in(buffers.part, buffers.positions)[self.rows]
 
     @property
     def window_scores(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Stages that follow the collective: they put the ranks' parts together, and write the result."""
+"""Stages around the collective: they encode a part, join the ranks' parts and write the result."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from dsa_runtime.indexer.stages.base import UNUSED, Frame, Stage
 from dsa_runtime.indexer.token_writer import TokenWriter
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.loader import Build
+from dsa_runtime.kernels.elias_fano.launcher import code_builds
 from dsa_runtime.kernels.expansion.launcher import EXPAND_POOLED_KEYS
 from dsa_runtime.kernels.mapping.launcher import mapping_builds
 from dsa_runtime.kernels.merge.launcher import merge_builds
@@ -15,6 +16,19 @@ from dsa_runtime.sync.candidates import merge
 from dsa_runtime.sync.gathered_rows import GatheredRows
 from dsa_runtime.topk.mapping import copy_mapped, map_positions
 from dsa_runtime.topk.request import UNMAPPED, IndexMap
+
+
+class Encode(Stage):
+    """Compresses this rank's rows into its part."""
+
+    def run(self, frame: Frame) -> Frame:
+        mode, buffers = frame.context.mode, frame.buffers
+        assert isinstance(mode, GatheredRows)
+        mode.encode(buffers.part, buffers.positions, frame.context.config)
+        return frame
+
+    def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
+        return code_builds(gpu)
 
 
 @dataclass(frozen=True)

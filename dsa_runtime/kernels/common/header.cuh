@@ -78,3 +78,20 @@ struct ReceivedHeaders {
     return {false, differ};
   }
 };
+
+// Rows of `words` int32 each: contiguous ones, or those in the parts of ranks that sent whole rows.
+struct ReceivedRows {
+  const int* source;
+  const int2* places;       // each row's rank and index in it; null if rows went round-robin
+  ReceivedHeaders headers;  // of no ranks, if the rows are contiguous
+
+  DEVICE const int* row(int row, int words) const {
+    if (!headers.ranks) return source + 1ll * row * words;
+    const auto [rank, index] = places ? places[row] : int2{row % headers.ranks, row / headers.ranks};
+    return source + 4 * (1ll * rank * headers.step + 1) + 1ll * index * words;
+  }
+
+  // A whole warp must call this. A rank that failed has sent empty rows, and the other ranks' rows
+  // are still right, so that is not a difference.
+  DEVICE bool differ() const { return headers.ranks && headers.check(source).differ; }
+};

@@ -9,6 +9,8 @@ from dsa_runtime.kernels.common.sources import cuda_struct
 
 DigestInputs = cuda_struct("common/header.cuh", "DigestInputs")
 ReceivedHeaders = cuda_struct("common/header.cuh", "ReceivedHeaders")
+ReceivedRows = cuda_struct("common/header.cuh", "ReceivedRows")
+RECEIVED_ADDRESSES = "received.source", "received.places"
 
 MismatchTarget = tuple[int, int]
 """The address to which a kernel reports that the ranks differ, and the number of ranks."""
@@ -30,3 +32,8 @@ def header_step(received: Tensor) -> int:
 
 def describe_headers(received: Tensor, target: MismatchTarget) -> Struct:
     return ReceivedHeaders(mismatch=target[0], ranks=target[1], step=header_step(received))
+
+
+def describe_rows(source: Tensor, target: MismatchTarget | None) -> Struct:
+    """Return a `ReceivedRows` without its addresses. With no `target`, there are no headers."""
+    return ReceivedRows(headers=describe_headers(source, target)) if target else ReceivedRows()

@@ -8,7 +8,7 @@ from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
-from dsa_runtime.kernels.common.header import MismatchTarget, describe_headers
+from dsa_runtime.kernels.common.header import RECEIVED_ADDRESSES, MismatchTarget, describe_rows
 from dsa_runtime.kernels.common.mapping import (
     DESTINATION_ADDRESSES,
     MappingFields,
@@ -53,11 +53,12 @@ def _map(tensors: Any, settings: tuple[int, MismatchTarget | None, KernelConfig]
     blocks_per_row = -(-k // _COLUMNS_A_BLOCK)
     mapping = table, page_size, table_rows, offsets
     arguments = MAP_POSITIONS.arguments(
-        to=describe_destination(out, mapping), k=k, blocks_per_row=blocks_per_row
+        to=describe_destination(out, mapping),
+        received=describe_rows(source, mismatch),
+        k=k,
+        blocks_per_row=blocks_per_row,
     )
-    if mismatch is not None:
-        arguments.headers = describe_headers(source, mismatch)
     gpu = describe_gpu(out.get_device(), config)
     kernel = MAP_POSITIONS.load(gpu, mapping_defines(is_unusual(out, mapping)))
-    per_call = *DESTINATION_ADDRESSES, "source", "places"
+    per_call = *DESTINATION_ADDRESSES, *RECEIVED_ADDRESSES
     return Launch(kernel, Grid(rows * blocks_per_row, _THREADS), arguments, per_call)

@@ -9,9 +9,7 @@ constexpr int kThreads = 256, kEach = 8;
 
 struct MapArguments {
   Destination to;
-  const int* source;        // contiguous rows, or the ranks' parts; null to read the destination
-  const int2* places;       // each row's rank and index in it; null if rows went round-robin
-  ReceivedHeaders headers;  // of no ranks, unless `source` holds the ranks' parts
+  ReceivedRows received;  // with a null source to read the destination
   int k;
   int blocks_per_row;
 };
@@ -23,22 +21,16 @@ extern "C" __global__ __launch_bounds__(kThreads) void map_positions(
   wait_for_previous_kernel();
   let_next_kernel_start();
   const RowWriter writer(arguments.to, row);
-  const int* from = arguments.source ? arguments.source + 1ll * row * arguments.k : &writer[0];
-  const long long step = kAnyArguments && !arguments.source ? arguments.to.column_stride : 1;
-  const ReceivedHeaders& headers = arguments.headers;
-  if (headers.ranks) {
-    const auto [rank, index] =
-        arguments.places ? arguments.places[row] : int2{row % headers.ranks, row / headers.ranks};
-    from = arguments.source + 4 * (1ll * rank * headers.step + 1) + 1ll * index * arguments.k;
-  }
+  const ReceivedRows& received = arguments.received;
+  const int* from = received.source ? received.row(row, arguments.k) : &writer[0];
+  const long long step = kAnyArguments && !received.source ? arguments.to.column_stride : 1;
   int indices[kEach];
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int column = first + i * kThreads;
     indices[i] = column < arguments.k ? __ldcs(from + column * step) : -1;
   }
-  // A rank that failed has sent rows of -1, and the other ranks' rows are still right.
-  if (headers.ranks && headers.check(arguments.source).differ)
+  if (received.differ())
 #pragma unroll
     for (int i = 0; i < kEach; ++i) indices[i] = -1;
   if (arguments.to.has_table() || arguments.to.offsets) writer.map_all(indices);
