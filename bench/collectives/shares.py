@@ -16,8 +16,13 @@ from bench.collectives.lone_rank import deliver, lone_ranks
 from bench.collectives.table import Row, print_table
 from bench.graph_timing import replay_microseconds
 from dsa_runtime import RuntimeConfig, select_topk
+from dsa_runtime.config.limits import MAX_COLUMNS
+from dsa_runtime.config.settings import KernelConfig
+from dsa_runtime.kernels.elias_fano.launcher import launch_decoding
+from dsa_runtime.kernels.mapping.launcher import launch_mapping
+from dsa_runtime.sync.elias_fano import choose_code, encode
 from dsa_runtime.sync.gathered_rows import coded_if_large
-from dsa_runtime.topk.request import UNMAPPED
+from dsa_runtime.topk.request import UNMAPPED, IndexMap
 
 _K = 2048
 # Rows, length, and whether the lengths rise from nearly nothing rather than by one a row.
@@ -65,6 +70,7 @@ def main() -> None:
             | {"sharded": share + reorder + arguments.latency_us + gather}
         )
     print_table(f"measured on one GPU, {arguments.ranks} shares (microseconds)", measured)
+    print_table("the Elias-Fano code, measured (microseconds)", [_code(n) for n in (256, 4096)])
     link = f"{arguments.latency_us:g} us + bytes at {arguments.gigabytes_per_second:g} GB/s"
     print_table(f"MODEL of a step, a collective being {link} (microseconds)", modelled)
 
@@ -85,6 +91,26 @@ def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float
     given = received, None, out, UNMAPPED, context.mismatch, context.kernels
     reorder = replay_microseconds([partial(mode.reorder, *given)] * _CALLS_A_GRAPH)
     return whole, slowest - reorder, reorder, received.nbytes
+
+
+def _code(rows: int) -> Row:
+    """Encoding and decoding a batch, beside the mapping that the decoding replaces."""
+    positions, config = (
+        select_topk(torch.randn(rows, 8192, device="cuda"), None, _K),
+        KernelConfig(),
+    )
+    table = torch.arange(128, dtype=torch.int32, device="cuda").repeat(rows, 1)
+    out, mapping, row = torch.empty_like(positions), IndexMap(table, 64), {"rows": f"{rows:,}"}
+    calls = {"map alone": partial(launch_mapping, out, mapping, config, positions)}
+    for bound in (MAX_COLUMNS, 256 * 1024):
+        code = choose_code(rows, _K, bound)
+        coded, bits = out.new_empty(rows, code.row_words), f"{2 + code.low_bits} bits"
+        calls[f"encode, {bits}"] = partial(encode, code, positions, coded, config)
+        given = code, out, mapping, config, coded, None, None
+        calls[f"decode and map, {bits}"] = partial(launch_decoding, *given)
+    return row | {
+        name: replay_microseconds([call] * _CALLS_A_GRAPH) for name, call in calls.items()
+    }
 
 
 if __name__ == "__main__":
