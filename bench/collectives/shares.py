@@ -95,10 +95,8 @@ def _measure(rows: int, cols: int, ramp: bool, ranks: int) -> tuple[float, float
 
 def _code(rows: int) -> Row:
     """Encoding and decoding a batch, beside the mapping that the decoding replaces."""
-    positions, config = (
-        select_topk(torch.randn(rows, 8192, device="cuda"), None, _K),
-        KernelConfig(),
-    )
+    positions = select_topk(torch.randn(rows, 8192, device="cuda"), None, _K)
+    config = KernelConfig()
     table = torch.arange(128, dtype=torch.int32, device="cuda").repeat(rows, 1)
     out, mapping, row = torch.empty_like(positions), IndexMap(table, 64), {"rows": f"{rows:,}"}
     calls = {"map alone": partial(launch_mapping, out, mapping, config, positions)}

@@ -72,10 +72,11 @@ class Planner:
 
         The request is a checked one, of a rank that scores.
         """
-        _, heads, size = request.queries.shape
+        (_, heads, size), arithmetic = request.queries.shape, request.cache.quantisation
         settings = {
             "rules": request.rules.describe(),
             "keys": f"{heads} heads of {size} on {request.cache.key_format.name} keys",
+            "arithmetic": f"arithmetic of keys {arithmetic.keys} and queries {arithmetic.queries}",
             "scorer": f"scorer {self._scorer.name!r}",
             "grouping": repr(request.grouping),
             "blocks": "no candidate blocks",

@@ -78,6 +78,8 @@ class IndexerStep(Step[Selected]):
             details["backend"] = f"backend {planner.context.backend_for(request.phase).name!r}"
             if request.within is not None:
                 details["within"] = describe_values("within.blocks", request.within.blocks)
+        if request.publish is not None:  # a follower receives blocks too
+            details["publish"] = f"published blocks of {request.publish.size}"
         sends_slots = planner.sends_slots(request, mode)
         details["form"] = "mapped indices" if sends_slots else "positions"
         if (lengths := request.check_lengths(rows, device)) is None:

@@ -12,7 +12,7 @@ from dsa_runtime.topk.request import IndexMap
 
 
 def describe_values(name: str, values: Tensor) -> str:
-    digest = hashlib.sha256(values.long().cpu().contiguous().numpy()).hexdigest()[:8]
+    digest = hashlib.sha256(values.long().cpu().contiguous().numpy().data).hexdigest()[:8]
     return f"{name} of digest {digest}"
 
 

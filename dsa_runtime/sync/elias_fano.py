@@ -13,8 +13,9 @@ size, as a captured collective needs, of `2 + low_bits` bits for each column:
 Bits and bytes are little-endian. kernels/elias_fano has the same code for a GPU.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
-import torch
 from torch import Tensor
 
 from dsa_runtime.config.settings import KernelConfig
@@ -27,7 +28,7 @@ from dsa_runtime.kernels.elias_fano.launcher import (
 
 # A smaller result takes little more than the collective's latency, and is sent as it is.
 _MIN_CODED_INDICES = 256 * 2048
-_CPU_INDICES_AT_ONCE = 1 << 17  # so that the temporaries stay in the cache
+_CPU_INDICES_AT_ONCE = 1 << 15  # so that the temporaries stay in the cache
 
 
 def choose_code(rows: int, k: int, bound: int) -> RowCode | None:
@@ -52,46 +53,65 @@ def decode_on_cpu(code: RowCode, coded: Tensor, positions: Tensor) -> None:
     """The reverse of `encode`. A GPU decodes in the kernel that maps."""
     step = _CPU_INDICES_AT_ONCE // code.k
     for some, into in zip(coded.split(step), positions.split(step), strict=True):
-        into.copy_(torch.from_numpy(_decode(code, some.numpy().view(np.uint8))))
+        into.numpy()[:] = _decode(code, some.numpy().view(np.uint8))
 
 
 def _encode(code: RowCode, positions: np.ndarray, coded: np.ndarray) -> None:
     (k, low_bits), groups, rows = code, code.groups, len(positions)
     highs = positions >> low_bits
     fits = highs < k  # -1 does not, and a spare row may hold anything
-    # Whatever does not fit sets a bit past the end of the bitmap.
-    bitmap = np.zeros((rows, 2 * GROUP_SIZE * groups + 1), np.bool_)
-    np.put_along_axis(bitmap, np.where(fits, highs + np.arange(k), -1), True, 1)
-    coded[:, : 2 * groups] = np.packbits(bitmap[:, :-1], 1, bitorder="little")
+    bitmap = np.zeros((rows, 2 * GROUP_SIZE * groups), np.bool_)
+    bitmap.ravel()[(highs + _first_bits(bitmap, k))[fits].astype(np.intp)] = True
+    coded[:, : 2 * groups] = np.packbits(bitmap, 1, bitorder="little")
 
-    lows = np.zeros((rows, GROUP_SIZE * groups), np.uint64)
-    lows[:, :k] = (positions & (1 << low_bits) - 1) * fits
-    halves = np.bitwise_or.reduce(lows.reshape(rows, 2, 4, groups) << _shifts(low_bits), 2)
-    first, second, half_bits = halves[:, 0], halves[:, 1], np.uint64(4 * low_bits)
-    words = np.stack([first | second << half_bits, second >> np.uint64(64) - half_bits], 2)
-    by_byte = words.view(np.uint8)[:, :, :low_bits].transpose(0, 2, 1)
-    coded[:, 2 * groups : (2 + low_bits) * groups] = by_byte.reshape(rows, -1)
+    lows = np.zeros((rows, GROUP_SIZE * groups), np.uint16)
+    lows[:, :k] = (positions.astype(np.uint16) & (1 << low_bits) - 1) * fits
+    members, low_bytes = (
+        lows.reshape(rows, -1, groups),
+        np.zeros((low_bits, rows, groups), np.uint16),
+    )
+    for member, byte, shift in _overlaps(low_bits):
+        low_bytes[byte] |= _shift_left(members[:, member], -shift)
+    coded[:, 2 * groups : (2 + low_bits) * groups] = np.hstack(list(low_bytes))
 
 
 def _decode(code: RowCode, coded: np.ndarray) -> np.ndarray:
     (k, low_bits), groups, rows = code, code.groups, len(coded)
-    by_group = np.zeros((rows, groups, 16), np.uint8)
-    by_byte = coded[:, 2 * groups : (2 + low_bits) * groups].reshape(rows, low_bits, groups)
-    by_group[:, :, :low_bits] = by_byte.transpose(0, 2, 1)
-    words, half_bits = by_group.view(np.uint64), np.uint64(4 * low_bits)
-    first, second = words[:, :, 0], words[:, :, 1]
-    halves = np.stack([first, first >> half_bits | second << np.uint64(64) - half_bits], 1)
-    lows = (halves[:, :, None] >> _shifts(low_bits)).astype(np.int32).reshape(rows, -1)[:, :k]
+    low_bytes = coded[:, 2 * groups : (2 + low_bits) * groups].astype(np.uint16)
+    low_bytes, members = (
+        low_bytes.reshape(rows, -1, groups),
+        np.zeros((GROUP_SIZE, rows, groups), np.uint16),
+    )
+    for member, byte, shift in _overlaps(low_bits):
+        members[member] |= _shift_left(low_bytes[:, byte], shift)
+    lows = np.hstack(list(members))[:, :k] & (1 << low_bits) - 1
 
     bitmap = np.unpackbits(coded[:, : 2 * groups], 1, bitorder="little").view(np.bool_)
-    columns = np.arange(k, dtype=np.int32)
-    is_position = columns < np.count_nonzero(bitmap, 1)[:, None]
-    set_bits = np.zeros((rows, k), np.int32)
-    set_bits[is_position] = np.flatnonzero(bitmap) % bitmap.shape[1]
-    positions = (set_bits - columns) << low_bits | lows & (1 << low_bits) - 1
-    return np.where(is_position, positions, -1)
+    set_bits = np.flatnonzero(bitmap)
+    counts = np.diff(np.searchsorted(set_bits, np.arange(rows + 1) * bitmap.shape[1]))
+    is_padding = np.arange(k, dtype=np.int32) >= counts.astype(np.int32)[:, None]
+    positions = np.empty((rows, k), np.int32)
+    positions[~is_padding] = set_bits.astype(np.int32)
+    positions -= _first_bits(bitmap, k).view(np.int32)
+    positions <<= low_bits
+    positions |= lows
+    positions[is_padding] = -1
+    return positions
 
 
-def _shifts(low_bits: int) -> np.ndarray:
-    """Return where each of four positions' low bits are in half of a group's."""
-    return np.arange(4, dtype=np.uint64)[:, None] * np.uint64(low_bits)
+def _first_bits(bitmap: np.ndarray, k: int) -> np.ndarray:
+    """Return the bit of the flattened bitmap that each column would set for a high part of 0."""
+    starts = np.arange(0, bitmap.size, bitmap.shape[1], dtype=np.uint32)
+    return starts[:, None] + np.arange(k, dtype=np.uint32)
+
+
+def _overlaps(low_bits: int) -> Iterator[tuple[int, int, int]]:
+    """Yield each member of a group, each byte with bits of it, and where that byte starts in it."""
+    for member in range(GROUP_SIZE):
+        first = member * low_bits
+        for byte in range(first // 8, (first + low_bits - 1) // 8 + 1):
+            yield member, byte, 8 * byte - first
+
+
+def _shift_left(values: np.ndarray, bits: int) -> np.ndarray:
+    return values << bits if bits >= 0 else values >> -bits

@@ -79,7 +79,9 @@ class CallDigest(NamedTuple):
         if self.tokens is not None:
             columns.append(self.tokens.long().clamp(min=0))
         header[:_DIGEST] = 0
-        header[_DIGEST] = max(zlib.crc32(torch.cat(columns).numpy(), self.settings) & _INT31, 1)
+        header[_DIGEST] = max(
+            zlib.crc32(torch.cat(columns).numpy().data, self.settings) & _INT31, 1
+        )
 
 
 def digest_settings(*settings: object) -> int:

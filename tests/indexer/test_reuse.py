@@ -186,4 +186,4 @@ def test_a_copy_of_an_indexer_selects_alike_and_records_nothing(device):
     with indexer.recording(recorder):
         assert torch.equal(copy.deepcopy(indexer).select(*batch, layer=0), expected)
         indexer.select(*batch, layer=0)
-    assert recorder.take().tokens == 2
+    assert recorder.take().shape == (2, 1, 64)

@@ -61,6 +61,13 @@ def test_an_indexer_notices_other_lengths_and_rules(device, size, odd_rank, spoi
     assert_noticed(*indexer_calls(device, size, odd_rank, spoil))
 
 
+def test_a_cache_with_another_arithmetic_is_noticed(device):
+    runtimes, calls, out = indexer_calls(device, "few", None, None)
+    cache = calls[1].args[2]
+    cache.quantisation = cache.quantisation.with_rotation(not cache.quantisation.rotates)
+    assert_noticed(runtimes, calls, out)
+
+
 def test_other_sequences_for_the_same_rows_are_noticed(device):
     def spoil(windows):
         return windows._replace(table_rows=torch.ones_like(windows.table_rows)), {}
