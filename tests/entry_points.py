@@ -12,7 +12,7 @@ from dsa_runtime import (
     TopKRuntime,
     select_topk,
 )
-from dsa_runtime.topk.registry import create_backend
+from dsa_runtime.topk.registry import backend_class
 from tests.indexer.cases import filled_cache
 
 ROWS, COLS, K = 4, 2048, 8
@@ -24,7 +24,7 @@ ALL = (*WITH_OUT, "sglang")
 def entry_point(name, device):
     """`select(x, out=None)`, where `x` is float32 `[ROWS, COLS]`."""
     runtime = TopKRuntime(RuntimeConfig(device=device))
-    native = create_backend("native", runtime.config)
+    native = backend_class("native")(runtime.config)
     lengths = torch.full((ROWS,), COLS, dtype=torch.int32, device=device)
     cache, weights = filled_cache([200], device), torch.ones(ROWS, 16, device=device)
     windows, plain = cache.windows({0: ROWS}), Indexer(runtime, K)

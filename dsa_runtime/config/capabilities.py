@@ -11,17 +11,6 @@ from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import ArgumentError
 
 
-class SelectionArguments(Protocol):
-    """The arguments of a call that a backend may be unable to serve."""
-
-    @property
-    def scores(self) -> Tensor: ...
-    @property
-    def k(self) -> int: ...
-    @property
-    def tie_break(self) -> str | None: ...
-
-
 @dataclass(frozen=True)
 class Capabilities:
     """What a backend takes and promises. The defaults take anything and promise nothing."""
@@ -57,15 +46,14 @@ class Capabilities:
         """Why it cannot select `k` positions, as text to follow the backend's name."""
         return f"takes only a k of {self.describe_k()}, got {k}"
 
-    def check(self, name: str, request: SelectionArguments) -> None:
-        """Refuse a request that the backend called `name` cannot serve."""
-        scores, tie_break = request.scores, request.tie_break
+    def check(self, name: str, scores: Tensor, k: int, tie_break: str | None) -> None:
+        """Refuse a call that the backend called `name` cannot serve."""
         if scores.device.type not in self.devices:
             lack = self.lacks_device(scores.device.type)
         elif scores.dtype not in self.dtypes:
             lack = f"takes only {self.describe_dtypes()} scores, got {scores.dtype}"
-        elif request.k not in self.k:
-            lack = self.lacks_k(request.k)
+        elif k not in self.k:
+            lack = self.lacks_k(k)
         elif tie_break is not None and tie_break not in self.tie_breaks:
             lack = f"cannot honour tie_break={tie_break!r}"
         else:
@@ -78,4 +66,4 @@ class BackendType(Protocol):
 
     def capabilities_with(self, config: RuntimeConfig) -> Capabilities: ...
 
-    def load(self) -> None: ...
+    def load(self) -> object: ...

@@ -10,7 +10,7 @@ from dsa_runtime.config.settings import PHASES, RuntimeConfig
 from dsa_runtime.protocol.tensors import to_tensor
 from dsa_runtime.service.config import ServiceConfig
 from dsa_runtime.topk.registry import backend_class
-from dsa_runtime.topk.request import Selection, check_selection
+from dsa_runtime.topk.request import check_rules
 
 
 class SelectOptions(NamedTuple):
@@ -60,6 +60,5 @@ class BackendSupport:
         """Raise `ArgumentError` unless the phase's backend takes these options and this dtype."""
         k, tie_break, keep_first, keep_last, phase = options
         no_scores = to_tensor(np.empty((0, 0), dtype))
-        selection = Selection(no_scores, None, k, None, tie_break, keep_first, keep_last)
-        check_selection(selection)
-        self._capabilities[phase].check(self.runtime.backend_for(phase), selection)
+        check_rules(k, tie_break, keep_first, keep_last)
+        self._capabilities[phase].check(self.runtime.backend_for(phase), no_scores, k, tie_break)

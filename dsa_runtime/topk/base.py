@@ -1,7 +1,7 @@
 """The interface that every backend implements."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,8 +42,8 @@ class Backend(ABC):
         return cls.capabilities
 
     @classmethod  # noqa: B027
-    def load(cls) -> None:
-        """Import what the backend needs on any device, or raise `UnavailableError`."""
+    def load(cls) -> Any:
+        """Import and return the backend's library, if it has one, or raise `UnavailableError`."""
 
     def prepare(self, device: torch.device) -> None:  # noqa: B027
         """At start-up, raise `UnavailableError` if a selection on `device` could not work."""

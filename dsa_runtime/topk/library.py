@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import UnavailableError
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.mapping import map_positions
@@ -36,6 +37,10 @@ class LibraryCall(NamedTuple):
 class LibraryBackend(Backend):
     """A backend that supplies `positions`, and `mapped` if its library has fused kernels."""
 
+    def __init__(self, config: RuntimeConfig) -> None:
+        super().__init__(config)
+        self._library = self.load()
+
     @abstractmethod
     def positions(self, windows: LibraryCall) -> Tensor:
         """Return `[rows, k]` positions, counted from each window's start and padded with -1."""
@@ -45,7 +50,7 @@ class LibraryBackend(Backend):
         return None
 
     def select(self, request: Selection, out: Tensor) -> None:
-        self.capabilities.check(self.name, request)
+        self.capabilities.check(self.name, request.scores, request.k, request.tie_break)
         mapping, table = request.mapping, request.bounds.page_table
         if not request.scores.numel() or (table is not None and not table.numel()):
             out.fill_(-1)

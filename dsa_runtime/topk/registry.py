@@ -70,19 +70,10 @@ def backend_classes() -> Mapping[str, type[Backend]]:
     return _BACKENDS
 
 
-def backend_names() -> tuple[str, ...]:
-    return tuple(_BACKENDS)
-
-
 def backend_class(name: str) -> type[Backend]:
     if (kind := _BACKENDS.get(name_of(name) or "")) is None:
         raise ArgumentError(not_among("backend", name, _BACKENDS))
     return kind
-
-
-def create_backend(name: str, config: RuntimeConfig) -> Backend:
-    """Build the backend called `name` with the settings in `config`."""
-    return backend_class(name)(config)
 
 
 class Backends:

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from dsa_runtime import RuntimeConfig, available_backends
-from dsa_runtime.topk.registry import create_backend
+from dsa_runtime.topk.registry import backend_class
 from tests.selection_checks import ints, seeded
 
 
 def usable(name, device, **settings):
     if reason := available_backends(device)[name]:
         pytest.skip(reason)
-    return create_backend(name, RuntimeConfig(**settings))
+    return backend_class(name)(RuntimeConfig(**settings))
 
 
 def tie_free(rows, cols, seed=0):

@@ -17,11 +17,11 @@ from dsa_runtime.kernels.quantise import launcher
 class Quantise(KernelStage):
     def bind(self, frame: Frame) -> tuple[BoundLaunch, Frame]:
         (queries, weights, cache, _), after = frame.batch, _into_scratch(frame)
-        into = after.batch.queries, after.batch.weights
-        launch = cache.key_format.prepare_queries(
-            queries, weights, into, cache.quantisation, frame.context.config
+        tensors = queries, weights, after.batch.queries, after.batch.weights
+        how = launcher.Quantising(
+            cache.key_format, cache.quantisation.queries, frame.context.config
         )
-        return BoundLaunch(launch, (queries, weights, *into)), after
+        return launcher.launch_quantise_queries.bind(tensors, how), after
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
         batch = batch_of(layout)

@@ -25,11 +25,6 @@ from dsa_runtime.topk.request import IndexMap
 _TIE_BREAK_CODES = {None: 0, "small": 1, "large": 2}
 
 
-def _import() -> Any:
-    needs = ("top_k_ragged_transform", "top_k_page_table_transform")
-    return import_optional("flashinfer", "flashinfer-python", "0.6.10", needs)
-
-
 class FlashInferBackend(LibraryBackend):
     name = "flashinfer"
     # Its graph-safe kernel stops at a k of 2,048.
@@ -38,11 +33,10 @@ class FlashInferBackend(LibraryBackend):
     )
 
     def __init__(self, config: RuntimeConfig) -> None:
-        super().__init__(config)
         if config.flashinfer_tie_break not in _TIE_BREAK_CODES:
             given = config.flashinfer_tie_break
             raise ConfigError(not_among("flashinfer_tie_break", given, TIE_BREAKS))
-        self._library = _import()
+        super().__init__(config)
         parameters = inspect.signature(self._library.top_k_page_table_transform).parameters
         self._has_pages = {"page_size", "page_table_row_starts"} <= parameters.keys()
 
@@ -55,8 +49,9 @@ class FlashInferBackend(LibraryBackend):
         )
 
     @classmethod
-    def load(cls) -> None:
-        _import()
+    def load(cls) -> Any:
+        needs = ("top_k_ragged_transform", "top_k_page_table_transform")
+        return import_optional("flashinfer", "flashinfer-python", "0.6.10", needs)
 
     def positions(self, windows: LibraryCall) -> Tensor:
         # FlashInfer's plain `top_k` takes no lengths, so use its ragged kernel with zero offsets.

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.config.capabilities import Capabilities
-from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.topk.library import (
     LibraryBackend,
     LibraryCall,
@@ -22,24 +21,16 @@ from dsa_runtime.topk.optional import import_optional
 from dsa_runtime.topk.request import IndexMap
 
 
-def _import() -> Any:
-    needs = ("fast_topk_v2", "fast_topk_transform_fused", "fast_topk_transform_ragged_fused")
-    return import_optional("sgl_kernel", "sglang-kernel", "0.3.21", needs)
-
-
 class SglKernelBackend(LibraryBackend):
     name = "sgl-kernel"
     capabilities = Capabilities(
         devices=("cuda",), dtypes=(torch.float32,), k=range(2048, 2049), fused=True
     )
 
-    def __init__(self, config: RuntimeConfig) -> None:
-        super().__init__(config)
-        self._library = _import()
-
     @classmethod
-    def load(cls) -> None:
-        _import()
+    def load(cls) -> Any:
+        needs = ("fast_topk_v2", "fast_topk_transform_fused", "fast_topk_transform_ragged_fused")
+        return import_optional("sgl_kernel", "sglang-kernel", "0.3.21", needs)
 
     def positions(self, windows: LibraryCall) -> Tensor:
         scores, lengths, k, starts, _ = windows
