@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 
 def exhausted_memory(error: Exception, device: object) -> str | None:
     """Whose memory ran out, if that is what `error` means: `device`'s or the host's."""
+    if isinstance(error, ArgumentError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__  # the key cache reports a failed allocation as too many pages
     if isinstance(error, torch.OutOfMemoryError):
         return str(device)
     from_message = type(error) is RuntimeError and _NO_MEMORY.search(str(error))
