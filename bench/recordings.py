@@ -81,7 +81,7 @@ def turn_rows(history: int, device: torch.device, runs: int) -> Iterator[Row]:
 def step_rows(device: torch.device, runs: int) -> Iterator[Row]:
     """What the recorder adds to a decode step of three layers, which are a CUDA graph."""
     engine = Engine(2**15, device)
-    recorder, steps = engine.recorder, 200
+    recorder = engine.recorder
     for rows in (1, 16):
         own = engine.tokens[-rows:]
         selected = spread_indices(own + 1)
@@ -89,14 +89,26 @@ def step_rows(device: torch.device, runs: int) -> Iterator[Row]:
             for layer in range(3):
                 recorder.observe(layer, selected)
 
-        def decode(own: torch.Tensor = own, layers: torch.cuda.CUDAGraph = layers) -> None:
-            for _ in range(steps):
-                recorder.begin_step(own, own, own)
-                layers.replay()
-                recorder.end_step()
-                torch.cuda.synchronize(device)
-
-        yield {"rows": rows, "host and GPU, us": median_ms(decode, runs) / steps * 1e3}
+        host, gpu = [], []
+        for _ in range(50 * runs):
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            torch.cuda._sleep(1_000_000)  # so that the GPU does not wait for the host's launches
+            events[0].record()
+            began = time.perf_counter()
+            recorder.begin_step(own, own, own)
+            before = time.perf_counter()
+            layers.replay()
+            after = time.perf_counter()
+            recorder.end_step()
+            host.append(time.perf_counter() - began - (after - before))
+            events[1].record()
+            events[1].synchronize()
+            gpu.append(events[0].elapsed_time(events[1]) / 1e3)
+        times = {"host, us": host, "GPU, us": gpu}
+        yield {
+            "rows": rows,
+            **{name: statistics.median(each) * 1e6 for name, each in times.items()},
+        }
     recorder.close()
 
 
