@@ -19,7 +19,7 @@ from torch import Tensor
 from dsa_runtime.recordings.errors import RecordingError
 
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
-_DTYPES = {"I32": np.dtype("<i4"), "U8": np.dtype("u1")}
+_DTYPES: dict[str, np.dtype[Any]] = {"I32": np.dtype("<i4"), "U8": np.dtype("u1")}
 _DTYPE_NAMES = {torch.int32: "I32", torch.uint8: "U8"}
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
