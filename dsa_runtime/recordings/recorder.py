@@ -11,7 +11,7 @@ from dsa_runtime.arguments import INDEX_DTYPES, check_device, check_integer, che
 from dsa_runtime.config.limits import MAX_K
 from dsa_runtime.recordings.builder import RecordingBuilder
 from dsa_runtime.recordings.contents import DenseIndices, PackedIndices
-from dsa_runtime.recordings.errors import RecordingError
+from dsa_runtime.recordings.errors import RecordingError, needing_memory
 from dsa_runtime.recordings.possible_rows import check_form, check_windows
 from dsa_runtime.recordings.recorded_model import RecordedModel
 from dsa_runtime.recordings.recording import Recording
@@ -37,7 +37,7 @@ class Recorder:
         layers = check_integer("layers", layers, 1, MAX_LAYER)
         k = check_integer("k", k, 1, MAX_K)
         self.tokens, self.layers, self.k, self.device = tokens, layers, k, check_device(device)
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), needing_memory(f"record {tokens} x {layers} rows of {k}"):
             # Rows that do not fit are written to one extra token, so that the GPU needs no check.
             self._rows = torch.empty(tokens + 1, layers, k, dtype=torch.int32, device=self.device)
             self._counts = torch.zeros(layers, dtype=torch.int64, device=self.device)

@@ -131,3 +131,8 @@ def test_an_indexer_refuses_another_models_recording_and_an_idle_block(device):
         with indexer.replaying(replay):
             assert torch.equal(indexer.select(None, None, None, windows, layer=0), selected)
     assert replay.replayed_rows == 20
+
+
+def test_a_recorder_that_is_too_large_is_refused_with_its_size():
+    with pytest.raises(RecordingError, match="no memory to record 2000000000 x 1000 rows"):
+        Recorder(2_000_000_000, 1000, 8192)

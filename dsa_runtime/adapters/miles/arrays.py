@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsa_runtime.arguments import INDEX_DTYPES, check_tensor
 from dsa_runtime.models.description import ModelDescription
+from dsa_runtime.recordings.errors import needing_memory
 from dsa_runtime.recordings.recorded_model import RecordedModel
 from dsa_runtime.recordings.recording import Recording
 from dsa_runtime.recordings.replay_checks import (
@@ -34,7 +35,8 @@ def replay_array(
     check_sample(name, recording, ids, known)
     _, layers, k = recording.shape
     windows = torch.arange(len(ids), device="cpu")[1:]
-    array = torch.full((len(windows), layers, k), -1, dtype=torch.int32, device="cpu")
+    with needing_memory(f"unpack {len(windows)} tokens of {layers} layers and k={k}"):
+        array = torch.full((len(windows), layers, k), -1, dtype=torch.int32, device="cpu")
     for layer, source in enumerate(range(layers) if known is None else known.sources):
         if source is not None:
             array[:, layer] = checked_rows(name, recording, source, 0, windows)

@@ -180,10 +180,12 @@ def _layer_call(inputs: _Inputs) -> LayerCall:
 
 
 def _filled_up(columns: Tensor, scores: Tensor, mask: Tensor | None) -> Tensor:
-    """`topk` returns no -1, so a replayed row with fewer than k keys repeats a masked column."""
+    """`topk` returns no -1, so a row with fewer than k keys ends in its first masked columns."""
     if len(short := (columns[:, -1:] < 0).nonzero()[:, 0]):
         masked = ~visible_keys(scores, mask).flatten(0, -2)[short]
-        columns[short] = columns[short].where(columns[short] >= 0, masked.byte().argmax(1, True))
+        is_free = columns[short] < 0
+        counts = (each.cumsum(1, dtype=torch.int32) for each in (masked, is_free))
+        columns[short] = torch.searchsorted(*counts).where(is_free, columns[short])
     return columns
 
 
