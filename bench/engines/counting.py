@@ -27,7 +27,7 @@ def main() -> None:
         monitor.capture_end(id, graph)
 
         def step() -> None:
-            plugin.step(lambda: monitor.replay(id, graph), 16, lambda: 100_000)
+            monitor.step(lambda: monitor.replay(id, graph), 16, int, 100_000)
 
         best = min(timeit.repeat(step, number=_STEPS, repeat=50)) / _STEPS
     print(f"{best * 1e6:.1f} us a step, for {_LAYERS} layers")

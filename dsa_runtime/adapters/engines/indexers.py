@@ -51,7 +51,8 @@ class EngineIndexers:
 
     def __init__(self, config: PluginConfig) -> None:
         self.config, self.sync = config, config.sync or "replicated"
-        self.monitor, self.verifier = StepMonitor(config.strict), Verifier(config.verify)
+        self.verifier = Verifier(config.verify)
+        self.monitor = StepMonitor(config.strict, self.verifier)
         self._topk = backends_of(RuntimeConfig(kernels=config.kernels)).named("native")
         self._broadcasters: dict[Any, Broadcaster] = {}
         self._indexers: dict[tuple[Any, ...], Indexer] = {}

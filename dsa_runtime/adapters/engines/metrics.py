@@ -27,18 +27,23 @@ class Metric:
     """One series of the counter `dsa_runtime_<name>_total`. Get it from `metric`."""
 
     def __init__(self, name: str, labels: dict[str, str]) -> None:
-        self.value, self._file = 0, _file(os.getpid())
-        if self._file is not None:
-            full, key = f"dsa_runtime_{name}_total", find("prometheus_client.mmap_dict:mmap_key")
-            family = full.removesuffix("_total")
-            self._key = key(family, full, list(labels), list(labels.values()), _HELP[name])
-            self.add(0)
+        self.cell = memoryview(bytearray(8)).cast("d")
+        """The value, in the mapped file if there is one. A lone writer may add to `cell[0]`."""
+        if (file := _file(os.getpid())) is not None:
+            family, as_key = f"dsa_runtime_{name}", find("prometheus_client.mmap_dict:mmap_key")
+            key = as_key(family, f"{family}_total", [*labels], [*labels.values()], _HELP[name])
+            with _writing:
+                file.read_value(key)  # adds the series, as 0
+            # Writing through the client would cost each of the engine's steps several calls.
+            self.cell = memoryview(file._m)[file._positions[key] :][:8].cast("d")
+
+    @property
+    def value(self) -> float:
+        return self.cell[0]
 
     def add(self, amount: int = 1) -> None:
         with _writing:
-            self.value += amount
-            if self._file is not None:
-                self._file.write_value(self._key, self.value, 0)
+            self.cell[0] += amount
 
 
 @functools.cache

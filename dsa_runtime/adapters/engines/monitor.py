@@ -14,6 +14,7 @@ import torch
 from dsa_runtime.adapters.engines.coverage import ModelCoverage, OurRole
 from dsa_runtime.adapters.engines.metrics import metric
 from dsa_runtime.adapters.engines.patches import Function
+from dsa_runtime.adapters.engines.verifier import Verifier
 from dsa_runtime.errors import DSAError, UnavailableError
 from dsa_runtime.models.families.registry import describe
 
@@ -26,8 +27,8 @@ _log = logging.getLogger(__name__)
 
 
 class StepMonitor:
-    def __init__(self, strict: bool) -> None:
-        self._strict = strict
+    def __init__(self, strict: bool, verifier: Verifier) -> None:
+        self._strict, self._verifier = strict, verifier
         self._scored = self._selected = 0
         self._before_capture = 0, 0
         self._counters: dict[str, Any] = {}
@@ -49,7 +50,7 @@ class StepMonitor:
                 numbers = {layer.number for layer in claimed} & sources
                 self._claimed = sum(2 << number for number in numbers if number is not None)
         self._counters = {
-            outcome: [metric(name, outcome=outcome, **labels) for name in ("steps", "rows")]
+            outcome: [metric(name, outcome=outcome, **labels).cell for name in ("steps", "rows")]
             for outcome in OUTCOMES
         }
 
@@ -66,23 +67,30 @@ class StepMonitor:
         self._selected = earlier | (2 << layer if self._selected else 0)
         return result
 
-    def begin_step(self) -> None:
+    def step(
+        self, run: Callable[[], Any], rows: int, longest: Callable[[Any], float], batch: Any
+    ) -> Any:
+        """Run and count one forward pass of the target model. A usual step calls nothing else.
+
+        Args:
+            longest: gives the tokens in the longest sequence of `batch`, the engine's own object.
+        """
         self._scored = self._selected = 0
-
-    def end_step(self, rows: int, longest: Callable[[], float]) -> None:
-        """`longest` gives the tokens in the step's longest sequence. It is seldom needed."""
+        result = self._verifier.step(run) if self._verifier.every else run()
         if self._counters and rows:
-            steps, all_rows = self._counters[self._outcome(longest)]
-            steps.add()
-            all_rows.add(rows)
+            usual = self._scored == self._claimed and not (self._selected or self._leaves_layers)
+            steps, all_rows = self._counters["scored" if usual else self._outcome(longest, batch)]
+            steps[0] += 1
+            all_rows[0] += rows
+        return result
 
-    def _outcome(self, longest: Callable[[], float]) -> str:
+    def _outcome(self, longest: Callable[[Any], float], batch: Any) -> str:
         scored, selected = self._scored, self._selected
         called = scored | selected | (_TOPK if scored or selected else 0)
         missing = self._claimed & ~called
         if not missing and not self._leaves_layers:
             return "selected" if selected or not scored else "scored"
-        if (tokens := longest()) <= self._longest_short_row < math.inf:
+        if (tokens := longest(batch)) <= self._longest_short_row < math.inf:
             return "short"
         if not missing or tokens <= self._longest_short_row:
             return "engine"

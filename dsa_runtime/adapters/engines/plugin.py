@@ -237,17 +237,6 @@ class Plugin:
             self.verifier.labels = {"rank": str(rank), "dp_rank": str(replica)}
             self.monitor.expect(coverage, target_config, self.verifier.labels)
 
-    def step(self, run: Callable[[], Any], rows: int, longest: Callable[[], float]) -> Any:
-        """Run one forward pass of the target model. The arguments are `StepMonitor.end_step`'s."""
-        self.monitor.begin_step()
-        self.verifier.begin_step()
-        try:
-            result = run()
-        finally:
-            self.verifier.end_step()
-        self.monitor.end_step(rows, longest)
-        return result
-
     def warn(self, message: str) -> None:
         _log.warning("dsa-runtime in %s: %s", engine_version(self.distribution), message)
 

@@ -57,15 +57,17 @@ class Verifier:
         self._eager_steps, self._step_is_counted = 0, False
         self._logged: set[str] = set()
 
-    def begin_step(self) -> None:
+    def step(self, run: Callable[[], Any]) -> Any:
+        """Run one forward pass of the target model. No hook compares outside of one."""
         self._in_step, self._step_is_counted = True, False
-
-    def end_step(self) -> None:
-        self._in_step = False
+        try:
+            return run()
+        finally:
+            self._in_step = False
 
     def is_due(self) -> bool:
         """Whether a hook that runs now should compare. All ranks of a TP group agree."""
-        if self._comparing or not (self._trial is not None or (self.every and self._in_step)):
+        if self._comparing or not (self._in_step or self._trial is not None):
             return False
         if self._trial is not None:
             return True

@@ -1,6 +1,7 @@
 """Hooks on SGLang's `ModelRunner`: its start-up, and each of its forward passes."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,11 +57,9 @@ class RunnerHooks:
         if runner.is_draft_worker or forward_batch.forward_mode.is_idle():
             return theirs(runner, forward_batch, *args, **kwargs)
         ids = forward_batch.input_ids  # before SGLang pads it
-        return self._plugin.step(
-            lambda: theirs(runner, forward_batch, *args, **kwargs),
-            0 if ids is None else ids.shape[0],
-            lambda: _longest(forward_batch),
-        )
+        run = partial(theirs, runner, forward_batch, *args, **kwargs)
+        rows = 0 if ids is None else ids.shape[0]
+        return self._plugin.monitor.step(run, rows, _longest, forward_batch)
 
 
 def _dp_rank(parallel: Any) -> int:

@@ -1,5 +1,6 @@
 """Hooks on vLLM's `Worker`: its start-up, and each of its steps."""
 
+from functools import partial
 from typing import Any
 
 from dsa_runtime.adapters.engines.coverage import Covering
@@ -47,11 +48,9 @@ class WorkerHooks:
     def execute_model(
         self, theirs: Function, worker: Any, scheduler_output: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        return self._plugin.step(
-            lambda: theirs(worker, scheduler_output, *args, **kwargs),
-            scheduler_output.total_num_scheduled_tokens,
-            lambda: _longest(scheduler_output),
-        )
+        run = partial(theirs, worker, scheduler_output, *args, **kwargs)
+        rows = scheduler_output.total_num_scheduled_tokens
+        return self._plugin.monitor.step(run, rows, _longest, scheduler_output)
 
     def variables_for_ray(self, theirs: Function, *args: Any, **kwargs: Any) -> set[str]:
         return {*theirs(*args, **kwargs), *plugin_variables()}

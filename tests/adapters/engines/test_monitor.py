@@ -13,6 +13,7 @@ from dsa_runtime.adapters.engines.metrics import metric
 from dsa_runtime.adapters.engines.monitor import StepMonitor
 from dsa_runtime.adapters.engines.patches import adapted, release_of
 from dsa_runtime.adapters.engines.plugin import Plugin
+from dsa_runtime.adapters.engines.verifier import Verifier
 from dsa_runtime.config.plugin import PluginConfig
 from tests.adapters.engines.installed import restoring_patches
 
@@ -25,7 +26,7 @@ def nothing(*_):
 
 
 def test_a_replay_counts_the_calls_of_its_capture(request):
-    monitor, labels = StepMonitor(strict=True), {"rank": request.node.name}
+    monitor, labels = StepMonitor(True, Verifier(0)), {"rank": request.node.name}
     monitor.expect(COVERAGE, CONFIG, labels)
     whole, first, rest = (SimpleNamespace() for _ in range(3))
     for graph, layers in ((whole, [0, 1, 2]), (first, [0]), (rest, [2])):
@@ -35,12 +36,13 @@ def test_a_replay_counts_the_calls_of_its_capture(request):
         monitor.capture_end(nothing, graph)
 
     def step(graphs, eager=()):
-        monitor.begin_step()
-        for graph in graphs:
-            monitor.replay(nothing, graph)
-        for layer in eager:
-            monitor.scored(layer)
-        monitor.end_step(4, lambda: 5000)
+        def run():
+            for graph in graphs:
+                monitor.replay(nothing, graph)
+            for layer in eager:
+                monitor.scored(layer)
+
+        monitor.step(run, 4, int, 5000)
 
     step([whole])
     step([first, SimpleNamespace(), rest], eager=[1])
@@ -60,7 +62,7 @@ def test_a_real_graphs_replays_are_counted():
         with torch.cuda.graph(graph):
             found = plugin.indexers.topk(scores, None, 2048)
         for _ in range(3):
-            plugin.step(graph.replay, 2, lambda: 5000)
+            plugin.monitor.step(graph.replay, 2, int, 5000)
     assert torch.equal(found, expected)
     assert metric("steps", outcome="selected", **plugin.verifier.labels).value == 3
 
