@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from dsa_runtime.cache.windows import check_windows
+from dsa_runtime.cache.windows import Windows, check_windows
 from dsa_runtime.indexer.division.modes import DividedKeys
 from dsa_runtime.indexer.execution import run_stages
 from dsa_runtime.indexer.plan import OUTPUT_ONLY, Plan
@@ -14,6 +14,7 @@ from dsa_runtime.indexer.request import Request, check_request
 from dsa_runtime.indexer.stages.base import Buffers, Frame
 from dsa_runtime.sync.describing import describe_lengths, describe_sent_indices, describe_values
 from dsa_runtime.sync.modes import SyncMode
+from dsa_runtime.sync.received_rows import check_received
 from dsa_runtime.sync.step import Pending, Step
 from dsa_runtime.topk.request import check_per_row
 from dsa_runtime.tracing import mark_written
@@ -54,6 +55,17 @@ class _Started(Pending[Selected]):
 
 
 @dataclass(slots=True)
+class _StartedFollower(_Started):
+    """A follower on the CPU, which checks the positions against its `lengths` before using them."""
+
+    lengths: Tensor
+
+    def finish(self, selection: Tensor) -> Selected:
+        check_received(selection[:, : self.frame.request.rules.k], self.lengths)
+        return _finish(self.plan, self.frame)
+
+
+@dataclass(slots=True)
 class IndexerStep(Step[Selected]):
     planner: Planner
     mode: SyncMode
@@ -66,6 +78,11 @@ class IndexerStep(Step[Selected]):
         return self.planner.mode_for(self.request, self.mode, rows, k)
 
     def compute(self) -> Pending[Selected]:
+        on_cpu = self.planner.context.device.type == "cpu"
+        if on_cpu and (lengths := self._followers_lengths()) is not None:
+            output = self.request.output._replace(keeps_positions=True)  # to check before mapping
+            plan, frame = self.planner.start(self.request._replace(output=output), self.mode)
+            return _StartedFollower(plan.mode, frame.buffers.part, plan, frame, lengths)
         plan, frame = self.planner.start(self.request, self.mode)
         return _Started(plan.mode, frame.buffers.part, plan, frame)
 
@@ -96,6 +113,15 @@ class IndexerStep(Step[Selected]):
         if (tokens := request.output.tokens) is not None:
             details["tokens"] = describe_lengths(check_per_row("lengths", tokens, rows, device))
         return {"lengths": describe_lengths(lengths), **details}
+
+    def _followers_lengths(self) -> Tensor | None:
+        """This rank's lengths, if it passed any and only receives positions."""
+        request, mode, planner = self.request, self.mode, self.planner
+        has_windows = isinstance(request.windows, Windows)
+        if mode.needs_scores or not has_windows or planner.sends_slots(request, mode):
+            return None
+        rows, device = request.shape()[0], planner.context.device
+        return check_per_row("lengths", request.windows.lengths, rows, device)
 
 
 def _finish(plan: Plan, frame: Frame) -> Selected:

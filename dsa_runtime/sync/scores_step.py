@@ -15,6 +15,7 @@ from dsa_runtime.sync.describing import describe_lengths, describe_sent_indices,
 from dsa_runtime.sync.gathered_rows import GatheredRows, Sharded, coded_if_large, write_header
 from dsa_runtime.sync.header import HEADER_WORDS, CallDigest, digest_settings
 from dsa_runtime.sync.modes import SyncMode
+from dsa_runtime.sync.received_rows import check_received
 from dsa_runtime.sync.step import Pending, Step, StepContext
 from dsa_runtime.topk.base import Backend
 from dsa_runtime.topk.host_checks import check_host_values
@@ -59,6 +60,23 @@ class _Exchanging(Pending[Tensor]):
     def finish(self, selection: Tensor) -> Tensor:
         if self.context.audits:
             map_positions(selection, self.mapping, self.context.kernels)
+        return selection
+
+
+@dataclass(slots=True)
+class _Following(Pending[Tensor]):
+    """A follower on the CPU, which checks the positions against its `lengths`, then maps them."""
+
+    unmapped: _Exchanging
+    mapping: IndexMap
+    lengths: Tensor
+
+    def assemble(self, received: Tensor) -> Tensor:
+        return self.unmapped.assemble(received)
+
+    def finish(self, selection: Tensor) -> Tensor:
+        check_received(selection, self.lengths)
+        map_positions(selection, self.mapping, self.unmapped.context.kernels)
         return selection
 
 
@@ -130,6 +148,10 @@ class ScoresStep(Step[Tensor]):
             self._write_header(request, rows, part)
         if mode.needs_scores:
             self._select(request, rows, mode.rows_in(part, out))
+        elif out.is_cpu and request.lengths is not None and not context.maps_while_selecting:
+            lengths = check_per_row("lengths", request.lengths, rows, out.device).clone()
+            unmapped = _Exchanging(mode, part, context, out, UNMAPPED)
+            return _Following(mode, part, unmapped, mapping, lengths)
         if mode.encodes:
             assert isinstance(mode, GatheredRows)
             mode.encode(part, out, context.kernels)

@@ -15,6 +15,8 @@ from dsa_runtime import (
     RuntimeConfig,
     TopKRuntime,
 )
+from dsa_runtime.sync import elias_fano
+from dsa_runtime.sync.gathered_rows import CodedBroadcast, coded_if_large
 from tests.indexer.tied_batches import TiedBatch
 from tests.ranks import run_ranks
 from tests.sync.inputs import assert_noticed, assert_reference, batch, page_table
@@ -152,6 +154,43 @@ def test_other_ways_to_say_the_same_call_are_no_mismatch(device):
     for runtime, call in zip(runtimes, calls, strict=True):
         assert_reference(call(), scores.cpu(), None, K)
         runtime.check()
+
+
+def _following(rank, coded):
+    """Under the default `broadcast`. With `coded`, even these few rows are compressed."""
+    if coded:
+        elias_fano._MIN_CODED_INDICES = 1  # in this rank's own process
+    tied, scores = TiedBatch(0, [(900, 4)], "cpu"), batch(0, 4, 900)[0]
+    (*rest, windows), k = tied.on_rank(0), 256
+    rows = len(windows.lengths)
+    scores, table = scores.nan_to_num(), page_table(0, rows, 900)
+    config = RuntimeConfig(tp=2, device="cpu", audit_every=1, max_length=1024)
+    with TopKRuntime(config) as runtime:
+        mode = coded_if_large(runtime.context.mode, rows, k, runtime.context.position_bound)
+        assert isinstance(mode, CodedBroadcast) == coded
+        select, blocks = Indexer(runtime, k).select, KeyBlocks.empty(rows, 4, 8)
+        pooled = Indexer(runtime, k, grouping=Grouping(2, "groups and tail")).select
+        for call in (
+            lambda own: runtime.select(scores, own.lengths, k),
+            lambda own: runtime.select(scores, own.lengths, k, page_table=table),
+            lambda own: select(*rest, own),
+            lambda own: select(*rest, own, slots=True),
+            lambda own: select(*rest, own, publish=blocks),
+            lambda own: pooled(*rest, own),
+        ):
+            if rank:
+                with pytest.raises(PeerError, match=f"leader selected .* row {rows - 1}, but"):
+                    call(shorter(windows, by=800))
+            else:
+                call(windows)
+            result = call(windows)
+            runtime.broadcast(leaders := result.clone())
+            assert torch.equal(result, leaders)
+
+
+@pytest.mark.parametrize("coded", [False, True])
+def test_a_follower_refuses_positions_past_its_own_windows(coded):
+    run_ranks(2, _following, coded)
 
 
 def _named(rank, sync):
