@@ -9,7 +9,6 @@ from torch import Tensor
 from dsa_runtime.cache.arithmetic import Arithmetic
 from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.errors import ArgumentError
-from dsa_runtime.jit.launch import Launch
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.quantise.launcher import (
     Quantiser,
@@ -102,18 +101,6 @@ class KeyFormat(PageLayout, ABC):
             rows = slice(first, first + step)
             into[0][rows], factors = self.operands(*self.encode(queries[rows], how.queries))
             torch.mul(weights[rows].detach().float(), factors, out=into[1][rows])
-
-    def prepare_queries(
-        self,
-        queries: Tensor,
-        weights: Tensor,
-        into: tuple[Tensor, Tensor],
-        how: Arithmetic,
-        config: KernelConfig,
-    ) -> Launch:
-        """`quantise_queries` on a GPU, for float32 weights, as a launch on the four tensors."""
-        tensors = queries, weights, *into
-        return launch_quantise_queries.prepared(tensors, Quantising(self, how.queries, config))
 
     def check_heads(self, heads: int) -> None:
         if heads not in _HEADS:
