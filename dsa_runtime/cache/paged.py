@@ -14,7 +14,7 @@ from dsa_runtime.arguments import (
     check_integer,
     check_tensor,
 )
-from dsa_runtime.cache.arithmetic import choose_arithmetic
+from dsa_runtime.cache.arithmetic import check_arithmetic, choose_arithmetic
 from dsa_runtime.cache.formats import MAX_PAGES, as_pages, choose_format
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.page_allocator import Int32Array, PageAllocator, PageCopy, slots_of
@@ -52,6 +52,8 @@ class PagedKeyCache:
 
     tokens_per_key: int | None = None
     """The tokens per key, in a cache that pools them itself. Otherwise None."""
+    arithmetic: str | None = None
+    """The name of the arithmetic that the cache was given. None if it was described by hand."""
 
     def __init__(
         self,
@@ -68,7 +70,7 @@ class PagedKeyCache:
     ) -> None:
         pages = check_integer("pages", pages, 1, MAX_PAGES)
         self._configure(page_size, kernels)
-        self.quantisation = choose_arithmetic(arithmetic, key_format, hadamard, scale_format)
+        self._choose_arithmetic(arithmetic, key_format, hadamard, scale_format)
         self.key_format = choose_format(self.quantisation, head_size)
         device = check_device(device)
         self.data = _allocate(pages, self.key_format.page_bytes, device)
@@ -96,7 +98,7 @@ class PagedKeyCache:
         """
         cache = cls.__new__(cls)
         cache._configure(page_size, kernels)
-        cache.quantisation = choose_arithmetic(arithmetic, key_format, hadamard, scale_format)
+        cache._choose_arithmetic(arithmetic, key_format, hadamard, scale_format)
         cache.data, cache.key_format = as_pages(tensor, cache.quantisation, head_size)
         cache._own_allocator = None
         return cache
@@ -225,6 +227,14 @@ class PagedKeyCache:
         if page_size != PAGE_TOKENS:
             raise ArgumentError(f"page_size must be {PAGE_TOKENS}, got {page_size!r}")
         self._kernels, self._reservations = kernels or KernelConfig(), Reservations()
+
+    def _choose_arithmetic(
+        self, name: str | None, key_format: str | None, hadamard: bool | None, scales: str | None
+    ) -> None:
+        self.quantisation = choose_arithmetic(name, key_format, hadamard, scales)
+        # The name still holds if the caller rotates, but not if a rotation is added to it.
+        if name is not None and choose_arithmetic(name).rotates >= self.quantisation.rotates:
+            self.arithmetic = check_arithmetic(name)
 
     @property
     def _allocator(self) -> PageAllocator:

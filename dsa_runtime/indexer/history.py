@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dsa_runtime.arguments import check_integer, check_tensor
 from dsa_runtime.cache.grouping import Expansion
+from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.indexer.kept import KeptSelection
 from dsa_runtime.indexer.request import Request
@@ -81,4 +82,6 @@ def _model_facts(request: Request) -> dict[str, Any]:
     facts["keep_first"], facts["keep_last"] = rules.keep_first, rules.keep_last
     if isinstance(queries, Tensor) and queries.dim() == 3:
         _, facts["heads"], facts["head_size"] = queries.shape
+    if isinstance(request.cache, PagedKeyCache):
+        facts["arithmetic"] = request.cache.arithmetic
     return facts

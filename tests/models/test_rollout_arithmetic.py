@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from dsa_runtime import DSAError, IndexerFrontEnd, Recording
+from dsa_runtime import DSAError, IndexerFrontEnd, Recorder, Recording, RuntimeConfig, TopKRuntime
 from dsa_runtime.cache.arithmetic import ARITHMETICS, choose_arithmetic
 from dsa_runtime.models.families.registry import describe
-from tests.models.configs import config_of
+from tests.models.configs import config_of, random_front_end, tokens
 from tests.models.test_families import DOTS, HY_FLASH, V41
 from tests.models.test_front_end import CONFIG
 
@@ -73,3 +73,24 @@ def test_an_arithmetic_that_is_unknown_or_of_another_model_is_refused():
     ]:
         with pytest.raises(DSAError, match=message):
             front.new_cache(1, arithmetic=given)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"arithmetic": "vllm"}, "vllm-v3.2"),
+        ({"arithmetic": "sglang", "hadamard": False}, "sglang-unfused"),
+        ({"arithmetic": "vllm", "hadamard": True}, None),
+        ({"scale_format": "ue8m0"}, None),
+    ],
+)
+def test_a_recorder_stores_the_name_of_its_caches_arithmetic(options, named):
+    front = random_front_end("axk2")
+    (queries, keys, weights), cache = front(*tokens("axk2", 12)), front.new_cache(1, **options)
+    with TopKRuntime(RuntimeConfig(device="cpu")) as runtime:
+        indexer = front.new_indexer(runtime)
+        with indexer.recording(Recorder(12, 1, front.k)) as recorder:
+            indexer.select(queries, weights, cache, cache.append("a", keys), layer=0)
+    recording = recorder.take()
+    assert recording.model.get("arithmetic") == named
+    assert front.new_cache(1, arithmetic=recording).arithmetic == (named or "sglang-unfused")
