@@ -37,14 +37,17 @@ def is_traced() -> bool:
 def between_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Make `torch.compile` break its graph to call `function`. Under other tracers, it raises."""
 
-    @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if is_compiling() or is_intercepted():
+        # This frame must name `torch`. Dynamo skips a frame that has neither that name nor a
+        # tensor, for good, and would then trace `function` as a frame of its own.
+        if torch.compiler.is_compiling() or is_intercepted():
             result: _R = call_untraced(function, args, kwargs)
             return result
         return function(*args, **kwargs)
 
-    return call
+    # Dynamo limits the recompilations of each code object, so every wrapper gets its own.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(call)
 
 
 @without_dynamo

@@ -1,11 +1,14 @@
 """Every entry point under autograd, `torch.compile` and torch's tracers."""
 
+import functools
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from dsa_runtime import DSAError, Indexer, PagedKeyCache, RuntimeConfig, TopKRuntime
+from dsa_runtime.tracing import between_graphs
 from tests.entry_points import ALL, COLS, ROWS, WITH_OUT, K, entry_point
 from tests.ranks import run_ranks
 from tests.selection_checks import noise
@@ -127,3 +130,20 @@ def test_a_compiled_decode_loop_appends_and_selects(device):
     for seed in range(12):
         x = noise(1 + seed % 3, COLS, seed).to(device)
         assert torch.equal(compiled(caches[0], x), step(caches[1], x))
+
+
+def test_no_call_between_graphs_is_traced_whatever_its_arguments():
+    compiling = []
+
+    def probe(number):
+        def function(value):
+            compiling.append(torch.compiler.is_compiling())
+            return torch.ones(1) * number
+
+        return between_graphs(function)
+
+    torch.compiler.reset()
+    for call in map(probe, range(12)):  # more than dynamo recompiles one function
+        for value in ("no tensor", torch.ones(1)):
+            torch.compile(functools.partial(call, value), backend="eager")()
+    assert compiling == [False] * 24
