@@ -326,3 +326,53 @@ def test_a_selection_in_a_layer_that_takes_none_is_refused():
         refused = pytest.raises(RecordingError, match=r"layer 1, .* takes no selection")
         with refused, ours.replay([recording]):
             model(ids)
+
+
+@torch.no_grad()
+def test_a_cache_that_holds_other_tokens_than_those_recorded_is_refused():
+    model, ids = build(), torch.stack([prompts()[0], prompts()[0].flip(0)])
+    foreign = cache_of(model(ids.flip(0)))
+    with attach(model) as ours, ours.record():
+        own = cache_of(model(ids))
+        with pytest.raises(RecordingError, match="batch_select_indices moves sequences"):
+            next(iter(own.values())).batch_select_indices(torch.tensor([1, 1]))
+        with pytest.raises(RecordingError, match="from another cache"):
+            model(ids[:, :1], **foreign)
+
+
+@torch.no_grad()
+def test_two_stages_in_one_process_follow_the_same_cache():
+    model, ids = build(), prompts()[0][None]
+    with attach(model.model.layers[:1]) as first, attach(model.model.layers[1:]) as second:  # noqa: SIM117
+        with first.record() as early, second.record() as late:
+            (cache,) = cache_of(model(ids)).values()
+            cache.crop(-3)
+    assert early[0].shape == late[0].shape == (16, LAYERS, K)
+    assert "crop" not in vars(cache)
+
+
+@torch.no_grad()
+def test_a_cut_sample_may_end_in_eos_and_pad_ids():
+    model, ids = build(), prompts()[0][None]
+    cut = torch.cat([ids[:, :10], torch.tensor([[1, 0, 0]])], 1)
+    with attach(model) as ours, ours.replay(recorded(ours, lambda: model(ids))) as report:
+        model(cut)
+        assert report.replayed_rows == 10 * LAYERS
+        with pytest.raises(RecordingError, match="token 10 was"):
+            model(torch.cat([cut, ids[:, :1]], 1))
+
+
+@torch.no_grad()
+def test_the_token_before_an_eos_that_is_also_the_pad_id_is_not_the_last():
+    model, ids = build(eos_token_id=[5, 0]), prompts()[0][None]
+    closed = pad_right(ids[:, :10], (0, 3))
+    with attach(model) as ours:
+        (whole,) = recorded(ours, lambda: model(ids))
+        with ours.replay([whole]) as report:
+            model(closed)
+            assert report.replayed_rows == 10 * LAYERS
+            with pytest.raises(RecordingError, match="token 9 was"):
+                model(closed.index_fill(1, torch.tensor(9), 1))
+        short = pytest.raises(RecordingError, match="has 9 tokens, but its sequence has 11")
+        with short, ours.replay([whole[:9]], lengths=[11]):
+            model(closed)

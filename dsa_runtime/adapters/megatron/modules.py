@@ -74,7 +74,7 @@ def _find_attentions(modules: list[nn.Module]) -> list[Any]:
 
 
 def _facts(config: Any) -> dict[str, Any]:
-    """The entries of `Recording.model` that a `TransformerConfig` knows."""
+    """The entries of `Recording.model`, from a `TransformerConfig`."""
     expansion = Expansion.NONE
     if config.dsa_indexer_kpool > 1:
         has_tail = config.dsa_indexer_kpool_always_select_tail
@@ -84,6 +84,8 @@ def _facts(config: Any) -> dict[str, Any]:
         "head_size": config.dsa_indexer_head_dim,
         "tokens_per_key": config.dsa_indexer_kpool,
         "expansion": expansion.value,
+        "keep_first": 0,
+        "keep_last": 0,
     }
 
 

@@ -83,18 +83,21 @@ class LayerReplay:
         wrong_last_tokens = self.block.wrong_last_tokens
         if (cause := wrong_last_tokens.get((run.sequence, run.first))) is not None:
             raise RecordingError(cause)  # the sequence goes on, so that token was not its last
-        if not _rest_is_padding(layout, run, recording.shape[0] + 1):
-            check_length(f"recording {run.sequence}", recording, run.length)
+        is_declared = self.block.lengths is not None
+        length = run.length if is_declared else _length_without_pad_ids(layout, run)
+        check_length(f"recording {run.sequence}", recording, length)
+        # If the pad id is also EOS, the first pad may be the sample's own last token.
+        last = length if length < run.length and any(layout.pad_ids.values()) else length - 1
         stop = min(run.stop, recording.shape[0])
         try:
             return self._rows(recording, layout, run, stop)
         except RecordingError as error:
-            if stop != run.length or layout.is_decode_step:
+            if stop <= last or layout.is_decode_step:
                 raise
             cause = str(error)
         # The last token's row never matters: the sample may have been cut and closed with EOS.
-        rows = self._rows(recording, layout, run, stop - 1)
-        wrong_last_tokens[run.sequence, stop] = cause
+        rows = self._rows(recording, layout, run, max(last, 0))
+        wrong_last_tokens[run.sequence, run.length] = cause
         return rows
 
     def _rows(self, recording: Recording, layout: TokenLayout, run: TokenRun, stop: int) -> Tensor:
@@ -109,9 +112,12 @@ class LayerReplay:
         return checked_rows(f"recording {run.sequence}", recording, self._layer, first, windows)
 
 
-def _rest_is_padding(layout: TokenLayout, run: TokenRun, token: int) -> bool:
-    """Whether the sequence holds only the model's pad ids from position `token` on."""
-    if layout.token_ids is None or not layout.pad_ids or run.length <= token:
-        return False
-    rest = (layout.owners == run.sequence) & (layout.tokens >= token)
-    return set(layout.token_ids[rest].tolist()) <= set(layout.pad_ids)
+def _length_without_pad_ids(layout: TokenLayout, run: TokenRun) -> int:
+    """The sequence's length without the pad ids at its end. 0 if this call has only pads."""
+    if layout.token_ids is None or not layout.pad_ids:
+        return run.length
+    if run.stop == run.length and int(layout.token_ids[run.rows.stop - 1]) not in layout.pad_ids:
+        return run.length
+    is_pad = torch.isin(layout.token_ids, torch.tensor(list(layout.pad_ids), device="cpu"))
+    tokens = layout.tokens[(layout.owners == run.sequence) & (layout.tokens < run.length) & ~is_pad]
+    return int(tokens.max()) + 1 if len(tokens) else 0

@@ -4,8 +4,8 @@ A recording counts a sequence's own tokens and keys, whereas a framework counts 
 packed batch. Each framework describes its batch with this class, which converts between the two.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -47,10 +47,12 @@ class TokenLayout:
     """Whether a sequence ends with its last row here, as a mask of the padding shows."""
     token_ids: Tensor | None = None
     """int64, on the CPU."""
-    pad_ids: Collection[int] = ()
-    """Token ids that the model declares to be padding."""
+    pad_ids: Mapping[int, bool] = field(default_factory=dict)
+    """The token ids that the model declares to be padding, and whether each is also EOS."""
     is_decode_step: bool = False
     """Whether each sequence has one row, which is there to produce the next token."""
+    has_new_cache: bool = False
+    """Whether the call's cache of earlier tokens is one that the record block has not seen."""
 
     def runs(self, declared: Sequence[int] | None) -> list[TokenRun]:
         """The rows that are not padding. `declared` is the `lengths` that the user passed."""
@@ -59,6 +61,11 @@ class TokenLayout:
             raise RecordingError(
                 f"there are {len(declared)} lengths, but this batch has {self.sequences} sequences"
             )
+        for number, most in enumerate(self.lengths or ()):
+            if declared is not None and declared[number] > most:
+                raise RecordingError(
+                    f"lengths[{number}] is {declared[number]}, but that sequence has {most} tokens"
+                )
         limits = [each for each in (self.lengths, declared) if each is not None]
         if self.ends_at_last_row:
             ends = tokens.new_zeros(self.sequences + 1)  # the first entry takes the padding

@@ -79,7 +79,7 @@ class Attachment(TrainerAttachment):
         runtime = None if group is None else TopKRuntime(config, group)
         self._select = _alone(config, device) if runtime is None else _in_group(runtime)
         self._is_collective, self._kind = runtime is not None, next(iter(kinds.values()))
-        self._pad_ids: set[int] = set()
+        self._pad_ids: dict[int, bool] = {}
         super().__init__(recorded, list(kinds))
         if runtime is not None:
             self._cleanup.enter_context(runtime)
@@ -104,7 +104,7 @@ class Attachment(TrainerAttachment):
             )
 
     def _end_recording(self) -> None:
-        generation_hooks.release_caches(self._inputs.watched_caches)
+        generation_hooks.release_caches(self._blocks, self._inputs.watched_caches)
 
     def _watch(self, module: nn.Module) -> None:
         """Follow the calls of a module that has indexers inside it."""
@@ -123,7 +123,8 @@ class Attachment(TrainerAttachment):
     ) -> Any:
         call, inputs = IndexerCall(indexer, self._kind, args, kwargs), self._inputs
         if self._blocks.thread.recording and call.cache is not None:
-            generation_hooks.watch_cache(call.cache, self._blocks, inputs.watched_caches)
+            watched = inputs.watched_caches
+            call.has_new_cache = generation_hooks.watch_cache(call.cache, self._blocks, watched)
         return self._selector.run(call, forward, inputs.token_ids, inputs.first_tokens)
 
     def _begin_generating(
@@ -140,7 +141,9 @@ class Attachment(TrainerAttachment):
 
     def _note_pad_id(self, config: object, name: str = "pad_token_id") -> None:
         if (pad_id := getattr(config, name, None)) is not None:
-            self._pad_ids.add(int(pad_id))
+            eos = getattr(config, "eos_token_id", None)
+            is_eos = eos is not None and int(pad_id) in torch.as_tensor(eos, device="cpu")
+            self._pad_ids[int(pad_id)] = is_eos or self._pad_ids.get(int(pad_id), False)
 
     def _note_inputs(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if self._blocks.thread.recording or self._blocks.thread.replaying:
@@ -167,7 +170,8 @@ def _first_tokens(tokens: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
     if positions is None or positions.shape[-1] != queries:
         return None
     is_zero = positions == 0  # a multimodal model has several positions for each token
-    return (is_zero.all(0) if positions.dim() == 3 else is_zero).expand(batch, queries)
+    is_zero = is_zero.all(0) if positions.dim() == 3 else is_zero.reshape(-1, queries)
+    return is_zero.expand(batch, queries) if len(is_zero) in (1, batch) else None
 
 
 def _alone(config: RuntimeConfig, device: torch.device) -> Select:

@@ -114,6 +114,11 @@ class GenerationRecorder(BatchRecorder):
         # Without a cache, a step of generation runs every sequence again with one more token.
         lengths = self.lengths()
         is_one_step = all(firsts[n] + len(given[n]) == lengths[n] + 1 for n in given)
+        if layout.has_new_cache and any(0 < firsts[n] <= lengths[n] for n in firsts):
+            raise RecordingError(
+                "this call goes on from another cache than the one whose tokens are recorded; "
+                "fill its cache inside the record block"
+            )
         staying = self._restarted({n: given[n] for n in given if not firsts[n]}, is_one_step)
         staying |= {n: self._continued(n, first) for n, first in firsts.items() if first}
         for number, tokens in given.items():

@@ -40,6 +40,8 @@ class IndexerCall:
         """A tensor that the model makes anew for each forward pass, and gives to every layer."""
         caches = [each for each in (*args, *kwargs.values()) if hasattr(each, "reorder_cache")]
         self.cache = caches[0] if caches else None
+        self.has_new_cache = False
+        """Whether the open record block sees this cache for the first time."""
         self.is_generating = self.cache is not None and not torch.is_grad_enabled()
 
     def run(self, forward: Callable[..., Any], choose: Callable[[Tensor, int], Tensor]) -> Any:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,7 @@ class _Inputs(NamedTuple):
     layer: int
     may_repeat: bool
     """Whether backward may run this call again."""
+    has_new_cache: bool
     mask: Tensor | None
     counts: Tensor | None
     hidden: Tensor
@@ -64,7 +65,7 @@ class Selector:
         is_collective: bool,
         model: ModelDescription,
         blocks: Blocks,
-        pad_ids: Collection[int],
+        pad_ids: Mapping[int, bool],
     ) -> None:
         self._select, self._is_collective = select, is_collective
         self._model, self._blocks, self._pad_ids = model, blocks, pad_ids
@@ -86,12 +87,13 @@ class Selector:
         compiling = torch.compiler.is_compiling()
         may_repeat = not call.is_generating if compiling else may_be_checkpointed()
         given = call.mask, call.counts, call.hidden, call.marker, token_ids, first_tokens
-        inputs = _Inputs(call.layer, may_repeat, *given)
+        inputs = _Inputs(call.layer, may_repeat, call.has_new_cache, *given)
         if is_traced():
             return call.run(forward, functools.partial(self._traced_columns, inputs))
         replays, layout = self._replays(inputs), None
         scoring: Any = contextlib.nullcontext()
-        if len(replays) == 1 and replays[0] is not None and inputs.counts is not None:
+        has_mask = inputs.counts is not None or inputs.mask is not None
+        if len(replays) == 1 and replays[0] is not None and has_mask:
             layout = self._layout(inputs, None)
             if (rows := replays[0].rows_to_score(layout)) is not None and not rows.all():
                 scoring = PartialScoring(rows.view(inputs.hidden.shape[:2]))
@@ -141,13 +143,14 @@ class Selector:
         return torch.unflatten(found[0], 0, scores.shape[:-1])
 
     def _layout(self, call: _Inputs, scores: Any) -> TokenLayout:
-        """Only the dense masks of early releases need the `scores`."""
+        """The `scores` are needed only if the indexer was given neither counts nor a mask."""
         layout: TokenLayout
         batch, queries = call.hidden.shape[:2]
-        if call.counts is None:
-            layout = MaskedLayout(scores, call.mask)
-        else:
+        if call.counts is not None:
             layout = CountedLayout(batch, queries, call.counts, self._model)
+        else:
+            shaped = scores if call.mask is None else call.mask.expand(batch, queries, -1)
+            layout = MaskedLayout(shaped, call.mask)
         # A multimodal wrapper may hand its text model other tokens than it was given.
         ids, first_tokens = (
             each.flatten().cpu()
@@ -158,7 +161,7 @@ class Selector:
         if first_tokens is not None:
             check_separated(layout, first_tokens)
         layout.token_ids, layout.pad_ids = ids, self._pad_ids
-        layout.is_decode_step = queries == 1
+        layout.is_decode_step, layout.has_new_cache = queries == 1, call.has_new_cache
         return layout
 
     def _own(self, scores: Tensor, mask: Tensor | None, k: int, rows: Tensor | None) -> Tensor:
@@ -203,9 +206,9 @@ def _define(name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Tensor]:
         return scores.new_empty(*scores.shape[:-1], k, dtype=torch.int64)
 
     schema = (
-        "(SymInt selector, Tensor scores, SymInt k, SymInt layer, bool may_repeat, Tensor? mask, "
-        "Tensor? counts, Tensor hidden, Tensor marker, Tensor? token_ids, Tensor? first_tokens) "
-        "-> Tensor"
+        "(SymInt selector, Tensor scores, SymInt k, SymInt layer, bool may_repeat, "
+        "bool has_new_cache, Tensor? mask, Tensor? counts, Tensor hidden, Tensor marker, "
+        "Tensor? token_ids, Tensor? first_tokens) -> Tensor"
     )
     torch.library.define(f"dsa_runtime::{name}", schema, tags=tags)
     torch.library.impl(f"dsa_runtime::{name}", "default", run)

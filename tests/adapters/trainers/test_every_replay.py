@@ -124,6 +124,7 @@ def test_a_recording_that_does_not_fit_is_refused(replay):
         (rollout(ids=other_tokens), "of other tokens: token 22"),
         (rollout(heads=4, head_size=32), "another model.* heads is 4 against 16"),
         (rollout(tokens_per_key=4), "another model.* tokens_per_key is 4 against 1"),
+        (rollout(keep_last=2), "another model.* keep_last is 2 against 0"),
         (rollout(sources=[0, 0]), "has 2 layers and k=4"),
         (unshared, "its own for layer 1.* reuses layer 0"),
         (Recording(unshared.packed().indices), "its own for layer 1.* reuses layer 0"),

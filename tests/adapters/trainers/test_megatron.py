@@ -502,3 +502,9 @@ def test_a_dummy_mask_declares_no_padding(model):
     with attach(model) as ours, ours.replay([recording]), attended() as seen:
         model(token_ids(1, 12), None, torch.ones(1, 1, 12, 12, dtype=torch.bool))
     assert torch.equal(seen[0][0], recording.rows(0))
+
+
+def test_a_length_past_the_sequence_is_refused(model):
+    refused = pytest.raises(RecordingError, match="is 120, but that sequence has 12")
+    with attach(model) as ours, refused, ours.replay([random_recording(12, 0)], lengths=[120]):
+        run(model, token_ids(1, 12))
