@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.recording.responses import START_FIELD, read_recording
+from dsa_runtime.errors import ConfigError
 from dsa_runtime.recordings.errors import RecordingError
 from dsa_runtime.recordings.recording import Recording
 
@@ -26,6 +27,12 @@ async def generate(input: Any) -> Any:
     theirs = find("miles.rollout.generate_hub.single_turn:generate")
     if input.evaluation:
         return await theirs(input)
+    settings = vars(input.args)
+    if not (settings.get("custom_megatron_init_path", True) or settings.get("debug_rollout_only")):
+        raise ConfigError(
+            "the trainer would not replay these recordings; pass --custom-megatron-init-path "
+            "dsa_runtime.adapters.miles.install_replay, or call that from your own function"
+        )
     sample, meta_infos = input.sample, []
     earlier = load_recording(sample)
     asked = {START_FIELD: 0 if earlier is None else earlier.stop}

@@ -1,6 +1,7 @@
 """What a miles trainer calls at start-up: our top-k, and replay from compressed recordings."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from dsa_runtime.training.masked_logits import masked_topk
 _TOPK = "miles_plugins.models.dsa_topk"
 _BACKENDS = ("torch", "flashinfer")
 _ACTOR = "miles.backends.megatron_utils.actor"
+_GLM5 = "miles_plugins.models.glm5.glm5"
 _FIELD = "rollout_indexer_topk"
 
 
@@ -91,6 +93,16 @@ def _fill_queues(theirs: Callable[..., None], model: RecordedModel, /, **given: 
             "the samples have no recordings; pass --custom-generate-function-path "
             "dsa_runtime.adapters.miles.generate, or call store_recording in your own function"
         )
+    modules = (module for chunk in given["models"] for module in chunk.modules())
+    if not given["replay_list"] and any(hasattr(each, "self_attention") for each in modules):
+        raise ConfigError(
+            f"nothing would be replayed: miles replays only in the layers of {_GLM5}, and this "
+            "model has others; for Megatron-Core's DSAttention, use dsa_runtime.adapters.megatron"
+        )
+    # miles imports these layers as it builds the model, which is after `install_replay`.
+    layers: Any = sys.modules.get(_GLM5)
+    if layers is not None and getattr(layers.lighting_indexer, "func", None) is not _run_indexer:
+        layers.lighting_indexer = functools.partial(_run_indexer, layers.lighting_indexer)
     iterator = given["data_iterator"][0]
     ranks = find("miles.backends.training_utils.parallel:get_parallel_state")().tp.size
     multiple = ranks * given["args"].data_pad_size_multiplier
@@ -112,3 +124,16 @@ def _fill_queues(theirs: Callable[..., None], model: RecordedModel, /, **given: 
     del given["rollout_data"][_FIELD]
     iterator.reset()
     return None
+
+
+def _run_indexer(theirs: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """miles's `lighting_indexer`, which would score every row and key before it replays.
+
+    Its layers discard the scores that it returns. A replay returns scores with no columns.
+    """
+    manager = find("miles.utils.replay_base:indexer_replay_manager")
+    if not manager.stage.startswith("replay") or manager.enable_check_replay_result:
+        return theirs(*args, **options)
+    queries, keys, *_, k = args
+    unscored = queries.new_empty((), dtype=torch.float32).expand(len(queries), len(keys))
+    return unscored[:, :0], manager.get_topk_fn(dsa_topk, return_probs=False)(unscored, k)

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from dsa_runtime.adapters import miles
+from dsa_runtime.adapters.finding import find
 from dsa_runtime.errors import DSAError
 from tests.adapters.trainers.real_megatron import LAYERS, K, random_recording
 
@@ -90,7 +91,7 @@ def rollout_side(monkeypatch):
     return importlib.import_module("miles.rollout.generate_hub.single_turn")
 
 
-def rolled_out(single_turn, monkeypatch, recording, turns):
+def rolled_out(single_turn, monkeypatch, recording, turns, init_path="install_replay"):
     """A sample after miles's rollout, from a server that answers with these tokens and reasons."""
     from miles.rollout.base_types import GenerateFnInput
     from miles.rollout.inference_rollout.compatibility import load_generate_function
@@ -113,6 +114,7 @@ def rolled_out(single_turn, monkeypatch, recording, turns):
         **dict.fromkeys(["rollout_max_context_len", "sglang_speculative_algorithm"]),
         **dict.fromkeys(["use_rollout_routing_replay", "use_rollout_indexer_replay"], False),
         rollout_max_response_len=100,
+        custom_megatron_init_path=init_path,
     )
     tokenizer = SimpleNamespace(encode=lambda *_, **__: ids[:3])
     state, sample = (
@@ -135,6 +137,8 @@ def test_a_partial_rollout_asks_only_for_its_new_rows(rollout_side, monkeypatch)
     assert torch.equal(miles.load_recording(sample).indices, recording.indices[:14])
     with pytest.raises(DSAError, match="no recording: too late"):
         rolled_out(rollout_side, monkeypatch, recording, [(6, "stop", False)])
+    with pytest.raises(DSAError, match="trainer would not replay"):
+        rolled_out(rollout_side, monkeypatch, recording, turns, init_path=None)
 
 
 @pytest.mark.parametrize("tokens", [2, 13, 5000])
@@ -153,7 +157,7 @@ def test_a_sample_holds_the_compressed_bytes_until_it_is_cut(tokens):
 def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(
     rollout_side, monkeypatch, tmp_path
 ):
-    """miles's actor needs GPUs, so a stand-in holds the function that the actor calls."""
+    """miles's actor and layers need GPUs, so stand-ins hold the functions that they call."""
     from miles.backends.training_utils import data, parallel, replay_data
     from miles.utils import replay_base
     from miles_plugins.models import dsa_topk
@@ -164,6 +168,17 @@ def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(
     actor = ModuleType(name)
     actor.fill_replay_data = replay_data.fill_replay_data
     monkeypatch.setitem(sys.modules, name, actor)
+    ops, kernels = "miles_plugins.models.glm5.ops", mock.MagicMock()
+    kernels.indexer_fwd_interface.side_effect = lambda q, k, *_, **__: torch.zeros(len(q), len(k))
+    for direction in ("fwd", "bwd"):
+        monkeypatch.setitem(sys.modules, f"{ops}.tilelang_indexer_{direction}", kernels)
+    layers = SimpleNamespace(lighting_indexer=find(f"{ops}.indexer:lighting_indexer"))
+    monkeypatch.setitem(sys.modules, "miles_plugins.models.glm5.glm5", layers)
+    source = Path(dsa_topk.__file__).with_name("glm5").joinpath("glm5.py").read_text()
+    assert source.count("= fused_select_topk(") == source.count("_, topk_indices = fused_sel") == 2
+    manager = replay_base.indexer_replay_manager
+    for attribute, value in {"enabled": True, "stage": "replay_forward", "replays": []}.items():
+        monkeypatch.setattr(manager, attribute, value)
     for backend in ("torch_dsa_topk", "flashinfer_dsa_topk"):
         monkeypatch.setattr(dsa_topk, backend, getattr(dsa_topk, backend))
     one, two = SimpleNamespace(rank=0, size=1), SimpleNamespace(rank=0, size=2)
@@ -179,23 +194,24 @@ def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(
     args = SimpleNamespace(qkv_format="thd", context_parallel_size=1, hf_checkpoint=str(tmp_path))
     args.allgather_cp, args.data_pad_size_multiplier = False, 4
 
-    def replayed(arrays):
-        """What miles's layers get from its top-k function, for two micro-batches."""
-        manager = replay_base.IndexerReplayManager()
-        manager.enabled, manager.stage = True, "replay_forward"
-        queues = [manager.create_replay(layer) for layer in (1, 3)]
+    def replayed(arrays, replaying=(1, 3)):
+        """What miles's layers get from its indexer, for two micro-batches."""
+        queues, layer = [manager.create_replay(each) for each in replaying], torch.nn.Module()
+        layer.self_attention = torch.nn.Module()
         rollout = {"rollout_indexer_topk": list(map(torch.from_numpy, arrays)), "tokens": tokens}
         iterator = data.DataIterator(rollout, micro_batch_indices=[[2, 0], [1]])
         actor.fill_replay_data(
-            **{"args": args, "models": [], "data_iterator": [iterator], "num_microbatches": [2]},
+            **{"args": args, "data_iterator": [iterator], "num_microbatches": [2]},
+            models=[layer],
             **{"rollout_data": rollout, "data_key": manager.data_key, "replay_list": queues},
             register_replay_list_func=replay_data.register_replay_list_sequential,
             **{"if_sp_region": False, "indices_are_token_positions": True},
         )
-        select, found = manager.get_topk_fn(None, return_probs=False), []
+        found = []
         for rows, queue in itertools.product((24, 8), queues):
             manager.set_current(queue)
-            found.append(select(torch.zeros(rows, rows), K))
+            inputs = [torch.zeros(rows, 1)] * 5
+            found.append(layers.lighting_indexer(*inputs, K, topk_backend="torch")[1])
         return found
 
     def stored(recording, ids):
@@ -209,6 +225,11 @@ def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(
     miles.install_replay(args)
     assert args.use_indexer_replay and args.use_rollout_indexer_replay  # noqa: PT018
     torch.testing.assert_close(replayed(map(stored, recordings, tokens)), expected)
+    assert kernels.indexer_fwd_interface.call_count == 4, "only miles's own replay scores"
+    manager.stage = "fallthrough"  # as for the reference model
+    assert replayed(map(stored, recordings, tokens))[0][-1].tolist() == list(range(K))
+    with pytest.raises(DSAError, match="nothing would be replayed"):
+        replayed(map(stored, recordings, tokens), replaying=())
     with pytest.raises(DSAError, match="has 5 tokens, but its sequence has 9"):
         replayed(map(stored, [recordings[1]] * 3, tokens))
     recordings[0].model = {"heads": 3}
