@@ -1,7 +1,7 @@
 """`Recorder` collects selections as they are made; `Replay` hands them out again."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,12 @@ from dsa_runtime.recordings.errors import RecordingError, needing_memory
 from dsa_runtime.recordings.possible_rows import check_form, check_windows
 from dsa_runtime.recordings.recorded_model import RecordedModel
 from dsa_runtime.recordings.recording import Recording
-from dsa_runtime.recordings.replay_checks import check_facts, check_recording, check_sequence
+from dsa_runtime.recordings.replay_checks import (
+    check_facts,
+    check_recording,
+    check_schedule,
+    check_sequence,
+)
 from dsa_runtime.reuse import MAX_LAYER
 from dsa_runtime.tracing import between_graphs
 
@@ -125,6 +130,7 @@ class Replay:
         self.device, self._facts = check_device(device), recording.model or {}
         self._load(recording)
         self._next, self._calls = [0] * self.layers, 0
+        self._read: set[int] = set()
         self.replayed_rows = 0
         """How many rows `next` has handed out, over all layers."""
 
@@ -134,10 +140,19 @@ class Replay:
         check_facts(_NAME, self._facts, facts)
 
     @contextlib.contextmanager
-    def expecting_use(self) -> Iterator[None]:
-        """Raise `RecordingError` at the end of the block if nothing has asked for rows."""
-        before = self._calls
+    def expecting_use(self, source: Callable[[int], int] | None = None) -> Iterator[None]:
+        """Raise `RecordingError` at the end of the block if nothing has asked for rows.
+
+        `source` gives the layer whose selection a layer reuses. If the model never asks for a
+        reusing layer's rows, the recording must not hold other rows for that layer.
+        """
+        before, self._read = self._calls, set()
         yield
+        if source is not None:
+            sources = list(range(self.layers))
+            for layer in set(sources) - self._read:
+                sources[layer] = source(layer) if source(layer) in self._read else layer
+            check_schedule(_NAME, self._contents, sources)
         if self._calls == before:
             raise RecordingError(
                 "the replay block has ended and nothing was replayed; inside the block, call "
@@ -162,7 +177,8 @@ class Replay:
         if first + rows > self.tokens:
             raise RecordingError(
                 f"the recording has {self.tokens} tokens, but layer {layer} asks for {rows} "
-                f"after {first}; seek() to replay tokens again"
+                f"after {first}; seek() to replay tokens again. A rollout has no row for its last "
+                "token, so leave that token out"
             )
         positions = self._contents.rows(layer, first, first + rows, self.device)
         if lengths is not None:
@@ -171,6 +187,7 @@ class Replay:
         wrong = self._malformed[layer][first : first + rows]
         check_form(_NAME, positions, layer, first, wrong)
         self._next[layer] += rows
+        self._read.add(layer)
         self.replayed_rows += rows
         return positions
 

@@ -4,7 +4,7 @@
 recording or the caller does not know is not compared. `name` is the recording's name in messages.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def check_recording(name: str, recording: object, model: RecordedModel | None) -
                 f"but the model has {len(model.sources)} layers and k={model.k}"
             )
         check_facts(name, recording.model or {}, model.facts)
-        _check_schedule(name, recording.contents, model)
+        check_schedule(name, recording.contents, model.sources)
     return recording
 
 
@@ -82,9 +82,9 @@ def checked_rows(
     return rows
 
 
-def _check_schedule(name: str, contents: Contents, model: RecordedModel) -> None:
+def check_schedule(name: str, contents: Contents, sources: Sequence[int | None]) -> None:
     """Only layers that select read the recording, so the rest may not hold rows of their own."""
-    for layer, source in enumerate(model.sources):
+    for layer, source in enumerate(sources):
         if source == layer or (source is not None and _repeats(contents, layer, source)):
             continue
         if not _is_empty(contents, layer):

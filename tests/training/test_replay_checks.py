@@ -136,3 +136,15 @@ def test_an_indexer_refuses_another_models_recording_and_an_idle_block(device):
 def test_a_recorder_that_is_too_large_is_refused_with_its_size():
     with pytest.raises(RecordingError, match="no memory to record 2000000000 x 1000 rows"):
         Recorder(2_000_000_000, 1000, 8192)
+
+
+def test_rows_of_a_reusing_layer_that_is_never_asked_for_are_refused():
+    rows = torch.tensor(POSSIBLE, dtype=torch.int32)
+    same, other = (Replay(Recording(torch.stack([rows, x], 1))) for x in (rows, rows.flip(0)))
+    with same.expecting_use(lambda layer: 0):
+        same.next(0, 4, 4)
+    with (
+        pytest.raises(RecordingError, match="its own for layer 1"),
+        other.expecting_use(lambda layer: 0),
+    ):
+        other.next(0, 4, 4)
