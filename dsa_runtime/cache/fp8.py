@@ -42,7 +42,7 @@ FP8_KEYS = Fp8Format(
     head_counts=(16, 32, 64),
 )
 FP8_KEYS_WITH_BYTE_SCALES = dataclasses.replace(
-    FP8_KEYS, encoding=Encoding.FP8_BYTE_SCALES, scale_dtype=torch.uint8, head_counts=()
+    FP8_KEYS, encoding=Encoding.FP8_BYTE_SCALES, scale_dtype=torch.uint8
 )
 
 

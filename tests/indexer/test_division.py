@@ -108,8 +108,8 @@ def test_batches_of_an_engine(distinct):
 
 @each_format
 def test_every_key_format_is_divided(device, options):
-    for counts in ([2, 1], [9, 20]):
-        arguments = [inputs([1100, 300], counts, 8, device, options)] * 3
+    for counts, heads in (([2, 1], 8), ([9, 20], 8), ([1, 3], 16)):
+        arguments = [inputs([1100, 300], counts, heads, device, options)] * 3
         assert_undivided_bytes(arguments, device, {"k": 40})
 
 

@@ -12,6 +12,13 @@ from tests.indexer.cases import make_indexer, normal, same_bits
 from tests.jit.nvrtc import needs_nvrtc
 
 HEADS = [4, 8, 16, 32, 64]
+each_scorer = pytest.mark.parametrize(
+    ("device", "portable"),
+    [
+        ("cpu", False),
+        *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in (False, True)),
+    ],
+)
 
 
 def inputs(lengths, counts, heads, device, options, spread=3):
@@ -47,13 +54,7 @@ def exact_scores(queries, weights, cache, windows, options):
 
 @each_format
 @pytest.mark.parametrize("heads", HEADS)
-@pytest.mark.parametrize(
-    ("device", "portable"),
-    [
-        ("cpu", False),
-        *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in (False, True)),
-    ],
-)
+@each_scorer
 def test_scores_match_float64_and_select_follows_them(device, portable, options, heads):
     options = {**options, "hadamard": heads in (8, 64)}
     spread = 3 if options.get("key_format", "fp8") == "fp8" else 25
@@ -88,6 +89,34 @@ def test_a_score_depends_on_nothing_but_its_query_weights_and_key(device, option
         other.append(0, keys[first:last])
         scores = indexer.scores(queries[-1:], weights[-1:], other, other.windows({0: 1}))
         assert same_bits(scores[0], expected[-1, first:last])
+
+
+@pytest.mark.parametrize("heads", [8, 16, 32, 64])
+@each_scorer
+def test_scales_as_bytes_give_the_bits_of_the_same_float32_scales(device, portable, heads):
+    """Every byte occurs as a scale, beside three bytes that are ignored."""
+    lengths = [300, 70] if device == "cpu" else [9000, 2100]
+    queries, weights, floats, _ = inputs(
+        lengths, [37, 37], heads, device, {"scale_format": "ue8m0"}
+    )
+    stored = torch.arange(floats.pages * 256).mul(77).add(3).remainder(257).byte()
+    exponents = stored[::4].double()
+    assert len(exponents.unique()) == 256
+    as_bytes = PagedKeyCache.wrap(floats.data.clone(), scale_format="ue8m0-bytes")
+    as_bytes.data[:, 8192:] = stored.view(-1, 256)
+    scales = (exponents - 127).exp2().masked_fill(exponents == 255, torch.nan)
+    floats.data[:, 8192:] = scales.float().view(torch.uint8).view(-1, 256)
+    # So small a budget makes Hopper compact the scores, and score the later chunks in one kernel.
+    indexer = make_indexer(device, portable=portable, memory_budget=1 << 20)
+    for each in (1, 3, 37):
+        batch, windows = (
+            (queries[: 2 * each], weights[: 2 * each]),
+            floats.windows({0: each, 1: each}),
+        )
+        scores = indexer.scores(*batch, floats, windows)
+        assert same_bits(indexer.scores(*batch, as_bytes, windows), scores)
+        expected = reference_topk(scores, windows.lengths, 64)
+        assert torch.equal(indexer.select(*batch, as_bytes, windows).cpu(), expected)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "bf16"])

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.cache.fp8 import FP8_KEYS, FP8_KEYS_WITH_BYTE_SCALES
 from dsa_runtime.indexer.layout import BatchLayout, BlockLayout, Layout, Setup
 from dsa_runtime.indexer.plan import choose_mode, plan_call
 from dsa_runtime.indexer.request import OutputForm
@@ -84,6 +84,10 @@ def listed(plan):
         (
             {"mode": SHARD, "gpu": None},
             "DivideKeysOnCpu ShiftPageTable CallScorer SelectInRangesOnCpu <DividedKeys> Merge",
+        ),
+        (
+            {"mode": SHARD, "key_format": FP8_KEYS_WITH_BYTE_SCALES},
+            "DivideAndScore SelectInRanges <DividedKeys> Merge",
         ),
         ({"mode": SHARD, "width": 2048}, "DivideKeys <DividedKeys> Merge"),
         (

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dsa_runtime import DSAError, PagedKeyCache, Recorder, Windows
-from dsa_runtime.cache.fp8 import FP8_KEYS
+from dsa_runtime.cache.fp8 import FP8_KEYS, FP8_KEYS_WITH_BYTE_SCALES
 from dsa_runtime.kernels.chunks import launcher as chunks
 from dsa_runtime.kernels.quantise import launcher as quantise
 from dsa_runtime.kernels.scoring import launcher as scoring
@@ -25,7 +25,8 @@ def needs(module):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 def test_the_kernels_compile(arch, tmp_path):
     builds = [(scoring.PORTABLE_SCORER, arch, scoring.portable_defines(FP8_KEYS, 32))]
-    builds.append((scoring.PORTABLE_SCORER, arch, scoring.portable_defines(FP8_KEYS, 64, True)))
+    one_row = scoring.portable_defines(FP8_KEYS_WITH_BYTE_SCALES, 64, True)
+    builds.append((scoring.PORTABLE_SCORER, arch, one_row))
     kernels = quantise.STORE_KEYS, quantise.QUANTISE_QUERIES, quantise.STORE_KEYS
     for kernel, dtype in zip(kernels, (torch.bfloat16, torch.float16, torch.float32), strict=True):
         builds.append((kernel, arch, quantise.defines(FP8_KEYS, dtype)))
@@ -34,7 +35,7 @@ def test_the_kernels_compile(arch, tmp_path):
         variants.add(sharing := choose_variant(FP8_KEYS, 32, 1, may_share=True))
         builds.append((scoring.HOPPER_SCORER, "sm_90a", sharing.defines(compacted=True)))
         builds.append((chunks.PLAN_CHUNKS, arch, scoring.portable_defines(FP8_KEYS, 0)))
-        prefill = choose_variant(FP8_KEYS, 64, 0)
+        prefill = choose_variant(FP8_KEYS_WITH_BYTE_SCALES, 64, 0)
         builds.append((chunks.LATER_CHUNKS, "sm_90a", chunks.later_defines(prefill)))
         assert all(variant.shared_bytes < 226 * 1024 for variant in variants)
         builds += [(scoring.HOPPER_SCORER, "sm_90a", variant.defines()) for variant in variants]

@@ -9,8 +9,8 @@
 // A score's bits do not depend on where its row or its key is in the batch: each dot product is the
 // same K steps, each lane adds its heads in order, and the lanes are added as a symmetric tree.
 //
-// FP8 keys with float32 scales and 16 or more heads go to kernels/scoring instead, even without
-// wgmma. scoring/scoring_portable.cu says why.
+// FP8 keys with 16 or more heads go to kernels/scoring instead, even without wgmma.
+// scoring/scoring_portable.cu says why.
 #include "products.cuh"
 #include "scoring/schedule.cuh"
 

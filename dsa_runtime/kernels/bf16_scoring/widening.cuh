@@ -4,8 +4,7 @@
 // its terms, so each format permutes a key's values in the way that is cheapest to convert, and
 // permutes the queries alike.
 #pragma once
-#include "common/device.cuh"
-#include "common/pages.cuh"
+#include "scoring/scoring.cuh"
 
 // Four lanes share a vector: lane q loads its 16-byte chunks q, q + 4 and so on.
 constexpr int kLaneFragments = kHeadSize / 32, kLaneChunks = kKeyBytes / 64;
@@ -85,10 +84,7 @@ struct StoredKey {
   }
 
   // The factor by which the key's score is multiplied.
-  DEVICE float factor() const {
-    if constexpr (kEncoding == Encoding::kFp8) return __uint_as_float(scale);
-    return kIsFp8 ? __uint_as_float(widen_scale(scale & 255) << 16) : 1.0f;
-  }
+  DEVICE float factor() const { return kIsFp8 ? fp8_scale(__uint_as_float(scale)) : 1.0f; }
 };
 
 // The fragment of a query vector that is multiplied by `StoredKey::fragment(index)`. Queries are

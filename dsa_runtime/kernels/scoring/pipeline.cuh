@@ -237,7 +237,7 @@ DEVICE void consume_pages(const ScoringCall& call, Scheduler scheduler, Ring& ri
         start_product(dots, describe_matrix(ring.page()), describe_matrix(queries));
 #pragma unroll
         for (int i = 0; i < Layout::kLaneKeys; ++i)
-          scales[i] = load_shared(ring.page() + scale_offset + 32 * i);
+          scales[i] = fp8_scale(load_shared(ring.page() + scale_offset + 32 * i));
         finish_product(dots);
         add_heads<Layout>(dots, weights, scales, [&](int row, int key_offset, float score) {
           if (page < reach[row]) out[row][key_offset] = score;

@@ -52,6 +52,15 @@ struct ScoringCall {
   }
 };
 
+// An FP8 key's scale, given the four bytes that its page holds for it. Of a UE8M0 scale only the
+// first byte counts: byte e means 2^(e - 127), and 255 means NaN.
+DEVICE float fp8_scale(float stored) {
+  if constexpr (kEncoding == Encoding::kFp8) return stored;
+  const float power = fabsf(__uint_as_float(__float_as_uint(stored) << 23));
+  // The shift has turned byte 0 into zero, and byte 255 into infinity, which times zero is NaN.
+  return fmaf(power, 0.0f, fmaxf(power, 0x1p-127f));
+}
+
 // One level of the sum over heads. For two lanes `distance` apart, returns the sum of their `a` in
 // the lower lane, and the sum of their `b` in the upper.
 DEVICE float add_across(float a, float b, int distance) {

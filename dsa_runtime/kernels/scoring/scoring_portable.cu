@@ -52,7 +52,7 @@ struct RawKeys {
   struct alignas(16) Words {
     unsigned at[kCount];
   } keys[2];
-  float scale;
+  float scale;  // as stored: converting it here would wait for a load that is a page ahead
 
   // A page number outside the cache reads as zeros.
   DEVICE void load(const StridedPages& cache, unsigned number, int m_tile, int first_step) {
@@ -122,7 +122,7 @@ struct Queries {
       }
       float sum = add_across(first, second, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      if (row < rows && lane_id() % 4 < 2) out[row * stride] = sum * scale;
+      if (row < rows && lane_id() % 4 < 2) out[row * stride] = sum * fp8_scale(scale);
     }
   }
 };
