@@ -1,9 +1,10 @@
 """`PagedKeyCache`: one layer's quantised keys, in the engines' page layout."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -144,8 +145,7 @@ class PagedKeyCache:
                 self._check_slots(slots[slots >= 0])
             if self._own_allocator is not None:
                 self._reservations.before_store(slots)
-            self.key_format.store(keys, slots, self.data, self.quantisation, self._kernels)
-            mark_written(self.data)
+            self._write(keys, slots)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The `[tokens, head_size]` keys in `slots`, and their float32 scales. Waits for a GPU.
@@ -176,9 +176,11 @@ class PagedKeyCache:
         with self._growing(counts):
             table, owners, positions = self._allocator.last_tokens(counts)
             slots = slots_of(table, owners, positions)
-            with self._reservations.appending(slots):
-                self.store(keys, self._upload(slots))
-            return self._windows(table, owners, positions)
+            windows, (uploaded_slots,) = self._windows(table, owners, positions, slots)
+            if len(slots):
+                self._write(keys, uploaded_slots)
+        self._reservations.after_append(slots)
+        return windows
 
     @between_graphs
     def reserve(self, counts: Counts) -> Tensor:
@@ -187,13 +189,13 @@ class PagedKeyCache:
         with self._growing(counts):
             slots = slots_of(*self._allocator.last_tokens(counts))
             self._reservations.add(slots)
-            return self._upload(slots)
+            return self._upload(slots)[0]
 
     @between_graphs
     def windows(self, counts: Counts) -> Windows:
         """The causal windows of the last `count` tokens of each sequence."""
         counts = check_counts(counts)
-        return self._windows(*self._allocator.last_tokens(counts))
+        return self._windows(*self._allocator.last_tokens(counts))[0]
 
     @between_graphs
     def fork(self, source: Hashable, sequence: Hashable) -> None:
@@ -272,16 +274,26 @@ class PagedKeyCache:
             self.data[target] = self.data[source]
             self._reservations.reassign(range(target * PAGE_TOKENS, (target + 1) * PAGE_TOKENS))
 
-    def _windows(self, table: Int32Array, owners: Int32Array, positions: Int32Array) -> Windows:
-        longest = int(positions.max(initial=-1)) + 1
-        upload = self._upload
-        return Windows(upload(table), upload(positions + 1), upload(owners), longest)
+    def _write(self, keys: Tensor, slots: Tensor) -> None:
+        self.key_format.store(keys, slots, self.data, self.quantisation, self._kernels)
+        mark_written(self.data)
 
-    def _upload(self, values: Int32Array) -> Tensor:
-        tensor = torch.from_numpy(values)
+    def _windows(
+        self, table: Int32Array, owners: Int32Array, positions: Int32Array, *others: Int32Array
+    ) -> tuple[Windows, Sequence[Tensor]]:
+        """Return the tokens' `Windows` and `others`, all uploaded in one copy."""
+        longest = int(positions.max(initial=-1)) + 1
+        pages, lengths, rows, *rest = self._upload(table.ravel(), positions + 1, owners, *others)
+        return Windows(pages.view(*table.shape), lengths, rows, longest), rest
+
+    def _upload(self, *arrays: Int32Array) -> Sequence[Tensor]:
+        """Move flat arrays to the device together: a copy costs far more than its bytes do."""
         if self.data.is_cpu:
-            return tensor
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+            return [torch.from_numpy(each) for each in arrays]
+        sizes = [len(each) for each in arrays]
+        pinned = torch.empty(sum(sizes), dtype=torch.int32, device="cpu", pin_memory=True)
+        np.concatenate(arrays, out=pinned.numpy())
+        return pinned.to(self.device, non_blocking=True).split_with_sizes(sizes)
 
     def _check_keys(self, keys: Tensor) -> Tensor:
         shape = "tokens", self.key_format.head_size

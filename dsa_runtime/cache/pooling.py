@@ -3,7 +3,9 @@
 A pooled key exists only once all its tokens do. Until then the cache keeps those tokens' inputs.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from dsa_runtime.arguments import check_integer, check_tensor
 from dsa_runtime.cache.key_format import pages_for
-from dsa_runtime.cache.page_allocator import slots_of
+from dsa_runtime.cache.page_allocator import Int32Array, slots_of
 from dsa_runtime.cache.paged import (
     Counts,
     PagedKeyCache,
@@ -52,14 +54,20 @@ class Pooling(NamedTuple):
         """The first token that the next key pools, in a sequence of `length` tokens."""
         return length - length % self.tokens_per_key - self.earlier_tokens
 
-    def keys_at(self, rows: Tensor, starts: Tensor) -> Tensor:
-        span = torch.arange(self.earlier_tokens + self.tokens_per_key, device=rows.device)
-        return self.pool(rows[starts[:, None] + span])
+    @property
+    def span(self) -> int:
+        """How many tokens a key pools in all."""
+        return self.earlier_tokens + self.tokens_per_key
+
+    def keys_at(self, rows: Tensor, indices: Tensor) -> Tensor:
+        """Pool the rows at `indices`, which lists `span` rows for each key."""
+        return self.pool(rows[indices.view(-1, self.span)])
 
     def of_sequence(self, tokens: Tensor) -> Tensor:
-        groups = torch.arange(len(tokens) // self.tokens_per_key, device=tokens.device)
+        arange = partial(torch.arange, device=tokens.device)
+        starts = arange(len(tokens) // self.tokens_per_key) * self.tokens_per_key
         rows = torch.cat([self.padding(tokens.device), tokens])
-        return self.keys_at(rows, groups * self.tokens_per_key)
+        return self.keys_at(rows, starts[:, None] + arange(self.span))
 
 
 class _Tail(NamedTuple):
@@ -109,11 +117,12 @@ class PoolingKeyCache(PagedKeyCache):
         lengths = {name: tail.length + count for name, tail, count in sizes}
         with self._growing(finished):
             rows, starts, kept = self._concatenate(before, keys, list(counts.values()))
-            if any(starts):
-                slots = self._upload(slots_of(*self._allocator.last_tokens(finished)))
-                self.store(self._pooling.keys_at(rows, self._indices(starts)), slots)
-            tails = _split_copies(rows[self._indices(kept)], list(map(len, kept)))
-            windows = self._token_windows(lengths, counts)
+            pooled = np.add.outer(_listed(starts), np.arange(self._pooling.span, dtype=np.int32))
+            arrays = slots_of(*self._allocator.last_tokens(finished)), pooled.ravel(), _listed(kept)
+            windows, (slots, pooled_rows, kept_rows) = self._token_windows(lengths, counts, *arrays)
+            if len(pooled):
+                self._write(self._pooling.keys_at(rows, pooled_rows), slots)
+            tails = _split_copies(rows.index_select(0, kept_rows), list(map(len, kept)))
         self._tails.update(zip(counts, map(_Tail, lengths.values(), tails), strict=True))
         return windows
 
@@ -129,7 +138,7 @@ class PoolingKeyCache(PagedKeyCache):
         lengths = {name: self._tail(name).length for name in counts}
         for name, count in counts.items():
             check_integer(f"the count of sequence {name!r}", count, 0, lengths[name])
-        return self._token_windows(lengths, counts)
+        return self._token_windows(lengths, counts)[0]
 
     @between_graphs
     def fork(self, source: Hashable, sequence: Hashable) -> None:
@@ -182,15 +191,17 @@ class PoolingKeyCache(PagedKeyCache):
             kept.append(range(origin + oldest, end))
         return torch.cat(parts), starts, kept
 
-    def _indices(self, ranges: Sequence[range]) -> Tensor:
-        parts = [np.arange(each.start, each.stop, each.step, dtype=np.int32) for each in ranges]
-        return self._upload(np.concatenate([np.empty(0, np.int32), *parts]))
-
-    def _token_windows(self, lengths: Counts, counts: Counts) -> Windows:
+    def _token_windows(
+        self, lengths: Counts, counts: Counts, *others: Int32Array
+    ) -> tuple[Windows, Sequence[Tensor]]:
+        """`_windows` for the last `counts` tokens of sequences of `lengths` tokens."""
         spans = {
             name: range(lengths[name] - count, lengths[name]) for name, count in counts.items()
         }
         table, owners, positions = self._allocator.locate(spans)
         seen = (int(positions.max(initial=-1)) + 1) // self._pooling.tokens_per_key
-        used = np.ascontiguousarray(table[:, : max(pages_for(seen), 1)])
-        return self._windows(used, owners, positions)
+        return self._windows(table[:, : max(pages_for(seen), 1)], owners, positions, *others)
+
+
+def _listed(ranges: Sequence[range]) -> Int32Array:
+    return np.fromiter(itertools.chain.from_iterable(ranges), np.int32)

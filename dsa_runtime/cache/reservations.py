@@ -5,8 +5,7 @@ refuses to read or score it, and delays a copy of its page where it can, or else
 It also refuses a late store into a slot that has since gone to another token.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -47,15 +46,8 @@ class Reservations:
                 )
             self._unwritten.difference_update(listed)
 
-    @contextmanager
-    def appending(self, slots: Int32Array) -> Iterator[None]:
-        """Wraps `append`'s own store, which is not the one that a reservation waits for."""
-        waiting = self._unwritten, self._reassigned
-        self._unwritten, self._reassigned = set(), set()
-        try:
-            yield
-        finally:
-            self._unwritten, self._reassigned = waiting
+    def after_append(self, slots: Int32Array) -> None:
+        """`append`'s own store is not the one that a reservation waits for."""
         if self._unwritten:
             self.reassign(slots.tolist())
 

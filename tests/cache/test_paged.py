@@ -108,10 +108,10 @@ def test_an_append_that_fails_while_storing_is_taken_back(monkeypatch):
     cache = PagedKeyCache(4)
     cache.append("a", normal(0, 60, 128))
 
-    def fail(keys, slots):
+    def fail(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(cache, "store", fail)
+    monkeypatch.setattr(type(cache.key_format), "store", fail)
     with pytest.raises(torch.OutOfMemoryError):
         cache.append({"a": 10, "b": 10}, normal(1, 20, 128))
     assert (cache.sequences, cache.free_pages) == ({"a": 60}, 3)
