@@ -1,12 +1,14 @@
 """Rotary position embedding, plain or with YaRN scaling, as a model's config describes it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dsa_comm.numbers import as_int
+from dsa_runtime.arguments import FLOAT_DTYPES
 from dsa_runtime.config.config_json import (
     Settings,
     read_flag,
@@ -16,6 +18,8 @@ from dsa_runtime.config.config_json import (
     without_nulls,
 )
 from dsa_runtime.errors import ConfigError
+from dsa_runtime.kernels.rope.launcher import Rotation, launch_rope
+from dsa_runtime.tracing import is_traced
 
 _NUMBERS = (
     "factor",
@@ -52,16 +56,52 @@ class Rope(nn.Module):
     def forward(self, vectors: Tensor, positions: Tensor) -> Tensor:
         """`vectors` is `[tokens, heads, values]`; `positions` is `[tokens]` or `[axes, tokens]`."""
         frequencies = self._frequencies.to(positions.device)
-        if not frequencies.is_meta:
+        if not (frequencies is self._frequencies or frequencies.is_meta):
             self._frequencies = frequencies
+        start = vectors.shape[-1] - self.size if self.last else 0
+        if _takes_kernel(vectors):
+            rotation = Rotation(start, self.interleaved, self._gain)
+            return _rotate(vectors, positions, frequencies, rotation)
         angles = (positions[..., None, None] * frequencies[:, None, None]).sum(0)
         cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
         shape, axis = ((-1, 2), -1) if self.interleaved else ((2, -1), -2)
-        start = vectors.shape[-1] - self.size if self.last else 0
         end = start + self.size
         x, y = torch.unflatten(vectors[..., start:end].float(), -1, shape).unbind(axis)
         turned = torch.stack([x * cos - y * sin, y * cos + x * sin], axis).flatten(-2)
         return torch.cat([vectors[..., :start], turned.to(vectors.dtype), vectors[..., end:]], -1)
+
+
+def _takes_kernel(vectors: Tensor) -> bool:
+    """A tracer or a tensor subclass must see torch's operators. A compiler fuses those itself."""
+    if is_traced() or type(vectors) is not Tensor:
+        return False
+    return vectors.is_cuda and vectors.dtype in FLOAT_DTYPES and vectors.numel() > 0
+
+
+class _KernelRope(torch.autograd.Function):
+    """`Rope.forward` in one launch. It is linear, so its derivatives are rotations too."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, vectors: Tensor, positions: Tensor, frequencies: Tensor, rotation: Rotation
+    ) -> Tensor:
+        # The caller may overwrite its positions before the backward pass.
+        ctx.angles = positions.clone() if ctx.needs_input_grad[0] else positions, frequencies
+        ctx.rotation, out = rotation, vectors.new_empty(vectors.shape)
+        launch_rope((vectors, positions, frequencies, out), rotation)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        opposite = ctx.rotation._replace(backwards=not ctx.rotation.backwards)
+        return _rotate(gradient, *ctx.angles, opposite), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: object) -> Tensor:
+        return _rotate(tangent, *ctx.angles, ctx.rotation)
+
+
+_rotate: Callable[..., Tensor] = _KernelRope.apply
 
 
 def rope_parameters(config: Settings, sections: list[int] | None = None) -> dict[str, Any]:

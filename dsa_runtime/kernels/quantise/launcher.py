@@ -1,6 +1,5 @@
 """Launches quantise.cu."""
 
-import struct
 from typing import NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid, Kernel, KernelSource
 from dsa_runtime.jit.structs import Struct
+from dsa_runtime.kernels.common.floats import float_bits, float_defines
 from dsa_runtime.kernels.common.mapping import describe_indices
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import cuda_struct, kernel_source
@@ -75,12 +75,7 @@ def launch_quantise_queries(
 
 
 def defines(layout: PageLayout, dtype: torch.dtype) -> dict[str, int]:
-    return {
-        **layout.defines(),
-        "DSA_FLOAT32": dtype == torch.float32,
-        "DSA_BFLOAT16": dtype == torch.bfloat16,
-        "DSA_ANY_ARGUMENTS": True,
-    }
+    return {**layout.defines(), **float_defines(dtype), "DSA_ANY_ARGUMENTS": True}
 
 
 def _prepare(source: KernelSource, values: Tensor, how: Quantising) -> tuple[Kernel, Grid, Struct]:
@@ -94,7 +89,7 @@ def _prepare(source: KernelSource, values: Tensor, how: Quantising) -> tuple[Ker
         count=rows * heads,
         head_shift=heads.bit_length() - 1,
         aligned=step == 1 and starts % 16 == 0,
-        quantiser=_Quantiser(*flags, *struct.unpack("i", struct.pack("f", least_amax))),
+        quantiser=_Quantiser(*flags, float_bits(least_amax)),
     )
     gpu = describe_gpu(values.get_device(), how.config)
     kernel = source.load(gpu, defines(how.layout, values.dtype))

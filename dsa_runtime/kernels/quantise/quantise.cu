@@ -4,6 +4,7 @@
 // Each lane loads eight values of a vector, rotates them with the vector's other lanes, quantises
 // them and stores them. Every step is either exact or a single IEEE operation, in the same order as
 // in the format's torch code in cache/. The GPU and the CPU therefore write the same bytes.
+#include "common/floats.cuh"
 #include "common/mapping.cuh"
 #include "encodings.cuh"
 
@@ -31,25 +32,6 @@ struct QueryArguments {
   const float* weights;
   long long weight_row_stride, weight_head_stride;
 };
-
-#if DSA_FLOAT32
-using Value = float;
-DEVICE float widen(Value value) { return value; }
-DEVICE Value narrow(float value) { return value; }
-#else
-using Value = unsigned short;
-DEVICE float widen(Value value) {
-  return DSA_BFLOAT16 ? bf16_to_float(value) : half_to_float(value);
-}
-DEVICE Value narrow(float value) {
-  Value rounded;
-  if (DSA_BFLOAT16)
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
-  else
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
-  return rounded;
-}
-#endif
 
 DEVICE int vector_id() {
   return blockIdx.x * (blockDim.x / kLanesPerVector) + threadIdx.x / kLanesPerVector;

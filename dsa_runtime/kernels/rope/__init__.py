@@ -1,0 +1,1 @@
+"""The kernel that applies a front end's rotary position embedding."""
