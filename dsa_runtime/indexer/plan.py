@@ -27,7 +27,7 @@ from dsa_runtime.kernels.common.candidates import ROW_LISTS_WORDS
 from dsa_runtime.kernels.division.shapes import MAX_DIVIDED_ROWS, AssignmentShape, division_shape
 from dsa_runtime.kernels.scoring.launcher import has_wgmma
 from dsa_runtime.sync.context_parallel import ContextParallel
-from dsa_runtime.sync.gathered_rows import Sharded, coded_if_large
+from dsa_runtime.sync.gathered_rows import GatheredRows, Sharded, coded_if_large
 from dsa_runtime.sync.modes import Replicated, SyncMode
 
 Stages = tuple[Stage, ...]
@@ -132,13 +132,14 @@ def plan_call(layout: Layout, setup: Setup, mode: SyncMode) -> Plan:
     if layout.out_overlaps:
         finish.append(output.CopyToOut())
 
+    code = mode.code if isinstance(mode, GatheredRows) else None
     uses_out = layout.has_out and not layout.out_overlaps
     # Under context parallelism, `FindSlices` allocates the part.
     has_part = not (mode.part_is_result or isinstance(mode, ContextParallel))
     return Plan(
         mode,
         work,
-        (output.Encode(),) if mode.encodes else (),
+        (output.Encode(code),) if code and mode.needs_scores else (),
         assemble,
         tuple(finish),
         result=None if uses_out else (rows, layout.result_width or k),

@@ -32,10 +32,6 @@ class GatheredRows(SyncMode):
     def rows_each(self, rows: int) -> int:
         """Return the number of rows that each rank sends, for a batch of `rows`."""
 
-    @property
-    def encodes(self) -> bool:
-        return self.code is not None and self.needs_scores
-
     def part_shape(self, rows: int, k: int) -> tuple[int, ...]:
         vectors = list_vectors(self.rows_each(rows) * self._row_words(k))
         return (self.header_words + VECTOR_WORDS * vectors if rows else 0,)

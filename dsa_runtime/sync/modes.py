@@ -48,11 +48,6 @@ class SyncMode(ABC):
         """Whether the collective, if there is one, works in place on the `[rows, k]` result."""
         return False
 
-    @property
-    def encodes(self) -> bool:
-        """Whether this rank compresses its rows before the collective, as `GatheredRows` may."""
-        return False
-
     def own_rows(self, rows: int) -> slice:
         """The rows of the batch whose inputs this rank reads."""
         return slice(0, rows if self.needs_scores else 0, 1)

@@ -148,13 +148,12 @@ class ScoresStep(Step[Tensor]):
             self._write_header(request, rows, part)
         if mode.needs_scores:
             self._select(request, rows, mode.rows_in(part, out))
+            if isinstance(mode, GatheredRows) and mode.code:
+                mode.encode(part, out, context.kernels)
         elif out.is_cpu and request.lengths is not None and not context.maps_while_selecting:
             lengths = check_per_row("lengths", request.lengths, rows, out.device).clone()
             unmapped = _Exchanging(mode, part, context, out, UNMAPPED)
             return _Following(mode, part, unmapped, mapping, lengths)
-        if mode.encodes:
-            assert isinstance(mode, GatheredRows)
-            mode.encode(part, out, context.kernels)
         later = UNMAPPED if context.maps_while_selecting else mapping
         return _Exchanging(mode, part, context, out, later)
 

@@ -14,7 +14,7 @@ from dsa_runtime.config import KernelConfig
 from dsa_runtime.jit import compiler
 from dsa_runtime.jit.compiler import build_cubin
 from dsa_runtime.jit.libraries import import_nvrtc
-from dsa_runtime.kernels.elias_fano.launcher import DECODE_ROWS, ENCODE_ROWS
+from dsa_runtime.kernels.elias_fano.launcher import DECODE_ROWS, ENCODE_ROWS, RowCode
 from dsa_runtime.kernels.mapping.launcher import MAP_POSITIONS, mapping_defines
 from dsa_runtime.kernels.topk.plan import SELECT_TOPK, VARIANTS, Form
 from tests.jit.nvrtc import ELF, needs_nvrtc
@@ -39,8 +39,8 @@ def build(source, cache, value=1):
 def test_selection_kernels_compile(turn, arch, tmp_path):
     """Each variant for each architecture; the forms take turns, so that each pair occurs."""
     hopper = arch != "sm_80"
-    jobs = [(each, mapping_defines(True)) for each in (MAP_POSITIONS, DECODE_ROWS)]
-    jobs.append((ENCODE_ROWS, {}))
+    coded = RowCode(8191, 15).defines | mapping_defines(True)
+    jobs = [(MAP_POSITIONS, mapping_defines(True)), (ENCODE_ROWS, coded), (DECODE_ROWS, coded)]
     jobs += [
         (SELECT_TOPK, variant.defines(FORMS[(turn + number) % len(FORMS)], hopper))
         for number, variant in enumerate(VARIANTS)

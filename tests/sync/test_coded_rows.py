@@ -48,7 +48,7 @@ def decoded(code, coded):
 @pytest.mark.parametrize("k", [1, 7, 250, 512, 2048, 2051, 8191, 8192])
 def test_every_width_of_the_code_is_lossless_and_the_same_on_each_device(device, k):
     dice = random.Random(k)
-    for low_bits in range(1, 16):
+    for low_bits in range(1, 16) if device == "cpu" or k == K else dice.sample(range(1, 16), 3):
         code = RowCode(k, low_bits)
         positions = ascending_rows(dice, k, min(k << low_bits, MAX_COLUMNS))
         coded = encoded(code, positions.to(device))

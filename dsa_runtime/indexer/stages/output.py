@@ -8,7 +8,7 @@ from dsa_runtime.indexer.stages.base import UNUSED, Frame, Stage
 from dsa_runtime.indexer.token_writer import TokenWriter
 from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.loader import Build
-from dsa_runtime.kernels.elias_fano.launcher import code_builds
+from dsa_runtime.kernels.elias_fano.launcher import RowCode, code_builds
 from dsa_runtime.kernels.expansion.launcher import EXPAND_POOLED_KEYS
 from dsa_runtime.kernels.mapping.launcher import mapping_builds
 from dsa_runtime.kernels.merge.launcher import merge_builds
@@ -18,8 +18,11 @@ from dsa_runtime.topk.mapping import copy_mapped, map_positions
 from dsa_runtime.topk.request import UNMAPPED, IndexMap
 
 
+@dataclass(frozen=True)
 class Encode(Stage):
     """Compresses this rank's rows into its part."""
+
+    code: RowCode
 
     def run(self, frame: Frame) -> Frame:
         mode, buffers = frame.context.mode, frame.buffers
@@ -28,7 +31,7 @@ class Encode(Stage):
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
-        return code_builds(gpu)
+        return code_builds(gpu, self.code)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from dsa_runtime.config.settings import KernelConfig
 from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
-from dsa_runtime.jit.structs import Struct
 from dsa_runtime.kernels.common.header import (
     RECEIVED_ADDRESSES,
     MismatchTarget,
@@ -20,12 +19,11 @@ from dsa_runtime.kernels.common.mapping import (
     describe_destination,
     is_unusual,
 )
-from dsa_runtime.kernels.common.sources import cuda_struct, kernel_source
+from dsa_runtime.kernels.common.sources import kernel_source
 from dsa_runtime.kernels.mapping.launcher import mapping_defines
 
 GROUP_SIZE, MAX_LOW_BITS = 8, 15  # as in code.cuh
 
-_RowCode = cuda_struct("elias_fano/code.cuh", "RowCode")
 ENCODE_ROWS = kernel_source("elias_fano/encode.cu", "encode_rows")
 DECODE_ROWS = kernel_source("elias_fano/decode.cu", "decode_rows")
 
@@ -45,10 +43,16 @@ class RowCode(NamedTuple):
         """The int32 words of a coded row."""
         return -(-self.groups * (2 + self.low_bits) // 4)
 
+    @property
+    def defines(self) -> dict[str, int]:
+        return {"DSA_K": self.k, "DSA_LOW_BITS": self.low_bits}
 
-def code_builds(gpu: Gpu) -> list[Build]:
-    decoders = (DECODE_ROWS.build(gpu, mapping_defines(each)) for each in (False, True))
-    return [ENCODE_ROWS.build(gpu, {}), *decoders]
+
+def code_builds(gpu: Gpu, code: RowCode) -> list[Build]:
+    decoders = (
+        DECODE_ROWS.build(gpu, code.defines | mapping_defines(each)) for each in (False, True)
+    )
+    return [ENCODE_ROWS.build(gpu, code.defines), *decoders]
 
 
 def launch_encoding(code: RowCode, positions: Tensor, coded: Tensor, config: KernelConfig) -> None:
@@ -74,15 +78,9 @@ def launch_decoding(
 def _encode(tensors: Any, settings: tuple[RowCode, KernelConfig]) -> Launch:
     (positions, _), (code, config) = tensors, settings
     row_stride, column_stride = positions.stride()
-    arguments = ENCODE_ROWS.arguments(
-        row_stride=row_stride, column_stride=column_stride, code=_describe(code)
-    )
-    kernel = ENCODE_ROWS.load(describe_gpu(positions.get_device(), config), {})
-    # An int32 for each column, and the bitmap in whole words.
-    shared_bytes = 4 * GROUP_SIZE * code.groups + 4 * -(-code.groups // 2)
-    return Launch(
-        kernel, _grid(len(positions), code, shared_bytes), arguments, ("positions", "coded")
-    )
+    arguments = ENCODE_ROWS.arguments(row_stride=row_stride, column_stride=column_stride)
+    kernel = ENCODE_ROWS.load(describe_gpu(positions.get_device(), config), code.defines)
+    return Launch(kernel, _grid(len(positions), code), arguments, ("positions", "coded"))
 
 
 @Launcher
@@ -93,20 +91,14 @@ def _decode(
     code, page_size, mismatch, config = settings
     mapping = table, page_size, table_rows, offsets
     arguments = DECODE_ROWS.arguments(
-        to=describe_destination(out, mapping),
-        received=describe_rows(source, mismatch),
-        code=_describe(code),
+        to=describe_destination(out, mapping), received=describe_rows(source, mismatch)
     )
-    gpu = describe_gpu(out.get_device(), config)
-    kernel = DECODE_ROWS.load(gpu, mapping_defines(is_unusual(out, mapping)))
+    defines = code.defines | mapping_defines(is_unusual(out, mapping))
+    kernel = DECODE_ROWS.load(describe_gpu(out.get_device(), config), defines)
     per_call = *DESTINATION_ADDRESSES, *RECEIVED_ADDRESSES
-    return Launch(kernel, _grid(len(out), code, 2 * code.k), arguments, per_call)
+    return Launch(kernel, _grid(len(out), code), arguments, per_call)
 
 
-def _describe(code: RowCode) -> Struct:
-    return _RowCode(**code._asdict(), groups=code.groups, row_words=code.row_words)
-
-
-def _grid(rows: int, code: RowCode, shared_bytes: int) -> Grid:
+def _grid(rows: int, code: RowCode) -> Grid:
     """A block takes a row, with a thread for each group, in whole warps."""
-    return Grid(rows, -(-code.groups // 32) * 32, shared_bytes=shared_bytes)
+    return Grid(rows, -(-code.groups // 32) * 32)
