@@ -10,8 +10,8 @@ from dsa_runtime.client import Client
 from dsa_runtime.config.capabilities import Capabilities
 from dsa_runtime.config.settings import RuntimeConfig
 from dsa_runtime.errors import DSAError
-from dsa_runtime.indexer.indexer import Indexer
 from dsa_runtime.indexer.key_blocks import KeyBlocks
+from dsa_runtime.indexing import Indexer
 from dsa_runtime.models.front_end import IndexerFrontEnd
 from dsa_runtime.protocol.refusal import ServiceError
 from dsa_runtime.recordings.errors import RecordingError

@@ -11,6 +11,7 @@ from dsa_comm import CommError
 from dsa_comm.agreement import compare_calls
 from dsa_comm.topology import describe_group
 from dsa_runtime.arguments import as_tensor, check_integer
+from dsa_runtime.auto.chooser import AutoSync
 from dsa_runtime.config.limits import MAX_ROWS
 from dsa_runtime.config.settings import RuntimeConfig, as_config
 from dsa_runtime.errors import ArgumentError, ConfigError
@@ -51,22 +52,22 @@ class TopKRuntime:
             startup = Startup(config, cleanup)
             try:
                 placement = startup.form_groups() if group is None else startup.adopt(group)
+                self.topology, self.group_index, self.group, self._shares_gpu = placement
+                self.context = context = StepContext(config, self.group, startup.backends)
+                self._runner = StepRunner(config, self.group, context.mismatch, relay_errors)
+                self.auto: AutoSync | None = None
+                if config.sync == "auto" and self.group.size > 1:
+                    self.auto = AutoSync(config, self.group, context, self._runner)
             except CommError as error:
                 raise translate(error) from error
             self._cleanup = cleanup.pop_all()
-        self.topology, self.group_index, self.group, self._shares_gpu = placement
         self.rank_in_group = self.group.rank_in_group
         self.rank = self.group.ranks[self.rank_in_group]
         self.is_leader = self.rank_in_group == 0
         self.device = self.group.device
         self._embedded, self._closed = group is not None, False
-        self.context = StepContext(config, self.group, startup.backends)
-        self._runner = StepRunner(config, self.group, self.context.mismatch, relay_errors)
-        context = self.context
         checked = config.max_length is not None or (config.check_calls and self.group.size > 1)
-        self._is_local = context.maps_while_selecting and not (
-            context.mode.communicates or context.audits or checked
-        )
+        self._is_plain = context.maps_in(context.mode) and not (context.audits or checked)
 
     @property
     def needs_scores(self) -> bool:
@@ -114,15 +115,17 @@ class TopKRuntime:
         tie_break = self.config.tie_break if tie_break is None else tie_break
         tensors = scores, lengths, row_starts, out, page_table, table_rows, offsets
         numbers = numbers_of(k, tie_break, keep_first, keep_last, page_size, True)
-        context = self.context
+        context, mode = self.context, self.context.mode
+        if self.auto is not None:
+            mode = self.auto.choose(ScoresStep(context, mode, tensors, numbers, rows))
         # With nothing to exchange or compare, a call of a known layout is only its launch.
-        if self._is_local and backend is None and rows is None:
+        if self._is_plain and not mode.communicates and backend is None and rows is None:
             self.check()
             if (done := repeat_selection(context.backend_for(phase), tensors, numbers)) is not None:
                 if out is not None:
                     mark_written(done)
                 return done
-        return self.run(ScoresStep(context, context.mode, tensors, numbers, rows, phase, backend))
+        return self.run(ScoresStep(context, mode, tensors, numbers, rows, phase, backend))
 
     @between_graphs
     def select_context_parallel(
@@ -221,7 +224,10 @@ class TopKRuntime:
             raise translate(error) from error
 
     def describe(self) -> str:
-        """The device, the groups, the sync mode, and the transport with the reason for it."""
+        """The device, the groups, the sync mode, and the transport with the reason for it.
+
+        Under "auto", it also gives the measured costs, and from where on the group divides a call.
+        """
         device = str(self.device)
         if self.device.type == "cuda":
             sharing = ", shared between ranks" if self._shares_gpu else ""
@@ -229,9 +235,10 @@ class TopKRuntime:
         elif self.config.device == "auto":
             device += " (no GPU found)"
         groups = describe_group(self.group.ranks) if self._embedded else self.topology.describe()
+        costs = "" if self.auto is None else f"\nauto: {self.auto.describe()}"
         return (
             f"device {device}; groups {groups}; backend {self.config.backend}; "
-            f"sync {self.config.sync}\ntransport {self.group.describe()}"
+            f"sync {self.config.sync}\ntransport {self.group.describe()}{costs}"
         )
 
     def close(self) -> None:

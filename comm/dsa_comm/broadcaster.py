@@ -77,7 +77,7 @@ class Broadcaster:
         if self.size == 1:
             return "none (a group of one)"
         eager, captured, reason = self._routes.choice
-        if self.device.type == "cuda" and not self._routes.captured.can_capture:
+        if self.device.type == "cuda" and not self.can_capture():
             return f"{eager} (gloo, which cannot be captured; {reason})"
         both = eager if eager == captured else f"{eager} when eager, {captured} in a CUDA graph"
         return f"{both} ({reason})"
@@ -144,6 +144,10 @@ class Broadcaster:
             return False
         with torch.cuda.device(self.device):
             return is_current_stream_capturing()
+
+    def can_capture(self) -> bool:
+        """Whether the collectives can be captured in a CUDA graph. Those of gloo cannot."""
+        return self.device.type == "cuda" and (self.size == 1 or self._routes.captured.can_capture)
 
     def watch(self) -> None:
         """Apply the timeout to the work now queued on the current stream, such as a replay."""

@@ -17,7 +17,7 @@ FLAGS: dict[str, tuple[str, type, str]] = {
     "prefill_backend": ("--prefill-dsa-topk-backend", str, "a different backend for prefill"),
     "decode_backend": ("--decode-dsa-topk-backend", str, "a different backend for decode"),
     "speculative_backend": ("--speculative-dsa-topk-backend", str, "backend for draft steps"),
-    "sync": ("--sync", str, "how a group's ranks share the work: broadcast, sharded or replicated"),
+    "sync": ("--sync", str, "how ranks share the work: broadcast, sharded, replicated or auto"),
     "device": ("--device", str, "auto, cpu, cuda or cuda:N"),
     "topk": ("--topk", int, "the model's k; start-up fails if a backend does not support it"),
     "tie_break": ("--tie-break", str, "which position wins a tie by default: small or large"),

@@ -226,10 +226,10 @@ def _describe(
 
 def _nondeterministic_replicas(context: _Context) -> Iterator[str]:
     for label, (name, capabilities) in context.backends.items():
-        if context.config.sync == "replicated" and not capabilities.repeats:
+        if (sync := context.config.sync) in ("replicated", "auto") and not capabilities.repeats:
             fix = "set flashinfer_deterministic" if name == "flashinfer" else "backend 'native'"
             yield (
-                f"sync is 'replicated', but {label} is not deterministic, so ranks may "
+                f"sync is {sync!r}, but {label} is not deterministic, so ranks may "
                 f"attend to different tokens: use sync 'broadcast' or 'sharded', or {fix}"
             )
 

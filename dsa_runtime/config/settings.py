@@ -16,7 +16,7 @@ from dsa_runtime.config.spelling import canonical, name_of, not_among
 from dsa_runtime.errors import ConfigError
 
 PHASES = ("prefill", "decode", "speculative")
-SYNC_MODES = ("broadcast", "sharded", "replicated")
+SYNC_MODES = ("broadcast", "sharded", "replicated", "auto")
 DEVICES = ("auto", "cpu", "cuda", "cuda:N")
 
 _TRUE, _FALSE = ("true", "1", "yes", "y", "on"), ("false", "0", "no", "n", "off")
@@ -70,7 +70,7 @@ class RuntimeConfig:
     backend: str = "native"
     """Whose top-k runs: "native", "torch", "flashinfer", "sgl-kernel" or a registered name."""
     sync: str = "broadcast"
-    """How the ranks of a group share the work: "broadcast", "sharded" or "replicated"."""
+    """How a group's ranks share the work: "broadcast", "sharded", "replicated" or "auto"."""
     device: str = "auto"
     """One of "cpu", "cuda", "cuda:N", or "auto" for a GPU when there is one."""
     shared_page_table: bool = False
@@ -103,7 +103,7 @@ class RuntimeConfig:
     flashinfer_tie_break: str | None = None
     """As `tie_break`, for FlashInfer alone."""
     allow_drift: bool = False
-    """Allow "replicated" with a backend that is not deterministic, with only a warning."""
+    """Allow "replicated" or "auto" with a backend that is not deterministic, with only a warning."""
     max_length: int | None = None
     """The most columns of any call's scores or page table. A lower one means fewer bytes sent."""
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.indexer import scratch
 from dsa_runtime.indexer.division.balance import KeyRanges
-from dsa_runtime.indexer.division.modes import DividedKeys, DividedRows
+from dsa_runtime.indexer.division.modes import DividedKeys, DividedRows, ShardedByRows
 from dsa_runtime.indexer.layout import BatchLayout, BlockLayout, Layout, Setup
 from dsa_runtime.indexer.request import OutputForm
 from dsa_runtime.indexer.scratch import Scratch
@@ -97,7 +97,7 @@ def choose_mode(mode: SyncMode, rows: int, k: int, plain: bool, bound: int | Non
     if not (plain and rows):
         return mode
     if isinstance(mode, Sharded):
-        if rows <= MAX_DIVIDED_ROWS:
+        if rows <= MAX_DIVIDED_ROWS and not isinstance(mode, ShardedByRows):
             return DividedKeys(mode.ranks, mode.rank, division_shape(rows, k, mode.ranks))
         mode = DividedRows(mode.ranks, mode.rank, AssignmentShape(rows, k, mode.ranks))
     return coded_if_large(mode, rows, k, bound)

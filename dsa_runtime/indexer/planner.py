@@ -92,7 +92,7 @@ class Planner:
 
     def sends_slots(self, request: Request, mode: SyncMode) -> bool:
         """Whether the ranks exchange slots, as they may if they share one page table."""
-        may = self.context.maps_while_selecting and mode.communicates and not mode.merges
+        may = self.context.maps_in(mode) and mode.communicates and not mode.merges
         return may and request.output.slots
 
     def start(self, request: Request, mode: SyncMode) -> tuple[Plan, Frame]:
@@ -140,7 +140,7 @@ class Planner:
         setup = _setup(self._scorer, device, self._budget)._replace(
             native_topk=isinstance(backend, NativeBackend) and backend.memo is not None,
             skips_short_windows=backend.takes_short_windows_unread,
-            maps_while_selecting=context.maps_while_selecting,
+            maps_while_selecting=context.maps_in(mode),
             audits=context.audits,
         )
         plan = plan_call(layout, setup, mode)

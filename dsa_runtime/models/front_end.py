@@ -20,7 +20,7 @@ from dsa_runtime.arguments import (
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.pooling import PoolingKeyCache
 from dsa_runtime.errors import ArgumentError, ConfigError
-from dsa_runtime.indexer.indexer import Indexer
+from dsa_runtime.indexing import Indexer
 from dsa_runtime.models.architecture import IndexerInputs
 from dsa_runtime.models.checkpoint import read_json, read_tensors
 from dsa_runtime.models.dequantise import check_finite, dequantise

@@ -115,13 +115,24 @@ class ScoresStep(Step[Tensor]):
             return self.mode
         return coded_if_large(self.mode, rows, k, self.context.position_bound)
 
+    def whole_windows(self) -> tuple[int, Tensor]:
+        """Return the columns of the scores and each row's length, on a rank that has every row."""
+        request, rows = Selection.of(self.tensors, self.numbers), self.result_shape()[0]
+        columns = _check_placement(request.scores, self.context.device, (rows,)).shape[1]
+        return columns, self._lengths(request, columns)
+
+    def _lengths(self, request: Selection, columns: int) -> Tensor:
+        lengths, starts = self._check_windows(request)
+        if lengths is not None:
+            return lengths
+        whole = torch.full((self.result_shape()[0],), columns, device=self.context.device)
+        return whole if starts is None else whole - starts
+
     def describe(self) -> dict[str, str]:
         context, request, details = self.context, Selection.of(self.tensors, self.numbers), {}
         lengths, starts = self._check_windows(request)
-        if lengths is None and request.scores is not None and self.mode.needs_scores:
-            rows, columns = self.result_shape()[0], request.scores.shape[1]
-            lengths = torch.full((rows,), columns, device=context.device)
-            lengths = lengths if starts is None else lengths - starts
+        if request.scores is not None and self.mode.needs_scores:
+            lengths = self._lengths(request, request.scores.shape[1])
         if lengths is not None:
             details["lengths"] = describe_lengths(lengths)
         if lengths is not None and self.mode.needs_scores:
@@ -129,7 +140,7 @@ class ScoresStep(Step[Tensor]):
             details["row_starts"] = describe_values("row_starts", starts)
             details["rules"] = _checked_rules(request).describe()
             details["backend"] = f"backend {context.backend_for(self.phase, self.backend).name!r}"
-        if context.maps_while_selecting and self.mode.communicates and not self.mode.merges:
+        if context.maps_in(self.mode) and self.mode.communicates and not self.mode.merges:
             mapping = check_mapping(request.mapping, self.result_shape()[0], context.device)
             details["form"] = "positions" if mapping.is_identity else "mapped indices"
             if lengths is not None:
@@ -150,18 +161,18 @@ class ScoresStep(Step[Tensor]):
             self._select(request, rows, mode.rows_in(part, out))
             if isinstance(mode, GatheredRows) and mode.code:
                 mode.encode(part, out, context.kernels)
-        elif out.is_cpu and request.lengths is not None and not context.maps_while_selecting:
+        elif out.is_cpu and request.lengths is not None and not context.maps_in(mode):
             lengths = check_per_row("lengths", request.lengths, rows, out.device).clone()
             unmapped = _Exchanging(mode, part, context, out, UNMAPPED)
             return _Following(mode, part, unmapped, mapping, lengths)
-        later = UNMAPPED if context.maps_while_selecting else mapping
+        later = UNMAPPED if context.maps_in(mode) else mapping
         return _Exchanging(mode, part, context, out, later)
 
     def _write_header(self, request: Selection, rows: int, part: Tensor) -> None:
         if request.scores is None and request.lengths is None:  # a rank that has no row
             part[:HEADER_WORDS] = 0
             return
-        sends_slots = self.context.maps_while_selecting and not request.mapping.is_identity
+        sends_slots = self.context.maps_in(self.mode) and not request.mapping.is_identity
         digest = CallDigest(digest_settings(_checked_rules(request).describe(), sends_slots))
         shape = rows, 0 if request.scores is None else request.scores.shape[1]
         write_header(part, shape, self._check_windows(request), digest, self.context.kernels)
@@ -200,7 +211,7 @@ class ScoresStep(Step[Tensor]):
             self.context.check_width("scores", scores.shape[1])
         if count < rows:
             request, part = _take_rows(request, own, rows, device), part[:count]
-        if not self.context.maps_while_selecting:
+        if not self.context.maps_in(self.mode):
             request = request.unmapped()
         try:
             run_selection(backend, request, part)

@@ -29,6 +29,7 @@ MODES_BY_NAME: dict[str, type[SyncMode]] = {
     "broadcast": Broadcast,
     "sharded": Sharded,
     "replicated": Replicated,
+    "auto": Replicated,  # unless dsa_runtime.auto chooses another for a call
 }
 
 
@@ -42,18 +43,20 @@ class StepContext:
         self.mode = kind(group.size, group.rank_in_group)
         self.mismatch = MismatchFlag(group.ranks, group.device)
         self.audits = bool(config.audit or config.audit_every)
-        replicated = config.sync == "replicated"
-        self._must_repeat = replicated and group.size > 1 and not config.allow_drift
+        self._must_repeat = kind is Replicated and group.size > 1 and not config.allow_drift
+        self._sync, self.max_length = config.sync, config.max_length
         # Indices that leave this rank, in a collective or in the audit's digest, must mean the same
         # on every rank. Slots do that only if the ranks share a page table.
-        stays_local = group.size == 1 or (replicated and not self.audits)
-        self.maps_while_selecting = config.fuse_topk and (config.shared_page_table or stays_local)
-        """Whether the top-k may write cache slots. Otherwise it writes positions."""
-        self.max_length = config.max_length
+        self._sends_slots = config.fuse_topk and (config.shared_page_table or group.size == 1)
+        self._keeps_slots = self._sends_slots or (config.fuse_topk and not self.audits)
         native = all(backend_class(config.backend_for(p)) is NativeBackend for p in (None, *PHASES))
-        ascending = native and self.mode.communicates and not self.maps_while_selecting
+        ascending = native and not self._sends_slots
         self.position_bound = (config.max_length or MAX_COLUMNS) if ascending else None
         """Set if the config's backends send ascending positions, which are then below this."""
+
+    def maps_in(self, mode: SyncMode) -> bool:
+        """Whether the top-k may write cache slots in `mode`. Otherwise it writes positions."""
+        return self._sends_slots if mode.communicates else self._keeps_slots
 
     def check_width(self, name: str, width: int) -> None:
         """Refuse an argument of which a selected position might not be below `max_length`."""
@@ -76,7 +79,7 @@ class StepContext:
             if self._must_repeat and not backend.capabilities.repeats:
                 raise ArgumentError(
                     f"backend {backend.name!r} does not repeat its bytes, so under sync "
-                    "'replicated' the ranks would drift; use 'native', or sync 'broadcast' or "
+                    f"{self._sync!r} the ranks would drift; use 'native', or sync 'broadcast' or "
                     "'sharded'"
                 )
         if merges and not backend.capabilities.exact:

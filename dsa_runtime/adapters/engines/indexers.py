@@ -22,7 +22,7 @@ from dsa_runtime.cache.windows import Windows
 from dsa_runtime.config.plugin import PluginConfig
 from dsa_runtime.config.settings import KernelConfig, RuntimeConfig
 from dsa_runtime.errors import UnavailableError
-from dsa_runtime.indexer.indexer import Indexer
+from dsa_runtime.indexing import Indexer
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.libraries import import_nvrtc
 from dsa_runtime.runtime import TopKRuntime

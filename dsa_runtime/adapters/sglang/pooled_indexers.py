@@ -18,7 +18,7 @@ from dsa_runtime.adapters.sglang.pooled import tokens_of_keys
 from dsa_runtime.cache.key_format import PAGE_TOKENS
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
-from dsa_runtime.indexer.indexer import Indexer
+from dsa_runtime.indexing import Indexer
 from dsa_runtime.topk.mapping import map_positions
 from dsa_runtime.topk.request import IndexMap
 from dsa_runtime.tracing import between_graphs

@@ -1,4 +1,4 @@
-"""The two sync modes in which `sharded` runs an indexer's call with our own top-k."""
+"""The sync modes in which `sharded` runs an indexer's call with our own top-k."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,11 @@ from dsa_comm import Broadcaster
 from dsa_runtime.kernels.common.candidates import VECTOR_WORDS
 from dsa_runtime.kernels.division.shapes import AssignmentShape, DivisionShape
 from dsa_runtime.sync.candidates import CandidateMode
-from dsa_runtime.sync.gathered_rows import GatheredRows
+from dsa_runtime.sync.gathered_rows import GatheredRows, Sharded
+
+
+class ShardedByRows(Sharded):
+    """`Sharded`, but a call of few rows is `DividedRows` too, which sends fewer bytes."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.cache.key_format import pages_for
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
-from dsa_runtime.indexer.indexer import Indexer
+from dsa_runtime.indexing import Indexer
 from dsa_runtime.protocol.tensors import to_floats
 from dsa_runtime.service.backend_support import BackendSupport
 from dsa_runtime.service.config import MIB, ServiceConfig

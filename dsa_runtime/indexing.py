@@ -73,7 +73,8 @@ class Indexer:
         self._scorer = create_scorer(scorer, runtime.device, config.kernels)
         self._planner = Planner(runtime.context, config, self._scorer, self._budget)
         self._history = History(self.reuse, runtime.device)
-        self._may_send_slots = config.shared_page_table and runtime.context.mode.communicates
+        communicates = runtime.context.mode.communicates or runtime.auto is not None
+        self._may_send_slots = config.shared_page_table and communicates
         self._expands, self._has_tail = self.grouping.expands, self.grouping.longest_tail > 0
 
     @property
@@ -256,6 +257,8 @@ class Indexer:
         Ranks exchange positions of keys. If this rank's result is made from them in a tensor of its
         own, that is a second call, so that a mistake in it does not spoil the other ranks' results.
         """
+        if not mode.communicates and self.runtime.auto is not None:
+            mode = self.runtime.auto.choose(request)
         if not (mode.communicates and request.has_own_output):
             return self.runtime.run(IndexerStep(self._planner, mode, request))
         positions, _ = self.runtime.run(IndexerStep(self._planner, mode, request.for_positions()))
