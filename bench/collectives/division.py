@@ -27,6 +27,8 @@ from bench.host_timing import eager_microseconds
 from bench.indexer.cases import TOP_K, Case, Inputs, make_inputs
 from dsa_runtime import Indexer, RuntimeConfig, TopKRuntime, Windows, select_topk
 from dsa_runtime.sync.context_parallel import SliceCandidates
+from dsa_runtime.sync.gathered_rows import Sharded
+from dsa_runtime.sync.modes import SyncMode
 
 _BATCHES = (
     Sequences(16, 128 * K),
@@ -75,7 +77,7 @@ def main() -> None:
     for name, make in _cases(arguments.heads):
         layers = make() if arguments.only in name else None
         for kind, table in tables.items() if layers else ():
-            row: Any = {"batch": name} | _measure(layers, kind == "fp8", arguments.ranks)
+            row: Any = {"batch": name} | measure_batch(layers, kind == "fp8", arguments.ranks)
             wire = row["sent and received, KB"] * 1024 / arguments.gigabytes_per_second / 1e3
             row["MODEL, with the collective"] = row["slowest rank"] + arguments.latency_us + wire
             table.append(row)
@@ -105,7 +107,15 @@ def _unequal_prompts(heads: int) -> list[Inputs]:
     ]
 
 
-def _measure(layers: list[Inputs], fp8: bool, ranks: int) -> Row:
+def measure_batch(
+    layers: list[Inputs],
+    fp8: bool,
+    ranks: int,
+    config: RuntimeConfig = _CONFIG,
+    kind: type[SyncMode] = Sharded,
+) -> Row:
+    """Time the undivided call, and each rank's share of it in a mode of this `kind`."""
+
     def select(indexer: Indexer, layer: Inputs, received: Tensor | None = None) -> Tensor:
         if received is not None:
             indexer.runtime.group.received = received
@@ -118,7 +128,9 @@ def _measure(layers: list[Inputs], fp8: bool, ranks: int) -> Row:
     alone = Indexer(TopKRuntime(_CONFIG), TOP_K)
     whole = timed([partial(select, alone, layer) for layer in layers])
     expected = layers[0].out.clone()
-    runtimes = lone_ranks(ranks, _CONFIG)
+    runtimes = lone_ranks(ranks, config)
+    for rank, runtime in enumerate(runtimes):
+        runtime.context.mode = kind(ranks, rank)
     indexers = [Indexer(runtime, TOP_K) for runtime in runtimes]
     received = [
         deliver(runtimes, [partial(select, i, layer) for i in indexers]) for layer in layers

@@ -89,12 +89,13 @@ class Calibration:
         )
         self._together(partial(self._prepare, RuntimeConfig(sync="sharded", kernels=kernels)))
 
-    def try_divisions(self) -> None:
-        """Raise `TrialError` unless each kind of divided call gives the undivided call's bytes."""
+    def run(self) -> Costs:
+        """`measure`, after each kind of divided call has given the undivided call's bytes."""
         sizes = self._sizes
         for load in (sizes.few_rows, sizes.small, sizes.scores):
             self._try(load, self._sharded)
         self._try(sizes.small, self._by_rows)
+        return self.measure()
 
     def measure(self) -> Costs:
         """Return the median of the ranks' costs, which is the same on every rank."""
@@ -141,7 +142,7 @@ class Calibration:
         self._together(compare)
 
     def _without_collective(self, load: Load, mode: SyncMode) -> Callable[[], Tensor]:
-        """Make a call's collective once, and return a function that repeats the rest of the call."""
+        """Make a call's collective once, and return a function that repeats the rest of it."""
         step = self._together(partial(self._step, load, mode))
         first = self._together(step.compute)
         received = first.mode.exchange(self._group, first.part)
@@ -166,9 +167,14 @@ class Calibration:
         words = received_bytes // (group.size - 1) // 16 * 4
         part = torch.zeros(words, dtype=torch.int32, device=group.device)
         gather = partial(group.all_gather, part)
-        if not group.can_capture():
-            return host_microseconds(lambda: (gather(), group.synchronize()))
-        return self._together(partial(GraphTimer, gather)).microseconds(group)
+        if group.can_capture():
+            return self._together(partial(GraphTimer, gather)).microseconds(group)
+
+        def gather_and_wait() -> None:
+            gather()
+            group.synchronize()
+
+        return host_microseconds(gather_and_wait)
 
     def _time_launch(self, mode: SyncMode) -> float:
         if not self._on_gpu:

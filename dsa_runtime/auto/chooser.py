@@ -8,11 +8,11 @@ eager, of few rows                 nowhere: it replicates, as an exchange takes 
 captured                           its width and its cache's size, which the hosts exchange once
 """
 
-import contextlib
 import logging
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,9 +21,9 @@ from torch import Tensor
 from dsa_comm import Broadcaster, CommError
 from dsa_comm.topology import name_ranks, ranks_by_value
 from dsa_runtime.auto.calibration import Calibration, TrialError
-from dsa_runtime.auto.costs import CostModel, Load
+from dsa_runtime.auto.costs import CostModel, Costs, Load
 from dsa_runtime.cache.key_format import PAGE_TOKENS
-from dsa_runtime.config.settings import RuntimeConfig
+from dsa_runtime.config.settings import KernelConfig, RuntimeConfig
 from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexer.request import Request, check_request
 from dsa_runtime.kernels.division.shapes import MAX_DIVIDED_ROWS
@@ -36,6 +36,8 @@ from dsa_runtime.sync.step import StepContext
 
 # `describe` speaks of this k and of rows up to this length, unless the config gives its own.
 _USUAL_K, _USUAL_LONGEST = 2048, 1 << 20
+# Runtimes that share a group share its measurement.
+_CALIBRATED: WeakKeyDictionary[Broadcaster, Costs | str] = WeakKeyDictionary()
 _log = logging.getLogger(__name__)
 
 
@@ -56,20 +58,19 @@ class AutoSync:
         self, config: RuntimeConfig, group: Broadcaster, context: StepContext, runner: StepRunner
     ) -> None:
         self._config, self._group, self._runner = config, group, runner
-        self._replicated = self._last_mode = context.mode
+        self._replicated = context.mode
+        self.scheduled_mode = context.mode
+        """The mode of the latest call that had `scheduled` lengths."""
         self._last_call: tuple[np.ndarray | None, tuple[int, int]] = None, (0, 0)
         self._on_cpu = group.device.type == "cpu"
+        if (found := _CALIBRATED.get(group)) is None:
+            found = _CALIBRATED[group] = _calibrate(group, config.kernels)
         self.model: CostModel | None = None
         """None if the trial failed, and every call is replicated."""
-        if group.capturing():
-            raise ConfigError("with sync 'auto', a runtime must start before a capture, not in one")
-        with contextlib.nullcontext() if self._on_cpu else torch.cuda.device(group.device):
-            try:
-                self.model = _calibrate(group, config, context.position_bound)
-            except TrialError as error:
-                self._failure = f"every call is replicated, because the trial failed on {error}"
-            if not self._on_cpu:
-                torch.cuda.empty_cache()  # an engine goes on to size its cache by the free memory
+        if isinstance(found, Costs):
+            self.model = CostModel(found, group.size, group.rank_in_group, context.position_bound)
+        else:
+            self._failure = f"every call is replicated, because the trial failed on {found}"
         level = logging.WARNING if self.model is None else logging.INFO
         _log.log(level, "sync 'auto': %s", self.describe())
 
@@ -78,7 +79,8 @@ class AutoSync:
         if self.model is None:
             return self._failure
         config = self._config
-        return self.model.describe(config.topk or _USUAL_K, config.max_length or _USUAL_LONGEST)
+        k, longest = config.topk or _USUAL_K, config.max_length or _USUAL_LONGEST
+        return self.model.describe(k, longest, captures=self._group.can_capture())
 
     def choose(self, call: Request | ScoresStep) -> SyncMode:
         """Return the mode for an indexer's or a runtime's call, which need not be checked."""
@@ -107,8 +109,8 @@ class AutoSync:
             if scheduled is not None:
                 if scheduled is not self._last_call[0] or (rows, k) != self._last_call[1]:
                     mode = model.for_known_lengths(_with_lengths(read().most, scheduled))
-                    self._last_call, self._last_mode = (scheduled, (rows, k)), mode
-                return self._last_mode  # a step's layers all get the first one's choice
+                    self._last_call, self.scheduled_mode = (scheduled, (rows, k)), mode
+                return self.scheduled_mode  # a step's layers all get the first one's choice
         except ArgumentError as error:  # this rank cannot tell what the others have chosen
             self._runner.report_absence(self._replicated.call, error)
             raise
@@ -118,7 +120,7 @@ class AutoSync:
     def _agreed_load(self, read: Callable[[], _Call]) -> Load | None:
         """Exchange the ranks' loads, and return the least.
 
-        None if a rank's arguments are wrong. The call is then replicated, and fails on that rank.
+        A rank whose arguments are wrong goes by the others' loads, and then fails in their mode.
         """
         message: tuple[str, Load] | None
         try:
@@ -131,13 +133,12 @@ class AutoSync:
         except ArgumentError:
             message = None
         messages = self._group.exchange(message)
-        if None in messages:
-            return None
-        calls = ranks_by_value(self._group.ranks, [call for call, _ in messages])
+        calls = ranks_by_value(self._group.ranks, [each and each[0] for each in messages])
+        calls.pop(None, None)
         if len(calls) > 1:
             listed = (f"{name_ranks(ranks)} called {call}" for call, ranks in calls.items())
             raise PeerError(f"the ranks passed different lengths or shapes: {'; '.join(listed)}")
-        return min(Load(*load) for _, load in messages)
+        return min((Load(*each[1]) for each in messages if each), default=None)
 
     def _indexer_call(self, request: Request) -> _Call:
         request = check_request(request, self._group.device, scores=True)
@@ -155,10 +156,17 @@ class AutoSync:
         return _Call(Load(rows, k, columns * (columns > k), heads=0), lengths)
 
 
-def _calibrate(group: Broadcaster, config: RuntimeConfig, position_bound: int | None) -> CostModel:
-    calibration = Calibration(group, config.kernels)
-    calibration.try_divisions()
-    return CostModel(calibration.measure(), group.size, group.rank_in_group, position_bound)
+def _calibrate(group: Broadcaster, kernels: KernelConfig) -> Costs | str:
+    """Return the group's costs, or else which rank failed its trial and why."""
+    if group.capturing():
+        raise ConfigError("with sync 'auto', a runtime must start before a capture, not inside one")
+    with torch.cuda.device(group.device if group.device.type == "cuda" else -1):
+        try:
+            found: Costs | str = Calibration(group, kernels).run()
+        except TrialError as error:
+            found = str(error)
+        torch.cuda.empty_cache()  # an engine goes on to size its cache by the free memory
+    return found
 
 
 def _with_lengths(load: Load, lengths: np.ndarray) -> Load:

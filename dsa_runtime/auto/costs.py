@@ -101,21 +101,23 @@ class CostModel(NamedTuple):
             if (loss := self._loss(mode := kind(self.ranks, self.rank), load)) <= _MOST_LOSS:
                 yield mode, loss
 
-    def describe(self, k: int, longest: int) -> str:
+    def describe(self, k: int, longest: int, captures: bool) -> str:
         """Give the costs, and the lengths up to `longest` from which two usual calls divide."""
         costs, examples = self.costs, []
         for phase, load in (("decode", Load(64, k, 0, 64)), ("prefill", Load(8192, k, 0, 1))):
             length = self._shortest_divided(load, range(k + 1, longest + 1))
             where = f"from {length:,} keys a row" if length else "never (the link is too slow)"
             examples.append(f"{load.rows:,} {phase} rows {where}")
-        counts = range(MAX_DIVIDED_ROWS, 0, -1)
-        most = next((rows for rows in counts if any(self.cheap_divisions(Load(rows, k)))), 0)
-        captured = f"up to {most} rows if the cache is large" if most else "no call"
+        if captures:
+            counts = range(MAX_DIVIDED_ROWS, 0, -1)
+            most = next((rows for rows in counts if any(self.cheap_divisions(Load(rows, k)))), 0)
+            calls = f"up to {most} rows if the cache is large" if most else "nothing"
+            examples.append(f"in a CUDA graph {calls}")
         return (
             f"a collective takes {costs.latency:,.1f} us and {costs.send_byte * 1e6:,.1f} us a MB; "
             f"a million keys take {costs.work(Load(1, k, 1e6, 1)):,.1f} us in decode and "
             f"{costs.work(Load(1, k, 1e6, 0)):,.1f} us a row in prefill; with k = {k} the group "
-            f"divides {' and '.join(examples)}, and in a CUDA graph {captured}"
+            f"divides {', '.join(examples)}"
         )
 
     def _shortest_divided(self, load: Load, lengths: range) -> int | None:

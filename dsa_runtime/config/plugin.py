@@ -21,7 +21,7 @@ class PluginConfig:
     scorer: str | None = None
     """One of `ENGINE_SCORERS`. None: ours where it is the faster."""
     sync: str | None = None
-    """One of `SYNC_MODES`. None: "replicated", unless the engine's own settings say otherwise."""
+    """One of `SYNC_MODES`. None: "auto", unless the engine's own settings say otherwise."""
     record_dir: Path | None = None
     """Where each finished request's recording is saved."""
     kernels: KernelConfig = field(default_factory=KernelConfig)

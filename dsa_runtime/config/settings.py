@@ -103,7 +103,7 @@ class RuntimeConfig:
     flashinfer_tie_break: str | None = None
     """As `tie_break`, for FlashInfer alone."""
     allow_drift: bool = False
-    """Allow "replicated" or "auto" with a backend that is not deterministic, with only a warning."""
+    """Allow "replicated" or "auto" with a backend that is not deterministic, with a warning."""
     max_length: int | None = None
     """The most columns of any call's scores or page table. A lower one means fewer bytes sent."""
 

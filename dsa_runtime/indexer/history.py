@@ -75,7 +75,7 @@ class History:
 def _model_facts(request: Request) -> dict[str, Any]:
     """The entries of `Recording.model` that a call shows."""
     rules, grouping, queries = request.rules, request.grouping, request.queries
-    facts = {
+    facts: dict[str, Any] = {
         "tokens_per_key": grouping.tokens_per_key,
         "expansion": Expansion(grouping.expansion).value,
     }

@@ -114,4 +114,5 @@ def _overlaps(low_bits: int) -> Iterator[tuple[int, int, int]]:
 
 
 def _shift_left(values: np.ndarray, bits: int) -> np.ndarray:
-    return values << bits if bits >= 0 else values >> -bits
+    shifted: np.ndarray = values << bits if bits >= 0 else values >> -bits
+    return shifted

@@ -41,8 +41,8 @@ def test_the_kernels_that_divide_are_loaded_only_under_sharded(arch, hopper, tmp
 @pytest.mark.gpu
 def test_no_batch_compiles_after_the_warm_up(tmp_path):
     config = RuntimeConfig(device="cuda", kernels=KernelConfig(tmp_path))
-    ranks = SimpleNamespace(config=config, sync="sharded", for_group=lambda *_: None)
-    warm_up(COVERAGE, ranks, SimpleNamespace(world_size=2), torch.device("cuda", 0))
+    ranks = SimpleNamespace(config=config, sync="sharded", open=lambda *_: None)
+    warm_up(COVERAGE, ranks, SimpleNamespace(world_size=2), torch.device("cuda", 0), 1 << 20)
     warmed = set(tmp_path.iterdir())
     assert warmed
 

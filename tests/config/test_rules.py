@@ -29,6 +29,7 @@ BROKEN = [
     ({"backend": "flashinfre"}, "did you mean 'flashinfer'"),
     ({"decode_backend": "sglkernel"}, "decode_backend.*did you mean 'sgl-kernel'"),
     ({"backend": None}, "backend must be one of"),
+    ({"sync": "auto", "backend": "sgl-kernel"}, "sync is 'auto', but.*deterministic"),
     ({"sync": "replicate"}, "did you mean 'replicated'"),
     ({"tie_break": "smallest"}, "did you mean 'small'"),
     ({"device": "cdua"}, "did you mean 'cuda'"),

@@ -36,8 +36,8 @@ def _embedded(rank):
 
 
 def test_a_process_group_or_a_coordinator_is_used_and_outlives_the_runtime():
-    expected = [(0, "groups [0,2]", 4, 2), (1, "groups [1,3]", 4, 4)]
-    expected += [(2, "groups [0,2]", 4, 2), (3, "groups [1,3]", 4, 4)]
+    expected = [(0, "groups [0,2]", 5, 2), (1, "groups [1,3]", 5, 4)]
+    expected += [(2, "groups [0,2]", 5, 2), (3, "groups [1,3]", 5, 4)]
     assert run_ranks(4, _embedded) == expected
 
 

@@ -127,7 +127,10 @@ def report(
 def _about_sync(layer: LayerCoverage, sync: str) -> Iterator[str]:
     if sync == "replicated" or layer.role is OurRole.NOTHING:
         return
-    if layer.role is OurRole.SCORES:
+    if sync == "auto":  # the default, so where the engine scores there is nothing to warn of
+        if layer.role is OurRole.SCORES:
+            yield "the ranks divide the work in the steps where that pays"
+    elif layer.role is OurRole.SCORES:
         yield "the ranks divide the work" if sync == "sharded" else "only rank 0 scores"
     elif sync == "broadcast" and layer.broadcasts:
         yield "every rank scores, and takes rank 0's selection"

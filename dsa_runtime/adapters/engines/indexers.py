@@ -10,18 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsa_comm import Broadcaster
+from dsa_comm import Broadcaster, CommError
 from dsa_comm.bootstrap.members import Members
 from dsa_comm.torch_private import timeout_of
 from dsa_runtime.adapters.engines.coverage import HOPPER
+from dsa_runtime.adapters.engines.metrics import metric
 from dsa_runtime.adapters.engines.monitor import StepMonitor
+from dsa_runtime.adapters.engines.schedule import Schedule
 from dsa_runtime.adapters.engines.verifier import ComparedRows, Verifier
 from dsa_runtime.cache.fp8 import FP8_KEYS
 from dsa_runtime.cache.paged import PagedKeyCache
 from dsa_runtime.cache.windows import Windows
+from dsa_runtime.config.limits import MAX_COLUMNS
 from dsa_runtime.config.plugin import PluginConfig
 from dsa_runtime.config.settings import KernelConfig, RuntimeConfig
-from dsa_runtime.errors import UnavailableError
+from dsa_runtime.errors import DSAError, UnavailableError
 from dsa_runtime.indexing import Indexer
 from dsa_runtime.jit.gpu import describe_gpu
 from dsa_runtime.jit.libraries import import_nvrtc
@@ -32,6 +35,8 @@ from dsa_runtime.tracing import is_traced
 
 SCRATCH_BYTES = 512_000_000
 """The indexer's memory budget."""
+# Draft tokens and padding take a row a little past the model's context.
+_DRAFT_ROOM = 1024
 
 Observer = Callable[[int, Tensor, Any], None]
 """Takes a layer's number, its int32 `[rows, k]` selection, and the engine's metadata for the step.
@@ -49,12 +54,17 @@ class EngineIndexers:
     observer: Observer | None = None
     """Sees each layer's selection. Under SGLang's broadcast, only rank 0's observer is called."""
 
+    schedule: Schedule | None = None
+    """Set once a group runs under "auto". The engine's hooks then run each step through it."""
+
     def __init__(self, config: PluginConfig) -> None:
-        self.config, self.sync = config, config.sync or "replicated"
+        self.config, self.sync = config, config.sync or "auto"
         self.verifier = Verifier(config.verify)
         self.monitor = StepMonitor(config.strict, self.verifier)
         self._topk = backends_of(RuntimeConfig(kernels=config.kernels)).named("native")
         self._broadcasters: dict[Any, Broadcaster] = {}
+        self._runtimes: dict[tuple[Any, ...], TopKRuntime] = {}
+        self._max_length: int | None = None
         self._indexers: dict[tuple[Any, ...], Indexer] = {}
         self._owners: dict[tuple[Any, ...], Tensor] = {}
 
@@ -121,7 +131,17 @@ class EngineIndexers:
             rows = range(first_row, first_row + len(queries))
             kept = options.get("keep_first", 0), options.get("keep_last", 0)
             self.verifier.noted.append(ComparedRows(rows, options["k"], window, *kept))
-        return indexer.select(queries, weights, cache, windows, **options)
+        runtime = indexer.runtime
+        if (bound := runtime.config.max_length) is not None and windows.width > bound:
+            windows = windows._replace(max_length=bound)  # the table is wider than any request
+        if (auto := runtime.auto) is None or self.schedule is None:
+            return indexer.select(queries, weights, cache, windows, **options)
+        auto.scheduled = self.schedule.lengths(first_row, len(queries), self.monitor.tokens_per_key)
+        result = indexer.select(queries, weights, cache, windows, **options)
+        if auto.scheduled is not None:
+            outcome = "divided" if auto.scheduled_mode.communicates else "replicated"
+            metric("auto_calls", outcome=outcome, **self.verifier.labels).add()
+        return result
 
     def broadcaster(self, group: Any, device: torch.device) -> Broadcaster:
         """Our collectives on one of the engine's process groups.
@@ -137,19 +157,56 @@ class EngineIndexers:
             _log.info("dsa-runtime communicates over %s", known.describe())
         return known
 
+    def open(self, group: Any, device: torch.device, context_tokens: int) -> None:
+        """Start the runtime of the engine's TP `group`. It is a collective, outside any capture.
+
+        Args:
+            context_tokens: the model's longest request. It decides the bits of a sent index.
+        """
+        if self.sync == "replicated" or group.world_size == 1:
+            return
+        if (group.device_group, device) in self._runtimes:
+            return  # a draft model shares it
+        self._max_length = min(1 << (context_tokens + _DRAFT_ROOM).bit_length(), MAX_COLUMNS)
+        try:
+            auto = self._runtime(group, device).auto
+        except (CommError, DSAError) as error:
+            if self.config.sync is not None or self.sync != "auto":
+                raise
+            self.sync = "replicated"
+            _log.warning("dsa-runtime replicates, because its group did not start: %s", error)
+            return
+        if auto is not None:
+            self.schedule = Schedule()
+            if group.rank_in_group == 0 and auto.model is not None:
+                _log.warning("dsa-runtime measured its group: %s", auto.describe())
+
     def for_group(self, group: Any, device: torch.device, tie_break: str | None = None) -> Indexer:
-        """The indexer that works across the engine's TP `group`, or on this rank alone if None."""
+        """The indexer that works across the engine's TP `group`, or on this rank alone if None.
+
+        Under "auto", a group that start-up has not opened and measured replicates.
+        """
         alone = group is None or group.world_size == 1 or self.sync == "replicated"
-        key = None if alone else group.device_group, device, tie_break
+        if alone or (self.sync == "auto" and (group.device_group, device) not in self._runtimes):
+            group = None
+        key = group and group.device_group, device, tie_break
         if (indexer := self._indexers.get(key)) is None:
-            config = RuntimeConfig(sync=self.sync, kernels=self.config.kernels)
-            ranks = (
-                Broadcaster(Members((0,), 0), device) if alone else self.broadcaster(group, device)
-            )
-            runtime = TopKRuntime(config, ranks)
+            runtime = self._runtime(group, device)
             indexer = Indexer(runtime, memory_budget=SCRATCH_BYTES, tie_break=tie_break)
             self._indexers[key] = indexer
         return indexer
+
+    def _runtime(self, group: Any, device: torch.device) -> TopKRuntime:
+        key, kernels = (group and group.device_group, device), self.config.kernels
+        if key not in self._runtimes:
+            if group is None:
+                config = RuntimeConfig(kernels=kernels)
+                ranks = Broadcaster(Members((0,), 0), device)
+            else:
+                config = RuntimeConfig(sync=self.sync, kernels=kernels, max_length=self._max_length)
+                ranks = self.broadcaster(group, device)
+            self._runtimes[key] = TopKRuntime(config, ranks)
+        return self._runtimes[key]
 
     def owners(self, rows: int, rows_each: int, device: torch.device) -> Tensor | None:
         """`Windows.table_rows` for a batch in which every request has `rows_each` rows."""
@@ -164,9 +221,9 @@ class EngineIndexers:
 
     def reserve(self, rows: int, k: int, heads: int, device: torch.device) -> Tensor:
         """Allocate the most that a step of `rows` rows needs, so that the engine budgets for it."""
-        # Under "sharded" a rank copies at most half of the queries, and holds two sets of results.
+        # To divide a call, a rank copies up to half of the queries and holds two results.
         row_bytes = heads * FP8_KEYS.token_bytes // 2 + 2 * k * torch.int32.itemsize
-        exchanged = rows * row_bytes if self.sync == "sharded" else 0
+        exchanged = rows * row_bytes if self.sync == "sharded" or self.schedule else 0
         return torch.empty(SCRATCH_BYTES + exchanged, dtype=torch.uint8, device=device)
 
 

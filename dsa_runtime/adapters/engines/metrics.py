@@ -18,6 +18,7 @@ _HELP = {
     "rows": "Tokens in those forward passes.",
     "verified_rows": "Rows that DSA_RUNTIME_VERIFY compared, in each layer.",
     "differing_rows": "Compared rows that differed by more than rounding.",
+    "auto_calls": "Eager calls under sync 'auto', by whether the ranks divided them.",
     "recordings": "Recordings made or failed, one for each file and each response.",
 }
 _writing = threading.Lock()

@@ -27,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 
 class StepMonitor:
+    tokens_per_key = 1
+
     def __init__(self, strict: bool, verifier: Verifier) -> None:
         self._strict, self._verifier = strict, verifier
         self._scored = self._selected = 0
@@ -45,6 +47,7 @@ class StepMonitor:
         except DSAError:
             self._longest_short_row = getattr(model_config, "index_topk", math.inf)
         else:
+            self.tokens_per_key = model.tokens_per_key
             self._longest_short_row = (model.k + 1) * model.tokens_per_key - 1
             if all(layer.number is not None for layer in claimed):
                 numbers = {layer.number for layer in claimed} & sources

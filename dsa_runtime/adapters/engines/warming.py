@@ -27,7 +27,11 @@ _log = logging.getLogger(__name__)
 
 
 def warm_up(
-    coverage: ModelCoverage, indexers: EngineIndexers, group: Any, device: torch.device
+    coverage: ModelCoverage,
+    indexers: EngineIndexers,
+    group: Any,
+    device: torch.device,
+    context_tokens: int,
 ) -> None:
     """Load our kernels, and open `group` if a layer will use it, which makes this a collective."""
     if device.type == "cuda" and any(each.role is not OurRole.NOTHING for _, each in coverage):
@@ -35,7 +39,7 @@ def warm_up(
         _load(builds_for(coverage, gpu, indexers.sync if group.world_size > 1 else "replicated"))
     scores = any(layer.role is OurRole.SCORES for _, layer in coverage)
     if scores or (indexers.sync == "broadcast" and any(each.broadcasts for _, each in coverage)):
-        indexers.for_group(group, device)
+        indexers.open(group, device, context_tokens)
 
 
 def _load(builds: list[Build]) -> None:
@@ -63,5 +67,5 @@ def _indexer_builds(layer: LayerCoverage, gpu: Gpu, sync: str) -> Iterator[Build
     """Ask the planner. Engines pass FP8 queries, and some steps are not divided in any mode."""
     batch = BatchLayout(FP8_KEYS, layer.heads, FP8_KEYS.query_dtype, width=0, sequences=0)
     layout = Layout(rows=0, k=layer.k, batch=batch, forced=layer.forces_tokens)
-    for mode in Replicated(1, 0), MODES_BY_NAME[sync](2, 0):
+    for mode in Replicated(1, 0), MODES_BY_NAME["sharded" if sync == "auto" else sync](2, 0):
         yield from kernels_for(layout, Setup(gpu, SCRATCH_BYTES), mode)

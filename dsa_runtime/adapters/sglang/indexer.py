@@ -194,7 +194,7 @@ class SGLangIndexer(ScoringHooks):
         )
         own = slice(0, rows) if split is None else slice(split.row_lo, split.row_hi)
         gathers = split is not None and split.gather
-        together = group if split is None and sync == "sharded" else None
+        together = group if split is None and sync != "broadcast" else None
         part = self._indexers.select(
             self._indexers.for_group(together, device, self._tie_break(metadata.topk_backend)),
             queries[own],

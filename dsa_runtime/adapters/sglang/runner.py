@@ -9,6 +9,7 @@ import torch
 from dsa_runtime.adapters.engines.coverage import Covering, OurRole
 from dsa_runtime.adapters.engines.patches import Function
 from dsa_runtime.adapters.engines.plugin import Plugin
+from dsa_runtime.adapters.engines.schedule import Sequences
 from dsa_runtime.adapters.engines.warming import warm_up
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang.token_topk import setting
@@ -29,7 +30,7 @@ class RunnerHooks:
             plugin.needed_by = plugin.needed_by or "--enable-deterministic-inference"
         with plugin.before_trials():
             expected = self._coverage(runner.model, None, device)
-        warm_up(expected, plugin.indexers, plugin.group, device)
+        warm_up(expected, plugin.indexers, plugin.group, device, runner.model_config.context_len)
         sizes = [(each.k, each.heads) for _, each in expected if each.role is OurRole.SCORES]
         if sizes and not runner.is_draft_worker:
             held = plugin.indexers.reserve(prefill_rows(), *max(sizes), device)
@@ -58,6 +59,8 @@ class RunnerHooks:
             return theirs(runner, forward_batch, *args, **kwargs)
         ids = forward_batch.input_ids  # before SGLang pads it
         run = partial(theirs, runner, forward_batch, *args, **kwargs)
+        if (schedule := self._plugin.indexers.schedule) is not None:
+            run = partial(schedule.during, run, _sequences, forward_batch)
         rows = 0 if ids is None else ids.shape[0]
         return self._plugin.monitor.step(run, rows, _longest, forward_batch)
 
@@ -72,6 +75,14 @@ def _dp_rank(parallel: Any) -> int:
 def _longest(batch: Any) -> float:
     """Without lengths on the host, SGLang cannot skip an indexer either, so any row may be long."""
     return math.inf if batch.seq_lens_cpu is None else int(batch.seq_lens_cpu.max())
+
+
+def _sequences(batch: Any) -> Sequences:
+    if batch.seq_lens_cpu is None or batch.input_ids is None:
+        return ()
+    ends = batch.seq_lens_cpu.tolist()
+    counts = batch.extend_seq_lens_cpu or [len(batch.input_ids) // max(len(ends), 1)] * len(ends)
+    return zip(ends, counts, strict=False)  # SGLang may have padded one of the two
 
 
 def prefill_rows() -> int:

@@ -172,9 +172,9 @@ class VllmIndexer(ScoringHooks):
         """Score the step's rows against vLLM's key cache, and write the selected keys to `out`."""
         queries, weights, cache = call.q_quant, call.weights, PagedKeyCache.wrap(call.kv_cache)
         indexers, k = self._indexers, out.shape[1]
-        indexer = indexers.for_group(
-            None if indexers.sync == "replicated" else self._group(), out.device
-        )
+        # Where vLLM divides the prefill rows, one of its modes divides the decode rows too.
+        alone = indexers.sync == "replicated" or (indexers.sync == "auto" and _is_divided(step))
+        indexer = indexers.for_group(None if alone else self._group(), out.device)
 
         def select(rows: slice, windows: Windows) -> None:
             given = indexer, queries[rows], weights[rows], cache, windows

@@ -6,6 +6,7 @@ from typing import Any
 from dsa_runtime.adapters.engines.coverage import Covering
 from dsa_runtime.adapters.engines.patches import Function
 from dsa_runtime.adapters.engines.plugin import Plugin
+from dsa_runtime.adapters.engines.schedule import Sequences
 from dsa_runtime.adapters.engines.warming import warm_up
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.config.plugin import plugin_variables
@@ -34,13 +35,14 @@ class WorkerHooks:
                     target_config=config.model_config.hf_text_config if model is target else None,
                     replica=getattr(config.parallel_config, "data_parallel_index", 0),
                 )
-                warm_up(coverage, plugin.indexers, plugin.group, device)
+                longest = config.model_config.max_model_len
+                warm_up(coverage, plugin.indexers, plugin.group, device, longest)
 
     def _allow_two_threads(self) -> None:
         plugin, why = self._plugin, "because microbatches run on two threads"
-        if plugin.indexers.sync != "replicated":
+        if plugin.indexers.sync != "replicated" and plugin.group.world_size > 1:
             plugin.warn(f"sync is 'replicated' and not {plugin.indexers.sync!r}, {why}")
-            plugin.indexers.sync = "replicated"
+        plugin.indexers.sync = "replicated"
         if plugin.verifier.every:
             plugin.warn(f"DSA_RUNTIME_VERIFY is off, {why}")
             plugin.verifier.every = 0
@@ -49,6 +51,8 @@ class WorkerHooks:
         self, theirs: Function, worker: Any, scheduler_output: Any, *args: Any, **kwargs: Any
     ) -> Any:
         run = partial(theirs, worker, scheduler_output, *args, **kwargs)
+        if (schedule := self._plugin.indexers.schedule) is not None:
+            run = partial(schedule.during, run, _sequences, scheduler_output)
         rows = scheduler_output.total_num_scheduled_tokens
         return self._plugin.monitor.step(run, rows, _longest, scheduler_output)
 
@@ -56,8 +60,12 @@ class WorkerHooks:
         return {*theirs(*args, **kwargs), *plugin_variables()}
 
 
-def _longest(step: Any) -> int:
+def _sequences(step: Any) -> Sequences:
     cached, new = step.scheduled_cached_reqs, step.scheduled_new_reqs
     computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
     computed |= {each.req_id: each.num_computed_tokens for each in new}
-    return int(max(computed.get(name, 0) + n for name, n in step.num_scheduled_tokens.items()))
+    return [(computed.get(name, 0) + n, n) for name, n in step.num_scheduled_tokens.items()]
+
+
+def _longest(step: Any) -> int:
+    return max(end for end, _ in _sequences(step))

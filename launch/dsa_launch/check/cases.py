@@ -137,8 +137,8 @@ def _why_unsupported(case: Outcome, able: Capabilities, k: int) -> str | None:
         return able.lacks_k(k)
     if torch.float32 not in able.dtypes:
         return "takes no float32 scores"
-    if case.sync == "replicated" and not able.repeats:
-        return "is not deterministic, which sync 'replicated' needs"
+    if case.sync in ("replicated", "auto") and not able.repeats:
+        return f"is not deterministic, which sync {case.sync!r} needs"
     if case.sync == CONTEXT_PARALLEL and not able.exact:
         return "is not exact, which context parallelism needs"
     return None

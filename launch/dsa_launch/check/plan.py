@@ -7,7 +7,7 @@ from dsa_comm.numbers import positive_int
 from dsa_comm.transports.registry import transport_names
 
 CONTEXT_PARALLEL = "context-parallel"
-SYNCS = ("broadcast", "sharded", "replicated", CONTEXT_PARALLEL)
+SYNCS = ("broadcast", "sharded", "replicated", "auto", CONTEXT_PARALLEL)
 _HEADS = (4, 8, 16, 32, 64)
 _MOST_CONTEXT, _MOST_TOKENS, _MOST_ROWS = 1 << 24, 1 << 28, 1 << 16
 

@@ -123,6 +123,7 @@ def _advice(timed: list[Outcome]) -> str:
         f"{best.split}: for the indexer at {best.detail}, pick --sync {best.sync} "
         f"({best.microseconds:,.1f} us a call; {against})"
     )
-    if best.sync == "replicated":
-        advice += f"; or {others[0].sync}, if the ranks' queries and keys may differ in a bit"
+    agreeing = [each.sync for each in timed if each.sync in ("broadcast", "sharded")]
+    if agreeing and best.sync != agreeing[0]:
+        advice += f"; or {agreeing[0]}, if the ranks' queries and keys may differ in a bit"
     return advice

@@ -71,6 +71,20 @@ def test_two_ranks_give_one_answer_in_every_sync_mode(name, model):
         answers = {sync: answer_to(engine, prompt(0, 4000)) for sync, engine in engines.items()}
         verified = {sync: engine.counted("verified_rows") for sync, engine in engines.items()}
         differing = [engine.counted("differing_rows") for engine in engines.values()]
-    assert answers["sharded"] == answers["broadcast"] == answers["replicated"]
+    assert len(set(answers.values())) == 1
     assert verified["sharded"]["engine"]
     assert not any(differing)
+
+
+def test_by_default_two_ranks_divide_some_steps_and_give_the_replicated_answer(name, model):
+    """Ranks that share a GPU have a slow link, so only the last chunks of this prompt divide."""
+    setup, replicated = Setup(context=160_000), OURS | {"DSA_RUNTIME_SYNC": "replicated"}
+    with (
+        whole_engine(name, model, setup, OURS, ranks=2) as default,
+        whole_engine(name, model, setup, replicated, ranks=2) as undivided,
+    ):
+        answers = {answer_to(engine, prompt(0, 159_000)) for engine in (default, undivided)}
+        calls = default.counted("auto_calls")
+    assert len(answers) == 1
+    assert calls["divided"]
+    assert calls["replicated"]

@@ -107,6 +107,7 @@ def start(model, draft=False, backend=None, **config):
 
     runner = mock.MagicMock(model=model, device="cpu", is_draft_worker=draft)
     runner.model_config.hf_text_config = CONFIG | {"index_topk": K} | config
+    runner.model_config.context_len = 4096
     model_runner.ModelRunner.alloc_memory_pool(runner)
     assert runner.kv_cache_configurator.configure.called
     backend = backend or make_backend(Requests([1], [1], getattr(model, "index_kpool", 1)))

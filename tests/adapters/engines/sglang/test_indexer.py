@@ -244,6 +244,7 @@ def test_the_sync_modes_divide_the_work_within_an_attention_group(tmp_path):
         {key: (first[key], second[key]) for key in MODES},
         int(Requests(*BUSY).windows.sum()),
     )
-    assert work["", "0"] == work["replicated", "1"] == (whole, whole)
+    assert work["replicated", "1"] == (whole, whole)
+    assert work["", "0"] in (work["replicated", "1"], work["sharded", "1"])
     assert work["", "1"] == work["broadcast", "0"] == (whole, 0)
     assert max(work["sharded", "1"]) < 0.6 * whole
