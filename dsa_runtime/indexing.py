@@ -225,7 +225,7 @@ class Indexer:
         history.kept.drop()
         before, history.replay = history.replay, replay
         try:
-            with replay.expecting_use():
+            with replay.expecting_use(history.reuse.source):
                 yield replay
         finally:
             history.replay = before

@@ -20,14 +20,14 @@ class History:
     """The history holds positions of keys, which mean the same on every rank and in every cache."""
 
     def __init__(self, reuse: LayerReuse, device: torch.device) -> None:
-        self._reuse, self._shares, self._device = reuse, reuse.shares, device
+        self.reuse, self._shares, self._device = reuse, reuse.shares, device
         self.recorder: Recorder | None = None
         self.replay: Replay | None = None
         self.kept = KeptSelection(reuse)
 
     def __deepcopy__(self, copies: object) -> "History":
         """A copy of a model neither writes to the original's recorder nor uses up its replay."""
-        return History(self._reuse, self._device)
+        return History(self.reuse, self._device)
 
     def check_layer(self, layer: int | None, reused: Tensor | None) -> int | None:
         """Return the call's layer, or None if nothing is reused, recorded or replayed."""
@@ -36,21 +36,21 @@ class History:
         if layer is None:
             raise ArgumentError("pass layer: this indexer reuses, records or replays by layer")
         layer = check_integer("layer", layer, 0, MAX_LAYER)
-        if reused is not None and not self._reuse.reuses(layer):
+        if reused is not None and not self.reuse.reuses(layer):
             raise ArgumentError(f"reused is given, but layer {layer} makes its own selection")
         return layer
 
     def provides(self, layer: int) -> bool:
         """Whether `recall` gives this layer's selection, so that nothing is scored."""
-        return self.replay is not None or self._reuse.reuses(layer)
+        return self.replay is not None or self.reuse.reuses(layer)
 
     def needs_positions(self, layer: int) -> bool:
         """Whether `remember` has a use for the positions that this layer selects."""
-        return self.recorder is not None or self._reuse.is_reused(layer)
+        return self.recorder is not None or self.reuse.is_reused(layer)
 
     def recall(self, layer: int, request: Request, reused: Tensor | None) -> Tensor:
         """Return a layer's positions, from the replay or from the layer that it reuses."""
-        (rows, k), source = request.shape(), self._reuse.source(layer)
+        (rows, k), source = request.shape(), self.reuse.source(layer)
         if reused is not None:
             reused = check_tensor("reused", reused, (torch.int32,), (rows, k), self._device)
             if reused.is_cpu and (lengths := request.check_lengths(rows, self._device)) is not None:
@@ -65,7 +65,7 @@ class History:
 
     def remember(self, layer: int, positions: Tensor, request: Request) -> None:
         """Record a layer's positions, and keep them if the layer selected them for later ones."""
-        if not self.provides(layer) and self._reuse.is_reused(layer):
+        if not self.provides(layer) and self.reuse.is_reused(layer):
             self.kept.keep(layer, layer, positions, request)
         if self.recorder is not None:
             self.recorder.record(layer, positions)

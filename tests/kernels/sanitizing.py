@@ -15,7 +15,7 @@ each_tool = pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 
 def kernel_names():
     launchers = "".join(path.read_text(encoding="utf-8") for path in SOURCES.rglob("*.py"))
-    return sorted(set(re.findall(r'"[\w/]+\.cu",\s*"(\w+)"', launchers)))
+    return sorted(set(re.findall(r'kernel_source\(\s*"[\w/]+\.cu",\s*"(\w+)"', launchers)))
 
 
 def assert_clean(tool, module, function):
