@@ -10,6 +10,7 @@ from dsa_runtime import (
     DSAError,
     Grouping,
     Indexer,
+    LayerReuse,
     PagedKeyCache,
     Recorder,
     Recording,
@@ -138,13 +139,18 @@ def test_a_recorder_that_is_too_large_is_refused_with_its_size():
         Recorder(2_000_000_000, 1000, 8192)
 
 
-def test_rows_of_a_reusing_layer_that_is_never_asked_for_are_refused():
+def test_rows_of_a_reusing_layer_that_is_never_asked_for_are_refused(device):
     rows = torch.tensor(POSSIBLE, dtype=torch.int32)
-    same, other = (Replay(Recording(torch.stack([rows, x], 1))) for x in (rows, rows.flip(0)))
-    with same.expecting_use(lambda layer: 0):
-        same.next(0, 4, 4)
-    with (
-        pytest.raises(RecordingError, match="its own for layer 1"),
-        other.expecting_use(lambda layer: 0),
-    ):
-        other.next(0, 4, 4)
+
+    def replay(second_layer, asking):
+        recording = Recording(torch.stack([rows, second_layer], 1)).packed()
+        with indexer.replaying(Replay(recording, device)):
+            found = [indexer.select(None, None, None, None, rows=4, layer=n) for n in asking]
+        return found[-1].cpu()
+
+    with TopKRuntime(RuntimeConfig(device=device)) as runtime:
+        indexer = Indexer(runtime, k=4, reuse=LayerReuse(pattern="FS"))
+        assert torch.equal(replay(rows, [0]), rows)
+        assert torch.equal(replay(rows.flip(0), [0, 1]), rows.flip(0))
+        with pytest.raises(RecordingError, match="its own for layer 1"):
+            replay(rows.flip(0), [0])
