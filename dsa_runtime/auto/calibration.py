@@ -120,14 +120,15 @@ class Calibration:
 
         divide_rows = added(small, self._by_rows, call)
         coding = added(scores, self._sharded, selecting) - divide_rows
-        latency, long = self._time_link(_SMALL_MESSAGE_BYTES), self._time_link(message_bytes)
+        short, long = self._time_link(_SMALL_MESSAGE_BYTES), self._time_link(message_bytes)
+        latency = min(short, long / 2)  # noise in the first must not make the bytes seem free
         return costs._replace(
             call=call - costs.work(small),
             divide_keys=added(small, self._sharded, call),
             divide_rows=divide_rows,
             code_index=coding / (scores.rows * scores.k),
             latency=latency,
-            send_byte=(long - latency) / (message_bytes - _SMALL_MESSAGE_BYTES),
+            send_byte=(long - latency) / message_bytes,
             host=self._time_launch(self._whole),
             divided_host=self._time_launch(self._sharded),
         )
