@@ -1,5 +1,6 @@
 """A recording's `(tokens, layers, k)` indices, as one tensor or packed, behind one interface."""
 
+import functools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -67,15 +68,22 @@ class PackedIndices(NamedTuple):
     """The layers that are their own source."""
 
     @classmethod
+    @between_graphs
     def of(cls, layers: Iterable[PackedLayer]) -> "PackedIndices":
         """From at least one layer, all in host memory. Equal ones are stored once."""
         stored: dict[int, PackedLayer] = {}
+        by_sizes: dict[tuple[int, ...], int] = {}
         by_checksum: dict[int, int] = {}
+        stored_checksum = functools.cache(lambda layer: _checksum(stored[layer]))
         sources: list[int] = []
         previous = None
         for layer, own in enumerate(layers):
             if own is not previous:
-                source = by_checksum.setdefault(_checksum(own), layer)
+                # A checksum takes longer than packing on a GPU, so the sizes are compared first.
+                source = by_sizes.setdefault(tuple(map(len, own.streams)), layer)
+                if source != layer:
+                    by_checksum.setdefault(stored_checksum(source), source)
+                    source = by_checksum.setdefault(_checksum(own), layer)
                 if source == layer or not own.same_as(stored[source]):
                     source, stored[layer] = layer, own
             sources.append(source)

@@ -1,12 +1,4 @@
-"""`PackedLayer`: one layer's rows, compressed. In this package "packed" always means compressed.
-
-Each row is stored in the smallest of three forms, and a table has three numbers for each row:
-
-| row                                | count     | width    | size            | also stored     |
-| 0, 1, 2 and so on, and then -1     | positions | 0        | 0               | nothing         |
-| other ascending positions, then -1 | positions | low bits | bytes of `high` | its Rice code   |
-| anything else                      | -1        | 0        | 0               | the row, as is  |
-"""
+"""`PackedLayer`: one layer's rows, compressed. In this package "packed" always means compressed."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -15,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsa_runtime.recordings import rice
-from dsa_runtime.recordings.rice import Integers, RiceRows
+from dsa_runtime.kernels.packing.layers import launch_decoding
+from dsa_runtime.recordings import rice, rice_gpu
+from dsa_runtime.recordings.rice import CODED_BELOW, VERBATIM, Integers, Streams, stream_sizes
+from dsa_runtime.tracing import between_graphs
 
-_VERBATIM = -1
-_CODED_BELOW = 2**24  # positions; this keeps every width and count within the format's limits
 # Positions handled at once. A CPU block fits the cache; a GPU needs more to hide its launches.
 _CPU_BLOCK, _GPU_BLOCK = 2**18, 2**24
 _OFFSET_EVERY = 1024  # rows between cached stream offsets: trades memory against lookup time
@@ -33,29 +25,35 @@ def blocks(start: int, stop: int, k: int, device: torch.device) -> Iterator[slic
 
 
 class PackedLayer:
-    """An immutable layer of `tokens` rows.
+    """An immutable layer of `tokens` rows, as rice.py describes them.
 
     Args:
         table: int32 `[3, tokens]` counts, widths and sizes. It stays on the host.
         low, high: uint8, the streams of the coded rows.
-        verbatim: int32 `[rows, k]`.
+        verbatim: contiguous int32 `[rows, k]`.
     """
 
     def __init__(self, table: Integers, low: Tensor, high: Tensor, verbatim: Tensor) -> None:
         self.table, self.low, self.high, self.verbatim = table, low, high, verbatim
         self.tokens: int = table.shape[1]
         self.k = verbatim.shape[1]
+        self._directory: Tensor | None = None  # only `to` makes one, on a GPU
 
     @classmethod
+    @between_graphs
     def pack(cls, rows: Tensor) -> "PackedLayer":
         """Compress int32 `[tokens, k]` on their device into host memory. This waits for the GPU."""
         tokens, k = rows.shape
-        table = np.zeros((3, tokens), np.int32)
-        nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
-        parts = [(nothing, nothing, rows[:0].cpu())]
-        if k:
-            parts += [_pack(rows[b], table[:, b]) for b in blocks(0, tokens, k, rows.device)]
-        return cls(table, *(torch.cat(each) for each in zip(*parts, strict=True)))
+        if not rows.numel():
+            nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
+            return cls(
+                np.zeros((3, tokens), np.int32), nothing, nothing, rows[:0].to("cpu", copy=True)
+            )
+        if rows.is_cuda:
+            table, streams = rice_gpu.encode(rows)
+            return cls(table, *streams)
+        parts = (rice.encode(rows[block]) for block in blocks(0, tokens, k, rows.device))
+        return cls.join([cls(table, *streams) for table, streams in parts])
 
     @classmethod
     def join(cls, parts: Sequence["PackedLayer"]) -> "PackedLayer":
@@ -70,7 +68,7 @@ class PackedLayer:
         return PackedLayer(self.table[:, rows], *self._streams_of(rows))
 
     @property
-    def streams(self) -> tuple[Tensor, Tensor, Tensor]:
+    def streams(self) -> Streams:
         return self.low, self.high, self.verbatim
 
     @property
@@ -80,31 +78,34 @@ class PackedLayer:
     @property
     def is_verbatim(self) -> Tensor:
         """bool `[tokens]`, on the CPU."""
-        return torch.from_numpy(self.table[0] == _VERBATIM)
+        return torch.from_numpy(self.table[0] == VERBATIM)
 
     def to(self, device: torch.device) -> "PackedLayer":
-        return PackedLayer(self.table, *(stream.to(device) for stream in self.streams))
+        """This waits for the copy, so that `unpack` need not wait, on whichever stream it runs."""
+        moved = PackedLayer(self.table, *(stream.to(device) for stream in self.streams))
+        if device.type == "cuda":
+            moved._directory = rice_gpu.upload_directory(self.table, device)
+        return moved
 
     def same_as(self, other: "PackedLayer") -> bool:
         same_streams = map(torch.equal, self.streams, other.streams)
         return np.array_equal(self.table, other.table) and all(same_streams)
 
     def unpack(self, start: int, out: Tensor) -> None:
-        """Fill `out` with the rows from `start` on. No wait if the streams are on its device."""
-        device, k = out.device, self.k
-        for block in blocks(start, start + len(out), k, device):
-            target, table = out[block.start - start : block.stop - start], self.table[:, block]
-            low, high, verbatim = (part.to(device) for part in self._streams_of(block))
-            coded = np.flatnonzero(table[2])
-            if len(coded) < len(target):
-                columns = torch.arange(k, dtype=torch.int32, device=device)
-                counts = rice.upload(table[0].copy(), device)
-                target.copy_(columns).masked_fill_(columns >= counts[:, None], -1)
-            if len(coded):
-                counts_of, widths, sizes = table[:, coded]
-                _place(target, coded, rice.decode(RiceRows(counts_of, widths, sizes, low, high), k))
-            if len(verbatim):
-                _place(target, np.flatnonzero(table[0] == _VERBATIM), verbatim)
+        """Fill `out` with the rows from `start` on. After `to(out.device)`, this does not wait."""
+        if not out.numel():
+            return
+        stop = start + len(out)
+        if not 0 <= start < stop <= self.tokens or out.shape[1] != self.k:
+            raise IndexError(f"no {list(out.shape)} rows from {start} in {[self.tokens, self.k]}")
+        if not out.is_cuda:
+            for block in blocks(start, stop, self.k, out.device):
+                part = self[block].to(out.device)
+                rice.decode(part.table, part.streams, out[block.start - start : block.stop - start])
+        elif self._directory is not None and self._directory.device == out.device:
+            launch_decoding(out, self._directory, start, self.streams)
+        else:
+            self[start:stop].to(out.device).unpack(0, out)
 
     def fault(self) -> str | None:
         """Why a layer that was read from a file cannot be unpacked; None if it can."""
@@ -135,59 +136,23 @@ class PackedLayer:
     def _offsets(self, token: int) -> list[int]:
         """Where a token's row starts in each stream."""
         number, rest = divmod(token, _OFFSET_EVERY)
-        before = _stream_sizes(self.table[:, token - rest : token]).sum(1)
+        before = stream_sizes(self.table[:, token - rest : token]).sum(1)
         return list(map(int, before + (self._cached_offsets[:, number - 1] if number else 0)))
 
     @functools.cached_property
     def _cached_offsets(self) -> Integers:
         """`[3, n]`: where each run of `_OFFSET_EVERY` rows ends in each stream."""
         firsts = np.arange(0, self.tokens, _OFFSET_EVERY)
-        offsets: Integers = np.add.reduceat(_stream_sizes(self.table), firsts, 1).cumsum(1)
+        offsets: Integers = np.add.reduceat(stream_sizes(self.table), firsts, 1).cumsum(1)
         return offsets
-
-
-def _stream_sizes(table: Integers) -> Integers:
-    """int64 `[3, rows]`: how much of each stream each row takes."""
-    counts, widths, sizes = table
-    return np.stack([rice.low_bytes(counts, widths), sizes, counts == _VERBATIM])
 
 
 def _is_possible(table: Integers, k: int) -> Integers:
     """The limits keep every position, and the number of every bit in a block, within int32."""
     counts, widths, sizes = table.astype(np.int64)
-    uncoded = (sizes == 0) & (widths == 0) & (counts >= _VERBATIM)
-    coded = (sizes > 0) & (sizes <= counts) & (counts <= _CODED_BELOW)
+    uncoded = (sizes == 0) & (widths == 0) & (counts >= VERBATIM)
+    coded = (sizes > 0) & (sizes <= counts) & (counts <= CODED_BELOW)
     coded &= (widths >= 0) & (widths <= rice.MAX_WIDTH)
     coded &= sizes << widths.clip(0, rice.MAX_WIDTH) <= 2**28
     possible: Integers = (uncoded | coded) & (counts <= k)
     return possible
-
-
-def _pack(rows: Tensor, table: Integers) -> tuple[Tensor, Tensor, Tensor]:
-    """Fill in the rows' `table`, and return their three streams in host memory."""
-    device, k = rows.device, rows.shape[1]
-    gaps = rows.diff(prepend=torch.full_like(rows[:, :1], -1)).sub_(1)
-    least, last = rows.amin(1), rows.amax(1)
-    counts = torch.full_like(last, k)
-    if least.min() < 0:
-        counts = (rows >= 0).sum(1, dtype=torch.int32)
-        padding = torch.arange(k, device=device) >= counts[:, None]
-        least = least.masked_fill(((rows == -1) != padding).any(1), -2)
-        gaps.masked_fill_(padding, 0)
-    ascends = (least >= -1) & (last < _CODED_BELOW) & (gaps.amin(1) >= 0)
-    facts = counts.where(ascends, _VERBATIM), (last + 1 - counts).where(ascends, 0)
-    table[0], skipped = torch.stack(facts).cpu().numpy()
-    low = high = torch.empty(0, dtype=torch.uint8, device="cpu")
-    if len(coded := np.flatnonzero(skipped)):
-        own = gaps if len(coded) == len(gaps) else gaps[rice.upload(coded, device)]
-        _, table[1, coded], table[2, coded], low, high = rice.encode(
-            own, table[0, coded], skipped[coded]
-        )
-    return low.cpu(), high.cpu(), rows[~ascends].cpu()
-
-
-def _place(target: Tensor, places: Integers, rows: Tensor) -> None:
-    if places[-1] - places[0] + 1 == len(places):
-        target[places[0] : places[-1] + 1] = rows
-    else:
-        target[rice.upload(places, target.device)] = rows

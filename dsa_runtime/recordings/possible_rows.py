@@ -4,9 +4,13 @@ A row holds distinct positions, in any order, and then -1. A window of `n` keys 
 positions, all below `n`. In messages, `name` is the recording and `first` the token of row 0.
 """
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from dsa_runtime.kernels.packing.layers import launch_summarising
 from dsa_runtime.recordings.errors import RecordingError
+from dsa_runtime.tracing import between_graphs
 
 
 def malformed(rows: Tensor) -> Tensor:
@@ -39,17 +43,18 @@ def check_form(name: str, rows: Tensor, layer: int, first: int, wrong: Tensor) -
     )
 
 
+@between_graphs
 def check_windows(name: str, rows: Tensor, layer: int, first: int, lengths: Tensor) -> None:
     """Refuse rows that cannot have come from windows of `lengths`. This waits for the device."""
-    lengths = lengths.clamp(min=0)
-    found, last = (rows >= 0).sum(1), rows.amax(1)
-    wrong = (last >= lengths) | (found != lengths.clamp(max=rows.shape[1]))
+    found, last = _summarise(rows).cpu().numpy()
+    windows = np.maximum(lengths.cpu().numpy(), 0)
+    wrong = (last >= windows) | (found != np.minimum(windows, rows.shape[1]))
     if wrong.any():
-        row = int(wrong.nonzero()[0])
+        row = int(wrong.argmax())
         held = f"{int(found[row])} positions up to {int(last[row])}" if found[row] else "nothing"
         raise RecordingError(
             f"{name} does not match this run: token {first + row} of layer {layer} has {held}, "
-            f"but its window has {int(lengths[row])} tokens"
+            f"but its window has {int(windows[row])} tokens"
         )
 
 
@@ -57,3 +62,11 @@ def check_rows(name: str, rows: Tensor, layer: int, first: int, lengths: Tensor)
     """Run both `check_windows` and `check_form`."""
     check_windows(name, rows, layer, first, lengths)
     check_form(name, rows, layer, first, malformed(rows))
+
+
+def _summarise(rows: Tensor) -> Tensor:
+    """int32 `[2, rows]`: how many positions each int32 row has, and its largest value."""
+    if not (rows.is_cuda and rows.numel()):
+        return torch.stack([(rows >= 0).sum(1, dtype=torch.int32), rows.amax(1)])
+    launch_summarising(rows, summary := rows.new_empty(2, len(rows)))
+    return summary

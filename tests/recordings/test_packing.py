@@ -10,7 +10,6 @@ import torch
 
 from dsa_runtime import DSAError, LayerReuse, Recorder, Recording, RecordingError, Replay
 from dsa_runtime.recordings import packed_layer
-from dsa_runtime.recordings.rice import find_ones_in_torch
 from tests.models.ambient import STATES
 from tests.recordings.rows import any_indices, causal
 
@@ -42,13 +41,6 @@ def test_any_rows_survive_packing(small_blocks, device, monkeypatch):
 def test_any_strides_are_packed():
     for indices in (INDICES.transpose(0, 2).contiguous().transpose(0, 2), INDICES[::2, :, ::3]):
         assert torch.equal(Recording(indices).packed().indices, indices)
-
-
-def test_the_gpus_way_to_find_ones_agrees_with_numpy(device):
-    stream = np.random.default_rng(0).integers(256, size=999, dtype=np.uint8)
-    ones = np.flatnonzero(np.unpackbits(stream, bitorder="little"))
-    found = find_ones_in_torch(torch.from_numpy(stream).to(device), len(ones))
-    assert found.tolist() == ones.tolist()
 
 
 @pytest.mark.parametrize("k", [16, 100, 2048])

@@ -1,1 +1,1 @@
-"""The kernels that compress an engine's selections into host memory, for a recording."""
+"""The kernels that compress selections for a recording, and decompress them for a replay."""

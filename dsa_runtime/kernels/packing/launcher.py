@@ -11,8 +11,8 @@ from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Grid
 from dsa_runtime.kernels.common.mapping import describe_indices
 from dsa_runtime.kernels.common.sources import kernel_source
+from dsa_runtime.kernels.packing.layers import THREADS
 
-_THREADS = 256
 PACK_ROWS = kernel_source("packing/packing.cu", "pack_rows")
 _FACTS = "slots", "token_ids", "positions"
 BEGIN_STEP = kernel_source("packing/begin_step.cu", "begin_step")
@@ -39,7 +39,7 @@ def launch_begin_step(tensors: Sequence[Tensor], gpu: Gpu) -> Launch:
     }
     return Launch(
         BEGIN_STEP.load(gpu, {}),
-        Grid(rows // _THREADS + 1, _THREADS),
+        Grid(rows // THREADS + 1, THREADS),
         BEGIN_STEP.arguments(rows=rows, **described),
         ("step", *(f"{name}.data" for name in _FACTS), "facts", "first"),
     )
@@ -62,7 +62,7 @@ def _pack(tensors: tuple[Tensor, Tensor], ring: PackingSettings) -> Launch:
     sizes = {"ring_row_bytes": ring.ring_row_bytes, "record_bytes": ring.record_bytes}
     return Launch(
         PACK_ROWS.load(ring.gpu, {}),
-        Grid(rows, _THREADS, shared_bytes=ring.record_bytes),
+        Grid(rows, THREADS, shared_bytes=ring.record_bytes),
         PACK_ROWS.arguments(row_stride=positions.stride(0), k=k, **sizes),
         ("positions", "step", "records"),
     )
