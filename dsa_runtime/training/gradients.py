@@ -1,7 +1,7 @@
 """`selected_scores` and `indexer_loss`: the differentiable part of an indexer."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,9 +9,12 @@ from torch import Tensor
 from dsa_runtime.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.tracing import between_graphs
-from dsa_runtime.training.selected_keys import ScoredRows, backpropagate, score_rows
+from dsa_runtime.training.selected_keys import Gradients, plain_chunks
+from dsa_runtime.training.triton_support import runs_triton
 
 _Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
+# What the fused kernels take. A row's query and its gradient must fit a program's registers.
+_FUSED_DTYPES, _FUSED_HEAD_SIZES, _MOST_FUSED_HEADS = (torch.bfloat16, torch.float16), (64, 128), 64
 
 
 @between_graphs
@@ -19,7 +22,8 @@ def selected_scores(queries: Tensor, keys: Tensor, weights: Tensor, indices: Ten
     """`sum over h of weights[row, h] * relu(queries[row, h] . keys[indices[row, j]])`.
 
     Nothing is quantised. The gradients of the queries, keys and weights repeat bit for bit.
-    On a GPU, an index outside `keys` counts as -1; the CPU refuses it.
+    On a GPU, an index outside `keys` counts as -1; the CPU refuses it. Queries and keys that are
+    both bfloat16 or both float16, with up to 64 heads of size 64 or 128, run on tensor cores.
 
     Args:
         queries: `[rows, heads, head_size]`, of any sizes.
@@ -62,13 +66,43 @@ def indexer_loss(
     return loss
 
 
+class _Chunk(Protocol):
+    """Some of the rows, as `PlainRows` or `FusedRows`. The first of those documents the members."""
+
+    @property
+    def rows(self) -> slice: ...
+
+    @property
+    def padding(self) -> Tensor: ...
+
+    def scores(self, out: Tensor | None = None) -> Tensor: ...
+
+    def backpropagate(self, to_scores: Tensor, gradients: Gradients) -> None: ...
+
+
+def _chunks(queries: Tensor, keys: Tensor, weights: Tensor, indices: Tensor) -> Iterator[_Chunk]:
+    """Divide the rows, for the fused kernels if those take the inputs."""
+    if (
+        queries.dtype == keys.dtype
+        and queries.dtype in _FUSED_DTYPES
+        and queries.shape[1] <= _MOST_FUSED_HEADS
+        and queries.shape[2] in _FUSED_HEAD_SIZES
+        and all(each.numel() for each in (queries, keys, indices))
+        and runs_triton(queries.device)
+    ):
+        from dsa_runtime.training.fused_keys import fused_chunks
+
+        return fused_chunks(queries, keys, weights, indices)
+    return plain_chunks(queries, keys, weights, indices)
+
+
 class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*inputs)
         scores = inputs[0].new_empty(inputs[3].shape, dtype=torch.float32)
-        for part in score_rows(*inputs):
-            scores[part.rows] = part.scores()
+        for part in _chunks(*inputs):
+            part.scores(out=scores[part.rows])
         return scores
 
     @staticmethod
@@ -84,7 +118,7 @@ class _Loss(torch.autograd.Function):
         *inputs, target = given
         losses = target.new_empty(len(target), dtype=torch.float64)
         filled = target.new_empty(len(target), dtype=torch.bool)
-        for part in score_rows(*inputs):
+        for part in _chunks(*inputs):
             wanted, logs = _distributions(part, target)
             terms = (wanted * (wanted.log() - logs)).masked_fill_(wanted == 0, 0)
             losses[part.rows], filled[part.rows] = terms.sum(1), ~part.padding.all(1)
@@ -97,30 +131,44 @@ class _Loss(torch.autograd.Function):
         *inputs, target, count = ctx.saved_tensors
         scale = gradient / count
 
-        def of_scores(part: ScoredRows) -> Tensor:
+        def of_scores(part: _Chunk) -> Tensor:
             wanted, logs = _distributions(part, target)
             return logs.exp_().mul_(wanted.sum(1, keepdim=True)).sub_(wanted).mul_(scale)
 
         return *_backward(ctx, inputs, of_scores), None, None
 
 
-def _distributions(part: ScoredRows, target: Tensor) -> tuple[Tensor, Tensor]:
+def _distributions(part: _Chunk, target: Tensor) -> tuple[Tensor, Tensor]:
     """The target, scaled to add up to 1 and 0 for padding, and the prediction's logarithms."""
     wanted = target[part.rows].float().masked_fill(part.padding, 0)
+    if wanted.numel():  # the largest entry is divided out first, or the sum might overflow
+        largest = torch.linalg.vector_norm(wanted, torch.inf, dim=1, keepdim=True)
+        wanted /= largest.masked_fill_(largest == 0, 1)
     sums = wanted.abs().sum(1, keepdim=True)  # a negative target stays negative, and gives NaN
     return wanted.div_(sums.masked_fill_(sums == 0, 1)), part.scores().log_softmax(1)
 
 
 def _backward(
-    ctx: Any, inputs: Any, of_scores: Callable[[ScoredRows], Tensor]
+    ctx: Any, inputs: Any, of_scores: Callable[[_Chunk], Tensor]
 ) -> tuple[Tensor | None, ...]:
+    """The gradients of the queries, keys and weights. `of_scores` gives a chunk's scores'."""
     if torch.is_grad_enabled():
         raise ArgumentError(
             "selected_scores and indexer_loss have no second derivative; "
             "run their backward pass without create_graph=True"
         )
-    with _without_autocast(inputs[0]):
-        return backpropagate(inputs, ctx.needs_input_grad, of_scores)
+    (queries, keys, weights, indices), wanted = inputs, ctx.needs_input_grad
+    count, size = keys.shape
+    gradients = Gradients(
+        queries.new_empty(queries.shape) if wanted[0] else None,
+        keys.new_zeros(count + indices.shape[1], size, dtype=torch.float32) if wanted[1] else None,
+        weights.new_empty(weights.shape) if wanted[2] else None,
+    )
+    with _without_autocast(queries):
+        for part in _chunks(*inputs):
+            part.backpropagate(of_scores(part).masked_fill(part.padding, 0), gradients)
+    to_keys = None if gradients.keys is None else gradients.keys[:count].to(keys.dtype)
+    return gradients.queries, to_keys, gradients.weights
 
 
 def _without_autocast(tensor: Tensor) -> torch.autocast:

@@ -10,6 +10,8 @@ from dsa_runtime.config.limits import MAX_COLUMNS, SCORE_DTYPES
 from dsa_runtime.errors import ArgumentError
 from dsa_runtime.topk.request import check_rules
 from dsa_runtime.topk.select import select_topk
+from dsa_runtime.tracing import is_traced
+from dsa_runtime.training.triton_support import runs_triton
 
 
 def masked_topk(logits: Tensor, k: int, *, tie_break: str | None = None) -> Tensor:
@@ -33,7 +35,16 @@ def masked_topk(logits: Tensor, k: int, *, tie_break: str | None = None) -> Tens
     scores = scores if scores.stride(1) == 1 else scores.contiguous()
     # -inf ranks lowest, so it is taken only by a row that has run out of other columns.
     best = select_topk(scores, None, k, tie_break=tie_break)
+    return _drop_masked(scores, best).view(*batch, k)
+
+
+def _drop_masked(scores: Tensor, best: Tensor) -> Tensor:
+    """Each row of `best` without the columns whose score is -inf, in order, and then -1."""
+    if not is_traced() and runs_triton(best.device):  # a tracer sees only torch's operators
+        from dsa_runtime.training.masked_kernel import drop_masked
+
+        return drop_masked(scores, best)
     dropped = (best < 0) | scores.gather(1, best.clamp(min=0).long()).isneginf()
     places = (~dropped).cumsum(1).masked_fill_(dropped, 0)  # column 0 takes what is dropped
-    kept = best.new_full((best.shape[0], k + 1), -1).scatter(1, places, best)
-    return kept[:, 1:].contiguous().view(*batch, k)
+    kept = best.new_full((best.shape[0], best.shape[1] + 1), -1).scatter(1, places, best)
+    return kept[:, 1:].contiguous()

@@ -1,10 +1,11 @@
 """The scores of each row's selected keys and their gradients, a few rows at a time, in float32.
 
+This plain path takes any input on any device, and is the reference for fused_keys.py.
 Nothing is kept between the passes: the backward pass gathers and multiplies again. Many rows add
 to one key's gradient, and they do so in a fixed order, so that its bits repeat.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,16 @@ _CPU_SCRATCH, _GPU_SCRATCH = 2**21, 2**27
 _SMALL_TENSORS = 24  # floats for each index, in masks, places, scores and a GPU's sort
 
 
-class ScoredRows(NamedTuple):
+class Gradients(NamedTuple):
+    """The contiguous tensors that a backward pass fills, or None for those that nobody wants."""
+
+    queries: Tensor | None
+    keys: Tensor | None
+    """float32 sums, `[keys + k, head_size]`. The last k rows take the terms of padding."""
+    weights: Tensor | None
+
+
+class PlainRows(NamedTuple):
     """A chunk of rows, scored except for the sum over heads. Padding has a key of zeros."""
 
     rows: slice
@@ -30,15 +40,33 @@ class ScoredRows(NamedTuple):
     products: Tensor
     """`[rows, heads, k]`, after the relu."""
 
-    def scores(self) -> Tensor:
-        """`[rows, k]`, with -inf for padding."""
+    def scores(self, out: Tensor | None = None) -> Tensor:
+        """float32 `[rows, k]`, with -inf for padding."""
         sums = torch.bmm(self.weights[:, None], self.products)[:, 0]
-        return sums.masked_fill_(self.padding, -torch.inf)
+        sums.masked_fill_(self.padding, -torch.inf)
+        return sums if out is None else out.copy_(sums)
+
+    def backpropagate(self, to_scores: Tensor, gradients: Gradients) -> None:
+        """Apply the chain rule to the scores' gradient, which is 0 for padding.
+
+        This overwrites the chunk's products and keys.
+        """
+        to_queries, to_keys, to_weights = gradients
+        if to_weights is not None:
+            to_weights[self.rows] = torch.bmm(self.products, to_scores[:, :, None])[:, :, 0]
+        # The weights are left out here: it is cheaper to apply them to the queries.
+        to_products = self.products.sign_().mul_(to_scores[:, None])
+        if to_queries is not None:
+            to_queries[self.rows] = torch.bmm(to_products, self.keys).mul_(self.weights[:, :, None])
+        if to_keys is not None:
+            weighted = self.queries * self.weights[:, :, None]
+            terms = torch.bmm(to_products.mT, weighted, out=self.keys)
+            _add_in_order(to_keys, self.places, terms.flatten(0, 1))
 
 
-def score_rows(
+def plain_chunks(
     queries: Tensor, keys: Tensor, weights: Tensor, indices: Tensor
-) -> Iterator[ScoredRows]:
+) -> Iterator[PlainRows]:
     """Score chunk by chunk, in buffers that each chunk reuses. An index of no key is padding."""
     (rows, heads, size), k, count = queries.shape, indices.shape[1], len(keys)
     # Each column has its own zero key for padding. One shared key would be slow, because a single
@@ -52,7 +80,7 @@ def score_rows(
     )
     for first in range(0, rows, step):
         own = slice(first, first + step)
-        padding = (indices[own] < 0) | (indices[own] >= count)
+        padding = find_padding(indices[own], count)
         places = torch.where(padding, spare, indices[own]).flatten()
         # A padding token's query and weights may be anything, even NaN.
         empty = padding.all(1, keepdim=True)
@@ -61,35 +89,12 @@ def score_rows(
         own_keys, own_products = gathered[: len(padding)], products[: len(padding)]
         torch.index_select(padded, 0, places, out=own_keys.flatten(0, 1))
         torch.bmm(own_queries, own_keys.mT, out=own_products).relu_()
-        yield ScoredRows(own, padding, places, own_queries, own_keys, own_weights, own_products)
+        yield PlainRows(own, padding, places, own_queries, own_keys, own_weights, own_products)
 
 
-def backpropagate(
-    inputs: Sequence[Tensor], wanted: Sequence[bool], of_scores: Callable[[ScoredRows], Tensor]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The `wanted` gradients of the queries, keys and weights, by the chain rule.
-
-    `inputs` are the arguments of `score_rows`, and `of_scores` gives a chunk's scores' gradient.
-    """
-    queries, keys, weights, indices = inputs
-    count, size = keys.shape
-    to_queries = torch.empty_like(queries) if wanted[0] else None
-    padded_shape = count + indices.shape[1], size
-    to_keys = keys.new_zeros(padded_shape, dtype=torch.float32) if wanted[1] else None
-    to_weights = torch.empty_like(weights) if wanted[2] else None
-    for part in score_rows(*inputs):
-        to_scores = of_scores(part).masked_fill(part.padding, 0)
-        if to_weights is not None:
-            to_weights[part.rows] = torch.bmm(part.products, to_scores[:, :, None])[:, :, 0]
-        # The weights are left out here: it is cheaper to apply them to the queries.
-        to_products = part.products.sign_().mul_(to_scores[:, None])
-        if to_queries is not None:
-            to_queries[part.rows] = torch.bmm(to_products, part.keys).mul_(part.weights[:, :, None])
-        if to_keys is not None:
-            weighted = part.queries * part.weights[:, :, None]
-            terms = torch.bmm(to_products.mT, weighted, out=part.keys)
-            _add_in_order(to_keys, part.places, terms.flatten(0, 1))
-    return to_queries, None if to_keys is None else to_keys[:count].to(keys.dtype), to_weights
+def find_padding(indices: Tensor, count: int) -> Tensor:
+    """Where an index names none of the `count` keys."""
+    return (indices < 0) | (indices >= count)
 
 
 def _add_in_order(sums: Tensor, places: Tensor, terms: Tensor) -> None:

@@ -89,6 +89,14 @@ def test_dense_attention_at_the_indices_is_scaled_to_a_distribution(scale, devic
     torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-3, rtol=1e-2)
 
 
+def test_a_target_whose_sum_overflows_is_scaled_like_any_other(device):
+    tensors, indices, target = problem(device)
+    huge = target.add(1).mul(2.0**126)
+    assert huge.sum(1).isinf().all()
+    found, expected = (run(indexer_loss, tensors, indices, each) for each in (huge, target + 1))
+    assert all(map(torch.equal, found, expected))
+
+
 def test_gradients_repeat_bit_for_bit_where_many_rows_share_a_key(device):
     inputs = problem(device, rows=300, keys=12, heads=4, size=32, k=64)
     first, threads = both(*inputs), torch.get_num_threads()
