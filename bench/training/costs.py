@@ -1,59 +1,47 @@
-"""The time of replaying a layer beside that of selecting it, and the loss's time and memory."""
+"""The time of selecting a layer, and the time and memory of its loss."""
 
-import ctypes
-import statistics
-import threading
-import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
-import psutil
 import torch
 from torch import Tensor
 
 from bench.collectives.table import Row
+from bench.training.meters import milliseconds, peak_bytes, random_inputs
 from bench.training.sizes import K, spread_indices
-from dsa_runtime import Indexer, PagedKeyCache, Recording, Replay, RuntimeConfig, TopKRuntime
+from dsa_runtime import (
+    Indexer,
+    PagedKeyCache,
+    RuntimeConfig,
+    TopKRuntime,
+    select_topk,
+)
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.megatron import patches
 from dsa_runtime.adapters.megatron.rows import BatchRows
 from dsa_runtime.adapters.transformers import attach
-from dsa_runtime.training import indexer_loss, select_packed
+from dsa_runtime.training import indexer_loss, masked_topk, select_packed, selected_scores
 
 
-def replay_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[Row]:
-    queries, keys, weights = _inputs(tokens, heads, device)
+def select_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[Row]:
+    queries, keys, weights = random_inputs(tokens, heads, device)
     cache = PagedKeyCache(tokens // 64 + 1, device)
     windows = cache.append(0, keys)
     starts, ends = torch.zeros_like(windows.lengths), windows.lengths
     with TopKRuntime(RuntimeConfig(device=str(device))) as runtime:
         indexer = Indexer(runtime, K)
-        selected = indexer.select(queries, weights, cache, windows)
-        recording = Recording(selected[:, None])
-        replay = Replay(recording.packed(), device)
-
-        def replayed(lengths: Tensor | None) -> Tensor:
-            replay.seek()
-            return replay.next(0, tokens, K, lengths)
-
-        if not torch.equal(replayed(None), selected):
-            raise SystemExit("the replay differs from the selection")
         calls = {
             "Indexer.select": lambda: indexer.select(queries, weights, cache, windows),
             "select_packed": lambda: select_packed(queries, keys, weights, starts, ends, K),
-            "replay": lambda: replayed(None),
-            "replay, checking windows": lambda: replayed(ends),
-            "packing": recording.packed,
         }
-        times = {f"{name}, ms": _milliseconds(call, device, runs) for name, call in calls.items()}
+        times = {f"{name}, ms": milliseconds(call, device, runs) for name, call in calls.items()}
     return [{"heads": heads, **times}]
 
 
 def loss_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[Row]:
     """Memory is the peak beyond the inputs and their gradients."""
-    inputs = [each.requires_grad_() for each in _inputs(tokens, heads, device)]
+    inputs = [each.requires_grad_() for each in random_inputs(tokens, heads, device)]
     indices = spread_indices(torch.arange(1, tokens + 1, device=device))
     target = torch.rand(tokens, K, device=device).masked_fill_(indices < 0, 0)
     target /= target.sum(1, keepdim=True)
@@ -62,9 +50,28 @@ def loss_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[
     def step() -> None:
         torch.autograd.grad(indexer_loss(*inputs, indices, target), inputs)
 
-    peak = _peak_bytes(lambda: times.append(_milliseconds(step, device, runs)), device)
+    peak = peak_bytes(lambda: times.append(milliseconds(step, device, runs)), device)
     megabytes = (peak - sum(each.nbytes for each in inputs)) / 1e6
-    return [{"heads": heads, "indexer_loss, ms": times[0], "memory, MB": megabytes}]
+    scores = milliseconds(lambda: selected_scores(*inputs, indices), device, runs)
+    row: Row = {"heads": heads, "selected_scores, ms": scores, "indexer_loss, ms": times[0]}
+    return [row | {"memory, MB": megabytes}]
+
+
+def masked_rows(tokens: int, device: torch.device, runs: int) -> list[Row]:
+    """Square float32 logits with a causal mask. `select_topk` is given the rows' lengths."""
+    lengths = torch.arange(1, tokens + 1, device=device)
+    logits = torch.randn(tokens, tokens, device=device)
+    logits.masked_fill_(lengths > lengths[:, None], -torch.inf)
+    if not torch.equal(masked_topk(logits, K), select_topk(logits, lengths, K)):
+        raise SystemExit("masked_topk differs from select_topk")
+    calls = {
+        "masked_topk": lambda: masked_topk(logits, K),
+        "select_topk": lambda: select_topk(logits, lengths, K),
+        "torch.topk": lambda: logits.topk(min(K, tokens)),
+    }
+    return [
+        {"call": n, "ms": f"{milliseconds(each, device, runs):.3f}"} for n, each in calls.items()
+    ]
 
 
 def megatron_rows(tokens: int, heads: int, device: torch.device, runs: int) -> list[Row]:
@@ -74,7 +81,7 @@ def megatron_rows(tokens: int, heads: int, device: torch.device, runs: int) -> l
     """
     patches.replace_functions()
     loss_function = find(f"{patches.DSA}:FusedDSAIndexerLoss")
-    inputs = [each[:, None].requires_grad_() for each in _inputs(tokens, heads, device)]
+    inputs = [each[:, None].requires_grad_() for each in random_inputs(tokens, heads, device)]
     queries, keys, weights = inputs
     attention = [torch.randn(tokens, 1, n, 576, device=device).bfloat16() for n in (16, 1)]
     ends = torch.arange(1, tokens + 1, device=device)
@@ -93,10 +100,10 @@ def megatron_rows(tokens: int, heads: int, device: torch.device, runs: int) -> l
 
     row: Row = {"tokens": tokens, "heads": heads}
     for name, way in [("ours", patches.selecting_with(select)), ("Megatron", nullcontext())]:
-        timed = partial(_milliseconds, partial(step, name), device, runs)
+        timed = partial(milliseconds, partial(step, name), device, runs)
         try:
             with way:
-                peak = _peak_bytes(lambda timed=timed: times.append(timed()), device)
+                peak = peak_bytes(lambda timed=timed: times.append(timed()), device)
         except torch.OutOfMemoryError:
             row[f"{name}, ms"] = "out of memory"
         else:
@@ -121,52 +128,11 @@ def transformers_rows(tokens: int, heads: int, device: torch.device, runs: int) 
         with hook, ours.record() as recordings:
             model(torch.randint(256, (1, tokens), device=device), use_cache=False)
         ((args, kwargs),) = calls
-        timed = partial(_milliseconds, lambda: indexer(*args, **kwargs), device, runs)
+        timed = partial(milliseconds, lambda: indexer(*args, **kwargs), device, runs)
         for name, way in [
             ("selecting", nullcontext()),
             ("replay", ours.replay([recordings[0][:-1]])),
         ]:
             with way:
-                row |= {f"{name}, ms": timed(), f"{name}, MB": _peak_bytes(timed, device) / 1e6}
+                row |= {f"{name}, ms": timed(), f"{name}, MB": peak_bytes(timed, device) / 1e6}
     return [{"heads": heads, **row}]
-
-
-def _inputs(tokens: int, heads: int, device: torch.device) -> list[Tensor]:
-    shapes = (tokens, heads, 128), (tokens, 128), (tokens, heads)
-    queries, keys, weights = (torch.randn(s, dtype=torch.bfloat16, device=device) for s in shapes)
-    return [queries, keys, weights.div_(heads * 128**0.5)]
-
-
-def _milliseconds(call: Callable[[], object], device: torch.device, runs: int) -> float:
-    """By the clock, the host's work included. A GPU first has a run to warm up."""
-    on_gpu, times = device.type == "cuda", []
-    for _ in range(runs + on_gpu):
-        start = time.perf_counter()
-        call()
-        if on_gpu:
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[-runs:]) * 1000
-
-
-def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
-    """The most that `call` adds: in torch's allocator on a GPU, resident on the CPU."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        call()
-        return torch.cuda.max_memory_allocated(device) - before
-    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be used again, unseen
-    process, done = psutil.Process(), threading.Event()
-    samples = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not done.wait(0.005):
-            samples.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        call()
-    finally:
-        done.set()
-    return max(samples) - samples[0]
