@@ -17,6 +17,7 @@ from dsa_runtime.reference import reference_topk
 from tests.cache.formats import FORMATS
 from tests.indexer.cases import make_indexer
 from tests.indexer.test_formats import inputs
+from tests.indexer.tied_batches import TiedBatch
 from tests.jit.nvrtc import needs_nvrtc
 from tests.ranks import run_ranks
 
@@ -151,3 +152,12 @@ def test_v41s_sizes_in_a_graph(counts):
     batch[-1].lengths.sub_(333)
     graph.replay()
     assert torch.equal(inside, check_two_layers(indexer, batch, 2048, 8)[0])
+
+
+def test_blocks_ascend_under_a_backend_whose_rows_do_not(device):
+    own, found = TiedBatch(0, [(100, 2)], device, distinct=3000).on_rank(0), []
+    for backend in ("native", "torch"):
+        indexer = Indexer(TopKRuntime(RuntimeConfig(device=device, backend=backend)), 32)
+        indexer.select(*own, publish=(blocks := KeyBlocks.empty(2, 8, 8, device)))
+        found.append(torch.cat([blocks.blocks, indexer.select(*own, within=blocks).sort()[0]], 1))
+    assert torch.equal(*found)

@@ -5,6 +5,7 @@ page table from columns back to positions, which the selection applies. The colu
 one of two ways, with the same bits: `CollectKeys` before scoring, or `PickScores` after it.
 """
 
+import functools
 from collections.abc import Iterable
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from dsa_runtime.cache.key_format import PAGE_TOKENS, pages_for
 from dsa_runtime.cache.windows import Windows
+from dsa_runtime.config.settings import KernelConfig, RuntimeConfig
 from dsa_runtime.indexer.batch import Batch
 from dsa_runtime.indexer.key_blocks import KeyBlocks
 from dsa_runtime.indexer.layout import Layout
@@ -20,6 +22,7 @@ from dsa_runtime.jit.gpu import Gpu
 from dsa_runtime.jit.loader import Build
 from dsa_runtime.kernels.blocks import launcher
 from dsa_runtime.kernels.topk import plan as topk
+from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.request import IndexMap, Selection
 from dsa_runtime.topk.run import run_selection
 
@@ -27,7 +30,8 @@ from dsa_runtime.topk.run import run_selection
 class SelectBlocks(Stage):
     """Selects each row's best blocks into the part, after its k positions.
 
-    A block's score is the best of its keys' scores. The newest block is always kept.
+    A block's score is the best of its keys' scores. The newest block is always kept. Our own top-k
+    selects them under every backend, because the layers that use them need them in ascending order.
     """
 
     def run(self, frame: Frame) -> Frame:
@@ -37,7 +41,7 @@ class SelectBlocks(Stage):
         best = Selection(
             maxima, counts, publish.blocks.shape[1], None, rules.tie_break, keep_last=1
         )
-        run_selection(frame.context.backend, best, frame.selection[:, rules.k :])
+        run_selection(_native_backend(frame.context.config), best, frame.selection[:, rules.k :])
         return frame
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
@@ -98,6 +102,11 @@ class SelectWithin(Stage):
 
     def kernels(self, layout: Layout, gpu: Gpu) -> Iterable[Build]:
         return topk.builds(gpu, topk.Form(torch.float32, layout.forced > 0))
+
+
+@functools.cache
+def _native_backend(kernels: KernelConfig) -> NativeBackend:
+    return NativeBackend(RuntimeConfig(kernels=kernels))
 
 
 def _blocks_of_chunk(frame: Frame) -> KeyBlocks:
