@@ -219,7 +219,10 @@ class Indexer:
 
     @contextmanager
     def replaying(self, replay: Replay) -> Iterator[Replay]:
-        """Inside this block, `select` returns recorded positions, with no scoring or collective."""
+        """Inside this block, `select` returns recorded positions.
+
+        It neither scores nor communicates, unless `replay` was made with `overlap=True`.
+        """
         self._check_attached("replay", replay, Replay)
         history = self._history
         history.kept.drop()
@@ -240,8 +243,11 @@ class Indexer:
         if (layer := history.check_layer(layer, reused)) is None:
             return self._run(request, mode).result
         if history.provides(layer):
+            own, replay = None, history.replay
+            if replay is not None and replay.measures_overlap and not history.reuse.reuses(layer):
+                own = self._own_positions(request, mode)
             writer = OutputWriter(self._planner, request)  # checked before a replay moves on
-            positions = history.recall(layer, request, reused)
+            positions = history.recall(layer, request, reused, own)
             result = writer.write(positions)
         else:
             history.kept.drop()  # so that no layer reuses an older selection if this call fails
@@ -250,6 +256,13 @@ class Indexer:
             result, positions = self._run(request, mode)
         history.remember(layer, positions, request)
         return result
+
+    def _own_positions(self, request: Request, mode: SyncMode) -> Tensor:
+        """What a replayed layer would have selected."""
+        try:
+            return self._run(request.for_positions(), mode).result
+        except ArgumentError as error:
+            raise ArgumentError(f"the replay has overlap=True, so it scores: {error}") from None
 
     def _run(self, request: Request, mode: SyncMode) -> Selected:
         """Select across the group.

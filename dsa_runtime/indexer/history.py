@@ -41,15 +41,20 @@ class History:
         return layer
 
     def provides(self, layer: int) -> bool:
-        """Whether `recall` gives this layer's selection, so that nothing is scored."""
+        """Whether `recall` gives this layer's selection."""
         return self.replay is not None or self.reuse.reuses(layer)
 
     def needs_positions(self, layer: int) -> bool:
         """Whether `remember` has a use for the positions that this layer selects."""
         return self.recorder is not None or self.reuse.is_reused(layer)
 
-    def recall(self, layer: int, request: Request, reused: Tensor | None) -> Tensor:
-        """Return a layer's positions, from the replay or from the layer that it reuses."""
+    def recall(
+        self, layer: int, request: Request, reused: Tensor | None, own: Tensor | None
+    ) -> Tensor:
+        """Return a layer's positions, from the replay or from the layer that it reuses.
+
+        `own` is what the layer would have selected, for a replay that reports the overlap.
+        """
         (rows, k), source = request.shape(), self.reuse.source(layer)
         if reused is not None:
             reused = check_tensor("reused", reused, (torch.int32,), (rows, k), self._device)
@@ -60,7 +65,10 @@ class History:
             self.kept.keep(source, layer, reused, request)
         if self.replay is not None:
             self.replay.check_model(_model_facts(request))
-            return self.replay.next(layer, rows, k, request.check_lengths(rows, self._device))
+            positions = self.replay.next(layer, rows, k, request.check_lengths(rows, self._device))
+            if source == layer:
+                self.replay.count(layer, positions, own)
+            return positions
         return self.kept.take(source, layer, request) if reused is None else reused
 
     def remember(self, layer: int, positions: Tensor, request: Request) -> None:

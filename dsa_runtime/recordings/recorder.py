@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from dsa_runtime.recordings.replay_checks import (
     check_schedule,
     check_sequence,
 )
+from dsa_runtime.recordings.report import ReplayReport
 from dsa_runtime.reuse import MAX_LAYER
 from dsa_runtime.tracing import between_graphs
 
@@ -114,6 +116,8 @@ class Replay:
     Args:
         model: a `ModelDescription`. A recording of another model or schedule of layers is refused.
         token_ids: the whole sequence. A recording of other or too few tokens is refused.
+        overlap: have the indexer also make its own selection, so that `report` says how far the
+            two agree. Its calls then need their queries and cache, and are collectives.
     """
 
     def __init__(
@@ -123,6 +127,7 @@ class Replay:
         *,
         model: Any = None,
         token_ids: Tensor | None = None,
+        overlap: bool = False,
     ) -> None:
         check_recording(_NAME, recording, None if model is None else RecordedModel.of(model))
         if token_ids is not None:
@@ -131,8 +136,8 @@ class Replay:
         self._load(recording)
         self._next, self._calls = [0] * self.layers, 0
         self._read: set[int] = set()
-        self.replayed_rows = 0
-        """How many rows `next` has handed out, over all layers."""
+        self._counted = np.zeros((self.layers, self.tokens), bool)
+        self.measures_overlap, self.report = overlap, ReplayReport()
 
     def check_model(self, facts: Mapping[str, Any]) -> None:
         """Refuse a caller whose `facts` contradict the recording's `model`."""
@@ -188,8 +193,19 @@ class Replay:
         check_form(_NAME, positions, layer, first, wrong)
         self._next[layer] += rows
         self._read.add(layer)
-        self.replayed_rows += rows
         return positions
+
+    def count(self, layer: int, positions: Tensor, own: Tensor | None) -> None:
+        """Report the rows that `next` has just returned, but not those that `seek` has repeated.
+
+        `own` is the indexer's own selection of the same rows, if it has made one.
+        """
+        counted = self._counted[layer, self._next[layer] - len(positions) : self._next[layer]]
+        is_new, counted[:] = ~counted, True
+        self.report.replayed_rows += int(np.count_nonzero(is_new))
+        if own is not None:
+            rows = torch.from_numpy(is_new)
+            self.report.add_overlap(layer, positions[rows], own[rows])
 
     def seek(self, token: int = 0) -> None:
         """Make every layer go on from `token`."""

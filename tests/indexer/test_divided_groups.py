@@ -62,6 +62,10 @@ def _checks_and_recording(job, batch, own, positions, slots):
     assert torch.equal(recording.indices, positions.repeat(2, 1)[:, None].expand(-1, 2, -1))
     with _indexer(job) as indexer, indexer.replaying(Replay(recording)):
         assert torch.equal(indexer.select_context_parallel(*sliced, layer=1), positions)
+    with _indexer(job) as indexer, indexer.replaying(Replay(recording, overlap=True)) as replay:
+        assert torch.equal(indexer.select(*own, layer=0, slots=True), slots)
+        assert torch.equal(indexer.select_context_parallel(*sliced, layer=0), positions)
+    assert (replay.report.replayed_rows, replay.report.overlap) == (2 * len(positions), 1)
 
 
 def _faults(job, own, positions):

@@ -131,6 +131,9 @@ def test_entries_are_what_is_reused_recorded_and_replayed(device):
         with pytest.raises(DSAError, match="out must have shape"):
             indexer.select(*unscored, layer=0, out=recording.indices[:, 0].to(device))
         assert indexer.select(*unscored, layer=0).tolist() == expected
+    with indexer.replaying(Replay(recording, device, overlap=True)) as replay:
+        assert indexer.select(*batch, layer=0).tolist() == expected
+    assert replay.report.overlap == 1
 
 
 def _in_a_group(rank, expected):

@@ -131,7 +131,33 @@ def test_an_indexer_refuses_another_models_recording_and_an_idle_block(device):
             Indexer(runtime, k=4).select(queries, weights, cache, windows, layer=0)
         with indexer.replaying(replay):
             assert torch.equal(indexer.select(None, None, None, windows, layer=0), selected)
-    assert replay.replayed_rows == 20
+    assert (replay.report.replayed_rows, replay.report.overlap) == (20, None)
+
+
+def test_the_report_counts_a_row_once_and_compares_it_with_the_indexers_own(device):
+    # These keys score in the order of their positions, so a row's own selection is its last four.
+    keys = torch.arange(1.0, 11, device=device)[:, None].expand(10, 128)
+    queries, cache = torch.ones(4, 16, 128, device=device), PagedKeyCache(1, device)
+    cache.append("a", keys[:6])
+    windows = cache.append("a", keys[6:])
+    rows = torch.tensor([[3, 4, 5, 6], [0, 1, 6, 7], [0, 1, 2, 3], [9, 0, 1, 2]], dtype=torch.int32)
+    recording = Recording(torch.stack([rows, rows, rows[2].expand(4, 4)], 1))
+    replay = Replay(recording, device, overlap=True)
+    with TopKRuntime(RuntimeConfig(device=device)) as runtime:
+        indexer = Indexer(runtime, k=4, reuse=LayerReuse(pattern="FSF"))
+        with indexer.replaying(replay):
+            with pytest.raises(DSAError, match="overlap=True, so it scores"):
+                indexer.select(None, None, None, windows, layer=0)
+            start = windows._replace(lengths=windows.lengths[:2], table_rows=windows.table_rows[:2])
+            indexer.select(queries[:2], None, cache, start, layer=0)
+            assert (replay.report.replayed_rows, replay.report.overlap) == (2, 6 / 8)
+            replay.seek(0)
+            for layer, given in enumerate([queries, None, queries]):
+                found = indexer.select(given, None, cache, windows, layer=layer)
+                assert torch.equal(found.cpu(), recording.indices[:, layer])
+    report = replay.report
+    assert (report.replayed_rows, report.selected_rows, report.overlap) == (8, 0, 8 / 32)
+    assert report.overlap_by_layer == {0: 7 / 16, 2: 1 / 16}
 
 
 def test_a_recorder_that_is_too_large_is_refused_with_its_size():

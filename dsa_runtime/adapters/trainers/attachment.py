@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 from torch import Tensor, nn
 
 from dsa_runtime.adapters.trainers.batch_recorder import BatchRecorder
-from dsa_runtime.adapters.trainers.batch_replay import BatchReplay, ReplayReport
+from dsa_runtime.adapters.trainers.batch_replay import BatchReplay
 from dsa_runtime.adapters.trainers.blocks import Blocks
 from dsa_runtime.adapters.trainers.recomputation import LateBackwardGuard
 from dsa_runtime.arguments import check_integer
@@ -23,6 +23,7 @@ from dsa_runtime.recordings.errors import RecordingError
 from dsa_runtime.recordings.recorded_model import RecordedModel
 from dsa_runtime.recordings.recording import Recording
 from dsa_runtime.recordings.replay_checks import check_recording
+from dsa_runtime.recordings.report import ReplayReport
 
 _Self = TypeVar("_Self", bound="TrainerAttachment")
 
