@@ -319,6 +319,18 @@ def test_a_replayed_row_is_not_scored(kind, device):
             assert scored_rows(lambda: model(**batch)) == {2 * 27}
 
 
+def test_an_indexer_that_is_left_out_of_a_compiled_model_scores_no_replayed_row():
+    model, ids = build(num_hidden_layers=1, first_k_dense_replace=1), prompts()[0][None]
+    with attach(model) as ours:
+        (recording,) = recorded(ours, lambda: model(ids))
+        (indexer,), expected = indexers(model), model(ids).logits
+        indexer.forward = torch.compiler.disable(indexer.forward)
+        model.model.layers[0].self_attn.compile(backend="eager")
+        with ours.replay([recording[:-1]]):
+            torch.testing.assert_close(model(ids).logits, expected)
+            assert scored_rows(lambda: model(ids)) == {1}
+
+
 def test_an_indexer_that_scores_in_another_way_gets_whole_tensors():
     queries, keys = torch.randn(2, 5, 3, 4), torch.randn(2, 1, 4, 7)
     wanted = torch.rand(2, 5, generator=seeded(0)) < 0.5
