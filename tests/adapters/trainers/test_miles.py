@@ -4,6 +4,7 @@ import base64
 import importlib.util
 import itertools
 import json
+import pickle
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -153,12 +154,14 @@ def test_a_sample_holds_the_compressed_bytes_until_it_is_cut(tokens):
         miles.load_recording(sample)
 
 
-@needs_miles
-def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(
-    rollout_side, monkeypatch, tmp_path
-):
+SAMPLES = [torch.arange(n) for n in (10, 6, 9)]
+REPLAYING = (1, 3)
+
+
+@pytest.fixture
+def trainer(rollout_side, monkeypatch, tmp_path):
     """miles's actor and layers need GPUs, so stand-ins hold the functions that they call."""
-    from miles.backends.training_utils import data, parallel, replay_data
+    from miles.backends.training_utils import data, log_utils, parallel, replay_data
     from miles.utils import replay_base
     from miles_plugins.models import dsa_topk
 
@@ -167,11 +170,14 @@ def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(
     assert "replay_data import fill_replay_data" in source
     actor = ModuleType(name)
     actor.fill_replay_data = replay_data.fill_replay_data
+    assert "  log_perf_data(rollout_id, self.args, extra_metrics=" in source
+    actor.log_perf_data = log_utils.log_perf_data
     monkeypatch.setitem(sys.modules, name, actor)
     ops, kernels = "miles_plugins.models.glm5.ops", mock.MagicMock()
-    kernels.indexer_fwd_interface.side_effect = lambda q, k, *_, **__: torch.zeros(len(q), len(k))
     for direction in ("fwd", "bwd"):
         monkeypatch.setitem(sys.modules, f"{ops}.tilelang_indexer_{direction}", kernels)
+    scoring = mock.Mock(side_effect=lambda q, k, *_, **__: torch.zeros(len(q), len(k)))
+    monkeypatch.setattr(find(f"{ops}.indexer"), "indexer_fwd_interface", scoring)
     layers = SimpleNamespace(lighting_indexer=find(f"{ops}.indexer:lighting_indexer"))
     monkeypatch.setitem(sys.modules, "miles_plugins.models.glm5.glm5", layers)
     source = Path(dsa_topk.__file__).with_name("glm5").joinpath("glm5.py").read_text()
@@ -182,7 +188,8 @@ def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(
     for backend in ("torch_dsa_topk", "flashinfer_dsa_topk"):
         monkeypatch.setattr(dsa_topk, backend, getattr(dsa_topk, backend))
     one, two = SimpleNamespace(rank=0, size=1), SimpleNamespace(rank=0, size=2)
-    monkeypatch.setattr(parallel, "_parallel_state", SimpleNamespace(tp=two, cp=one))
+    state = SimpleNamespace(tp=two, cp=one, effective_dp_cp=one, is_pp_last_stage=True)
+    monkeypatch.setattr(parallel, "_parallel_state", state)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
     monkeypatch.setattr(
         replay_base.Replay, "record", lambda own, rows: own.top_indices_list.append(rows)
@@ -194,11 +201,12 @@ def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(
     args = SimpleNamespace(qkv_format="thd", context_parallel_size=1, hf_checkpoint=str(tmp_path))
     args.allgather_cp, args.data_pad_size_multiplier = False, 4
 
-    def replayed(arrays, replaying=(1, 3)):
-        """What miles's layers get from its indexer, for two micro-batches."""
+    def fill(arrays, replaying=REPLAYING):
+        """Start a rollout of two micro-batches."""
+        manager.replays.clear()
         queues, layer = [manager.create_replay(each) for each in replaying], torch.nn.Module()
         layer.self_attention = torch.nn.Module()
-        rollout = {"rollout_indexer_topk": list(map(torch.from_numpy, arrays)), "tokens": tokens}
+        rollout = {"rollout_indexer_topk": list(map(torch.from_numpy, arrays)), "tokens": SAMPLES}
         iterator = data.DataIterator(rollout, micro_batch_indices=[[2, 0], [1]])
         actor.fill_replay_data(
             **{"args": args, "data_iterator": [iterator], "num_microbatches": [2]},
@@ -207,31 +215,86 @@ def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(
             register_replay_list_func=replay_data.register_replay_list_sequential,
             **{"if_sp_region": False, "indices_are_token_positions": True},
         )
-        found = []
-        for rows, queue in itertools.product((24, 8), queues):
+
+    def run(stage="replay_forward"):
+        """What miles's layers get from its indexer in one pass over the rollout."""
+        found, manager.stage = [], stage
+        for rows, queue in itertools.product((24, 8), manager.replays):
             manager.set_current(queue)
             inputs = [torch.zeros(rows, 1)] * 5
             found.append(layers.lighting_indexer(*inputs, K, topk_backend="torch")[1])
+        manager.clear_all_forward()
         return found
 
-    def stored(recording, ids):
-        sample = SimpleNamespace(tokens=ids)
-        miles.store_recording(sample, recording)
-        return sample.rollout_indexer_topk
+    return SimpleNamespace(args=args, actor=actor, scoring=scoring, fill=fill, run=run)
 
-    tokens = [torch.arange(n) for n in (10, 6, 9)]
-    recordings = [random_recording(n, n, ids=torch.arange(n)) for n in (9, 5, 12)]
-    expected = replayed(map(miles.replay_array, recordings, tokens))
+
+def stored(recordings):
+    samples = [SimpleNamespace(tokens=ids) for ids in SAMPLES]
+    for sample, recording in zip(samples, recordings, strict=True):
+        miles.store_recording(sample, recording)
+    return [sample.rollout_indexer_topk for sample in samples]
+
+
+def rollout():
+    return [random_recording(n, n, ids=torch.arange(n)) for n in (9, 5, 12)]
+
+
+@needs_miles
+def test_its_replay_gets_from_compressed_recordings_what_it_gets_from_arrays(trainer):
+    recordings, args = rollout(), trainer.args
+    trainer.fill(map(miles.replay_array, recordings, SAMPLES))
+    expected = trainer.run()
     miles.install_replay(args)
     assert args.use_indexer_replay and args.use_rollout_indexer_replay  # noqa: PT018
-    torch.testing.assert_close(replayed(map(stored, recordings, tokens)), expected)
-    assert kernels.indexer_fwd_interface.call_count == 4, "only miles's own replay scores"
-    manager.stage = "fallthrough"  # as for the reference model
-    assert replayed(map(stored, recordings, tokens))[0][-1].tolist() == list(range(K))
+    trainer.fill(stored(recordings))
+    for stage in ("replay_forward", "replay_forward", "replay_backward"):
+        torch.testing.assert_close(trainer.run(stage), expected)
+    assert trainer.scoring.call_count == 4, "only miles's own replay scores"
+    assert trainer.run("fallthrough")[0][-1].tolist() == list(range(K))  # as the reference model
     with pytest.raises(DSAError, match="nothing would be replayed"):
-        replayed(map(stored, recordings, tokens), replaying=())
+        trainer.fill(stored(recordings), replaying=())
     with pytest.raises(DSAError, match="has 5 tokens, but its sequence has 9"):
-        replayed(map(stored, [recordings[1]] * 3, tokens))
+        trainer.fill(stored([recordings[1]] * 3))
     recordings[0].model = {"heads": 3}
     with pytest.raises(DSAError, match="another model"):
-        replayed(map(stored, recordings, tokens))
+        trainer.fill(stored(recordings))
+
+
+@needs_miles
+@pytest.mark.parametrize("overlap", [False, True])
+def test_its_log_counts_each_row_of_a_rollout_once(trainer, overlap, monkeypatch):
+    def gather(gathered, report, group):
+        """A second data-parallel rank has replayed the same."""
+        gathered[:] = report, pickle.loads(pickle.dumps(report))
+
+    def causal_ties(queries, *_, **__):
+        """The model's own selection is then the first K tokens of the row's sample."""
+        sizes = {24: (9, 10, 5), 8: (6, 2)}[len(queries)]
+        return torch.block_diag(*(torch.ones(n, n).tril() for n in sizes)).log()
+
+    monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
+    monkeypatch.setattr("miles.utils.distributed_utils.GLOO_GROUP", SimpleNamespace(size=lambda: 2))
+    monkeypatch.setattr("miles.utils.tracking_utils.tracking.log", log := mock.Mock())
+    trainer.args.wandb_always_use_train_step, trainer.scoring.side_effect = False, causal_ties
+    recordings = rollout()
+    trainer.fill(map(miles.replay_array, recordings, SAMPLES))
+    attended = trainer.run()
+    rows = torch.cat([each.indices[:n] for each, n in zip(recordings, (9, 5, 8), strict=True)])
+    expected = {"perf/theirs": 1, "rollout/dsa_replayed_rows": 2 * len(rows) * len(REPLAYING)}
+    if overlap:
+        names = {"": list(REPLAYING), **{f"_layer_{layer}": layer for layer in REPLAYING}}
+        for name, layers in names.items():
+            positions = rows[:, layers][rows[:, layers] >= 0]
+            expected[f"rollout/dsa_overlap{name}"] = float((positions < K).double().mean())
+        assert expected["rollout/dsa_overlap"] < 0.9
+    (miles.install_replay_with_overlap if overlap else miles.install_replay)(trainer.args)
+    for step in range(2):
+        trainer.scoring.reset_mock()
+        trainer.fill(stored(recordings))
+        trainer.run("fallthrough")  # the reference model
+        for stage in ("replay_forward", "replay_forward", "replay_backward"):
+            torch.testing.assert_close(trainer.run(stage), attended)
+        assert trainer.scoring.call_count == 4 + 4 * overlap
+        trainer.actor.log_perf_data(step, trainer.args, extra_metrics={"perf/theirs": 1})
+        assert log.call_args.args[1] == pytest.approx(expected | {"rollout/step": step})
