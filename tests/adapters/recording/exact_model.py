@@ -38,6 +38,26 @@ CONFIG = {
     "index_topk": K,
     "index_topk_pattern": "FSF",
 }
+RATIO = 4
+# What turns `CONFIG` into a model with a key for every `RATIO` tokens, and no indexer in layer 1.
+POOLING = {
+    "deepseek_v4": {
+        "model_type": "deepseek_v4",
+        "index_topk_pattern": None,
+        "compress_ratios": [RATIO, 0, RATIO],
+    },
+    "glm5_next": {
+        "model_type": "glm5_next_text",
+        "index_topk_pattern": None,
+        "layer_types": ["full_attention", "linear_attention", "full_attention"],
+        "linear_num_heads": 2,
+        "qk_rope_head_dim": 0,
+        "index_topk": K * RATIO,
+        "index_kpool": RATIO,
+        "index_kpool_compress": True,
+        "index_kpool_always_select_tail": True,
+    },
+}
 _KEYS = torch.randint(-1, 2, (_STATES, 128), generator=seeded(1)).float()
 _QUERIES = torch.randint(-1, 2, (_STATES, HEADS, 128), generator=seeded(2)).float()
 _WEIGHTS = torch.randint(-1, 2, (_STATES, HEADS), generator=seeded(3)).float()

@@ -5,6 +5,7 @@ import torch
 
 from dsa_runtime import Recording, RecordingError
 from dsa_runtime.adapters.transformers import attach
+from tests.adapters.engines.installed import let_torchvision_import
 from tests.adapters.recording.test_recorder import Engine
 from tests.adapters.small_models import SOURCES, small_model
 from tests.models.configs import config_of
@@ -34,6 +35,7 @@ def response(engine, token_ids, start):
 
 @pytest.mark.parametrize("kind", ["deepseek_v4", "glm5_next"])
 def test_pooled_keys_are_recorded_in_turns_and_replay_in_transformers(kind):
+    let_torchvision_import()
     model, ids = small_model(kind), torch.arange(2, 63)
     selecting = [layer for layer, source in enumerate(SOURCES[kind]) if source == layer]
     with attach(model) as ours, torch.no_grad():

@@ -12,9 +12,11 @@ from dsa_runtime import Recording
 from dsa_runtime.adapters.recording import read_recording, wait_for_recording
 from dsa_runtime.adapters.transformers import attach
 from tests.adapters.engines.installed import let_torchvision_import
-from tests.adapters.recording.exact_model import HEADS, LAYERS, VOCABULARY, K, expected
+from tests.adapters.recording.exact_model import HEADS, LAYERS, RATIO, VOCABULARY, K, expected
 from tests.adapters.recording.launching import DRAFTS, SECONDS, launched
+from tests.adapters.small_models import small_model
 from tests.adapters.test_transformers import build, indexers
+from tests.adapters.test_transformers_models import watching
 
 pytestmark = pytest.mark.timeout(SECONDS + 60)
 
@@ -68,15 +70,46 @@ def test_recordings_are_what_attention_used_and_replay(case, device, tmp_path, m
     assert torch.equal(attended, recording.indices)
 
 
-def test_vllms_async_engine_returns_v4s_pooled_keys_in_turns_and_after_an_abort(tmp_path):
-    with launched(tmp_path, "cpu", "vllm", "", {}, files=False, script="pooled_vllm") as process:
+def pooled_keys_attended_in_transformers(kind, recording, tokens):
+    """As `attended_in_transformers`, for the two layers of `POOLING[kind]` that select."""
+    let_torchvision_import()
+    sizes = {"num_hidden_layers": LAYERS, "index_n_heads": HEADS, "index_head_dim": 128}
+    if kind == "deepseek_v4":
+        sizes |= {"index_topk": K, "mlp_layer_types": ["moe"] * LAYERS}
+        sparse, other = "compressed_sparse_attention", "sliding_attention"
+    else:
+        sizes |= {"index_topk": K * RATIO, "mlp_layer_types": ["dense"] * LAYERS}
+        sizes |= {"indexer_types": ["full"] * LAYERS}
+        sparse, other = "indexed_attention", "linear_attention"
+    model = small_model(kind, layer_types=[sparse, other, sparse], **sizes)
+    with attach(model) as ours, ours.replay([recording]), watching(model) as seen, torch.no_grad():
+        model(torch.tensor([tokens]))
+    columns = torch.stack([seen[0][0, :-1], seen[2][0, :-1]], 1).int()
+    return columns if kind == "deepseek_v4" else columns[..., RATIO - 1 :: RATIO] // RATIO
+
+
+@pytest.mark.parametrize(
+    ("engine", "kind", "arithmetic"),
+    [
+        ("sglang", "glm5_next", "rotated-ue8m0"),
+        ("sglang", "deepseek_v4", "sglang-v4"),
+        ("vllm", "glm5_next", "rotated-ue8m0"),
+        ("vllm", "deepseek_v4", "vllm-v3.2"),
+    ],
+)
+def test_pooled_keys_are_returned_in_turns_and_replay(engine, kind, arithmetic, tmp_path):
+    script = f"pooled_{engine}"
+    with launched(tmp_path, "cpu", engine, kind, {}, files=False, script=script) as process:
         assert process.wait(SECONDS) == 0
     first, second = json.loads((tmp_path / "turns.json").read_text())
-    assert (second["cached"], second["finish_reason"]) == (256, "abort")
+    assert second["cached"] == 256
+    assert engine == "sglang" or second["finish_reason"] == "abort"
     joined, tokens = Recording.join(map(read_recording, (first, second))), second["tokens"]
-    selections, following = expected(tokens[:-1], tokens_per_key=4)
+    selections, following = expected(tokens[:-1], tokens_per_key=RATIO)
     assert first["tokens"][270:] == following[269:279]
     assert joined.token_ids.tolist() == tokens[:-1]
     assert torch.equal(joined.indices[:, ::2], selections[:, ::2])
     assert joined.indices[:, 1].eq(-1).all()  # the config gives that layer no indexer
-    assert (joined.model["tokens_per_key"], joined.model["arithmetic"]) == (4, "vllm-v3.2")
+    assert (joined.model["tokens_per_key"], joined.model["arithmetic"]) == (RATIO, arithmetic)
+    attended = pooled_keys_attended_in_transformers(kind, joined, tokens)
+    assert torch.equal(attended, selections[:, ::2])

@@ -7,6 +7,7 @@ GPU its Triton kernels are interpreted. Run it as a module, which SGLang's proce
 
 import contextlib
 import os
+from functools import partial
 
 os.environ.update(HF_HUB_OFFLINE="1", SGLANG_HOST_IP="127.0.0.1")
 os.environ.update(SGLANG_EXTERNAL_MODEL_PACKAGE="concurrent")  # or it imports all of its own models
@@ -44,27 +45,25 @@ class ExactSGLangModel(torch.nn.Module):
         batch, slots = forward_batch, forward_batch.out_cache_loc
         if not len(input_ids):  # an idle DP group, for which SGLang's models skip attention
             return LogitsProcessorOutput(next_token_logits=exact_model.logits(input_ids))
-        backend, pool = forward_context.get_attn_backend(), forward_context.get_token_to_kv_pool()
         prefills = batch.forward_mode.is_extend_without_speculative()
-
-        def select(layer, queries, weights, keys):
-            indexer, metadata = (
-                self.indexers[str(layer)],
-                backend.get_indexer_metadata(layer, batch),
-            )
-            pages = pool.get_index_k_with_scale_buffer(layer)
-            PagedKeyCache.wrap(pages, scale_format="ue8m0").store(keys, slots)
-            method = indexer._get_topk_ragged if prefills else indexer._get_topk_paged
-            found = method(batch, layer, queries, weights[:, :, None], metadata)
-            return dsa_indexer._broadcast_indexer_topk_from_rank0(found)
 
         def attend(layer, hidden, selected):
             self.states[layer, slots] = hidden
             return self.states[layer, selected]
 
-        hidden = exact_model.run_layers(input_ids, positions, select, attend)
+        hidden = exact_model.run_layers(input_ids, positions, partial(self.select, batch), attend)
         last = hidden[batch.extend_seq_lens.cumsum(0) - 1] if prefills else hidden
         return LogitsProcessorOutput(next_token_logits=exact_model.logits(last))
+
+    def select(self, batch, layer, queries, weights, keys):
+        backend, pool = forward_context.get_attn_backend(), forward_context.get_token_to_kv_pool()
+        indexer, metadata = self.indexers[str(layer)], backend.get_indexer_metadata(layer, batch)
+        pages = pool.get_index_k_with_scale_buffer(layer)
+        PagedKeyCache.wrap(pages, scale_format="ue8m0").store(keys, batch.out_cache_loc)
+        prefills = batch.forward_mode.is_extend_without_speculative()
+        method = indexer._get_topk_ragged if prefills else indexer._get_topk_paged
+        found = method(batch, layer, queries, weights[:, :, None], metadata)
+        return dsa_indexer._broadcast_indexer_topk_from_rank0(found)
 
     def load_weights(self, weights):
         pass

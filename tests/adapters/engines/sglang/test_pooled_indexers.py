@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from bench.engines.launching import advertise_entry_points
 from tests.adapters.engines import installed
-from tests.adapters.engines.batches import HEADS, K, Requests, Scored, padded
+from tests.adapters.engines.batches import HEADS, K, Requests, Scored, Seen, padded
 from tests.adapters.engines.sglang.modules import LAYER, STEPS, Step, server, start
 from tests.ranks import run_ranks
 
@@ -169,18 +169,20 @@ def test_glm_flash_selects_the_same_whoever_scores(native, monkeypatch, name, sc
     assert bool(scored.pairs) == (scorer == "native" and name in STEPS)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("observed", [False, True])
 @pytest.mark.parametrize("name", STEPS)
-def test_v4_and_glm_flash_select_the_same_on_a_gpu(native, name):
+def test_v4_and_glm_flash_show_the_recorder_the_keys_that_they_map(native, name, observed, device):
     mode, lengths, new = STEPS[name]
-    requests = Requests(lengths, new, RATIO)
-    native(plugin="strict")
+    requests, seen = Requests(lengths, new, RATIO), Seen()
+    native(plugin="strict").indexers.observer = seen if observed else None
     with server():
         start(torch.nn.Sequential(v4 := v4_layer(), glm := glm_layer()))
-        found = run_v4(v4, requests.on("cuda"), mode, 2).c4_sparse_page_indices
+        found = run_v4(v4, requests.on(device), mode, 2).c4_sparse_page_indices
         assert torch.equal(found.cpu(), padded(requests.slots(), 2, -1))
-        found = run_glm(glm, Step(requests.on("cuda"), mode), 2)
+        found = run_glm(glm, Step(requests.on(device), mode), 2)
         assert torch.equal(found.cpu(), padded(glm_expects("slots", requests), 2, -1))
+    keys = requests.positions().tolist()
+    assert [(layer, rows[: len(keys)]) for layer, rows in seen] == [(LAYER, keys)] * 2 * observed
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,18 @@ import torch.distributed as dist
 from bench.engines.launching import advertise_entry_points
 from dsa_runtime.reference import reference_topk
 from tests.adapters.engines import installed
-from tests.adapters.engines.batches import K, Requests, Scored, bare, padded, small, tied_scores
+from tests.adapters.engines.batches import (
+    K,
+    Requests,
+    Scored,
+    Seen,
+    bare,
+    padded,
+    small,
+    tied_scores,
+)
 from tests.adapters.engines.vllm.modules import (
+    LAYER,
     NAME,
     STEPS,
     UNTOUCHED,
@@ -76,13 +86,15 @@ def on_cuda():
 def test_glm_flash_selects_the_same_whoever_scores(native, on_cuda, monkeypatch, name, scorer):
     lengths, new, drafts, padding = STEPS.get(name, ([3, 2], [3, 2], 0, 0))
     requests, scored = Requests(lengths, new, RATIO), Scored(monkeypatch)
-    native(scorer=scorer, plugin="strict")
+    native(scorer=scorer, plugin="strict").indexers.observer = seen = Seen()
     with worker(drafts=drafts, ratio=RATIO) as config:
         start(config, layer := glm_layer())
         step = build_step(config, requests, RATIO, padding)
         found = run_glm(layer, requests, step, padding)
     assert torch.equal(found, padded(requests.expanded(), padding, -1))
     assert bool(scored.pairs) == (scorer == "native" and name in STEPS)
+    keys = padded(requests.positions(), padding, -1).tolist()
+    assert seen == [(LAYER, keys)] * (scorer == "native"), "what a recorder gets"
 
 
 @pytest.mark.gpu
