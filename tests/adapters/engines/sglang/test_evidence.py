@@ -7,7 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
+from bench.engines.tiny_model import CONFIG
 from dsa_runtime import DSAError
+from dsa_runtime.adapters.sglang.recording.hooks import SGLangRecording
+from dsa_runtime.config.plugin import PluginConfig
 from tests.adapters.engines.batches import Requests, Scored, bare
 from tests.adapters.engines.sglang.modules import (
     STEPS,
@@ -91,6 +94,23 @@ def test_steps_that_stay_sglangs_are_named_and_stop_strict(
             else:
                 start(layer, backend=backend)
                 assert said in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"cuda_graph_persistence": "load"}, "--cuda-graph-persistence"),
+        ({"cuda_graph_persistence": "save"}, "--cuda-graph-persistence"),
+        ({"enable_hierarchical_cache": True}, "--enable-hierarchical-cache"),
+        ({"speculative_eagle_topk": 2}, "a tree of draft tokens"),
+    ],
+)
+def test_recording_refuses_the_settings_that_it_cannot_follow(sglang, arguments, said):
+    hooks = SGLangRecording(PluginConfig(strict=True, record=True), indexer=None)
+    config = SimpleNamespace(hf_text_config=SimpleNamespace(**CONFIG))
+    runner = SimpleNamespace(is_draft_worker=False, model_config=config)
+    with server(**arguments), pytest.raises(DSAError, match=f"does not work with {said}$"):
+        hooks._start(mock.Mock(), runner)
 
 
 def test_ernies_indexer_is_judged_by_the_pool_that_it_reads(native, caplog):
