@@ -157,10 +157,13 @@ def test_two_turns_in_responses_join_and_replay(server):
         pytest.param("sglang", {}, 2, id="sglang-tp2"),
         pytest.param("sglang", {"attn_dp_size": 2}, 2, id="sglang-dp2"),
         pytest.param("vllm", {"tensor_parallel_size": 2}, 1, id="vllm-tp2"),
+        pytest.param("vllm", {}, 2, id="vllm-two-nodes"),
     ],
 )
-def test_two_turns_on_two_ranks_with_no_folder(engine, settings, ranks, tmp_path):
-    with serving(engine, "cpu", tmp_path, settings, ranks, files=False) as server:
+def test_two_turns_on_two_ranks_with_no_folder(engine, settings, ranks, hardware, tmp_path):
+    if hardware == "cuda" and ranks == 1 and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs, since only the ranks of different nodes can share one")
+    with serving(engine, hardware, tmp_path, settings, ranks, files=False) as server:
         check_two_turns(server, 20)
         server.generate(prompt(5, 9), 1, None)  # so that the DP ranks swap their turns
         check_two_turns(server, 22)

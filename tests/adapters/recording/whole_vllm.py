@@ -168,11 +168,15 @@ def whole_vllm(model, **settings):
     yield generate
 
 
-def serve(model, **settings):
-    from vllm.entrypoints.launchers.api_server.entry import main
+def serve(model, http_port=None, **settings):
+    from vllm.entrypoints.cli.main import main
 
-    own = {"model": model, "served_model_name": "exact", "host": "127.0.0.1"}
-    sys.argv[1:] = ["--tokenizer-mode=hf", "--enable-scale-out"]
+    own = {"served_model_name": "exact", "host": "127.0.0.1"}
+    if settings.pop("distributed_executor_backend", None):  # a server's ranks are nodes instead
+        rank = int(os.environ["RANK"])
+        own |= {"nnodes": os.environ["WORLD_SIZE"], "node_rank": rank, "headless": rank > 0}
+        own |= {"master_port": os.environ["MASTER_PORT"], "port": http_port}
+    sys.argv[1:] = ["serve", model, "--tokenizer-mode=hf", "--enable-scale-out"]
     for name, value in (_SETTINGS | own | settings).items():
         if value is not False:
             text = json.dumps(value) if isinstance(value, dict) else str(value)
