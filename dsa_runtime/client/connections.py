@@ -9,6 +9,7 @@ import urllib3
 from urllib3.exceptions import ClosedPoolError, HTTPError, ProtocolError, SSLError
 from urllib3.util import parse_url
 
+from dsa_runtime.config.spelling import with_scheme
 from dsa_runtime.errors import ConfigError
 from dsa_runtime.protocol.refusal import ServiceError
 
@@ -22,7 +23,7 @@ class Connections:
         if not isinstance(url, str):
             raise ConfigError(f"url must be a string, got {url!r}")
         try:
-            parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+            parts = urlsplit(with_scheme(url))
             self._port = parts.port
             parse_url(parts.geturl())  # urllib3 is stricter about the host's characters
         except ValueError as error:

@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dsa_runtime.arguments import check_path
-from dsa_runtime.config.settings import BOOLEANS, SYNC_MODES, KernelConfig, refusal
+from dsa_runtime.config.settings import BOOLEANS, SYNC_MODES, KernelConfig, read_folder, refusal
 from dsa_runtime.config.spelling import canonical, not_among
 
 ENGINE_SCORERS = ("native", "engine")
@@ -50,9 +49,7 @@ class PluginConfig:
             )
         if problems:
             raise refusal(problems)
-        folder = os.environ.get("DSA_RUNTIME_RECORD_DIR", "").strip()
-        record_dir = check_path("DSA_RUNTIME_RECORD_DIR", folder).absolute() if folder else None
-        records = BOOLEANS[record or "0"]
+        record_dir, records = read_folder("DSA_RUNTIME_RECORD_DIR"), BOOLEANS[record or "0"]
         return cls(switch == "strict", scorer, sync, record_dir, record=records, verify=int(every))
 
 

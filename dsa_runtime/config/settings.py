@@ -35,9 +35,20 @@ VARIABLES: dict[str, tuple[str, Mapping[str, Any]]] = {
 }
 
 
+def read_folder(variable: str) -> Path | None:
+    """The absolute path in a variable, or None if it is empty.
+
+    A file of variables may leave a Windows line end on a value, and Docker's also leaves quotes.
+    """
+    text = os.environ.get(variable, "").strip()
+    if text.startswith(("'", '"')):
+        raise ConfigError(f"{variable} must be a path without quotes around it, got {text!r}")
+    return check_path(variable, text).absolute() if text else None
+
+
 def _default_cache_dir() -> Path:
-    if chosen := os.environ.get("DSA_RUNTIME_CACHE_DIR"):
-        return Path(chosen)  # `KernelConfig` expands `~`
+    if chosen := read_folder("DSA_RUNTIME_CACHE_DIR"):
+        return chosen
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dsa-runtime")
 
 

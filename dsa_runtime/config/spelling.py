@@ -1,6 +1,7 @@
-"""Matches the names of settings in any letter case, and suggests one for a misspelling."""
+"""Reads names and URLs as people type them, and suggests a name for a misspelling."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from enum import Enum
 
@@ -14,6 +15,16 @@ def name_of(value: object) -> str | None:
     """The canonical form of a string, or of an enum member's value. None for anything else."""
     text = value.value if isinstance(value, Enum) else value
     return canonical(text) if isinstance(text, str) else None
+
+
+def with_scheme(url: str) -> str:
+    """`url` with `http://` in front, if it starts with a host.
+
+    A bare port, or a mistyped scheme as in `http:/host`, is left for the caller to refuse. It would
+    otherwise be taken for the host, and the API key would be sent there.
+    """
+    url = url.strip()
+    return url if re.match(r".*://|(https?:?|\d+)/|\d+$", url, re.IGNORECASE) else f"http://{url}"
 
 
 def not_among(what: str, value: object, choices: Iterable[str]) -> str:

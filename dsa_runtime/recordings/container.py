@@ -45,8 +45,8 @@ def write(metadata: Metadata, tensors: Tensors) -> list[bytes | memoryview]:
 def read_header(name: str, stream: BinaryIO) -> tuple[Metadata, dict[str, Any]]:
     """The metadata, and the tensors' entries for `read_tensors`. `name` is for error messages."""
     try:
-        if (size := int.from_bytes(stream.read(8), "little")) > _MAX_HEADER_BYTES:
-            raise ValueError(f"its header would take {size} bytes")
+        if (size := int.from_bytes(start := stream.read(8), "little")) > _MAX_HEADER_BYTES:
+            raise ValueError(f"it starts with {start!r}, which is not the size of a header")
         if len(text := stream.read(size)) < size:
             raise ValueError(f"it has {len(text)} of its header's {size} bytes")
         entries = json.loads(text.decode())

@@ -56,7 +56,8 @@ def read_recording(response: Any) -> Recording:
             "vllm_xargs (vLLM), and start the engine with DSA_RUNTIME_PLUGIN=1 DSA_RUNTIME_RECORD=1"
         )
     try:
-        data = base64.b64decode(data, validate=True) if isinstance(data, str) else data
+        if isinstance(data, str):  # text that has been through a file may have line ends
+            data = base64.b64decode("".join(data.split()), validate=True)
     except ValueError as error:
         raise RecordingError(f"{RECORDING_FIELD} is no base64: {error}") from None
     return Recording.from_bytes(data)

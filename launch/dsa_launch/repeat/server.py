@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import urllib3
 
 from dsa_comm import SetupError
+from dsa_runtime.config.spelling import with_scheme
 
 _MAX_RESPONSE_BYTES = 1 << 26
 _CONNECT_SECONDS = 10.0
@@ -135,9 +136,8 @@ class CompletionServer:
 
 def _parse_url(text: str) -> urllib3.util.Url:
     """The error leaves the text out, since a URL may hold a password."""
-    text = text.strip()
     try:
-        url = urllib3.util.parse_url(text if "://" in text else f"http://{text}")
+        url = urllib3.util.parse_url(with_scheme(text))
     except urllib3.exceptions.LocationParseError:
         url = urllib3.util.Url()
     if url.scheme not in ("http", "https") or not url.host or url.auth or url.query:
