@@ -43,14 +43,15 @@ def codec_rows(tokens: int, device: torch.device, runs: int) -> list[Row]:
     calls: dict[str, Callable[[], object]] = {
         "Recording.packed": recording.packed,
         "Recorder.record and take": recorded,
-        f"floor: copy {size / 1e6:.0f} MB to the host": copied,
+        f"Tensor.cpu of the same {size / 1e6:.0f} MB": copied,
         "Replay.next": lambda: replayed(tokens),
         "Replay.next with lengths": lambda: replayed(tokens, lengths),
+        "Recording.rows, from the host": lambda: packed.rows(0, device=device),
         "floor: copy the rows on the device": selected.clone,
         f"Replay.next, {_FEW_ROWS} rows": lambda: replayed(_FEW_ROWS),
         f"Replay.next, {_FEW_ROWS} rows with lengths": lambda: replayed(_FEW_ROWS, last),
         "Recording.packed, results kept": lambda: kept.append(recording.packed()),
-        "floor: the copy to the host, results kept": lambda: kept.append(copied()),
+        "Tensor.cpu, results kept": lambda: kept.append(copied()),
     }
     return [
         {"call": name, "ms": f"{milliseconds(call, device, runs):.3f}"}

@@ -82,7 +82,7 @@ class PackedLayer:
 
     def to(self, device: torch.device) -> "PackedLayer":
         """This waits for the copy, so that `unpack` need not wait, on whichever stream it runs."""
-        moved = PackedLayer(self.table, *(stream.to(device) for stream in self.streams))
+        moved = PackedLayer(self.table, *(rice_gpu.transfer(each, device) for each in self.streams))
         if device.type == "cuda":
             moved._directory = rice_gpu.upload_directory(self.table, device)
         return moved

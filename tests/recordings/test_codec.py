@@ -15,6 +15,7 @@ from dsa_runtime.kernels.packing.layers import (
     MEASURE_ROWS,
     SUMMARISE_ROWS,
 )
+from dsa_runtime.recordings import rice_gpu
 from dsa_runtime.recordings.packed_layer import PackedLayer
 from dsa_runtime.recordings.possible_rows import check_windows
 from tests.jit.nvrtc import ELF, needs_nvrtc
@@ -95,6 +96,18 @@ def test_any_rows_in_any_layout_get_the_cpus_code_and_come_back(k, device):
         layer.unpack(stop, view[stop:])
         assert torch.equal(view.cpu(), rows)
         assert (flat != GUARD).sum() == rows.numel()
+
+
+@pytest.mark.gpu
+def test_a_large_layer_crosses_the_bus_in_pieces_and_holds_no_pinned_memory(monkeypatch):
+    monkeypatch.setattr(rice_gpu, "_MOST_DIRECT_BYTES", 0)
+    monkeypatch.setattr(rice_gpu, "_PIECE_BYTES", 1001)
+    rows = mixed_rows(np.random.default_rng(0), 2048)
+    layer = PackedLayer.pack(rows.cuda())
+    assert layer.same_as(PackedLayer.pack(rows))
+    assert all(stream.nbytes > 2002 and not stream.is_pinned() for stream in layer.streams)
+    layer.unpack(0, out := torch.empty_like(rows, device="cuda"))
+    assert torch.equal(out.cpu(), rows)
 
 
 def test_layers_of_equal_sizes_are_stored_once_only_if_they_are_equal(device):
