@@ -1,8 +1,7 @@
-"""The scores of selected keys and their gradients on tensor cores: launches fused_kernels.py."""
+"""The scores of selected keys, their loss and the gradients: launches the Triton kernels."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,13 +9,14 @@ import triton
 from torch import Tensor
 
 from dsa_runtime.training import fused_kernels
+from dsa_runtime.training.divergence_kernel import write_divergence
 from dsa_runtime.training.selected_keys import Gradients, find_padding
 from dsa_runtime.training.triton_support import OPTIONS
 
 # Bytes for a chunk of rows. With fewer there are more launches, and the GPU is partly idle at the
 # end of each.
 _CHUNK_BYTES = 2**28
-_INDEX_BYTES = 24  # for each index: the loss's float32 tensors and masks
+_INDEX_BYTES = 16  # for each index: its score, the score's gradient, and copies of strided inputs
 # Bytes for the terms of the keys' gradient. With fewer, each key's sum is read and written oftener.
 _TERM_BYTES = 2**29
 _SORT_BYTES = 48  # for each term: its factor, its key, and the sort's results and scratch
@@ -28,6 +28,7 @@ _ROW_GRADIENTS = {"KEY_TILE": 128, "num_warps": 4, "num_stages": 3}
 # Few rows' terms fit at once, so several programs share a row, each with `COLUMNS` of its indices.
 _KEY_TERMS = {"KEY_TILE": 64, "COLUMNS": 512, "num_warps": 4, "num_stages": 3}
 _KEY_SUMS = {"TERM_TILE": 32, "num_warps": 1}
+_DIVERGENCE = {"TILE": 2048, "num_warps": 4}
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class FusedRows:
     weights: Tensor
     indices: Tensor
 
-    @cached_property
+    @property
     def padding(self) -> Tensor:
         return find_padding(self.indices, len(self.keys))
 
@@ -49,6 +50,17 @@ class FusedRows:
             out = torch.empty_like(self.indices, dtype=torch.float32)
         self._launch(fused_kernels.write_scores, _SCORES, slice(None), out)
         return out
+
+    def losses(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        losses = target.new_empty(len(target), dtype=torch.float32)
+        filled = torch.empty_like(losses, dtype=torch.bool)
+        self._compare(target, losses, filled, None, None)
+        return losses, filled
+
+    def loss_gradient(self, target: Tensor, scale: Tensor) -> Tensor:
+        to_scores = torch.empty_like(self.indices, dtype=torch.float32)
+        self._compare(target, None, None, scale, to_scores)
+        return to_scores
 
     def backpropagate(self, to_scores: Tensor, gradients: Gradients) -> None:
         to_scores = _aligned(to_scores)
@@ -69,16 +81,19 @@ class FusedRows:
             for own in _split_rows(rows, _TERM_BYTES // (k * term_bytes)):
                 self._add_to_keys(own, to_scores[own], gradients.keys)
 
+    def _compare(self, target: Tensor, *others: Tensor | None) -> None:
+        """Run `write_divergence` on the scores and `target`."""
+        (rows, k), inputs = self.indices.shape, (self.scores(), _aligned(target), self.indices)
+        with torch.cuda.device_of(target):
+            write_divergence[(rows,)](*inputs, len(self.keys), k, *others, **_DIVERGENCE, **OPTIONS)
+
     def _add_to_keys(self, own: slice, to_scores: Tensor, to_keys: Tensor) -> None:
-        """Add the terms of the rows `own`. A stable sort lists each key's terms by row."""
+        """Add the terms of the rows `own`, for each key in the order of the rows."""
         count, size = self.keys.shape
         terms = to_scores.new_empty(to_scores.numel(), size, dtype=torch.float16)
         factors = torch.empty_like(to_scores)
         self._launch(fused_kernels.write_key_terms, _KEY_TERMS, own, to_scores, terms, factors)
-        # Padding sorts before the first key or after the last, and so is in no key's list.
-        owners, order = self.indices[own].clamp(-1, count).int().flatten().sort(stable=True)
-        numbers = torch.arange(count + 1, dtype=torch.int32, device=owners.device)
-        edges = torch.searchsorted(owners, numbers, out_int32=True)
+        order, edges = _list_by_key(self.indices[own].flatten(), count)
         with torch.cuda.device_of(terms):
             fused_kernels.add_key_terms[(count,)](
                 terms, factors, order, edges, to_keys, SIZE=size, **_KEY_SUMS, **OPTIONS
@@ -105,6 +120,17 @@ def fused_chunks(
         yield FusedRows(
             own, _aligned(queries[own]), keys, _aligned(weights[own]), _aligned(indices[own])
         )
+
+
+def _list_by_key(indices: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`order` and `edges`: `order[edges[key]:edges[key + 1]]` are the ascending places of a key."""
+    dtype = torch.int16 if count < 2**16 - 2 else torch.int32  # a sort takes a pass for each byte
+    first = torch.iinfo(dtype).min + 1
+    # Padding sorts before the first key or after the last, and so is in no key's list.
+    shifted = torch.add(indices.clamp(-1, count), first, out=torch.empty_like(indices, dtype=dtype))
+    owners, order = shifted.sort(stable=True)
+    numbers = torch.arange(first, first + count + 1, dtype=dtype, device=indices.device)
+    return order, torch.searchsorted(owners, numbers, out_int32=True)
 
 
 def _split_rows(rows: int, most: int) -> Iterator[slice]:

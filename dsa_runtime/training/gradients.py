@@ -77,6 +77,10 @@ class _Chunk(Protocol):
 
     def scores(self, out: Tensor | None = None) -> Tensor: ...
 
+    def losses(self, target: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def loss_gradient(self, target: Tensor, scale: Tensor) -> Tensor: ...
+
     def backpropagate(self, to_scores: Tensor, gradients: Gradients) -> None: ...
 
 
@@ -107,7 +111,10 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, ctx.saved_tensors, lambda part: gradient[part.rows]), None
+        def of_scores(part: _Chunk) -> Tensor:
+            return gradient[part.rows].masked_fill(part.padding, 0)
+
+        return *_backward(ctx, ctx.saved_tensors, of_scores), None
 
 
 class _Loss(torch.autograd.Function):
@@ -119,9 +126,7 @@ class _Loss(torch.autograd.Function):
         losses = target.new_empty(len(target), dtype=torch.float64)
         filled = target.new_empty(len(target), dtype=torch.bool)
         for part in _chunks(*inputs):
-            wanted, logs = _distributions(part, target)
-            terms = (wanted * (wanted.log() - logs)).masked_fill_(wanted == 0, 0)
-            losses[part.rows], filled[part.rows] = terms.sum(1), ~part.padding.all(1)
+            losses[part.rows], filled[part.rows] = part.losses(target[part.rows])
         count = filled.sum().clamp_(min=1)
         ctx.save_for_backward(*given, count)
         return (losses.sum() / count).float()
@@ -132,26 +137,15 @@ class _Loss(torch.autograd.Function):
         scale = gradient / count
 
         def of_scores(part: _Chunk) -> Tensor:
-            wanted, logs = _distributions(part, target)
-            return logs.exp_().mul_(wanted.sum(1, keepdim=True)).sub_(wanted).mul_(scale)
+            return part.loss_gradient(target[part.rows], scale)
 
         return *_backward(ctx, inputs, of_scores), None, None
-
-
-def _distributions(part: _Chunk, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The target, scaled to add up to 1 and 0 for padding, and the prediction's logarithms."""
-    wanted = target[part.rows].float().masked_fill(part.padding, 0)
-    if wanted.numel():  # the largest entry is divided out first, or the sum might overflow
-        largest = torch.linalg.vector_norm(wanted, torch.inf, dim=1, keepdim=True)
-        wanted /= largest.masked_fill_(largest == 0, 1)
-    sums = wanted.abs().sum(1, keepdim=True)  # a negative target stays negative, and gives NaN
-    return wanted.div_(sums.masked_fill_(sums == 0, 1)), part.scores().log_softmax(1)
 
 
 def _backward(
     ctx: Any, inputs: Any, of_scores: Callable[[_Chunk], Tensor]
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of the queries, keys and weights. `of_scores` gives a chunk's scores'."""
+    """The gradients of the queries, keys and weights, from those of each chunk's scores."""
     if torch.is_grad_enabled():
         raise ArgumentError(
             "selected_scores and indexer_loss have no second derivative; "
@@ -166,7 +160,7 @@ def _backward(
     )
     with _without_autocast(queries):
         for part in _chunks(*inputs):
-            part.backpropagate(of_scores(part).masked_fill(part.padding, 0), gradients)
+            part.backpropagate(of_scores(part), gradients)
     to_keys = None if gradients.keys is None else gradients.keys[:count].to(keys.dtype)
     return gradients.queries, to_keys, gradients.weights
 

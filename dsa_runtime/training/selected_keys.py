@@ -1,4 +1,4 @@
-"""The scores of each row's selected keys and their gradients, a few rows at a time, in float32.
+"""The scores of each row's selected keys, their loss and the gradients, in float32 chunks.
 
 This plain path takes any input on any device, and is the reference for fused_keys.py.
 Nothing is kept between the passes: the backward pass gathers and multiplies again. Many rows add
@@ -46,6 +46,18 @@ class PlainRows(NamedTuple):
         sums.masked_fill_(self.padding, -torch.inf)
         return sums if out is None else out.copy_(sums)
 
+    def losses(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's KL(`target`, softmax of the scores), and whether the row has an index."""
+        wanted, logs = self._distributions(target)
+        terms = (wanted * (wanted.log() - logs)).masked_fill_(wanted == 0, 0)
+        return terms.sum(1), ~self.padding.all(1)
+
+    def loss_gradient(self, target: Tensor, scale: Tensor) -> Tensor:
+        """The gradient of `scale` times the losses with respect to the scores; 0 for padding."""
+        wanted, logs = self._distributions(target)
+        excess = logs.exp_().mul_(wanted.sum(1, keepdim=True)).sub_(wanted)
+        return excess.mul_(scale).masked_fill_(self.padding, 0)
+
     def backpropagate(self, to_scores: Tensor, gradients: Gradients) -> None:
         """Apply the chain rule to the scores' gradient, which is 0 for padding.
 
@@ -62,6 +74,15 @@ class PlainRows(NamedTuple):
             weighted = self.queries * self.weights[:, :, None]
             terms = torch.bmm(to_products.mT, weighted, out=self.keys)
             _add_in_order(to_keys, self.places, terms.flatten(0, 1))
+
+    def _distributions(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The target, scaled to add up to 1 and 0 for padding, and the prediction's logarithms."""
+        wanted = target.float().masked_fill(self.padding, 0)
+        if wanted.numel():  # the largest entry is divided out first, or the sum might overflow
+            largest = torch.linalg.vector_norm(wanted, torch.inf, dim=1, keepdim=True)
+            wanted /= largest.masked_fill_(largest == 0, 1)
+        sums = wanted.abs().sum(1, keepdim=True)  # a negative target stays negative, and gives NaN
+        return wanted.div_(sums.masked_fill_(sums == 0, 1)), self.scores().log_softmax(1)
 
 
 def plain_chunks(

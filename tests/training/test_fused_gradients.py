@@ -118,6 +118,29 @@ def test_very_small_and_very_large_gradients_are_as_accurate(dtype, of_weights, 
     assert_accurate(run(scaled(selected_scores), tensors, indices.long())[1:], expected[1:])
 
 
+@pytest.mark.parametrize("k", [100, 8191])
+def test_a_target_may_have_any_scale(k):
+    tensors, indices, target = fused_problem(k=k)
+    target[0] = (target[0] + 1) * 2.0**126  # the sum overflows
+    target[2] *= 2.0**-126 / target[2].max()  # all but one are denormal
+    target[3, ::2], target[4] = 1e-42, 0
+    exact = [each.double() for each in tensors], indices.long()
+    wanted = target.double().masked_fill(indices < 0, 0)
+    wanted /= wanted.sum(1, keepdim=True).clamp(min=1e-300)
+    assert_accurate(run(indexer_loss, tensors, indices, target), run(dense_loss, *exact, wanted))
+    target[5] = -target[5]
+    assert indexer_loss(*tensors, indices, target).isnan()
+
+
+@pytest.mark.parametrize("keys", [2**16 - 3, 2**16 - 2])
+def test_the_last_keys_get_their_gradients_with_either_width_of_sort(keys):
+    tensors, indices, target = fused_problem(rows=5, keys=keys)
+    indices[0, :3] = torch.tensor([0, keys - 1, -1])
+    target.masked_fill_(indices < 0, 0)
+    found = both(tensors, indices.masked_fill(indices < 0, keys), target)
+    assert_accurate(found, in_float64(tensors, indices, target))
+
+
 def test_a_small_rows_gradient_is_not_lost_beside_a_large_one():
     tensors, indices, _ = fused_problem()
     indices = indices.where(indices < 0, indices % 75)
