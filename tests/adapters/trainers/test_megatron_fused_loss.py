@@ -66,5 +66,8 @@ def test_the_indexers_learn_under_recomputation_as_on_the_plain_path(recompute):
     assert losses[0] > losses[1] > losses[2] > losses[3]
     assert len(first) >= 3 * LAYERS
     assert all(map(torch.equal, first, without_recomputing))
-    for ours, wanted in zip(first, plain, strict=True):
-        assert (ours - wanted).float().norm() < 0.01 * wanted.float().norm()
+    errors = torch.stack([(a - b).float().norm() for a, b in zip(first, plain, strict=True)])
+    sizes = torch.stack([each.float().norm() for each in plain])
+    assert errors.norm() < torch.finfo(DTYPE).eps * sizes.norm()
+    # The keys' gradients nearly cancel in a bias's, which magnifies their rounding to 16 bits.
+    assert (errors < 0.05 * sizes).all()
