@@ -8,7 +8,7 @@ from bench.training.sizes import K, spread_indices
 from dsa_runtime.training import indexer_loss, selected_scores
 
 _INPUTS = "queries", "keys", "weights"
-_ROWS, _KEYS = 256, 8192  # the float64 products of 64 heads take 1 GB
+_ROWS, _KEYS = 128, 8192  # the float64 products of 64 heads take 0.5 GB
 # What the loss is multiplied by. Unscaled, the gradients are among float16's denormals.
 _SCALES = {torch.bfloat16: (1e-25, 1.0, 1e30), torch.float16: (1.0, 1e3, 1e6)}
 
