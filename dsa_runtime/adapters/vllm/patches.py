@@ -4,7 +4,7 @@ docs/engines.md says how to add a release.
 """
 
 from dsa_runtime.adapters.engines.patches import Feature, Patch, Untested
-from dsa_runtime.adapters.vllm import recording
+from dsa_runtime.adapters.vllm import invariance, recording
 from dsa_runtime.adapters.vllm.indexer import MODULE, IndexerArguments, VllmIndexer
 from dsa_runtime.adapters.vllm.pooled_indexer import KPOOL, PooledArguments, PooledVllmIndexer
 from dsa_runtime.adapters.vllm.topk import BLOCKS, VllmTopk
@@ -167,4 +167,5 @@ RECORDING = Feature(
 FEATURES = (
     *(START, RAY, TOPK, NO_FUSED_PREFILL, SCORER, RECORDING),
     *(GLM_SCORER, QWEN_TOPK, V41_BLOCKS, V41_DECODE_BLOCKS),
+    *(invariance.ADMISSION, invariance.FIXED_CHOICES),
 )

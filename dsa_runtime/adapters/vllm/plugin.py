@@ -8,7 +8,7 @@ import torch
 from dsa_runtime.adapters.engines.metrics import collect_from_workers
 from dsa_runtime.adapters.engines.plugin import Plugin
 from dsa_runtime.adapters.finding import find
-from dsa_runtime.adapters.vllm import patches
+from dsa_runtime.adapters.vllm import invariance, patches
 from dsa_runtime.adapters.vllm.models import VllmModels
 from dsa_runtime.adapters.vllm.recording import VllmRecording
 from dsa_runtime.adapters.vllm.worker import WorkerHooks
@@ -28,13 +28,16 @@ def register() -> None:
 
 def attach(plugin: Plugin) -> None:
     models, needs_every_selection = VllmModels(plugin), plugin.needed_by is not None
+    invariant = False
     with contextlib.suppress(UnavailableError):  # a release that has no such mode
-        if find("vllm.envs:VLLM_BATCH_INVARIANT"):
+        if invariant := find("vllm.envs:VLLM_BATCH_INVARIANT"):
             plugin.needed_by = plugin.needed_by or "VLLM_BATCH_INVARIANT"
     hooks = WorkerHooks(plugin, models.coverage)
     if not plugin.require(patches.START, hooks):
         return
     plugin.apply(patches.RAY, hooks)
+    if invariant:
+        plugin.apply(invariance.ADMISSION, invariance.VllmInvariance(plugin, models.coverage))
     if importlib.util.find_spec("prometheus_client") is not None:
         collect_from_workers()
 
