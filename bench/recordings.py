@@ -140,7 +140,10 @@ def folder_rows(runs: int) -> Iterator[Row]:
 
 
 def server_rows(url: str, history: int, new: int, runs: int) -> Iterator[Row]:
-    """A turn whose history the server's prefix cache has, asking and not asking in turn."""
+    """A turn whose history the server's prefix cache has, asking and not asking in turn.
+
+    The server generates `new` of the turn's tokens, and the others end its prompt.
+    """
     with urllib.request.urlopen(f"{url}/v1/models") as answer:
         model = json.load(answer)["data"][0]
     field = "vllm_xargs" if model["owned_by"] == "vllm" else "custom_params"
@@ -152,10 +155,10 @@ def server_rows(url: str, history: int, new: int, runs: int) -> Iterator[Row]:
         request = urllib.request.Request(f"{url}/v1/completions", data, headers)
         with urllib.request.urlopen(request) as answer:
             response = json.load(answer)
-        if extra:
-            read_recording(response)
+        if extra and read_recording(response).shape[0] != max(_TURN, new):
+            raise SystemExit("the recording lacks some of the turn's tokens")
 
-    asking: dict[str, object] = {field: {"dsa_recording_start": -1}}
+    asking: dict[str, object] = {field: {"dsa_recording_start": history - 1 - max(_TURN - new, 0)}}
     pairs = [[median_ms(lambda e=e: post(e), 1) for e in ({}, asking)] for _ in range(runs)]  # type: ignore[misc]
     plain, recorded = map(statistics.median, zip(*pairs, strict=True))
     yield {"without, ms": plain, "with its recording, ms": recorded}
@@ -174,7 +177,7 @@ def main() -> None:
     torch.manual_seed(0)
     if arguments.url:
         rows = server_rows(arguments.url, history, arguments.new, runs)
-        print_table(f"A response of {arguments.new} tokens after {history}", list(rows))
+        print_table(f"A turn after {history} tokens, with {arguments.new} generated", list(rows))
         return
     if "turn" in arguments.only:
         title = f"A turn of {_TURN} tokens and three layers, from its end to its response's fields"

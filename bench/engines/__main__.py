@@ -7,14 +7,13 @@ import itertools
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from bench.collectives.table import Row, print_table
-from bench.engines.protocol import MOST_SEQUENCES, Answer, Setup
+from bench.engines.protocol import MOST_SEQUENCES, Setup
 from bench.engines.tiny_model import prompt, write_model
 from bench.engines.whole import ENGINES, WholeEngine, whole_engine
 
@@ -24,9 +23,8 @@ _EQUAL_TOKENS, _EQUAL_REQUESTS, _NEW_TOKENS, _SPARE_TOKENS = 12000, 5, 321, 1024
 class Contest:
     """Engines that have started, of which one works at a time."""
 
-    def __init__(self, engines: Mapping[str, WholeEngine], recordings: Path) -> None:
-        self._engines, self._recordings = engines, recordings
-        self._unsaved = 0
+    def __init__(self, engines: Mapping[str, WholeEngine]) -> None:
+        self._engines = engines
 
     def rows(self, tokens: int, rounds: int) -> Iterator[Row]:
         prompts = [prompt(1 + number, tokens) for number in range(MOST_SEQUENCES)]
@@ -51,14 +49,14 @@ class Contest:
         return {"": title} | {name: statistics.median_low(each) for name, each in found.items()}
 
     def _first_request(self, engine: WholeEngine, _: int) -> float:
-        self._generate(engine, [prompt(0, _EQUAL_TOKENS)], 4)
+        engine.generate([prompt(0, _EQUAL_TOKENS)], 4)
         return engine.seconds * 1e3
 
     def _equal_requests(self, engine: WholeEngine, _: int) -> str:
         answers = []
         for _ in range(_EQUAL_REQUESTS):
             engine.forget_prefixes()
-            answers += self._generate(engine, [prompt(0, _EQUAL_TOKENS)], 48, logprobs=True)
+            answers += engine.generate([prompt(0, _EQUAL_TOKENS)], 48, logprobs=True)
         engine.forget_prefixes()
         texts, logprobs = (
             {(*each.tokens,) for each in answers},
@@ -67,12 +65,15 @@ class Contest:
         return f"{len(texts)} texts, {len(logprobs)} sets of log-probabilities"
 
     def _prefill(self, engine: WholeEngine, tokens: list[int]) -> float:
-        self._generate(engine, [tokens], 1)
+        engine.generate([tokens], 1)
         return engine.seconds * 1e3
 
     def _decode(self, engine: WholeEngine, prompts: Sequence[list[int]]) -> float:
         """The prefix cache has the prompts. The time is between ticks, so they do not count."""
-        answers = self._generate(engine, prompts, _NEW_TOKENS)
+        records = engine is self._engines.get("recording")
+        answers = engine.generate(prompts, _NEW_TOKENS, record=records)
+        if records and any(each.recorded != _NEW_TOKENS for each in answers):
+            raise SystemExit("a recording lacks some of its request's steps")
         if any(each.cached < len(prompts[0]) - _SPARE_TOKENS for each in answers):
             raise SystemExit("the engine has dropped a prompt from its cache")
         ticks = [pair for each in answers for pair in itertools.pairwise(each.ticks)]
@@ -84,30 +85,11 @@ class Contest:
         return statistics.median(steps) * 1e6
 
     def _steps(self, engine: WholeEngine, _: int) -> str:
-        self._await_recordings()
         steps = engine.counted("steps")
         ours = steps["scored"] and not (steps["selected"] or steps["engine"])
         if bool(steps) if engine is self._engines["stock"] else not ours:
             raise SystemExit(f"the plug-in counted {dict(steps)}, so these are not its figures")
         return f"{steps['scored']:.0f}"
-
-    def _generate(
-        self, engine: WholeEngine, prompts: Sequence[list[int]], new: int, logprobs: bool = False
-    ) -> list[Answer]:
-        if engine is self._engines.get("recording"):
-            self._await_recordings()
-            self._unsaved = len(prompts)
-        return engine.generate(prompts, new, logprobs)
-
-    def _await_recordings(self) -> None:
-        """Each is deleted as it appears, since together they would take tens of GB."""
-        while self._unsaved:
-            time.sleep(0.02)
-            for failure in self._recordings.glob("*.error"):
-                raise SystemExit(f"a request was not recorded: {failure.read_text()}")
-            for saved in self._recordings.glob("[!.]*.safetensors"):
-                saved.unlink()
-                self._unsaved -= 1
 
 
 def main() -> None:
@@ -127,12 +109,12 @@ def main() -> None:
     arguments.logs.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model, recordings = write_model(folder / "model"), folder / "recordings"
+        model = write_model(folder / "model")
         ours = {"DSA_RUNTIME_PLUGIN": "strict"}
         cold = {"DSA_RUNTIME_CACHE_DIR": str(folder / "empty")}
         contenders = {"stock": {}, "plug-in": ours | cold}
         if not arguments.no_recording:
-            contenders["recording"] = ours | {"DSA_RUNTIME_RECORD_DIR": str(recordings)}
+            contenders["recording"] = ours | {"DSA_RUNTIME_RECORD": "1"}
         engines = {}
         for name, variables in contenders.items():
             log = stack.enter_context(
@@ -140,7 +122,7 @@ def main() -> None:
             )
             starting = whole_engine(arguments.engine, model, setup, variables, output=log)
             engines[name] = stack.enter_context(starting)
-        rows = list(Contest(engines, recordings).rows(arguments.tokens, arguments.rounds))
+        rows = list(Contest(engines).rows(arguments.tokens, arguments.rounds))
     gpu = torch.cuda.get_device_name()
     print_table(f"{arguments.engine} on {gpu}, prompts of {arguments.tokens} tokens", rows)
 

@@ -30,3 +30,5 @@ class Answer(NamedTuple):
     """The prompt's tokens that the prefix cache had."""
     ticks: list[tuple[int, float]]
     """About every `TOKENS_A_TICK` tokens, their number so far and the time."""
+    recorded: int = 0
+    """The tokens in its recording, if it asked for one."""

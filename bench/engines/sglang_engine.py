@@ -9,6 +9,7 @@ import sglang
 from bench.engines.launching import Settings
 from bench.engines.protocol import DRAFT_TOKENS, MOST_SEQUENCES, TOKENS_A_TICK, Answer, Setup
 from dsa_runtime.adapters.finding import find
+from dsa_runtime.adapters.recording.responses import START_FIELD, read_recording
 
 
 def prepare_process(setup: Setup) -> None:
@@ -51,8 +52,12 @@ class Engine:
             **settings,
         )
 
-    def generate(self, prompts: Sequence[list[int]], new: int, logprobs: bool) -> list[Answer]:
-        sampling = {"temperature": 0, "max_new_tokens": new, "ignore_eos": True}
+    def generate(
+        self, prompts: Sequence[list[int]], new: int, logprobs: bool, record: bool
+    ) -> list[Answer]:
+        sampling: dict[str, Any] = {"temperature": 0, "max_new_tokens": new, "ignore_eos": True}
+        if record:
+            sampling["custom_params"] = {START_FIELD: -1}
         last: dict[int, Any] = {}
         ticks: list[list[tuple[int, float]]] = [[] for _ in prompts]
         for chunk in self._engine.generate(
@@ -61,14 +66,15 @@ class Engine:
             last[chunk["index"]] = chunk
             so_far = chunk["meta_info"]["completion_tokens"]
             ticks[chunk["index"]].append((so_far, time.perf_counter()))
-        return [_answer(last[number], own) for number, own in enumerate(ticks)]
+        return [_answer(last[number], own, record) for number, own in enumerate(ticks)]
 
     def forget_prefixes(self) -> None:
         while not self._engine.flush_cache().success:  # a step may still be in flight
             time.sleep(0.05)
 
 
-def _answer(output: Any, ticks: list[tuple[int, float]]) -> Answer:
+def _answer(output: Any, ticks: list[tuple[int, float]], record: bool) -> Answer:
     facts = output["meta_info"]
     logprobs = [each[0] for each in facts.get("output_token_logprobs", ())]
-    return Answer(list(output["output_ids"]), logprobs, facts["cached_tokens"], ticks)
+    recorded = read_recording(output).shape[0] if record else 0
+    return Answer(list(output["output_ids"]), logprobs, facts["cached_tokens"], ticks, recorded)

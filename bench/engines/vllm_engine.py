@@ -11,6 +11,7 @@ import vllm
 from bench.engines.launching import Settings
 from bench.engines.protocol import DRAFT_TOKENS, MOST_SEQUENCES, TOKENS_A_TICK, Answer, Setup
 from bench.engines.tiny_model import LAYERS
+from dsa_runtime.adapters.recording.responses import START_FIELD, read_recording
 
 _TOKEN_BYTES = (LAYERS + 1) * (576 * 2 + 132)  # with the draft layer
 
@@ -44,11 +45,16 @@ class Engine:
         ).llm_engine
         self._names = map(str, itertools.count())
 
-    def generate(self, prompts: Sequence[list[int]], new: int, logprobs: bool) -> list[Answer]:
+    def generate(
+        self, prompts: Sequence[list[int]], new: int, logprobs: bool, record: bool
+    ) -> list[Answer]:
         options = {"max_tokens": new, "logprobs": 0 if logprobs else None, "detokenize": False}
+        asking = {START_FIELD: -1} if record else None
         ticks: dict[str, list[tuple[int, float]]] = {}
         for prompt, name in zip(prompts, self._names, strict=False):
-            sampling = vllm.SamplingParams(temperature=0, ignore_eos=True, **options)
+            sampling = vllm.SamplingParams(
+                temperature=0, ignore_eos=True, extra_args=asking, **options
+            )
             self._engine.add_request(name, {"prompt_token_ids": prompt}, sampling)
             ticks[name] = []
         last: dict[str, Any] = {}
@@ -58,14 +64,15 @@ class Engine:
                 so_far, own = len(output.outputs[0].token_ids), ticks[output.request_id]
                 if not own or so_far >= own[-1][0] + TOKENS_A_TICK:
                     own.append((so_far, time.perf_counter()))
-        return [_answer(last[name], own) for name, own in ticks.items()]
+        return [_answer(last[name], own, record) for name, own in ticks.items()]
 
     def forget_prefixes(self) -> None:
         while not self._engine.reset_prefix_cache():  # a step may still be in flight
             self._engine.step()
 
 
-def _answer(output: Any, ticks: list[tuple[int, float]]) -> Answer:
+def _answer(output: Any, ticks: list[tuple[int, float]], record: bool) -> Answer:
     tokens, candidates = list(output.outputs[0].token_ids), output.outputs[0].logprobs or ()
     logprobs = [each[token].logprob for token, each in zip(tokens, candidates, strict=False)]
-    return Answer(tokens, logprobs, output.num_cached_tokens, ticks)
+    recorded = read_recording(output).shape[0] if record else 0
+    return Answer(tokens, logprobs, output.num_cached_tokens, ticks, recorded)

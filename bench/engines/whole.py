@@ -50,10 +50,11 @@ class WholeEngine:
         return self._start_seconds
 
     def generate(
-        self, prompts: Sequence[list[int]], new: int, logprobs: bool = False
+        self, prompts: Sequence[list[int]], new: int, logprobs: bool = False, record: bool = False
     ) -> list[Answer]:
-        """Greedily, `new` tokens for each prompt."""
-        return self._ask("generate", prompts, new, logprobs)
+        """Greedily, `new` tokens for each prompt. `record` asks for the new tokens' recording."""
+        answers: list[Answer] = self._ask("generate", prompts, new, logprobs, record)
+        return answers
 
     def forget_prefixes(self) -> None:
         self._ask("forget_prefixes")
