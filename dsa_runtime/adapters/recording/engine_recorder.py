@@ -5,10 +5,10 @@ request that cannot be recorded is told why, and is still answered.
 """
 
 import atexit
-import contextlib
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +49,19 @@ _log = logging.getLogger(__name__)
 
 class Unrecordable(NamedTuple):
     reason: str
+
+
+class _Guard(AbstractContextManager[None]):
+    """Swallows an exception, and gives its text to `report`. It is cheaper than a generator."""
+
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report = report
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._report(f"{type(error).__name__}: {error}")
+            return True
+        return False
 
 
 def describe_recordable(
@@ -100,6 +113,8 @@ class EngineRecorder:
         if folder is not None:
             prepare_folder(folder)
         self.writer = WriterClient(folder, device)
+        self.guard = _Guard(self.writer.stop)
+        """For the hooks around a step. An exception may lose the step, so all recording stops."""
         self._step: range | None = None  # the current step's places in the ring
         self._unreported = range(0)
         self._stream: torch.cuda.Stream | None = None  # on which the last step ran
@@ -132,13 +147,13 @@ class EngineRecorder:
     def begin_step(self, slots: Tensor, token_ids: Tensor, positions: Tensor) -> None:
         """Before the model runs, outside any graph: the cache slot, id and position of each row."""
         if self._packer is not None and self.writer.failure is None and (rows := slots.shape[0]):
-            with self.guarded():
-                tokens = slots, token_ids[:rows], positions[:rows]
+            with self.guard:
                 if (place := self._ring.reserve(rows)) is None:
                     self._report_rows()
-                    self.writer.post_values(torch.stack(tokens), StepMissed)
+                    tokens = torch.stack([slots, token_ids[:rows], positions[:rows]])
+                    self.writer.post_values(tokens, StepMissed)
                 else:
-                    self._packer.begin_step(place, tokens)
+                    self._packer.begin_step(place, (slots, token_ids, positions))
                     self._step = range(place, place + rows)
 
     @between_graphs
@@ -147,7 +162,7 @@ class EngineRecorder:
         if self._packer is None or not positions.shape[0]:
             return
         if layer in self._columns and positions.shape[1] == self._model.k:
-            with self.guarded():
+            with self.guard:
                 self._packer.pack(self._columns[layer], positions)
         elif self._step is not None:
             self.writer.stop(
@@ -159,7 +174,7 @@ class EngineRecorder:
         """After the model has run, on the same stream. It may be called without a step."""
         step, self._step = self._step, None
         if step is not None and self._packer is not None:
-            with self.guarded():
+            with self.guard:
                 self._packer.end_step()
                 size = self._ring.shape.rows
                 if step.start % size == 0:  # the ring has wrapped, and may have skipped rows
@@ -183,7 +198,7 @@ class EngineRecorder:
             token_ids, slots: of the tokens that the model was given, from `request.first_token`
                 on. `slots` may be on either device.
         """
-        with self.guarded():
+        with self.guard:
             if self.writer.failure is None:
                 self._report_rows()
                 ids = np.array(token_ids, np.int64)
@@ -194,16 +209,9 @@ class EngineRecorder:
     def fail(self, request: RecordedRequest, reason: str) -> None:
         self.writer.post(RequestFailed(request, reason))
 
-    @contextlib.contextmanager
-    def guarded(self, request: RecordedRequest | None = None) -> Iterator[None]:
-        """An exception fails `request`. Without one a step may be lost, so all recording stops."""
-        try:
-            yield
-        except Exception as error:
-            if request is None:
-                self.writer.stop(f"{type(error).__name__}: {error}")
-            else:
-                self.fail(request, f"{type(error).__name__}: {error}")
+    def guarding(self, request: RecordedRequest) -> AbstractContextManager[None]:
+        """Within the block, an exception fails `request` alone."""
+        return _Guard(lambda reason: self.fail(request, reason))
 
     def close(self) -> None:
         """Wait for the files that are due. Safe to repeat."""

@@ -6,6 +6,7 @@ The header is `PackedLayer`'s count, width and size, and one past the last posit
 until a layer writes the record, and -1 for positions that do not ascend or do not fit.
 """
 
+import functools
 import mmap
 from typing import NamedTuple
 
@@ -32,7 +33,9 @@ _TOKEN_BYTES = 3 * 4  # a row's slot, id and position; these follow all the reco
 _MAPPED_FOR_ALL_DEVICES = 3  # CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
 
 StepTokens = tuple[Tensor, Tensor, Tensor]
-"""The cache slots, token ids and positions of a step's rows, each int32 or int64."""
+"""The cache slots, token ids and positions of a step's rows, each int32 or int64.
+
+The ids and the positions may be padded beyond the slots."""
 
 
 class RingShape(NamedTuple):
@@ -103,7 +106,8 @@ class CpuPacker:
     def begin_step(self, place: int, tokens: StepTokens) -> None:
         first = place % self._ring.shape.rows
         own = slice(first, first + len(tokens[0]))
-        self._ring.tokens[own], self._rows = torch.stack(tokens, 1).numpy(), self._ring.records[own]
+        self._rows = self._ring.records[own]
+        self._ring.tokens[own] = torch.stack([each[: len(tokens[0])] for each in tokens], 1).numpy()
 
     def end_step(self) -> None:
         """Until the next `begin_step`, nothing is written."""
@@ -138,7 +142,8 @@ class GpuPacker:
         BEGIN_STEP.load(self._gpu, {})
         with torch.inference_mode(False):
             self._step = torch.zeros(1, dtype=torch.int64, device=device)
-            self._no_rows = self._step, *[self._step[:0]] * 3
+            no_rows = launch_begin_step.prepared((self._step, *[self._step[:0]] * 3), self._gpu)
+        self._end_step = functools.partial(no_rows, (self._step.data_ptr(), 0, 0, 0, 0, 0))
         memory = ring.memory.ctypes.data
         with self._gpu.made_current():
             call_driver("cuMemHostRegister", memory, ring.shape.nbytes, _MAPPED_FOR_ALL_DEVICES)
@@ -152,7 +157,7 @@ class GpuPacker:
         )
 
     def end_step(self) -> None:
-        launch_begin_step(self._no_rows, self._gpu, (0, 0))
+        self._end_step()
 
     def pack(self, column: int, positions: Tensor) -> None:
         records = self._records + column * self._ring.shape.record_bytes

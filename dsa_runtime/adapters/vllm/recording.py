@@ -118,7 +118,7 @@ class VllmRecording:
         self._indexer.observer = recorder.observe
         self._finish(worker, getattr(scheduler_output, _ENDED, ()))
         if copies := scheduler_output.kv_cache_block_copies:  # of prefixes that end inside a block
-            with recorder.guarded():
+            with recorder.guard:
                 _, size = _indexer_group(worker.model_runner)
                 recorder.copy_slots(*(_slots(blocks, size) for blocks in zip(*copies, strict=True)))
         try:
@@ -130,7 +130,7 @@ class VllmRecording:
         """vLLM calls this once before each real step, and not for its dummy runs."""
         tables, slots = theirs(runner, input_batch)
         if (recorder := self._recorders.get(runner)) is not None:
-            with recorder.guarded():
+            with recorder.guard:
                 own = slots[_indexer_group(runner)[0], : input_batch.num_tokens]
                 recorder.begin_step(own, input_batch.input_ids, input_batch.positions)
         return tables, slots
@@ -139,7 +139,7 @@ class VllmRecording:
         if (recorder := self._recorders.get(worker.model_runner)) is None:
             return
         for request, token_ids, blocks in ended:
-            with recorder.guarded(request):
+            with recorder.guarding(request):
                 group, size = _indexer_group(worker.model_runner)
                 block, offset = divmod(request.first_token, size)
                 slots = _slots(blocks[group][block:] if blocks else (), size)[offset:]

@@ -29,12 +29,13 @@ class PackingSettings(NamedTuple):
 def launch_begin_step(tensors: Sequence[Tensor], gpu: Gpu) -> Launch:
     """Tell the compressing kernel where a step's rows go, and note which tokens those rows are.
 
-    The tensors are `launch_packing`'s `step`, and each row's slot, token id and position. Two words
-    follow: the device's address of the ring's facts, and the ring's row for the step's first row.
+    The tensors are `launch_packing`'s `step`, and each row's slot, token id and position. The slots
+    give the number of rows. Two words follow: the device's address of the ring's facts, and the
+    ring's row for the step's first row.
     """
     (step, *facts), rows = tensors, tensors[1].shape[0]
     described = {
-        name: describe_indices(check_tensor(name, each, INDEX_DTYPES, [rows], step.device))
+        name: describe_indices(check_tensor(name, each[:rows], INDEX_DTYPES, [rows], step.device))
         for name, each in zip(_FACTS, facts, strict=True)
     }
     return Launch(

@@ -269,7 +269,7 @@ def test_without_a_folder_only_requests_that_ask_are_recorded():
 def test_a_hooks_failure_for_one_request_is_its_own(engine):
     own = sequence(10, 20)
     engine.step(own[:])
-    with engine.recorder.guarded(engine.admit("odd")[0]):
+    with engine.recorder.guarding(engine.admit("odd")[0]):
         raise AttributeError("no such field")
     with pytest.raises(RecordingError, match="AttributeError: no such field"):
         wait_for_recording(engine.folder, "odd")

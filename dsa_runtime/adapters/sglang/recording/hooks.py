@@ -107,7 +107,7 @@ class SGLangRecording:
         recorder, batch = self.recorder, forward_batch
         if recorder is None or runner.is_draft_worker or batch.forward_mode.is_idle():
             return theirs(runner, batch, pp_proxy_tensors)
-        with recorder.guarded():
+        with recorder.guard:
             virtual = batch.out_cache_loc_virtual  # what `req_to_token` holds, where they differ
             slots = batch.out_cache_loc if virtual is None else virtual
             recorder.begin_step(slots, batch.input_ids, batch.positions)
@@ -126,7 +126,7 @@ class SGLangRecording:
     def _release(self, theirs: Function, retirer: Any, req: Any, *, checkpoint: bool) -> None:
         """A request that ends passes here, aborted or not, while it still has its cache slots."""
         if (request := self._take_request(req)) and self.recorder:
-            with self.recorder.guarded(request):
+            with self.recorder.guarding(request):
                 slots = retirer.tree_cache.req_to_token_pool.req_to_token
                 _finish(self.recorder, request, req, slots)
         theirs(retirer, req, checkpoint=checkpoint)
