@@ -66,6 +66,8 @@ class VllmIndexer(ScoringHooks):
         super().__init__(indexers)
         self.left_to_vllm: set[str] = set()
         """Names the key caches of the layers that call the function for only part of a step."""
+        self.needs_schedule = False
+        """Whether a layer of some model in this process may reach vLLM's own decode scorer."""
         self._last_prefill: tuple[Any, list[tuple[slice, Windows]]] = None, []
 
     def why_engine_scores(
@@ -114,6 +116,19 @@ class VllmIndexer(ScoringHooks):
             shared = buffer[: _shared_rows(step), : self._columns(call)]
             self._verifier.across_ranks(layer, shared, self._group())
         return buffer
+
+    def schedule(
+        self,
+        theirs: Function,
+        context_lens: Tensor,
+        block_size: int,
+        num_sms: int,
+        indices: Tensor | None = None,
+    ) -> Any:
+        """Plan DeepGEMM's decode only where it may still run. DeepGEMM refuses an empty plan."""
+        if self.needs_schedule:
+            return theirs(context_lens, block_size, num_sms, indices)
+        return context_lens.new_empty(0, 2)
 
     def _compare(self, theirs: Function, call: Any, steps: dict[str, Any], name: str) -> None:
         result: Tensor = call.topk_indices_buffer[: count_rows(steps[name]), : self._columns(call)]

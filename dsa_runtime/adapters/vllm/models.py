@@ -61,7 +61,13 @@ class VllmModels:
                 patches.QWEN_TOPK, self.topk, partial(trials.qwen_topk, device), UNREAD_KEYS
             ),
         }
-        return self._plugin.cover(model, rules, device, partial(_exceptions, config))
+        coverage = self._plugin.cover(model, rules, device, partial(_exceptions, config))
+        # The other classes of indexer can still reach vLLM's scorer in some steps.
+        self.indexer.needs_schedule |= any(
+            name != "SparseAttnIndexer" or layer.role is not OurRole.SCORES or layer.exceptions
+            for name, layer in coverage
+        )
+        return coverage
 
     def _selects(self, loaded: _Loaded, why: str = "") -> LayerCoverage:
         trial = partial(trials.topk, loaded.config, loaded.device)

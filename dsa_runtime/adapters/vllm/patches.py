@@ -89,6 +89,20 @@ SCORER = Feature(
     ),
     uses=_SCORER_USES,
 )
+NO_SCHEDULE = Feature(
+    "skipping DeepGEMM's decode schedule",
+    _BOTH,
+    Untested.UNUSED,
+    "each decode step still plans for vLLM's own scorer",
+    (
+        Patch(
+            f"{_METADATA}:get_paged_mqa_logits_metadata",
+            VllmIndexer.schedule,
+            "each decode step would plan for a scorer that never runs",
+            everywhere=False,
+        ),
+    ),
+)
 GLM_SCORER = Feature(
     "GLM-5.3-Flash's scorer",
     _BOTH,
@@ -165,7 +179,7 @@ RECORDING = Feature(
 )
 
 FEATURES = (
-    *(START, RAY, TOPK, NO_FUSED_PREFILL, SCORER, RECORDING),
+    *(START, RAY, TOPK, NO_FUSED_PREFILL, SCORER, NO_SCHEDULE, RECORDING),
     *(GLM_SCORER, QWEN_TOPK, V41_BLOCKS, V41_DECODE_BLOCKS),
     *(invariance.ADMISSION, invariance.FIXED_CHOICES),
 )

@@ -46,6 +46,8 @@ def attach(plugin: Plugin) -> None:
             plugin.apply_supporting(patches.NO_FUSED_PREFILL, models.topk)
         if plugin.apply_main_scorer(patches.SCORER, models.indexer):
             _replace_operator()
+            if not plugin.config.verify:  # a comparison runs vLLM's scorer
+                plugin.apply_supporting(patches.NO_SCHEDULE, models.indexer)
         plugin.record(patches.RECORDING, patches.SCORER, VllmRecording)
     plugin.warn("loaded. Each process that loads a model reports what we cover")
 

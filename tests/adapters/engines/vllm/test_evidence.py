@@ -93,6 +93,36 @@ def test_the_fused_prefill_is_named_where_vllm_scores(load, monkeypatch, caplog)
     assert "still selects in long prefills" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("variables", "draft", "plans"),
+    [
+        ({}, lambda: torch.nn.Linear(1, 1), False),
+        ({}, glm_layer, True),
+        ({"scorer": "engine"}, lambda: None, True),
+        ({"verify": "9"}, lambda: None, True),
+    ],
+)
+def test_deepgemm_plans_a_decode_step_only_if_it_may_score(
+    load, monkeypatch, variables, draft, plans
+):
+    from vllm.v1.attention.backends.mla import indexer
+
+    def plan(context_lens, block_size, num_sms, indices=None):
+        return torch.ones(133, 2, dtype=torch.int32)
+
+    monkeypatch.setattr(indexer, "get_paged_mqa_logits_metadata", plan)
+    monkeypatch.setattr(indexer, "has_deep_gemm", lambda: True)
+    monkeypatch.setattr(indexer, "get_num_sms", lambda: 132, raising=False)
+    load(**variables)
+    platform = mock.Mock(wraps=indexer.current_platform, is_cuda=lambda: True)
+    with worker() as config:
+        start(config, model_of(layer := make_layer(config)), draft())
+        with mock.patch.object(indexer, "current_platform", platform):
+            step = build_step(config, LONG)
+        assert step.decode.schedule_metadata.sum() == 266 * plans
+        assert torch.equal(run_step(layer, LONG, step), LONG.positions())
+
+
 def test_a_monokernel_stops_strict(load):
     load(plugin="strict")
     with worker() as config:
