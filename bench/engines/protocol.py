@@ -5,6 +5,8 @@ from typing import NamedTuple
 TOKENS_A_TICK = 32
 MOST_SEQUENCES = 16
 DRAFT_TOKENS = 2
+COSTS_FILE = "costs.json"
+"""In the folder of metrics: the `Costs` that sync "auto" is to take for its measured ones."""
 
 
 class Setup(NamedTuple):

@@ -6,9 +6,13 @@ import os
 import sys
 import time
 from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
 
-from bench.engines.protocol import Setup
+from bench.engines.protocol import COSTS_FILE, Setup
 from dsa_runtime.adapters.engines import plugin
+from dsa_runtime.auto.chooser import AutoSync
+from dsa_runtime.auto.costs import Costs
 
 _name, _model, _setup, _descriptors, _settings = sys.argv[1:]
 _module, _asked = (
@@ -18,6 +22,17 @@ _module, _asked = (
 _module.prepare_process(_asked)
 if _asked.untested:
     plugin.release_of = lambda distribution: None
+_costs, _choose = Path(os.environ["DSA_RUNTIME_METRICS_DIR"], COSTS_FILE), AutoSync.choose
+
+
+def _choose_with_given_costs(auto: AutoSync, call: Any) -> Any:
+    """A file reaches the processes that an engine starts for itself, which a message does not."""
+    if _costs.exists() and auto.model is not None:
+        auto.model = auto.model._replace(costs=Costs(*json.loads(_costs.read_text())))
+    return _choose(auto, call)
+
+
+AutoSync.choose = _choose_with_given_costs  # type: ignore[assignment]
 
 
 def main() -> None:

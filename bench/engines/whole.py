@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from bench.engines.launching import launch_ranks
-from bench.engines.protocol import Answer, Setup
+from bench.engines.protocol import COSTS_FILE, Answer, Setup
 from dsa_runtime.adapters.finding import find
+from dsa_runtime.auto.costs import Costs
 
 ENGINES = "sglang", "vllm"
 _VARIABLES = {
@@ -58,6 +59,11 @@ class WholeEngine:
 
     def forget_prefixes(self) -> None:
         self._ask("forget_prefixes")
+
+    def assume_costs(self, costs: Costs) -> None:
+        """Have sync "auto" choose later eager calls by `costs`. Call it between requests."""
+        self.wait_until_ready()
+        (self._metrics / COSTS_FILE).write_text(json.dumps(costs))
 
     def counted(self, name: str) -> Counter[str]:
         """One of the plug-in's counters over all ranks, by its outcome or by what was compared."""

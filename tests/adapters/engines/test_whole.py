@@ -9,6 +9,7 @@ from bench.engines.protocol import Setup
 from bench.engines.tiny_model import LAYERS, prompt, write_model
 from bench.engines.whole import ENGINES, whole_engine
 from dsa_runtime.config.settings import SYNC_MODES
+from tests.auto.test_costs import NVLINK
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 OURS = {"DSA_RUNTIME_PLUGIN": "strict"}
@@ -77,14 +78,16 @@ def test_two_ranks_give_one_answer_in_every_sync_mode(name, model):
 
 
 def test_by_default_two_ranks_divide_some_steps_and_give_the_replicated_answer(name, model):
-    """Ranks that share a GPU have a slow link, so only the last chunks of this prompt divide."""
-    setup, replicated = Setup(context=160_000), OURS | {"DSA_RUNTIME_SYNC": "replicated"}
-    with (
-        whole_engine(name, model, setup, OURS, ranks=2) as default,
-        whole_engine(name, model, setup, replicated, ranks=2) as undivided,
-    ):
-        answers = {answer_to(engine, prompt(0, 159_000)) for engine in (default, undivided)}
-        calls = default.counted("auto_calls")
-    assert len(answers) == 1
-    assert calls["divided"]
-    assert calls["replicated"]
+    """Ranks that share a GPU have a slow link, so the measured costs are replaced.
+
+    vLLM divides a step of 1,024 tokens or more by itself, so the chunks are smaller.
+    """
+    with whole_engine(name, model, Setup(chunk=960), OURS, ranks=2) as engine:
+        engine.assume_costs(NVLINK._replace(latency=1e9))
+        replicated, before = answer_to(engine, prompt(0, 12000)), engine.counted("auto_calls")
+        engine.assume_costs(NVLINK)
+        divided, calls = answer_to(engine, prompt(0, 12000)), engine.counted("auto_calls") - before
+    print(f"calls under a link that never pays: {dict(before)}; under NVLink's: {dict(calls)}")
+    assert divided == replicated
+    assert set(before) == {"replicated"}
+    assert set(calls) == {"replicated", "divided"}
