@@ -150,18 +150,22 @@ def server_rows(url: str, history: int, new: int, runs: int) -> Iterator[Row]:
     body = {"model": model["id"], "prompt": torch.randint(2, 64, (history,)).tolist()}
     body |= {"max_tokens": new, "temperature": 0, "ignore_eos": True}
 
-    def post(extra: dict[str, object]) -> None:
+    def post(extra: dict[str, object]) -> tuple[float, float]:
+        """The ms until the response's last byte, and then those of reading its recording."""
         data, headers = json.dumps(body | extra).encode(), {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{url}/v1/completions", data, headers)
+        began = time.perf_counter()
         with urllib.request.urlopen(request) as answer:
-            response = json.load(answer)
-        if extra and read_recording(response).shape[0] != max(_TURN, new):
+            text = answer.read()
+        received = time.perf_counter()
+        if extra and read_recording(json.loads(text)).shape[0] != max(_TURN, new):
             raise SystemExit("the recording lacks some of the turn's tokens")
+        return (received - began) * 1e3, (time.perf_counter() - received) * 1e3
 
     asking: dict[str, object] = {field: {"dsa_recording_start": history - 1 - max(_TURN - new, 0)}}
-    pairs = [[median_ms(lambda e=e: post(e), 1) for e in ({}, asking)] for _ in range(runs)]  # type: ignore[misc]
-    plain, recorded = map(statistics.median, zip(*pairs, strict=True))
-    yield {"without, ms": plain, "with its recording, ms": recorded}
+    rounds = [(post({})[0], *post(asking)) for _ in range(1 + runs)]
+    medians = map(statistics.median, zip(*rounds[1:], strict=True))
+    yield dict(zip(("without, ms", "with its recording", "read_recording"), medians, strict=True))
 
 
 def main() -> None:

@@ -87,7 +87,8 @@ def _add_to_choices(
         info = output["meta_info"]
         ours = {name: info[name] for name in (RECORDING_FIELD, ERROR_FIELD) if name in info}
         choice["meta_info"] = (choice.get("meta_info") or {}) | ours
-    return find("fastapi.responses:JSONResponse")(document)
+    body = find("orjson:dumps")(document)  # the standard library takes 2 ms for a MB of base64
+    return find("fastapi.responses:Response")(body, media_type="application/json")
 
 
 FRONT_END_PATCHES = (
