@@ -17,7 +17,7 @@ from bench.engines.protocol import MOST_SEQUENCES, Setup
 from bench.engines.tiny_model import prompt, write_model
 from bench.engines.whole import ENGINES, WholeEngine, whole_engine
 
-_EQUAL_TOKENS, _EQUAL_REQUESTS, _NEW_TOKENS, _SPARE_TOKENS = 12000, 5, 321, 1024
+_EQUAL_TOKENS, _EQUAL_REQUESTS, _NEW_TOKENS, _SPARE_TOKENS = 12000, 5, 129, 1024
 
 
 class Contest:
@@ -32,7 +32,7 @@ class Contest:
         yield self._row("first request, ms", self._first_request)
         yield self._row(f"answers to {_EQUAL_REQUESTS} equal requests", self._equal_requests)
         yield self._row("prefill, ms", lambda e, n: self._prefill(e, prompts[n]), len(prompts))
-        for count, times in ((1, 3 * rounds), (MOST_SEQUENCES, rounds)):
+        for count, times in ((1, 4 * rounds), (MOST_SEQUENCES, rounds)):
             batch = prompts[:count]
             yield self._row(f"decode {count}, us", lambda e, _, b=batch: self._decode(e, b), times)
         yield self._row("steps that we scored", self._steps)
@@ -96,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("engine", choices=ENGINES)
     parser.add_argument("--tokens", type=int, default=131072, help="in a prompt")
-    parser.add_argument("--rounds", type=int, default=2, help="of decoding 16 sequences")
+    parser.add_argument("--rounds", type=int, default=3, help="of decoding 16 sequences")
     parser.add_argument("--no-recording", action="store_true")
     parser.add_argument("--logs", type=Path, default=Path("bench-results"), help="the engines'")
     arguments = parser.parse_args()
