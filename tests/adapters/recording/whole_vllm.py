@@ -18,7 +18,7 @@ import torch
 from dsa_runtime import PagedKeyCache
 from tests.adapters.engines.installed import interpret_triton, let_torchvision_import
 from tests.adapters.recording import exact_model, rollouts
-from tests.adapters.recording.exact_model import CONTEXT, LAYERS, SOURCES, K
+from tests.adapters.recording.exact_model import CONTEXT, HEADS, LAYERS, SOURCES, K
 
 if not (ON_GPU := torch.cuda.is_available()):
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind")
@@ -43,9 +43,11 @@ class ExactVllmModel(torch.nn.Module):
             name = f"model.layers.{layer}.self_attn.indexer.k_cache"
             cache = DeepseekV32IndexerCache(132, torch.uint8, name, vllm_config.cache_config)
             sizes = K, 128, CONTEXT, 8 * CONTEXT
-            self.indexers[str(layer)] = SparseAttnIndexer(
+            operator = SparseAttnIndexer(
                 cache, 128, "ue8m0", *sizes, self.selected, skip_k_cache_insert=True
             )
+            self.indexers[str(layer)] = holder = torch.nn.ModuleDict({"indexer_op": operator})
+            holder.n_head = HEADS  # where start-up looks for it
         self.states = torch.zeros(LAYERS, 2**16, dtype=torch.int64)
 
     def forward(self, input_ids, positions, intermediate_tensors=None, inputs_embeds=None):
@@ -55,7 +57,7 @@ class ExactVllmModel(torch.nn.Module):
         slots, tables = step.slot_mapping, step.table_of_each_row[: len(input_ids)]
 
         def select(layer, queries, weights, keys):
-            operator = self.indexers[str(layer)]
+            operator = self.indexers[str(layer)].indexer_op
             PagedKeyCache.wrap(operator.k_cache.kv_cache, scale_format="ue8m0").store(keys, slots)
             operator.forward_cuda(keys, queries, None, weights)
             return self.selected[: len(keys)].long()
@@ -104,6 +106,8 @@ def _guess(drafter, input_batch, *_, **__):
 
 
 speculator.NgramGPUSpeculator.propose = _guess
+# For so few tokens, Triton takes minutes to compile the top-p kernel that vLLM would warm up.
+vllm.SamplingParams.for_sampler_warmup = staticmethod(lambda: vllm.SamplingParams(temperature=0))
 vllm.ModelRegistry.register_model("DeepseekV32ForCausalLM", ExactVllmModel)
 indexer.DeepseekV32IndexerMetadataBuilder = BuilderWithTables
 if not ON_GPU:
