@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.arguments import FLOAT_DTYPES
 from dsa_runtime.config.config_json import read_section
 from dsa_runtime.errors import ConfigError
 
@@ -67,11 +68,18 @@ def dequantise(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict
 
 def check_finite(name: str, values: Tensor) -> None:
     """A NaN in the weights makes every score NaN, and then each row selects its first k keys."""
-    if count := int(values.float().isfinite().logical_not_().sum()):
+    if count := count_not_finite(values):
         raise ConfigError(
             f"{count} of the {values.numel()} values of {name} are NaN or infinite; "
             "the weights are damaged, so download or export them again"
         )
+
+
+def count_not_finite(values: Tensor) -> int:
+    """A finite sum shows that all values are finite, in one pass and without a copy."""
+    if values.dtype in FLOAT_DTYPES and values.detach().sum().isfinite():
+        return 0
+    return int(values.float().isfinite().logical_not_().sum())
 
 
 def _multiply(values: Tensor, name: str, scales: Tensor, declared: list[_ScaleBlock]) -> Tensor:

@@ -23,7 +23,7 @@ from dsa_runtime.errors import ArgumentError, ConfigError
 from dsa_runtime.indexing import Indexer
 from dsa_runtime.models.architecture import IndexerInputs
 from dsa_runtime.models.checkpoint import read_json, read_tensors
-from dsa_runtime.models.dequantise import check_finite, dequantise
+from dsa_runtime.models.dequantise import check_finite, count_not_finite, dequantise
 from dsa_runtime.models.families.registry import read_architecture
 from dsa_runtime.models.precision import at_full_precision
 from dsa_runtime.recordings.recording import Recording
@@ -84,8 +84,8 @@ class IndexerFrontEnd(nn.Module):
             with torch.device("meta"):  # allocates nothing, and draws no random numbers
                 module = cls(config)
             with torch.device("cpu"):
-                module._load(folder, layer, dtype)
-            return module.to(device)
+                module._load(folder, layer, device, dtype)
+        return module
 
     def forward(self, hidden: Tensor, q_lora: Tensor | None, positions: Tensor) -> IndexerInputs:
         """Compute the indexer's queries, keys and head weights.
@@ -163,9 +163,11 @@ class IndexerFrontEnd(nn.Module):
                 check_finite(name, values)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _load(self, folder: Path, layer: int, dtype: torch.dtype) -> None:
+    def _load(self, folder: Path, layer: int, device: torch.device, dtype: torch.dtype) -> None:
         architecture, prefixes = self._architecture, self._tensor_prefixes(layer)
-        stored = dequantise(read_tensors(folder, prefixes), architecture.config)
+        # The tensors are at their smallest now, and a GPU converts and checks them faster.
+        stored = {name: v.to(device) for name, v in read_tensors(folder, prefixes).items()}
+        stored = dequantise(stored, architecture.config)
         if not stored:
             if (source := self.description.source(layer)) == layer:
                 raise ConfigError(f"no safetensors file in {folder} holds {prefixes[0]}*")
@@ -184,7 +186,7 @@ class IndexerFrontEnd(nn.Module):
             check_finite(name, values)
             own_dtype = dtype if own in architecture.projections else torch.float32
             weights[own] = values.to(own_dtype, copy=True)  # `values` may map the file
-            if not weights[own].isfinite().all():
+            if count_not_finite(weights[own]):
                 raise ArgumentError(f"{name} overflows {own_dtype}; pass a wider dtype")
         try:
             self.load_state_dict(weights, assign=True)

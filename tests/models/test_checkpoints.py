@@ -18,8 +18,8 @@ MATRICES = ("wq_b", "wk", "weights_proj")
 WHOLE = 10_000  # a block that covers the weight
 
 
-def load(folder, layer=3):
-    return IndexerFrontEnd.from_checkpoint(folder, layer, dtype=torch.float32).state_dict()
+def load(folder, layer=3, device="cpu"):
+    return IndexerFrontEnd.from_checkpoint(folder, layer, device, torch.float32).state_dict()
 
 
 def write_shard(path, weights):
@@ -64,7 +64,9 @@ def as_bytes(scales):
         ("weight_scale_inv", (1, 32), as_bytes, {"weight_block_size": [1, 32]}),
     ],
 )
-def test_every_fp8_weight_is_multiplied_by_its_blocks_scale(tmp_path, name, block, store, settings):
+def test_every_fp8_weight_is_multiplied_by_its_blocks_scale(
+    tmp_path, device, name, block, store, settings
+):
     stored, expected = random_weights(), random_weights()
     for seed, matrix in enumerate(MATRICES):
         values = (stored[f"{matrix}.weight"] * 10).to(FP8)
@@ -78,7 +80,8 @@ def test_every_fp8_weight_is_multiplied_by_its_blocks_scale(tmp_path, name, bloc
         stored[f"{matrix}.weight_zero_point"] = torch.zeros_like(scales).to(FP8)
         expected[f"{matrix}.weight"] = values.float() * scales[rows[:, None], columns]
     write_checkpoint(tmp_path, CONFIG | {"quantization_config": settings}, stored)
-    torch.testing.assert_close(load(tmp_path), expected, rtol=0, atol=0)
+    expected = {name: values.to(device) for name, values in expected.items()}
+    torch.testing.assert_close(load(tmp_path, device=device), expected, rtol=0, atol=0)
 
 
 ONES, SCALE = torch.ones(128, 160).to(FP8), torch.ones(1, 2)
@@ -242,6 +245,12 @@ def test_fp8_weights_or_scales_that_are_not_finite_are_refused_by_name(tmp_path,
     write_checkpoint(tmp_path, CONFIG, random_weights() | changed)
     with pytest.raises(DSAError, match=f"values of {PREFIX}wk.{name} are NaN or infinite"):
         load(tmp_path)
+
+
+def test_finite_weights_load_even_if_their_sum_overflows(tmp_path):
+    large = torch.full((128, 160), 3e38)
+    write_checkpoint(tmp_path, CONFIG, random_weights() | {"wk.weight": large})
+    assert torch.equal(load(tmp_path)["wk.weight"], large)
 
 
 def test_a_weight_that_overflows_its_dtype_is_refused(tmp_path):
