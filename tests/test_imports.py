@@ -32,7 +32,7 @@ LAYERS = {
     ],
     "dsa_runtime.kernels": [
         "common",
-        "topk scoring quantise rope mapping packing blocks header",
+        "topk scoring quantise front_end mapping packing blocks header",
         "chunks expansion merge division bf16_scoring elias_fano",
     ],
     "dsa_runtime.adapters": [

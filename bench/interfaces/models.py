@@ -144,7 +144,8 @@ def in_transformers(setting: Setting) -> Iterator[Case]:
 
     sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "q_lora_rank": 64}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model("deepseek_v32", **sizes, **_INDEXER)
+    sizes |= _INDEXER | {"index_n_heads": 16}  # its scores for 64 heads would take gigabytes
+    config = transformers.AutoConfig.for_model("deepseek_v32", **sizes)
     with setting.runtime.device:
         stock, model = (transformers.AutoModelForCausalLM.from_config(config) for _ in range(2))
         tokens = torch.randint(3, 256, (1, max(setting.batch.rows, 30)))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from dsa_comm.numbers import as_int
-from dsa_runtime.arguments import FLOAT_DTYPES
 from dsa_runtime.config.config_json import (
     Settings,
     read_flag,
@@ -18,8 +17,8 @@ from dsa_runtime.config.config_json import (
     without_nulls,
 )
 from dsa_runtime.errors import ConfigError
-from dsa_runtime.kernels.rope.launcher import Rotation, launch_rope
-from dsa_runtime.tracing import is_traced
+from dsa_runtime.kernels.front_end.launcher import Rotation, launch_rope
+from dsa_runtime.models.layers import takes_kernel
 
 _NUMBERS = (
     "factor",
@@ -59,7 +58,7 @@ class Rope(nn.Module):
         if not (frequencies is self._frequencies or frequencies.is_meta):
             self._frequencies = frequencies
         start = vectors.shape[-1] - self.size if self.last else 0
-        if _takes_kernel(vectors):
+        if takes_kernel(vectors):
             rotation = Rotation(start, self.interleaved, self._gain)
             return _rotate(vectors, positions, frequencies, rotation)
         angles = (positions[..., None, None] * frequencies[:, None, None]).sum(0)
@@ -69,13 +68,6 @@ class Rope(nn.Module):
         x, y = torch.unflatten(vectors[..., start:end].float(), -1, shape).unbind(axis)
         turned = torch.stack([x * cos - y * sin, y * cos + x * sin], axis).flatten(-2)
         return torch.cat([vectors[..., :start], turned.to(vectors.dtype), vectors[..., end:]], -1)
-
-
-def _takes_kernel(vectors: Tensor) -> bool:
-    """A tracer or a tensor subclass must see torch's operators. A compiler fuses those itself."""
-    if is_traced() or type(vectors) is not Tensor:
-        return False
-    return vectors.is_cuda and vectors.dtype in FLOAT_DTYPES and vectors.numel() > 0
 
 
 class _KernelRope(torch.autograd.Function):

@@ -1,11 +1,12 @@
-"""The RoPE kernel gives the bits of the torch code, and the same derivatives."""
+"""A front end's kernels give the bits of its torch code, and the same derivatives."""
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 
 from dsa_runtime.kernels.common.floats import float_defines
-from dsa_runtime.kernels.rope.launcher import APPLY_ROPE
+from dsa_runtime.kernels.front_end.launcher import APPLY_ROPE, GATED_MEAN, RMS_NORM
+from dsa_runtime.models.layers import RmsNorm, gated_mean
 from dsa_runtime.models.rope import Rope
 from tests.indexer.cases import normal
 from tests.jit.nvrtc import ELF, needs_nvrtc
@@ -25,15 +26,16 @@ class InTorch(torch.Tensor):
 
 @needs_nvrtc
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_80", torch.bfloat16), ("sm_100", torch.float32)])
-def test_the_kernel_compiles(arch, dtype, tmp_path):
-    defines = {**float_defines(dtype), "DSA_HOPPER": arch != "sm_80"}
-    assert APPLY_ROPE.compile(arch, defines, tmp_path).startswith(ELF)
+def test_the_kernels_compile(arch, dtype, tmp_path):
+    defines = {**float_defines(dtype), "DSA_TERMS": 8, "DSA_HOPPER": arch != "sm_80"}
+    for source in (APPLY_ROPE, RMS_NORM, GATED_MEAN):
+        assert source.compile(arch, defines, tmp_path).startswith(ELF)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("name", ROPES)
-def test_results_and_gradients_equal_torchs(name, dtype):
+def test_rope_and_its_gradients_equal_torchs(name, dtype):
     *layout, settings = ROPES[name]
     rope, axes = Rope({"rope_theta": 1e4} | settings, *layout), 3 if "axes" in name else 1
     generator = torch.Generator().manual_seed(0)
@@ -65,3 +67,30 @@ def test_second_and_forward_derivatives_are_rotations():
     with forward_ad.dual_level():
         result = rope(forward_ad.make_dual(vectors.detach(), tangent), positions)
         assert torch.equal(forward_ad.unpack_dual(result).tangent, rope(tangent, positions))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("shape", "offset"), [((700, 5, 128), 1), ((9, 256), 0), ((0, 128), 0)])
+def test_the_norm_has_the_same_bits_with_and_without_gradients(shape, offset, dtype):
+    norm = RmsNorm(shape[-1], 1e-2, offset).cuda()
+    norm.weight.data = normal(0, shape[-1], device="cuda", dtype=torch.float32)
+    vectors = normal(1, *shape[:-1], 2 * shape[-1], device="cuda", dtype=dtype)[..., 1::2]
+    expected = norm(vectors)
+    assert expected.requires_grad
+    with torch.no_grad():
+        assert torch.equal(norm(vectors), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 3, 8, 22])
+def test_the_gated_mean_has_the_same_bits_with_and_without_gradients(tokens):
+    both = normal(0, 300, tokens, 256, device="cuda", dtype=torch.float32) * 3
+    both[::3, : tokens // 2] = -torch.inf
+    both[1, 0, 5] = both[2, 0, 200] = torch.nan
+    expected = gated_mean(*both.clone().requires_grad_().chunk(2, 2))
+    assert expected.requires_grad
+    assert expected.isnan().sum() == 2
+    torch.testing.assert_close(
+        gated_mean(*both.chunk(2, 2)), expected, rtol=0, atol=0, equal_nan=True
+    )

@@ -1,0 +1,1 @@
+"""Kernels for the layers of a front end that would take many launches in torch."""

@@ -1,1 +1,0 @@
-"""The kernel that applies a front end's rotary position embedding."""
