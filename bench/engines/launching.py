@@ -46,7 +46,7 @@ def launch_ranks(
         options: for `Popen`.
     """
     path = os.pathsep.join([*sys.path, advertise_entry_points(folder)])
-    port, processes = _free_ports(), []
+    port, processes = free_ports(), []
     try:
         for rank in range(ranks):
             own, more = _as_a_node(engine, rank, ranks, port) if ranks > 1 else ({}, {})
@@ -60,7 +60,7 @@ def launch_ranks(
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def _free_ports() -> int:
+def free_ports() -> int:
     """The first of a run, since SGLang takes those that follow. Linux hands out higher ones."""
     while True:
         first = random.SystemRandom().randrange(10000, 30000, _PORTS)
@@ -77,7 +77,7 @@ def _as_a_node(engine: str, rank: int, ranks: int, port: int) -> tuple[Settings,
     if engine == "sglang":
         node = {"nnodes": ranks, "node_rank": rank, "dist_init_addr": f"127.0.0.1:{port}"}
         variables |= {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
-        return node | {"tp_size": ranks, "port": _free_ports()}, variables
+        return node | {"tp_size": ranks, "port": free_ports()}, variables
     variables |= {"LOCAL_RANK": "0", "WORLD_SIZE": str(ranks), "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     launcher = {"distributed_executor_backend": "external_launcher"}

@@ -4,6 +4,7 @@ docs/engines.md says how to add a release.
 """
 
 from dsa_runtime.adapters.engines.patches import Feature, Patch, Untested
+from dsa_runtime.adapters.sglang import invariance
 from dsa_runtime.adapters.sglang.indexer import SGLangIndexer
 from dsa_runtime.adapters.sglang.pooled import HY4, PooledTopk
 from dsa_runtime.adapters.sglang.pooled_indexers import DeepseekV4Indexer, GlmFlashIndexer
@@ -208,4 +209,5 @@ RECORDING = Feature(
 FEATURES = (
     *(START, RAY, TOPK, NO_PLAN, BROADCAST, SCORER, RECORDING),
     *(V4_TOPK, V4_SCORER, V41_TOPK, GLM_TOPK, GLM_SCORER, QWEN_TOPK, HY4_TOPK),
+    *(invariance.ADMISSION, invariance.FIXED_CHOICES),
 )

@@ -4,7 +4,7 @@ import importlib.util
 
 from dsa_runtime.adapters.engines.plugin import Plugin
 from dsa_runtime.adapters.finding import find
-from dsa_runtime.adapters.sglang import patches
+from dsa_runtime.adapters.sglang import invariance, patches
 from dsa_runtime.adapters.sglang.models import SGLangModels
 from dsa_runtime.adapters.sglang.ray_actors import RayActors
 from dsa_runtime.adapters.sglang.recording.hooks import SGLangRecording
@@ -34,6 +34,8 @@ def attach(config: PluginConfig) -> None:
         return
     if importlib.util.find_spec("ray") is not None:
         plugin.apply(patches.RAY, RayActors())
+    deterministic = invariance.SGLangInvariance(plugin, models.coverage)
+    plugin.apply_supporting(invariance.ADMISSION, deterministic)
     if config.sync is not None:
         broadcast.set(config.sync == "broadcast")
     elif broadcast.get():

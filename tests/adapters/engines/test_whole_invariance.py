@@ -16,6 +16,10 @@ from dsa_runtime.config.settings import SYNC_MODES
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 # For each model and cache, the fixed choices that its answers must be seen to depend on.
 UNDONE = {
+    ("sglang", "v3.2", "bf16"): ("head weights", "indexer", "sparse prefill"),
+    ("sglang", "v3.2", "fp8"): ("uncut rows",),
+    ("sglang", "glm-5", "bf16"): (),
+    ("sglang", "glm-5", "fp8"): ("uncut rows",),
     ("vllm", "v3.2", "bf16"): ("projection", "sparse prefill", "indexer"),
     ("vllm", "v3.2", "fp8"): ("uncut rows",),
     ("vllm", "glm-5", "bf16"): ("bf16 kernel",),
