@@ -26,13 +26,13 @@ class Contest:
     def __init__(self, engines: Mapping[str, WholeEngine]) -> None:
         self._engines = engines
 
-    def rows(self, tokens: int, rounds: int) -> Iterator[Row]:
-        prompts = [prompt(1 + number, tokens) for number in range(MOST_SEQUENCES)]
+    def rows(self, tokens: int, sequences: int, rounds: int) -> Iterator[Row]:
+        prompts = [prompt(1 + number, tokens) for number in range(sequences)]
         yield self._row("start, s", lambda engine, _: engine.wait_until_ready())
         yield self._row("first request, ms", self._first_request)
         yield self._row(f"answers to {_EQUAL_REQUESTS} equal requests", self._equal_requests)
         yield self._row("prefill, ms", lambda e, n: self._prefill(e, prompts[n]), len(prompts))
-        for count, times in ((1, 4 * rounds), (MOST_SEQUENCES, rounds)):
+        for count, times in ((1, 4 * rounds), (sequences, rounds)):
             batch = prompts[:count]
             yield self._row(f"decode {count}, us", lambda e, _, b=batch: self._decode(e, b), times)
         yield self._row("steps that we scored", self._steps)
@@ -96,7 +96,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("engine", choices=ENGINES)
     parser.add_argument("--tokens", type=int, default=131072, help="in a prompt")
-    parser.add_argument("--rounds", type=int, default=3, help="of decoding 16 sequences")
+    parser.add_argument(
+        "--sequences",
+        type=int,
+        choices=range(2, MOST_SEQUENCES + 1),
+        default=MOST_SEQUENCES,
+        metavar=f"2..{MOST_SEQUENCES}",
+        help="how many prompts are prefilled, and then decoded together",
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="of decoding all the sequences")
     parser.add_argument("--no-recording", action="store_true")
     parser.add_argument("--logs", type=Path, default=Path("bench-results"), help="the engines'")
     arguments = parser.parse_args()
@@ -122,7 +130,8 @@ def main() -> None:
             )
             starting = whole_engine(arguments.engine, model, setup, variables, output=log)
             engines[name] = stack.enter_context(starting)
-        rows = list(Contest(engines).rows(arguments.tokens, arguments.rounds))
+        contest = Contest(engines)
+        rows = list(contest.rows(arguments.tokens, arguments.sequences, arguments.rounds))
     gpu = torch.cuda.get_device_name()
     print_table(f"{arguments.engine} on {gpu}, prompts of {arguments.tokens} tokens", rows)
 
