@@ -22,15 +22,16 @@ def allocate(plan: Plan, out: Tensor | None, device: torch.device) -> Buffers:
     """Take a call's buffers from torch's allocator. `out` is the caller's, if the plan uses it."""
     work, result, positions, part = plan.work, plan.result, plan.positions, plan.part
     scratch, row_places, own_work = work.scratch, work.row_places, work.own_work
+    # torch takes 2 us longer to parse a shape that is not passed as `size`.
     if result is not None or out is None:
-        out = torch.empty(result or (), dtype=torch.int32, device=device)
-    selection = out if positions is None else out.new_empty(positions)
+        out = torch.empty(size=result or (), dtype=torch.int32, device=device)
+    selection = out if positions is None else out.new_empty(size=positions)
     return Buffers(
         out,
         selection,
-        selection if part is None else out.new_empty(part),
-        UNUSED if row_places is None else out.new_empty(row_places),
-        UNUSED if own_work is None else out.new_empty(own_work),
+        selection if part is None else out.new_empty(size=part),
+        UNUSED if row_places is None else out.new_empty(size=row_places),
+        UNUSED if own_work is None else out.new_empty(size=own_work),
         torch.empty(scratch.size, dtype=torch.float32, device=device) if scratch.size else UNUSED,
     )
 
@@ -96,18 +97,22 @@ def bind_work(work: Work, frame: Frame) -> BoundWork:
     inputs = frame.request.arguments()[0]
     bases, zero = [*inputs, *frame.buffers], len(inputs) + len(frame.buffers)
     bound = BoundWork([], [], None, ByLayout())
-    spans = [(each.data_ptr(), span(each)) for each in frame.buffers]
+    # A buffer is known by its addresses. Inputs may overlap each other, so they go by identity.
+    spans = [
+        (place, range(each.data_ptr(), each.data_ptr() + span(each)))
+        for place, each in enumerate(frame.buffers, len(inputs))
+        if each is not UNUSED
+    ]
+    by_identity = _first_places(inputs)
 
-    def place_of(tensor: Tensor | None, chunk: Tensors) -> int:
+    def place_of(tensor: Tensor | None, known: dict[int, int]) -> int:
         if tensor is None or not (address := tensor.data_ptr()):
             return zero
-        # A buffer is known by its addresses. Inputs may overlap each other, so they go by identity.
-        found = [i for i, (at, size) in enumerate(spans, len(inputs)) if at <= address < at + size]
-        found += (i for each in (chunk, inputs) for i, view in enumerate(each) if view is tensor)
-        base = bases[found[0]]
+        within = [place for place, addresses in spans if address in addresses]
+        base = bases[place := within[0] if within else known[id(tensor)]]
         if base is None or address == base.data_ptr():
-            return found[0]
-        bound.offsets.append((found[0], address - base.data_ptr()))
+            return place
+        bound.offsets.append((place, address - base.data_ptr()))
         return zero + len(bound.offsets)
 
     def bind(stage: Stage, frame: Frame) -> Frame:
@@ -119,9 +124,15 @@ def bind_work(work: Work, frame: Frame) -> BoundWork:
         if cache_words:
             how = cache.key_format, queries.shape[1], frame.context.config
             bound = bound._replace(locate_cache=lambda pages: locate_cache(pages, *how))
-        places = [*(place_of(each, chunk) for each in tensors), *range(-len(cache_words), 0)]
+        known = by_identity | _first_places(chunk)
+        places = [place_of(each, known) for each in tensors] + [*range(-len(cache_words), 0)]
         bound.launches.append((launch, itemgetter(*places)))
         return after
 
     run_work(work, frame, bind)
     return bound
+
+
+def _first_places(tensors: Tensors) -> dict[int, int]:
+    """Map each tensor's `id` to the first index at which it appears."""
+    return {id(tensors[place]): place for place in reversed(range(len(tensors)))}

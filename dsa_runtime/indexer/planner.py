@@ -1,5 +1,6 @@
 """`Planner`: checks a request, gets its plan from `plan_call`, and remembers both by layout."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -177,12 +178,18 @@ def score_in_chunks(
     work = plan_scoring(rows, BatchLayout.of(batch), setup, skip_up_to)
     scratch = torch.empty(work.scratch.size, dtype=torch.float32, device=device)
     # Scoring is the start of a call on a rank that is alone. Nothing is selected.
-    backend, mismatch = NativeBackend(RuntimeConfig()), MismatchFlag((0,), device)
-    context = StageContext(Replicated(1, 0), work.scratch, scorer, backend, scorer.config, mismatch)
+    mode, backend, mismatch = _lone_rank()
+    context = StageContext(mode, work.scratch, scorer, backend, scorer.config, mismatch)
     request = Request(*batch, Rules(1, None, 0, 0), Grouping(), Output())
     buffers = Buffers(UNUSED, UNUSED, UNUSED, scratch=scratch)
     for chunk in chunks_of(Frame(context, request, buffers, batch)):
         yield chunk.rows, run_stages(work.each_chunk, chunk).window_scores
+
+
+@functools.cache
+def _lone_rank() -> tuple[SyncMode, NativeBackend, MismatchFlag]:
+    """The parts of a `StageContext` that no scoring stage uses."""
+    return Replicated(1, 0), NativeBackend(RuntimeConfig()), MismatchFlag((0,), torch.device("cpu"))
 
 
 def _setup(scorer: Scorer, device: torch.device, memory_budget: int) -> Setup:

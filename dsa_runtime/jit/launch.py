@@ -5,6 +5,7 @@ each layout (the tensors' shapes, strides and dtypes, and the settings), and a c
 the addresses.
 """
 
+import functools
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -43,11 +44,7 @@ class Launch:
         """`then` is a second launch, which follows this one and takes the same words."""
         kind, packed = kernel.source.arguments, bytes(arguments)
         self._kernel, self._grid, self._then = kernel, grid, then
-        self._places = [
-            1 + byte // _WORD_BYTES
-            for name in per_call
-            for byte in bytes_of(kind, name)[::_WORD_BYTES]
-        ]
+        self._places = _places_of(kind, tuple(per_call))
         # The driver takes a list of pointers to arguments. Our kernels have one argument, a struct,
         # so the first word is that list and the other words are the struct.
         self._words = array("Q", bytes(_WORD_BYTES) + packed + bytes(-len(packed) % _WORD_BYTES))
@@ -76,6 +73,13 @@ class Launch:
             raise self._kernel.failure(status)
         if self._then is not None:
             self._then(addresses)
+
+
+@functools.cache
+def _places_of(kind: type[Struct], fields: tuple[str, ...]) -> list[int]:
+    """Return the indices of those fields' words among a launch's, whose struct starts at word 1."""
+    starts = (byte for name in fields for byte in bytes_of(kind, name)[::_WORD_BYTES])
+    return [1 + byte // _WORD_BYTES for byte in starts]
 
 
 class BoundLaunch(NamedTuple):
