@@ -19,6 +19,7 @@ _COLUMNS = ("ours", "ours from bf16", "our scores", "DeepGEMM scores")
 
 
 def main() -> int:
+    groups = list(dict.fromkeys(case.group for case in all_cases()))
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument(
         "--top-k",
@@ -34,6 +35,16 @@ def main() -> int:
         metavar="BYTES",
         help="the limit on our scratch memory (default: %(default)s)",
     )
+    parser.add_argument(
+        "--groups",
+        nargs="+",
+        choices=groups,
+        default=groups,
+        help="the sets of cases to time (default: all)",
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, help="draws the traffic batches' lengths (default: 0)"
+    )
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -44,9 +55,10 @@ def main() -> int:
         print(f"| shape | ratio | DeepGEMM and top-k | {' | '.join(_COLUMNS)} |")
         print("|---" * (3 + len(_COLUMNS)) + "|")
         results = []
-        for case in all_cases():
-            results.append(measure_case(indexer, case, arguments.top_k))
-            print(_row(results[-1]), flush=True)
+        for case in all_cases(arguments.seed):
+            if case.group in arguments.groups:
+                results.append(measure_case(indexer, case, arguments.top_k))
+                print(_row(results[-1]), flush=True)
         _summarise(results)
         figures = own_figures(indexer)
         print("", *(f"{name}: {value:,}" for name, value in figures.items()), sep="\n")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bench.batches import K, M, Sequences, size_name
+from bench.batches import CONTEXT, K, M, Sequences, prefill_chunks, size_name, traffic
 from dsa_runtime import Grouping, PagedKeyCache, Windows
 from dsa_runtime.cache.fp8 import FP8_KEYS, quantise
 from dsa_runtime.cache.key_format import PAGE_TOKENS
@@ -25,6 +25,8 @@ class Case:
     """The length of a prefix whose pages all the sequences share."""
     k: int = TOP_K
     tokens_per_key: int = 1
+    slots: bool = False
+    """Whether the selected positions are mapped to cache slots."""
 
     @property
     def keys(self) -> int:
@@ -54,9 +56,10 @@ class Inputs:
     windows: Windows
     """Their lengths count keys, not tokens."""
     out: Tensor
+    slots: bool
 
 
-def all_cases() -> list[Case]:
+def all_cases(seed: int = 0) -> list[Case]:
     even = [Sequences(rows, size * K) for rows in (1, 16, 64) for size in (32, 128)]
     even += [Sequences(1, size * K, 4096) for size in (8, 32, 128)]
     engine = [
@@ -69,6 +72,12 @@ def all_cases() -> list[Case]:
         Sequences(16, 32 * K, 4),
     ]
     return [
+        *(
+            Case("traffic", h, batch, CONTEXT, slots=True)
+            for h in (64, 32)
+            for batch in traffic(seed)
+        ),
+        *(Case("prefill", h, batch, CONTEXT) for h in (64, 32) for batch in prefill_chunks()),
         *(Case("even", heads, batch) for heads in (64, 32) for batch in even),
         *(Case("engine", heads, batch, table=M) for heads in (64, 32) for batch in engine),
     ]
@@ -104,6 +113,8 @@ def _inputs(case: Case, ends: Tensor) -> Inputs:
     windows = Windows(table, ends)
     if case.batch.rows_each > 1:
         windows = Windows.speculative(table, ends, case.batch.rows_each)
+    if case.table is None:
+        windows = windows._replace(max_length=case.batch.length)
     windows = Grouping(case.tokens_per_key).key_windows(windows)
     queries = torch.randn(
         case.batch.rows, case.heads, FP8_KEYS.head_size, dtype=torch.bfloat16, device="cuda"
@@ -114,4 +125,4 @@ def _inputs(case: Case, ends: Tensor) -> Inputs:
     )
     values, scales = quantise(queries, cache.quantisation.queries)
     out = torch.empty(case.batch.rows, case.k, dtype=torch.int32, device="cuda")
-    return Inputs(queries, weights, values, weights * scales, cache, windows, out)
+    return Inputs(queries, weights, values, weights * scales, cache, windows, out, case.slots)

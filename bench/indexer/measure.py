@@ -23,7 +23,8 @@ _Contender = Callable[[Inputs], Callable[[], object]]
 
 def our_selection(indexer: Indexer, inputs: Inputs, fp8: bool = True) -> Callable[[], object]:
     given = (inputs.fp8_queries, inputs.fp8_weights) if fp8 else (inputs.queries, inputs.weights)
-    return partial(indexer.select, *given, inputs.cache, inputs.windows, out=inputs.out)
+    keys = inputs.cache, inputs.windows
+    return partial(indexer.select, *given, *keys, slots=inputs.slots, out=inputs.out)
 
 
 def our_scores(indexer: Indexer, case: Case, inputs: Inputs) -> Callable[[], object]:
@@ -90,7 +91,9 @@ def scratch_bytes(indexer: Indexer, case: Case) -> int:
 def is_exact(indexer: Indexer, case: Case, inputs: Inputs) -> bool:
     rows, scores = _some_scores(indexer, case, inputs)
     our_selection(indexer, inputs)()
-    expected = reference_topk(scores, inputs.windows.lengths[rows], case.k)
+    table, lengths, table_rows, _ = inputs.windows.take(rows)
+    pages, owners = (table, table_rows) if case.slots else (None, None)
+    expected = reference_topk(scores, lengths, case.k, page_table=pages, table_rows=owners)
     return torch.equal(inputs.out[rows].cpu(), expected)
 
 

@@ -1,7 +1,8 @@
 """What our indexer is compared with: DeepGEMM's scorer, followed by another library's top-k.
 
 What an engine does once a step is not timed: both kernels' plans, and for prefill the gathering of
-the pages into the contiguous keys that DeepGEMM needs.
+the pages into the contiguous keys that DeepGEMM needs. Where a case asks for slots, only v2 maps
+its positions; the other top-k kernels are spared that work.
 """
 
 from collections.abc import Callable
@@ -40,17 +41,19 @@ def deep_gemm_scores(case: Case, inputs: Inputs) -> Call:
     return lambda: library.fp8_paged_mqa_logits(*arguments)
 
 
-def _sglang_v2(case: Case, lengths: Tensor, out: Tensor) -> Select:
+def _sglang_v2(case: Case, inputs: Inputs) -> Select:
     from sglang.kernels.ops.attention.dsv4 import topk
 
+    (table, lengths, _, _), out = inputs.windows, inputs.out
     if case.batch.is_prefill:
         zeros = torch.zeros_like(lengths)
         return lambda scores: topk.topk_transform_ragged_v2(
             scores, lengths, out_offsets=zeros, out_indices=out
         )
     plan = topk.plan_topk_v2(lengths)
+    pages = table.repeat_interleave(case.batch.rows_each, 0) if case.slots else None
     return lambda scores: topk.topk_transform_paged_v2(
-        scores, lengths, None, out, PAGE_TOKENS, plan
+        scores, lengths, pages, out, PAGE_TOKENS, plan
     )
 
 
@@ -59,19 +62,20 @@ def _with_padding(scores: Tensor) -> Tensor:
     return scores.as_strided((len(scores), scores.stride(0)), scores.stride())
 
 
-def _flashinfer(case: Case, lengths: Tensor, out: Tensor) -> Select:
+def _flashinfer(case: Case, inputs: Inputs) -> Select:
     import flashinfer
 
+    lengths = inputs.windows.lengths
     zeros = torch.zeros_like(lengths)
     return lambda scores: flashinfer.top_k_ragged_transform(
         _with_padding(scores), zeros, lengths, case.k, dsa_graph_safe=True
     )
 
 
-def _sgl_kernel(case: Case, lengths: Tensor, out: Tensor) -> Select:
+def _sgl_kernel(case: Case, inputs: Inputs) -> Select:
     import sgl_kernel
 
-    return lambda scores: sgl_kernel.fast_topk_v2(scores, lengths, case.k, None)
+    return lambda scores: sgl_kernel.fast_topk_v2(scores, inputs.windows.lengths, case.k, None)
 
 
 SELECTORS = {"v2": _sglang_v2, "flashinfer": _flashinfer, "sgl-kernel": _sgl_kernel}
@@ -79,5 +83,5 @@ SELECTORS = {"v2": _sglang_v2, "flashinfer": _flashinfer, "sgl-kernel": _sgl_ker
 
 def score_and_select(name: str, case: Case, inputs: Inputs) -> Callable[[], object]:
     scores = deep_gemm_scores(case, inputs)
-    select = SELECTORS[name](case, inputs.windows.lengths, inputs.out)
+    select = SELECTORS[name](case, inputs)
     return lambda: select(scores())

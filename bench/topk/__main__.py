@@ -11,7 +11,7 @@ from bench.topk.cases import all_cases
 from bench.topk.contenders import CONTENDERS, OURS
 from bench.topk.host_cost import measure_host_cost
 from bench.topk.measure import measure_case, time_again
-from bench.topk.report import draw_chart, markdown
+from bench.topk.report import CHARTS, draw_chart, markdown
 
 
 def main() -> int:
@@ -21,7 +21,7 @@ def main() -> int:
         "--output",
         type=Path,
         default=Path("bench-results"),
-        help="the folder for topk.json, topk.md and topk.png",
+        help="the folder for topk.json, topk.md and the charts",
     )
     parser.add_argument(
         "--groups",
@@ -37,13 +37,16 @@ def main() -> int:
         default=list(CONTENDERS),
         help="the kernels to time beside ours (default: all that are installed)",
     )
+    parser.add_argument(
+        "--seed", type=int, default=0, help="draws the traffic batches' lengths (default: 0)"
+    )
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("needs a CUDA device")
 
     names = list(dict.fromkeys([OURS, *options.peers]))
     measured = {}
-    for case in all_cases():
+    for case in all_cases(options.seed):
         if case.group in options.groups:  # a peer may take a minute to compile for a new case
             print(f"{case.group}: {case.name}", file=sys.stderr, flush=True)
             measured[case] = measure_case(case, names)
@@ -58,7 +61,8 @@ def main() -> int:
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "topk.json").write_text(json.dumps(run, indent=1), encoding="utf-8")
     (options.output / "topk.md").write_text(tables := markdown(run), encoding="utf-8")
-    draw_chart(run, options.output / "topk.png")
+    for name, shown in CHARTS.items():
+        draw_chart(run, shown, options.output / name)
     print(tables)
     ours = [results[OURS] for results in measured.values()]
     return 0 if all(result.get("contract") and result["repeats"] for result in ours) else 1

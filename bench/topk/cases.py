@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bench.batches import K, M, Sequences
+from bench.batches import CONTEXT, K, M, Sequences, prefill_chunks, traffic
 from bench.distributions import DISTRIBUTIONS, HARD, SHAPED, TEXT
 
 PAGE_SIZE = 64
@@ -53,12 +53,14 @@ ENGINE_GROUPS = {
 }
 
 
-def all_cases() -> list[Case]:
+def all_cases(seed: int = 0) -> list[Case]:
     sizes = (8 * K, 32 * K, 128 * K)
     batches = [Sequences(rows, size) for rows in (1, 16, 64, 256) for size in sizes]
     batches += [Sequences(1, M), Sequences(16, M), Sequences(64, 128 * K, mixed=True)]
     few = [Sequences(16, 32 * K), Sequences(64, 128 * K), Sequences(1, 32 * K, 4096)]
     return [
+        *(Case("traffic", batch, buffer=CONTEXT, paged=True) for batch in traffic(seed)),
+        *(Case("prefill chunks", batch) for batch in prefill_chunks()),
         *(Case("decode", batch) for batch in batches),
         *(Case("prefill", Sequences(1, size, 4096)) for size in sizes),
         *(Case("decode in a 1M buffer", batch, buffer=M) for batch in batches),

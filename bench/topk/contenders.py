@@ -37,9 +37,13 @@ _FLOOR = KernelSource(Path(__file__).with_name("read_floor.cu"), "read_floor", S
 
 def read_floor(case: Case, inputs: Inputs) -> Call:
     kernel, threads = _FLOOR.load(describe_gpu(0, KernelConfig()), {}), 256
+    lengths, longest = inputs.lengths, case.length
+    if case.batch.median:  # read as many scores, but spread evenly over the rows
+        longest = int(lengths.sum()) // case.rows
+        lengths = torch.full_like(lengths, longest)
     per_vector = 16 // inputs.scores.element_size()
     filling = -(-8 * kernel.gpu.multiprocessors // case.rows)
-    blocks_per_row = min(filling, max(case.length // (4 * threads * per_vector), 1))
+    blocks_per_row = min(filling, max(longest // (4 * threads * per_vector), 1))
     arguments = _FLOOR.arguments(
         row_vectors=inputs.scores.stride(0) // per_vector,
         scores_per_vector=per_vector,
@@ -49,7 +53,7 @@ def read_floor(case: Case, inputs: Inputs) -> Call:
     launch = Launch(kernel, grid, arguments, ("scores", "lengths", "out"))
 
     def call() -> Tensor:
-        launch([tensor.data_ptr() for tensor in (inputs.scores, inputs.lengths, inputs.out)])
+        launch([tensor.data_ptr() for tensor in (inputs.scores, lengths, inputs.out)])
         return inputs.out
 
     return call

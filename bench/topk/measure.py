@@ -51,9 +51,10 @@ def time_again(case: Case, results: dict[str, dict[str, Any]]) -> None:
 
 
 def _expected(case: Case, inputs: Inputs, rows: Tensor) -> Tensor:
-    """Compute the reference on the GPU. This assumes that every window has at least k scores."""
+    """Compute the reference on the GPU. A window shorter than k is followed by -1s."""
     scores = inputs.scores[rows, : case.length].float() + 0.0
-    return scores.sort(descending=True, stable=True).indices[:, : case.k].sort().values
+    best = scores.sort(descending=True, stable=True).indices[:, : case.k].sort().values
+    return best.masked_fill(best >= inputs.lengths[rows, None], -1)
 
 
 def _check_answer(call: Call, inputs: Inputs, rows: Tensor, expected: Tensor) -> dict[str, bool]:
@@ -63,17 +64,17 @@ def _check_answer(call: Call, inputs: Inputs, rows: Tensor, expected: Tensor) ->
     got = first[rows].long()
     if inputs.page_table is not None:
         page_indices = inputs.page_table.flatten().argsort() % inputs.page_table.shape[1]
-        got = (
-            page_indices[(got // PAGE_SIZE).clamp(0, len(page_indices) - 1)] * PAGE_SIZE
-            + got % PAGE_SIZE
-        )
-    scores = inputs.scores[rows]
-    inside = bool(((got >= 0) & (got < inputs.lengths[rows, None])).all())
+        pages = page_indices[(got // PAGE_SIZE).clamp(0, len(page_indices) - 1)]
+        got = (pages * PAGE_SIZE + got % PAGE_SIZE).where(got >= 0, got)
+    scores, ordered = inputs.scores[rows].float(), got.sort().values
+
+    def sorted_scores(positions: Tensor) -> Tensor:
+        found = scores.gather(1, positions.clamp(min=0))
+        return found.masked_fill(positions < 0, torch.inf).sort().values
+
     exact = (
-        inside
-        and bool((got.sort().values.diff() > 0).all())
-        and torch.equal(
-            scores.gather(1, got).sort().values, scores.gather(1, expected).sort().values
-        )
+        bool(((got >= -1) & (got < inputs.lengths[rows, None])).all())
+        and bool(((ordered.diff() > 0) | (ordered[:, 1:] < 0)).all())
+        and torch.equal(sorted_scores(got), sorted_scores(expected))
     )
     return {"exact": exact, "repeats": repeats, "contract": torch.equal(got, expected)}

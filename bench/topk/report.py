@@ -1,4 +1,4 @@
-"""Turns a run's results into Markdown tables and a chart."""
+"""Turns a run's results into Markdown tables and charts."""
 
 import statistics
 from pathlib import Path
@@ -10,6 +10,8 @@ from bench.topk.contenders import FLOOR, OURS, V2
 Entry = dict[str, Any]
 """One case: its `group`, its `name`, and `results` by contender."""
 _MAIN_GROUPS = ("decode", "prefill")
+CHARTS = {"traffic.png": ("traffic",), "topk.png": _MAIN_GROUPS}
+"""Each chart's file name, and the groups of cases that it shows."""
 
 
 def markdown(run: dict[str, Any]) -> str:
@@ -23,15 +25,16 @@ def markdown(run: dict[str, Any]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def draw_chart(run: dict[str, Any], path: Path) -> None:
+def draw_chart(run: dict[str, Any], groups: tuple[str, ...], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    entries = [entry for entry in run["cases"] if entry["group"] in _MAIN_GROUPS]
-    repeating = _repeating_peers(run["cases"])
+    entries = [entry for entry in run["cases"] if entry["group"] in groups]
+    names, repeating = _peers(entries[0]), _repeating_peers(run["cases"], groups)
+    rival = names[0] if len(names) == 1 else "the fastest peer"
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     axes = figure.subplots()
     for shift, label, peers, colour in (
-        (-0.2, "against the fastest peer", None, "#1f6fb2"),
+        (-0.2 if repeating else 0, f"against {rival}", None, "#1f6fb2"),
         (0.2, "against the fastest peer that repeats its bytes", repeating, "#f0a23b"),
     ):
         points = [(x + shift, s) for x, e in enumerate(entries) if (s := _speed_up(e, peers))]
@@ -51,9 +54,9 @@ def _peers(entry: Entry) -> list[str]:
     return [name for name in entry["results"] if name not in (OURS, FLOOR)]
 
 
-def _repeating_peers(entries: list[Entry]) -> list[str]:
-    """The peers that repeated their bytes on every decode and prefill shape."""
-    main = [entry for entry in entries if entry["group"] in _MAIN_GROUPS]
+def _repeating_peers(entries: list[Entry], groups: tuple[str, ...] = _MAIN_GROUPS) -> list[str]:
+    """The peers that repeated their bytes on every case of these groups."""
+    main = [entry for entry in entries if entry["group"] in groups]
     return [
         name
         for name in _peers(entries[0])
@@ -72,6 +75,8 @@ def _speed_up(entry: Entry, peers: list[str] | None = None) -> float | None:
 def _summary(entries: list[Entry]) -> str:
     rows = []
     for label, groups, peers in (
+        ("traffic, fastest peer", ("traffic",), None),
+        ("prefill chunks, fastest peer", ("prefill chunks",), None),
         ("decode and prefill, fastest peer", _MAIN_GROUPS, None),
         ("the same, fastest peer that repeats", _MAIN_GROUPS, _repeating_peers(entries)),
         ("the same, torch.topk", _MAIN_GROUPS, ["torch.topk"]),

@@ -28,6 +28,8 @@ class BatchLayout(NamedTuple):
     """Whether the queries and weights are contiguous, and aligned to 16 bytes."""
     flat_table: bool = True
     """Whether a kernel can start a window at any entry of the page table (see `flat_table`)."""
+    has_max_length: bool = False
+    """Whether the caller gave `width`. Otherwise it is only the page table's."""
 
     @classmethod
     def of(cls, batch: Batch) -> "BatchLayout":
@@ -36,7 +38,8 @@ class BatchLayout(NamedTuple):
         contiguous = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (queries, weights))
         sizes = queries.shape[1], queries.dtype, windows.width, len(table)
         flat = table.is_cuda and flat_table(table) is not None
-        return cls(cache.key_format, *sizes, has_table_rows, contiguous, flat)
+        has_max_length = windows.max_length is not None
+        return cls(cache.key_format, *sizes, has_table_rows, contiguous, flat, has_max_length)
 
     @property
     def quantised(self) -> bool:

@@ -21,6 +21,9 @@ _SIZE_STEP = 16
 # If this many of the widest rows fit the scratch, the chunks that the host cuts are few and fill
 # the GPU. They then beat compacted scores, whose later chunks select with one block on each SM.
 _FULL_CHUNK_ROWS = 512
+# Without a `max_length`, the page table may be far wider than any row. Chunks that are cut by its
+# width then hold little work, and must have more rows to pay.
+_FULL_CHUNK_ROWS_BY_TABLE = 2048
 
 
 class Scratch(NamedTuple):
@@ -102,7 +105,8 @@ def compact(budget: int, rows: int, batch: BatchLayout) -> Scratch | None:
     size, columns = budget // 4, pages_for(batch.width) * PAGE_TOKENS
     queries = rows * _query_size(batch)
     room = (size - queries - sum(compaction_bytes(rows)) // 4) // PAGE_TOKENS * PAGE_TOKENS
-    needed = rows * columns + queries > size and room < _FULL_CHUNK_ROWS * columns
+    enough_rows = _FULL_CHUNK_ROWS if batch.has_max_length else _FULL_CHUNK_ROWS_BY_TABLE
+    needed = rows * columns + queries > size and room < enough_rows * columns
     if not needed or room < max(columns, size // 4):
         return None
     return Scratch(size, rows, columns, 0, room, room + queries)

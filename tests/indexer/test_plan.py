@@ -60,12 +60,14 @@ def listed(plan):
         ({"has_out": True, "out_overlaps": True}, "Score Select CopyToOut"),
         # A page table that is too wide for the scratch.
         ({"rows": 4096, "width": M, "form": SLOTS}, "PlanChunks Score Select+ LaterChunks"),
+        ({"rows": 8192, "width": 202_752}, "PlanChunks Score Select LaterChunks"),
+        ({"rows": 8192, "width": 202_752, "has_max_length": True}, "Score Select"),
         ({"rows": 4096, "width": M, "gpu": AMPERE}, "Score Select"),
         ({"rows": 4096, "width": M, "heads": 8}, "Score Select"),
         # Pooled keys.
         ({"form": TOKENS}, "Score SelectAndExpand"),
         ({"form": TOKENS, "gpu": None}, "CallScorer CallBackend Expand"),
-        ({"form": TOKENS, "rows": 4096}, "Score Select Expand"),
+        ({"form": TOKENS, "rows": 8192, "width": 32 * K}, "Score Select Expand"),
         ({"form": TOKENS, "rows": 256, "width": M}, "PlanChunks Score Select LaterChunks Expand"),
         # Candidate blocks.
         ({"publish": BLOCKS}, "Score Select SelectBlocks PublishBlocks CopyPositions"),

@@ -84,7 +84,7 @@ def run_recording():
 
 
 def run_skewed():
-    for rows in (70, 140):
+    for rows in (70, 120, 160):  # one launch, one whose blocks share multiprocessors, and two
         lengths = ints(*[3000, 5, 9, 0] * 2, 100_001, *[7] * (rows - 9))
         assert_matches("cuda", noise(1, 100_001).expand(rows, -1), lengths, 2048)
 

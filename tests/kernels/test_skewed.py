@@ -1,12 +1,15 @@
-"""Top-k on batches whose lengths differ widely, so that the long rows get their own launch."""
+"""Top-k on batches whose lengths differ widely, so that the blocks divide them by length."""
 
 import random
 
 import pytest
 import torch
 
+from bench.batches import Sequences, traffic
 from bench.distributions import DISTRIBUTIONS
 from dsa_runtime import select_topk
+from dsa_runtime.jit.loader import Kernel
+from tests.selection_checks import noise
 
 pytestmark = pytest.mark.gpu
 WIDTH = 400_001
@@ -28,7 +31,7 @@ def random_lengths(chance, rows):
     return torch.tensor(lengths, dtype=torch.int32)
 
 
-@pytest.mark.parametrize("rows", [28, 47, 64, 129, 256, 513, 1024, 1025])
+@pytest.mark.parametrize("rows", [28, 47, 64, 129, 149, 150, 256, 513, 1024, 1025])
 @pytest.mark.parametrize(("k", "dtype"), [(2048, torch.float32), (512, torch.bfloat16)])
 def test_one_graph_stays_right_as_a_batch_goes_from_even_to_skewed_and_back(rows, k, dtype):
     chance = random.Random(rows + k)
@@ -60,3 +63,51 @@ def test_skewed_batches_on_two_streams_at_once():
     torch.cuda.synchronize()
     for first, batch in enumerate(batches):
         assert (torch.stack(results[first::2]) == by_sorting(*batch, 2048)).all()
+
+
+def assert_right(batch, width, dtype=torch.int32):
+    """The rows are overlapping views of one row of noise, so that a large batch stays small."""
+    scores = noise(1, width + batch.rows).cuda().as_strided((batch.rows, width), (1, 1))
+    lengths = batch.row_lengths().to("cuda", dtype)
+    out = torch.full((batch.rows, 2048), -7, dtype=torch.int32, device="cuda")
+    select_topk(scores, lengths, 2048, out=out)
+    longest = max(int(lengths.max()), 2048)
+    assert torch.equal(out, by_sorting(scores[:, :longest], lengths, 2048)), batch.name
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_log_normal_batches(dtype):
+    for batch in traffic(seed=5):
+        assert_right(batch, WIDTH, dtype)
+
+
+@pytest.mark.parametrize("rows", [29, 32, 57, 64, 113, 128, 140])
+def test_even_batches_whose_last_rows_are_split_further(rows):
+    for length in (100, 9000, 40_000, 131_072, WIDTH):
+        assert_right(Sequences(rows, length), WIDTH)
+
+
+@pytest.mark.parametrize("clusters", [0, 1, 3, 40])
+def test_a_gpu_that_runs_more_or_fewer_clusters_than_the_plan_expects(clusters, monkeypatch):
+    monkeypatch.setattr(Kernel, "resident_clusters", lambda *_: clusters)
+    width = 300_000 + clusters  # a layout of its own, so that no remembered launch is used
+    for rows in (30, 70, 300):
+        assert_right(Sequences(rows, width, median=20_000), width)
+
+
+@pytest.mark.parametrize("rows", [64, 300])
+def test_a_schedule_from_before_the_wait_is_not_trusted(rows):
+    """Scores rise, so a call returns each length less one, plus the row's offset. That is the next
+    call's length."""
+    scores = torch.arange(WIDTH, device="cuda").float().expand(rows, -1)
+    batches = (Sequences(rows, WIDTH, median=10_000, seed=seed) for seed in range(21))
+    chain = torch.stack([batch.row_lengths() for batch in batches]).cuda()
+    offsets, links = chain.diff(dim=0) + 1, torch.empty_like(chain)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for i, own in enumerate(offsets):
+            select_topk(scores, links[i], 1, offsets=own, out=links[i + 1, :, None])
+    for stale in (0, WIDTH, -(2**31), 2**31 - 1):
+        links.fill_(stale)[0] = chain[0]
+        graph.replay()
+        assert torch.equal(links, chain)

@@ -103,7 +103,8 @@ class SGLangIndexer(ScoringHooks):
     def _prefill_rows(self, call: _Call, metadata: Any, out: Tensor | None) -> Tensor:
         layer, forward_batch, *_ = call
         lengths, owners = metadata.get_seqlens_expanded(), metadata.get_token_to_batch_idx()
-        windows = Windows(metadata.get_page_table_64(), lengths, owners)
+        table = metadata.get_page_table_64()  # in a prefill, SGLang cuts it to the longest request
+        windows = Windows(table, lengths, owners, table.shape[1] * PAGE_TOKENS)
         bounds = metadata.attn_metadata.shard_q_bounds
         split = layer._indexer_tp_split(forward_batch, lengths.shape[0], bounds)
         return self._select(*call, metadata, windows, split, out)

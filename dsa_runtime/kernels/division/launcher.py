@@ -90,8 +90,8 @@ def scorer_defines(variant: ScorerVariant, wide: bool) -> dict[str, int]:
 
 
 def selector_for(k: int) -> TopkVariant:
-    """The role `LONG_ROWS` is the one that lets several rows share a cluster."""
-    return (LONG_FEW if k <= MAX_K_FOR_ONE_TILE else LARGE_TILE)._replace(role=Role.LONG_ROWS)
+    """The role `SCHEDULED` is the one that lets several rows share a cluster."""
+    return (LONG_FEW if k <= MAX_K_FOR_ONE_TILE else LARGE_TILE)._replace(role=Role.SCHEDULED)
 
 
 def selector_defines(variant: TopkVariant, hopper: bool) -> dict[str, int]:

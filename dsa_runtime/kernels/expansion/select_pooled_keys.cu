@@ -10,8 +10,8 @@ struct PooledKeyEntry {
   __device__ __forceinline__ void operator=(int key) const;
 };
 #define DSA_ENTRY PooledKeyEntry
-#include "expansion.cuh"
 #include "topk/topk.cu"
+#include "expansion.cuh"
 
 struct PooledArguments {
   TopkArguments topk;  // must be first: `PooledKeyEntry` casts from its Destination
@@ -56,6 +56,11 @@ DEVICE void write_tail(const PooledArguments& arguments, int index) {
 extern "C" __global__ void __launch_bounds__(kThreads, DSA_BLOCKS_PER_SM)
     select_pooled_keys(const __grid_constant__ PooledArguments arguments) {
   select_in_launch(arguments.topk);
-  if (kRole != kLongRows && cluster_rank() == 0 && cluster_id() < arguments.topk.rows)
+  // Any block may write a row's tail. A call's last launch has a block or a cluster for each row.
+  if constexpr (kRole == kScheduled) {
+    if (arguments.topk.schedule.takes_all && blockIdx.x < arguments.topk.rows)
+      write_tail(arguments, blockIdx.x);
+  } else if (cluster_rank() == 0) {
     write_tail(arguments, cluster_id());
+  }
 }

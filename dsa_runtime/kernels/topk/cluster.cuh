@@ -7,13 +7,13 @@
 #pragma once
 #include "workspace.cuh"
 
-// The rows that a launch takes; see topk.cu.
-enum Role { kAllRows, kLongRows, kOtherRows };
+// How a launch's blocks find their rows; see topk.cu.
+enum Role { kAllRows, kScheduled, kOtherRows };
 constexpr Role kRole = Role(DSA_ROLE);
 
 // The `size` adjacent blocks of a cluster that work on one row, and this block's `rank` among them.
-// They start at the cluster's first block, except in the launch for long rows, where several rows
-// may share a cluster.
+// They start at the cluster's first block, except in a scheduled launch, where several rows may
+// share a cluster.
 struct Subcluster {
   int size, rank;
   int searches = 0;  // threshold searches so far, which gives the mbarriers' phase
@@ -39,7 +39,7 @@ class Mailbox {
  public:
   DEVICE Mailbox(Message kind, Subcluster subcluster)
       : barrier_(shared_address(&work.mailboxes[kind])),
-        first_(kRole == kLongRows ? cluster_rank() - subcluster.rank : 0) {}
+        first_(kRole == kScheduled ? cluster_rank() - subcluster.rank : 0) {}
 
   DEVICE void open() const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier_) : "memory");

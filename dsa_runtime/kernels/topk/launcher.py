@@ -66,12 +66,10 @@ def prepare_launches(
     items = cols + 3 if (scores.data_ptr() // scores.element_size() | stride) & 3 else cols
     gpu = describe_gpu(scores.get_device(), settings.config)
     geometries = choose_geometries(gpu, form, rows, items, settings.k, lengths is not None)
-    first, last = geometries[0].grid, geometries[-1].grid
     launch = None
-    for kernel, grid, capacity in reversed(geometries):
+    for kernel, grid, capacity, schedule in reversed(geometries):
         arguments = describe_topk(tensors, settings, capacity)
-        arguments.launches.usual_cluster_size = last.cluster
-        arguments.launches.clusters = first.blocks // first.cluster
+        arguments.schedule = tuple(schedule)
         launch = Launch(kernel, grid, wrap(arguments), per_call, then=launch)
     assert launch is not None
     return launch

@@ -15,10 +15,18 @@ _SCORES_PER_THREAD = 16
 _WARP_TILE = 32 * _SCORES_PER_THREAD
 CANDIDATE_BYTES = 8
 MAX_CLUSTER_SIZE = 16
-_MAX_COUNTED_ROWS = 1024  # the most lengths that long_rows.cuh can read
-# A launch for long rows adds over 1 us to every batch. It pays only if rows would otherwise get
-# at most this many blocks, and each of those blocks could have more than this many tiles.
+_MAX_SCHEDULED_ROWS = 1024  # the most lengths that row_schedule.cuh can read
+# Scheduling adds about 1 us to every batch. It pays only if rows would otherwise get at most this
+# many blocks, and each of those blocks could have more than this many tiles.
 _LARGEST_SMALL_CLUSTER, _MAX_TILES_ALONE = 4, 8
+# With a whole tile of candidates, two scheduled blocks would leave a multiprocessor 28 KB of L1
+# cache in place of 60. That is too little for their loads in flight, and costs up to a quarter.
+_SCHEDULED_CAPACITY = 14 * _WARP_TILE
+# One launch takes every row if that leaves at least this share of its blocks for splitting rows.
+_SPARE_SHARE = 1 / 3
+# Where a second launch takes the short rows, splitting a row pays only if it has more than this
+# many tiles, and more than this many times a block's mean load.
+_MAX_UNSPLIT_TILES, _MAX_UNSPLIT_LOAD = 4, 1.5
 # From this cluster size on, a block keeps a third tile in registers to avoid filtering.
 _MIN_LARGE_CLUSTER = 8
 # A sampled bound passes up to about 2.5 k candidates, and a block can keep one tile of them.
@@ -38,10 +46,10 @@ class Form(NamedTuple):
 
 
 class Role(enum.IntEnum):
-    """The rows that a launch takes, as the kernel's enum of this name numbers them."""
+    """How a launch's blocks find their rows, as the kernel's enum of this name numbers them."""
 
     ALL_ROWS = 0
-    LONG_ROWS = 1
+    SCHEDULED = 1
     OTHER_ROWS = 2
 
 
@@ -58,6 +66,8 @@ class TopkVariant(NamedTuple):
     finds_early: bool = False
     """Whether it reads the lengths while the previous kernel runs (early_row.cuh)."""
     role: Role = Role.ALL_ROWS
+    rereads_thread_index: bool = False
+    """Whether it computes each thread's addresses again, where it would spill them (topk.cu)."""
 
     @property
     def tile(self) -> int:
@@ -78,6 +88,7 @@ class TopkVariant(NamedTuple):
             "DSA_REGISTER_TILES": self.register_tiles if hopper or not self.filters else 1,
             "DSA_FINDS_EARLY": self.finds_early and hopper and plain,
             "DSA_ROLE": self.role,
+            "DSA_REREADS_THREAD_INDEX": self.rereads_thread_index,
             "DSA_COMPACTED": form.compacted,
             "DSA_ANY_ARGUMENTS": form.any_arguments,
             "DSA_FLOAT32": form.dtype == torch.float32,
@@ -102,13 +113,24 @@ LONG_FEWEST = LONG_FEW._replace(register_tiles=3)
 LONG_EARLY = LONG_FEWEST._replace(finds_early=True)
 # For large k: twice the tile, and so room for twice the candidates, but every step is slower.
 LARGE_TILE = TopkVariant(threads=1024, blocks_per_sm=1, filters=True, clusters=True)
-# For the first of the two launches of a batch that may be skewed.
-LONG_ONLY = LONG_FEWEST._replace(role=Role.LONG_ROWS)
+# For rows that may differ much in length, and for the rows that such a launch leaves.
+SCHEDULED = LONG._replace(clusters=True, role=Role.SCHEDULED, rereads_thread_index=True)
+OTHER_ROWS = LONG._replace(role=Role.OTHER_ROWS)
 VARIANTS = (
     *(SHORT, SHORT_FEW, SHORT_MANY, MEDIUM_MANY, SPREAD, LONG, LONG_FEW, LONG_FEWEST, LONG_EARLY),
     LARGE_TILE,
-    *(LONG_ONLY, LONG._replace(role=Role.OTHER_ROWS), LONG_FEW._replace(role=Role.OTHER_ROWS)),
+    *(SCHEDULED, OTHER_ROWS),
 )
+
+
+class RowSchedule(NamedTuple):
+    """The `Schedule` of row_schedule.cuh, which documents the fields."""
+
+    blocks: int = 0
+    alone: int = 0
+    takes_all: bool = False
+    least_limit: int = 0
+    most_shares: int = 0
 
 
 class Geometry(NamedTuple):
@@ -116,6 +138,7 @@ class Geometry(NamedTuple):
     grid: Grid
     capacity: int
     """Candidates that a block can keep."""
+    schedule: RowSchedule = RowSchedule()
 
 
 def builds(gpu: Gpu, form: Form) -> list[Build]:
@@ -129,8 +152,7 @@ def choose_geometries(
 ) -> list[Geometry]:
     """Choose the launches for `rows` rows of at most `items` scores, alignment padding included.
 
-    There is either one launch, or one for the long rows and then one for the other rows. That
-    second launch has a spare cluster, which topk.cu explains.
+    There is either one launch, or a scheduled one and then one for the rows that it leaves.
     """
     few = rows <= gpu.multiprocessors
     one_wave = rows <= LONG.blocks_per_sm * gpu.multiprocessors
@@ -148,14 +170,34 @@ def choose_geometries(
     if cluster >= _MIN_LARGE_CLUSTER and 2 * rows * cluster <= gpu.multiprocessors:
         return [_geometry(gpu, form, LONG_EARLY, rows, cluster)]
     variant = LONG_FEWEST if cluster >= _MIN_LARGE_CLUSTER else LONG_FEW if few else LONG
-    may_be_skewed = has_lengths and rows <= _MAX_COUNTED_ROWS and tiles > _MAX_TILES_ALONE * cluster
-    splits = gpu.hopper and may_be_skewed and cluster <= _LARGEST_SMALL_CLUSTER
-    if splits and (clusters := _resident_clusters(gpu, form, MAX_CLUSTER_SIZE)):
-        return [
-            _geometry(gpu, form, LONG_ONLY, clusters, MAX_CLUSTER_SIZE),
-            _geometry(gpu, form, variant._replace(role=Role.OTHER_ROWS), rows + 1, cluster),
-        ]
+    may_differ = has_lengths and rows <= _MAX_SCHEDULED_ROWS and tiles > _MAX_TILES_ALONE * cluster
+    schedules = gpu.hopper and may_differ and cluster <= _LARGEST_SMALL_CLUSTER
+    if schedules and (launches := _scheduled(gpu, form, rows)):
+        return launches
     return [_geometry(gpu, form, variant, rows, cluster)]
+
+
+def _scheduled(gpu: Gpu, form: Form, rows: int) -> list[Geometry]:
+    """Return the launches that divide rows by length, or none if the GPU has no large cluster."""
+    kernel = _kernel(gpu, form, SCHEDULED)
+    capacity = min(SCHEDULED.capacity(kernel.spare_shared_bytes), _SCHEDULED_CAPACITY)
+    shared_bytes = capacity * CANDIDATE_BYTES
+    clusters = kernel.resident_clusters(SCHEDULED.threads, MAX_CLUSTER_SIZE, shared_bytes)
+    blocks = clusters * MAX_CLUSTER_SIZE
+    alone = -(-clusters // SCHEDULED.blocks_per_sm) * MAX_CLUSTER_SIZE
+
+    def first_launch(schedule: RowSchedule) -> Geometry:
+        grid = Grid(schedule.blocks, SCHEDULED.threads, MAX_CLUSTER_SIZE, shared_bytes)
+        return Geometry(kernel, grid, capacity, schedule)
+
+    if not clusters:
+        return []
+    if rows <= blocks * (1 - _SPARE_SHARE):
+        return [first_launch(RowSchedule(blocks, alone, True, SCHEDULED.tile))]
+    shares = int(OTHER_ROWS.blocks_per_sm * gpu.multiprocessors / _MAX_UNSPLIT_LOAD)
+    schedule = RowSchedule(alone, alone, False, _MAX_UNSPLIT_TILES * SCHEDULED.tile, shares)
+    others = _geometry(gpu, form, OTHER_ROWS, rows, 1)
+    return [first_launch(schedule), others._replace(schedule=schedule)]
 
 
 def _largest_cluster(gpu: Gpu, form: Form, rows: int, tiles: int) -> int:

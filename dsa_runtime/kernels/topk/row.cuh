@@ -13,10 +13,10 @@
 // sums decide each output column, so thread timing cannot change a byte. If the sampled bound lets
 // too few or too many scores pass, step 2 detects that, and step 3 runs on the whole row instead.
 #pragma once
-#include "long_rows.cuh"
 #include "common/chunk.cuh"
 #include "filter.cuh"
 #include "register_select.cuh"
+#include "row_schedule.cuh"
 
 struct TopkArguments {
   Destination to;
@@ -26,19 +26,13 @@ struct TopkArguments {
   int* paths;  // optional: receives the Path that each row took
   int rows, cols, k, keep_first, keep_last, prefer_large;
   int capacity;  // candidates that fit the dynamic shared memory
-  Launches launches;
+  Schedule schedule;
   Compaction compaction;
 };
 
 enum Path { kWhole, kDirectRanked, kDirectRadix, kFilteredRanked, kFilteredRadix, kReread };
 
 extern __shared__ __align__(16) Candidate candidate_list[];
-
-struct Window {
-  const Score* scores;  // the window's first score
-  int first;            // that score's position: 0 unless the window starts before the row
-  int length;           // may be negative
-};
 
 // For a window of at most k positions: writes all of them, and then -1s.
 DEVICE void write_whole(Window window, int k, const RowWriter& writer) {
@@ -72,12 +66,6 @@ DEVICE int even_share(int items, int blocks) {
   return int(__fdividef(warp_tiles + blocks - 0.5f, blocks)) * kWarpTile;
 }
 
-struct Row {
-  int index;
-  unsigned table_row_or_offset;  // as in RowWriter
-  Window window;
-};
-
 // What a call's index tensors hold for one row.
 struct RowEntries {
   int length, start;
@@ -108,9 +96,9 @@ DEVICE Row find_row(const TopkArguments& arguments, const Score* scores, int ind
 // A row whose window was read after the wait for the previous kernel, and so cannot be stale.
 // `EarlyRow` (early_row.cuh) is the other kind, with the same interface.
 struct FoundRow {
-  Row row;
+  const Row& row;
 
-  DEVICE Row find() const { return row; }
+  DEVICE const Row& find() const { return row; }
   DEVICE void wait(const Score*, int) const {}
   DEVICE bool is_stale() const { return false; }
 };
@@ -137,7 +125,7 @@ DEVICE bool collect_candidates(const TopkArguments& arguments, const Sample& sam
 // false.
 template <typename Finder>
 DEVICE bool try_to_select(const TopkArguments& arguments, Finder& finder, Subcluster subcluster) {
-  const Row row = finder.find();
+  const Row& row = finder.find();
   const RowWriter writer(arguments.to, row.index, row.table_row_or_offset);
   const int rank = subcluster.rank;
   const auto took = [&](Path path) {
@@ -170,7 +158,7 @@ DEVICE bool try_to_select(const TopkArguments& arguments, Finder& finder, Subclu
   }
 
   // Phase 3: the fast path, which finds the threshold bin and ranks the scores in it.
-  const Choice choice{need, column, bool(arguments.prefer_large), writer};
+  const Choice choice{need, column, bool(arguments.prefer_large), arguments.to, row};
   Candidates candidates{candidate_list, 0};
   Threshold at;
   if (filtered) {
@@ -205,7 +193,7 @@ DEVICE bool try_to_select(const TopkArguments& arguments, Finder& finder, Subclu
   return took(bound_failed ? kReread : kDirectRadix);
 }
 
-DEVICE void select_row(const TopkArguments& arguments, Row row, Subcluster subcluster) {
+DEVICE void select_row(const TopkArguments& arguments, const Row& row, Subcluster subcluster) {
   FoundRow found{row};
   try_to_select(arguments, found, subcluster);
 }

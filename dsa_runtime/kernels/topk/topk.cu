@@ -1,63 +1,103 @@
 // The top-k kernel: the exact k best of each row's window, in ascending position order. row.cuh has
 // the algorithm and why it is exact. This file assigns rows to thread blocks.
 //
-// Usually one cluster takes one row. But a batch of many rows gets small clusters, which would be
-// slow on a few long rows among short ones. So if the score buffer is wide enough to hold such
-// rows, two launches divide the batch and run concurrently: the first has large clusters and takes
-// the long rows (long_rows.cuh), and the second takes the rest.
+// If the rows are few or narrow, one cluster takes one row (kAllRows). Otherwise the longest row
+// would set the time, so the blocks divide the batch among themselves by its lengths (kScheduled,
+// row_schedule.cuh). Large clusters cannot use every multiprocessor. So in a batch of many rows
+// that launch takes only the rows that it splits, and a concurrent second launch without clusters
+// takes the others (kOtherRows).
+#if DSA_REREADS_THREAD_INDEX
+// The scheduled launch has the code for clusters, but only 64 registers. The compiler would compute
+// each thread's addresses once and then spill them. A volatile read makes it compute them again.
+__device__ __forceinline__ uint2 thread_index() {
+  unsigned x;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(x));
+  __builtin_assume(x < DSA_THREADS);
+  return {x, threadIdx.y};
+}
+#define threadIdx thread_index()
+#endif
 #include "early_row.cuh"
 
-// Finds the row that this block works on in this launch, if there is one, and selects from it.
-DEVICE void select_own_row(const TopkArguments& arguments) {
+// With compacted scores, a row of a later chunk gets the index -1.
+DEVICE Row row_at(const TopkArguments& arguments, int index) {
   const RowSpan span = RowSpan::leading(arguments.compaction, arguments.rows);
-  const auto row_at = [&](int row) {
-    const long long offset = span.offset(arguments.compaction, row, arguments.row_stride);
-    return find_row(arguments, arguments.scores + offset, row);
-  };
-  Subcluster subcluster{cluster_size(), cluster_rank()};
-  Row row;
-  if constexpr (kRole == kAllRows) {
-    row = row_at(cluster_id());
-  } else {
-    // The rows of later chunks are counted too. Otherwise this would have to wait for the chunk
-    // plan.
-    LongRowFinder lengths(arguments.lengths, arguments.rows, arguments.cols, arguments.launches);
-    if constexpr (kRole == kOtherRows) {
-      const int own_length = arguments.lengths[cluster_id()];
-      row = row_at(cluster_id());
-      if (lengths.may_be_long(own_length) && lengths.count() && lengths.is_long(own_length)) return;
-    } else {
-      if (!lengths.count()) return;
-      const int long_index = blockIdx.x / lengths.subcluster_size;
-      if (long_index >= lengths.long_rows) return;
-      subcluster = {lengths.subcluster_size,
-                    int(blockIdx.x) - long_index * lengths.subcluster_size};
-      row = row_at(lengths.long_row(long_index));
-    }
-  }
-  if (!DSA_COMPACTED || row.index < span.count) select_row(arguments, row, subcluster);
+  const long long offset = span.offset(arguments.compaction, index, arguments.row_stride);
+  Row row = find_row(arguments, arguments.scores + offset, index);
+  if (DSA_COMPACTED && index >= span.count) row.index = -1;
+  return row;
 }
 
-DEVICE void select_in_launch(const TopkArguments& arguments) {
+// Sorts the rows into classes, in the memory that will later hold the candidates.
+DEVICE const ClassMasks& sort_rows(const TopkArguments& arguments, unsigned classes) {
+  ClassMasks& masks = *reinterpret_cast<ClassMasks*>(candidate_list);
+  sort_into_classes(classes, arguments.rows, masks);
+  sync_block();
+  return masks;
+}
+
+DEVICE void set_up_block() {
   clear_bins();
   clear_bin_entries();
   open_mailboxes();
   sync_block();
   wait_for_mailboxes();
+}
+
+// The schedule is computed while the previous kernel still runs, and again in the rare case that
+// this kernel changed the lengths. It counts the rows of later chunks too, because otherwise it
+// would have to wait for the chunk plan.
+DEVICE void select_scheduled_row(const TopkArguments& arguments) {
+  __shared__ Row row;
+  __shared__ RowTask task;
+  const Schedule& schedule = arguments.schedule;
+  unsigned used, latest = read_classes(arguments.lengths, arguments.rows, arguments.cols);
+  set_up_block();
+  do {
+    const ClassMasks& masks = sort_rows(arguments, used = latest);
+    RowTask own{-1};
+    if (warp_uniform(warp_id()) == 0)
+      own = RowScheduler(schedule, masks, arguments.rows).task_of(blockIdx.x);
+    wait_for_previous_kernel();
+    if (!schedule.takes_all) let_next_kernel_start();
+    latest = read_classes(arguments.lengths, arguments.rows, arguments.cols);
+    if (threadIdx.x == 0) task = own, row = own.row < 0 ? Row{-1} : row_at(arguments, own.row);
+  } while (!LIKELY(!__syncthreads_or(latest != used)));
+  if (row.index >= 0) select_row(arguments, row, {task.blocks, task.rank});
+}
+
+// The second launch need not wait for the scores, since it starts only after the first has waited.
+DEVICE void select_unless_split(const TopkArguments& arguments) {
+  const Schedule& schedule = arguments.schedule;
+  const int length = read_length(arguments.lengths, blockIdx.x, arguments.cols);
+  const unsigned classes = read_classes(arguments.lengths, arguments.rows, arguments.cols);
+  const Row row = row_at(arguments, blockIdx.x);
+  set_up_block();
+  bool split = false;
+  if (length > schedule.least_limit) {
+    const ClassMasks& masks = sort_rows(arguments, classes);
+    split = __syncthreads_or(warp_uniform(warp_id()) == 0 &&
+                             RowScheduler(schedule, masks, arguments.rows).is_split(length));
+  }
+  if (!split && row.index >= 0) select_row(arguments, row, {1, 0});
+  // The next kernel in the stream waits only for this launch, which must therefore end last.
+  if (blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
+}
+
+DEVICE void select_in_launch(const TopkArguments& arguments) {
+  if constexpr (kRole == kScheduled) return select_scheduled_row(arguments);
+  if constexpr (kRole == kOtherRows) return select_unless_split(arguments);
+  set_up_block();
   if constexpr (DSA_FINDS_EARLY) {
     EarlyRow row(arguments, arguments.scores + cluster_id() * arguments.row_stride, cluster_id());
     while (!LIKELY(try_to_select(arguments, row, {cluster_size(), cluster_rank()}))) {
     }
     return;
   }
-  // The second launch does not wait here. It can start only after the first has waited, so the
-  // scores are complete by then.
-  if (kRole != kOtherRows) wait_for_previous_kernel();
-  if (kRole == kLongRows) let_next_kernel_start();
-  // The next kernel in the stream waits only for the second launch. That launch has one spare
-  // cluster, which waits for the first launch to end.
-  if (kRole == kOtherRows && cluster_id() == arguments.rows) return wait_for_previous_kernel();
-  select_own_row(arguments);
+  wait_for_previous_kernel();
+  const Row row = row_at(arguments, cluster_id());
+  if (!DSA_COMPACTED || row.index >= 0)
+    select_row(arguments, row, {cluster_size(), cluster_rank()});
 }
 
 #ifndef DSA_ENTRY  // otherwise another kernel has included this file

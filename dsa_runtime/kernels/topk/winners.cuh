@@ -61,11 +61,26 @@ DEVICE void write_winners(int total, const RowWriter& writer, int column, Positi
   }
 }
 
+struct Window {
+  const Score* scores;  // the window's first score
+  int first;            // that score's position: 0 unless the window starts before the row
+  int length;           // may be negative
+};
+
+struct Row {
+  int index;
+  unsigned table_row_or_offset;  // as in RowWriter
+  Window window;
+};
+
 // How many positions to select between a row's forced tokens, and where to write them.
 struct Choice {
   int need, column;
   bool prefer_large;
-  RowWriter writer;
+  const Destination& to;
+  const Row& row;  // may be in shared memory, where it takes no registers until the end
+
+  DEVICE RowWriter writer() const { return {to, unsigned(row.index), row.table_row_or_offset}; }
 };
 
 // The fast way to finish. It needs a threshold bin of few, finite scores, and `tiles` that hold all
@@ -155,7 +170,7 @@ DEVICE void finish_by_ranking(Subcluster subcluster, const Source& source,
     stage_winners(winners, t * kTile, total);
     total += winners.total;
   }
-  write_winners(total, choice.writer, choice.column + at.above_before + work.entries_won_before,
+  write_winners(total, choice.writer(), choice.column + at.above_before + work.entries_won_before,
                 [&](int item) { return source.position(item); });
 }
 
@@ -197,7 +212,7 @@ DEVICE void finish_by_radix(Subcluster subcluster, Source source, Threshold at,
     TileScan winners(won & tile.valid);
     winners.across_warps(buffer);
     stage_winners(winners, 0, 0);
-    write_winners(winners.total, choice.writer, column,
+    write_winners(winners.total, choice.writer(), column,
                   [&](int item) { return source.position(start + item); });
     column += winners.total;
   }
