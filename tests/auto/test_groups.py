@@ -103,9 +103,30 @@ def _mistakes(rank):
 
 def test_measured_costs_and_ranks_that_differ_fail_or_die():
     costs, described = run_ranks(2, _mistakes, lost=[1])[0]
-    assert min(costs.read_byte, costs.score_pair, costs.select_score, costs.latency) > 0
+    # The other costs are differences of two times, which a busy machine can bring down to 0.
+    assert min(costs.select_score, costs.latency, costs.send_byte) > 0
     assert "sync auto" in described
     assert f"auto: a collective takes {costs.latency:,.1f} us" in described
+
+
+def _costs_from_a_perfect_clock(rank, true):
+    def time_call(_, load, mode):
+        return true.work(load) + (true.call if load.heads else 0)
+
+    def time_link(_, received_bytes):
+        return true.latency + received_bytes * true.send_byte
+
+    with mock.patch.multiple(Calibration, _time_call=time_call, _time_link=time_link):
+        with auto(2) as runtime:
+            return runtime.auto.model.costs
+
+
+def test_start_up_finds_the_costs_that_made_its_timings():
+    true = Costs(5.0, 1e-2, 0.5, 1e-2, 0, 0, 0, latency=900.0, send_byte=1e-2)
+    found = run_ranks(2, _costs_from_a_perfect_clock, true)[0]
+    # The small call's own work counts as overhead. On the CPU that is up to a third of the others'.
+    for name in ("read_byte", "score_pair", "select_score", "latency", "send_byte"):
+        assert getattr(found, name) == pytest.approx(getattr(true, name), rel=0.4), name
 
 
 def _failed_trial(rank, fault):
