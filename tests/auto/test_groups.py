@@ -117,8 +117,9 @@ def _costs_from_a_perfect_clock(rank, true):
         return true.latency + received_bytes * true.send_byte
 
     with mock.patch.multiple(Calibration, _time_call=time_call, _time_link=time_link):
-        with auto(2) as runtime:
-            return runtime.auto.model.costs
+        runtime = auto(2)
+    with runtime:
+        return runtime.auto.model.costs
 
 
 def test_start_up_finds_the_costs_that_made_its_timings():
