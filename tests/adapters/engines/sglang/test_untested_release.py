@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from dsa_runtime import DSAError
+from dsa_runtime.adapters.engines.patches import put_in_place
 from dsa_runtime.adapters.engines.trial_batches import TrialData
+from dsa_runtime.adapters.finding import find
 from tests.adapters.engines.batches import Requests, Scored
 from tests.adapters.engines.sglang.modules import OnDeviceZero, Step, make_layer, server, start
 from tests.adapters.engines.sglang.test_pooled_indexers import (
@@ -177,15 +179,26 @@ def test_glm_flash_scores_after_its_trial(native, monkeypatch, caplog):
     assert "GLM-5.3-Flash's scorer passed its start-up trial" in caplog.text
 
 
-def test_v4_has_a_trial_only_for_its_top_k(native, monkeypatch, caplog):
-    from sglang.kernels.ops.attention.dsv4 import topk
-    from sglang.srt.layers.attention.dsv4 import indexer
+@pytest.fixture
+def plain_v4_topk(sglang):
+    """SGLang's plain PyTorch top-k in place of its kernels. Ask for it before `native`.
 
-    plain = indexer.topk_transform_pytorch_vectorized
-    for name in ("topk_transform_paged", "topk_transform_paged_v2"):
-        stand_in = mock.create_autospec(getattr(topk, name), side_effect=lambda *a: plain(*a[:5]))
-        monkeypatch.setattr(topk, name, stand_in)
-        monkeypatch.setattr(indexer, name, stand_in)
+    A module that is first imported during the test takes the stand-ins by name, so they are put
+    back in every module, which `monkeypatch` would not do.
+    """
+    plain = find("sglang.srt.layers.attention.dsv4.indexer:topk_transform_pytorch_vectorized")
+    targets = (
+        f"sglang.kernels.ops.attention.dsv4.topk:topk_transform_paged{v}" for v in ("", "_v2")
+    )
+    kernels = {target: find(target) for target in targets}
+    for target, kernel in kernels.items():
+        put_in_place(target, mock.create_autospec(kernel, side_effect=lambda *a: plain(*a[:5])))
+    yield
+    for target, kernel in kernels.items():
+        put_in_place(target, kernel)
+
+
+def test_v4_has_a_trial_only_for_its_top_k(plain_v4_topk, native, monkeypatch, caplog):
     native(plugin="strict")
     requests, scored = Requests([300, 500], [1, 1], RATIO), Scored(monkeypatch)
     with server():
