@@ -62,7 +62,8 @@ def main() -> int:
     (options.output / "topk.json").write_text(json.dumps(run, indent=1), encoding="utf-8")
     (options.output / "topk.md").write_text(tables := markdown(run), encoding="utf-8")
     for name, shown in CHARTS.items():
-        draw_chart(run, shown, options.output / name)
+        if set(shown) & set(options.groups):
+            draw_chart(run, shown, options.output / name)
     print(tables)
     ours = [results[OURS] for results in measured.values()]
     return 0 if all(result.get("contract") and result["repeats"] for result in ours) else 1
