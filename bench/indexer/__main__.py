@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from bench.case_options import add_case_options
 from bench.indexer.cases import TOP_K, all_cases
 from bench.indexer.measure import measure_case
 from bench.indexer.own_figures import own_figures
@@ -19,7 +20,6 @@ _COLUMNS = ("ours", "ours from bf16", "our scores", "DeepGEMM scores")
 
 
 def main() -> int:
-    groups = list(dict.fromkeys(case.group for case in all_cases()))
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument(
         "--top-k",
@@ -35,16 +35,7 @@ def main() -> int:
         metavar="BYTES",
         help="the limit on our scratch memory (default: %(default)s)",
     )
-    parser.add_argument(
-        "--groups",
-        nargs="+",
-        choices=groups,
-        default=groups,
-        help="the sets of cases to time (default: all)",
-    )
-    parser.add_argument(
-        "--seed", type=int, default=0, help="draws the traffic batches' lengths (default: 0)"
-    )
+    add_case_options(parser, (case.group for case in all_cases()))
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from bench.case_options import add_case_options
 from bench.topk.cases import all_cases
 from bench.topk.contenders import CONTENDERS, OURS
 from bench.topk.host_cost import measure_host_cost
@@ -15,7 +16,6 @@ from bench.topk.report import CHARTS, draw_chart, markdown
 
 
 def main() -> int:
-    groups = list(dict.fromkeys(case.group for case in all_cases()))
     parser = argparse.ArgumentParser(prog="python -m bench.topk", description=__doc__)
     parser.add_argument(
         "--output",
@@ -23,22 +23,13 @@ def main() -> int:
         default=Path("bench-results"),
         help="the folder for topk.json, topk.md and the charts",
     )
-    parser.add_argument(
-        "--groups",
-        nargs="+",
-        choices=groups,
-        default=groups,
-        help="the sets of cases to time (default: all)",
-    )
+    add_case_options(parser, (case.group for case in all_cases()))
     parser.add_argument(
         "--peers",
         nargs="+",
         choices=list(CONTENDERS),
         default=list(CONTENDERS),
         help="the kernels to time beside ours (default: all that are installed)",
-    )
-    parser.add_argument(
-        "--seed", type=int, default=0, help="draws the traffic batches' lengths (default: 0)"
     )
     options = parser.parse_args()
     if not torch.cuda.is_available():
