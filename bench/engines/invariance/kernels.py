@@ -9,25 +9,12 @@ from collections.abc import Callable, Iterator
 import torch
 
 from bench.collectives.table import Row, print_table
+from bench.graph_timing import replay_microseconds
 from dsa_runtime.adapters.engines.invariance import uncut_schedule
 from dsa_runtime.adapters.finding import find
 
 _ROWS, _K, _CACHE_TOKENS = (1, 16, 64, 128, 160, 256, 1024), 2048, 262144
 _PIECES = {"FlashMLA's own": None, "whole rows": 1, "2 pieces": 2, "4 pieces": 4}
-_REPLAYS = 13
-
-
-def least_microseconds(call: Callable[[], object]) -> float:
-    """Of a graph's replays. The least, since other work on the GPU only adds to a time."""
-    call()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        call()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    return 1e3 * float(min(a.elapsed_time(b) for a, b in itertools.pairwise(marks)))
 
 
 def attention(heads: int, rows: int, pieces: int | None) -> Callable[[], object]:
@@ -50,7 +37,7 @@ def attention(heads: int, rows: int, pieces: int | None) -> Callable[[], object]
 
 def measurements() -> Iterator[Row]:
     for heads, (name, pieces) in itertools.product((64, 128), _PIECES.items()):
-        times = {f"{n} rows": least_microseconds(attention(heads, n, pieces)) for n in _ROWS}
+        times = {f"{n} rows": replay_microseconds([attention(heads, n, pieces)]) for n in _ROWS}
         yield {"heads": heads, "schedule": name, **times}
 
 

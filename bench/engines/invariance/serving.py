@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import urllib3
 
@@ -70,19 +70,16 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(
-    engine: str, model: Path, cache: str, stock: bool, output: BinaryIO | None = None
-) -> Iterator[Server]:
+def serving(engine: str, model: Path, cache: str, stock: bool) -> Iterator[Server]:
     """A stock server is told to attend sparsely with FlashMLA, so that it needs no other kernel."""
     port = free_ports()
     flags = {"host": "127.0.0.1", "port": port, "served_model_name": "random"}
     flags |= (_sglang_flags if engine == "sglang" else _vllm_flags)(str(model), cache, stock)
     variables = VARIABLES | (_STOCK_VARIABLES if stock else {})
     arguments = "-m", f"{__package__}.server", engine
-    options: dict[str, Any] = {"stdout": output, "stderr": output}
     with (
         tempfile.TemporaryDirectory() as folder,
-        launch_ranks(engine, arguments, flags, variables, Path(folder), **options) as (process,),
+        launch_ranks(engine, arguments, flags, variables, Path(folder)) as (process,),
     ):
         yield Server(process, port)
 

@@ -6,7 +6,6 @@ The model runs in the scheduler's process, which reads its orders from a file be
 import asyncio
 import contextlib
 import functools
-import itertools
 import json
 import os
 import time
@@ -100,7 +99,7 @@ class Engine:
     """On a later rank, making one never returns."""
 
     def __init__(self, model: str, setup: Setup, folder: Path, settings: Settings) -> None:
-        self._folder, self._names = folder, itertools.count()
+        self._folder = folder
         self._undone: str | None = None
         self._engine = sglang.Engine(
             model_path=model,
@@ -134,7 +133,7 @@ class Engine:
     def score(self, tokens: list[int]) -> list[float]:
         self._order(0)
         first = len(tokens) - NEW_TOKENS - 1
-        scoring = self._watched(tokens, 1, logprob_start_len=first)
+        scoring = self._request(tokens, 1, return_logprob=True, logprob_start_len=first)
         facts = self._engine.loop.run_until_complete(scoring)["meta_info"]
         return [each[0] for each in facts["input_token_logprobs"][-NEW_TOKENS:]]
 
@@ -167,7 +166,7 @@ class Engine:
 
         add_due(-1)
         await asyncio.sleep(_PAUSE_IN_A_CROWD)
-        chunks = await self._watched(tokens, NEW_TOKENS, stream=True)
+        chunks = await self._request(tokens, NEW_TOKENS, return_logprob=True, stream=True)
         add_due(0)
         async for last in chunks:
             add_due(so_far := last["meta_info"]["completion_tokens"])
@@ -181,10 +180,6 @@ class Engine:
         manager, messages = self._engine.tokenizer_manager, find("sglang.srt.managers.io_struct")
         await manager.pause_generation(messages.PauseGenerationReqInput(mode="retract"))
         await manager.continue_generation(messages.ContinueGenerationReqInput())
-
-    def _watched(self, tokens: list[int], new: int, **options: Any) -> Any:
-        name = f"watched {tokens[0]} {next(self._names)}"
-        return self._request(tokens, new, rid=name, return_logprob=True, **options)
 
     def _request(self, tokens: list[int], new: int, **options: Any) -> Any:
         sampling = {"temperature": 0, "max_new_tokens": new, "ignore_eos": True}
