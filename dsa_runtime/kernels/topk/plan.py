@@ -16,7 +16,7 @@ _WARP_TILE = 32 * _SCORES_PER_THREAD
 CANDIDATE_BYTES = 8
 MAX_CLUSTER_SIZE = 16
 _MAX_SCHEDULED_ROWS = 1024  # the most lengths that row_schedule.cuh can read
-# Scheduling adds about 1 us to every batch. It pays only if rows would otherwise get at most this
+# Scheduling adds up to 5 us to equal rows. It pays only if rows would otherwise get at most this
 # many blocks, and each of those blocks could have more than this many tiles.
 _LARGEST_SMALL_CLUSTER, _MAX_TILES_ALONE = 4, 8
 # With a whole tile of candidates, two scheduled blocks would leave a multiprocessor 28 KB of L1
