@@ -31,7 +31,7 @@ def random_lengths(chance, rows):
     return torch.tensor(lengths, dtype=torch.int32)
 
 
-@pytest.mark.parametrize("rows", [28, 47, 64, 129, 149, 150, 256, 513, 1024, 1025])
+@pytest.mark.parametrize("rows", [28, 47, 64, 129, 192, 193, 256, 513, 1024, 1025])
 @pytest.mark.parametrize(("k", "dtype"), [(2048, torch.float32), (512, torch.bfloat16)])
 def test_one_graph_stays_right_as_a_batch_goes_from_even_to_skewed_and_back(rows, k, dtype):
     chance = random.Random(rows + k)
@@ -52,8 +52,8 @@ def test_one_graph_stays_right_as_a_batch_goes_from_even_to_skewed_and_back(rows
 
 def test_skewed_batches_on_two_streams_at_once():
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
-    lengths = torch.tensor([3000, 70_000, 10, 5000, 9000, *[0] * 10] * 10, device="cuda").int()
-    batches = [(torch.randn(150, 70_000, device="cuda"), lengths) for _ in streams]
+    lengths = torch.tensor([3000, 70_000, 10, 5000, 9000, *[0] * 10] * 14, device="cuda").int()
+    batches = [(torch.randn(210, 70_000, device="cuda"), lengths) for _ in streams]
     torch.cuda.synchronize()
     results = []
     for _ in range(50):
@@ -81,10 +81,17 @@ def test_log_normal_batches(dtype):
         assert_right(batch, WIDTH, dtype)
 
 
-@pytest.mark.parametrize("rows", [29, 32, 57, 64, 113, 128, 140])
+@pytest.mark.parametrize("rows", [29, 32, 57, 64, 113, 128, 140, 192])
 def test_even_batches_whose_last_rows_are_split_further(rows):
     for length in (100, 9000, 40_000, 131_072, WIDTH):
         assert_right(Sequences(rows, length), WIDTH)
+
+
+@pytest.mark.parametrize("length", [12_288, 12_289, 16_385, 50_000])
+def test_two_launches_take_each_row_between_them(length):
+    """The first launch takes the longer rows until they no longer fit its blocks."""
+    for count in (1, 40, 41, 80, 81, 160, 161, 299):
+        assert_right(Sequences(count, length, among=(300 - count, 3000)), WIDTH)
 
 
 @pytest.mark.parametrize("clusters", [0, 1, 3, 40])

@@ -161,6 +161,31 @@ def test_minus_infinity_fills_what_finite_scores_leave(portable, copies, width, 
     assert torch.equal(result.cpu(), expected.repeat(copies, 1))
 
 
+@pytest.mark.parametrize("copies", [1, 5, 30, 80])  # each size of cluster, and none
+@pytest.mark.parametrize("length", [8192, 8193, 16_384, 16_385, 24_576, 150_000, 393_216])
+def test_winners_at_the_edges_of_tiles(copies, length):
+    """They lie together at a row's start, at its end or across a tile's edge, or evenly apart."""
+    scores = noise(4, length)
+    scores[0, :K] += 50
+    scores[1, -K:] += 50
+    scores[2, 8192 - K // 2 : 8192 + K // 2] += 50
+    scores[3, :: length // K] += 50
+    result = select_topk(scores.cuda().repeat(copies, 1), None, K)
+    assert torch.equal(result.cpu(), reference_topk(scores, None, K).repeat(copies, 1))
+
+
+@pytest.mark.parametrize("k", [2045, 2046, K])
+@pytest.mark.parametrize("width", [5000, 40_000])
+def test_an_output_at_any_alignment_keeps_its_neighbours(k, width):
+    scores = noise(4, width)
+    table = torch.randint(10**6, (4, width // 64 + 1), dtype=torch.int32)
+    around = torch.full((4, K + 5), -7, dtype=torch.int32)
+    out = around.cuda()
+    select_topk(scores.cuda(), None, k, page_table=table.cuda(), out=out[:, 1 : k + 1])
+    around[:, 1 : k + 1] = reference_topk(scores, None, k, page_table=table)
+    assert torch.equal(out.cpu(), around)
+
+
 def test_two_streams_and_threads_at_once():
     inputs = [noise(4, LONG, seed).cuda() for seed in range(2)]
     torch.cuda.synchronize()

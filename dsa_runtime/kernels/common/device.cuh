@@ -8,6 +8,11 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 
 DEVICE int lane_id() { return threadIdx.x & 31; }
 DEVICE int warp_id() { return threadIdx.x >> 5; }
+DEVICE int multiprocessor_count() {
+  int count;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
+  return count;
+}
 DEVICE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
 // Broadcasts lane 0's value. The compiler then knows that the value is warp-uniform, and keeps it
@@ -43,6 +48,13 @@ DEVICE float half_to_float(unsigned short bits) {
 
 DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts to bring memory into L2, on sm_90 and later. The address and the size are multiples of 16.
+DEVICE void prefetch_bytes(const void* from, int bytes) {
+#if DSA_HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 // The first address in a shared buffer that is aligned for a matrix with the 128-byte swizzle.

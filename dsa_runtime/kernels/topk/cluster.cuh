@@ -91,7 +91,9 @@ class Mailbox {
 // Initialises the mbarriers. No block may send before it has called `wait_for_mailboxes`, which
 // shows that every block has done this.
 DEVICE void open_mailboxes() {
-  if (threadIdx.x < kMessageKinds) Mailbox(Message(threadIdx.x), {}).open();
+  // The lanes of one warp would take turns, so each mbarrier gets a warp.
+  if (const unsigned kind = kWarps - 1 - warp_id(); kind < kMessageKinds && lane_id() == 0)
+    Mailbox(Message(kind), {}).open();
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 DEVICE void wait_for_mailboxes() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

@@ -1,6 +1,7 @@
 """Chooses the launch of topk.cu from tensor shapes alone, so that a graph can replay it."""
 
 import enum
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,17 +17,20 @@ _WARP_TILE = 32 * _SCORES_PER_THREAD
 CANDIDATE_BYTES = 8
 MAX_CLUSTER_SIZE = 16
 _MAX_SCHEDULED_ROWS = 1024  # the most lengths that row_schedule.cuh can read
-# Scheduling adds up to 5 us to equal rows. It pays only if rows would otherwise get at most this
+# Scheduling adds 1 to 5 us to equal rows. It pays only if rows would otherwise get at most this
 # many blocks, and each of those blocks could have more than this many tiles.
 _LARGEST_SMALL_CLUSTER, _MAX_TILES_ALONE = 4, 8
 # With a whole tile of candidates, two scheduled blocks would leave a multiprocessor 28 KB of L1
 # cache in place of 60. That is too little for their loads in flight, and costs up to a quarter.
 _SCHEDULED_CAPACITY = 14 * _WARP_TILE
 # One launch takes every row if that leaves at least this share of its blocks for splitting rows.
-_SPARE_SHARE = 1 / 3
-# Where a second launch takes the short rows, splitting a row pays only if it has more than this
-# many tiles, and more than this many times a block's mean load.
-_MAX_UNSPLIT_TILES, _MAX_UNSPLIT_LOAD = 4, 1.5
+_SPARE_SHARE = 1 / 7
+# Otherwise that launch gets this share of the blocks that it could have, and the second launch
+# starts in the room that is left.
+_FIRST_LAUNCH_SHARE = 5 / 7
+# Splitting a row adds work, so in such a full GPU it pays only if the row has more than this many
+# tiles, and more than this many times a block's mean load.
+_MAX_UNSPLIT_TILES, _MAX_UNSPLIT_LOAD = 1.5, 1.5
 # From this cluster size on, a block keeps a third tile in registers to avoid filtering.
 _MIN_LARGE_CLUSTER = 8
 # A sampled bound passes up to about 2.5 k candidates, and a block can keep one tile of them.
@@ -99,13 +103,16 @@ class TopkVariant(NamedTuple):
 # For rows of one tile. More resident blocks hide more latency, but each has fewer registers.
 SHORT = TopkVariant(threads=512, blocks_per_sm=2, filters=False, clusters=False)
 SHORT_FEW = SHORT._replace(finds_early=True)
-SHORT_MANY = SHORT._replace(blocks_per_sm=4)
-# For many rows of up to two tiles, which then need no filtering.
-MEDIUM_MANY = SHORT._replace(blocks_per_sm=3, register_tiles=2)
+SHORT_MANY = SHORT._replace(blocks_per_sm=4, rereads_thread_index=True)
+# For many rows of up to four tiles, and of up to two. They need no filtering, and a kernel without
+# that code has the registers for more tiles.
+MEDIUM = SHORT._replace(register_tiles=4)
+MEDIUM_MANY = SHORT_MANY._replace(blocks_per_sm=3, register_tiles=2)
 # For so few rows that each tile gets a multiprocessor.
 SPREAD = SHORT_FEW._replace(blocks_per_sm=1, clusters=True)
 # For longer rows. LONG puts two rows on a multiprocessor, LONG_FEW gives each row one or more
-# multiprocessors, and LONG_FEWEST gives each row eight or more.
+# multiprocessors, and LONG_FEWEST gives each row eight or more. More tiles in registers would gain
+# little over filtering, and would slow the radix passes for rows with many equal scores.
 LONG = TopkVariant(threads=512, blocks_per_sm=2, filters=True, clusters=False, register_tiles=2)
 LONG_FEW = LONG._replace(blocks_per_sm=1, clusters=True)
 LONG_FEWEST = LONG_FEW._replace(register_tiles=3)
@@ -117,9 +124,8 @@ LARGE_TILE = TopkVariant(threads=1024, blocks_per_sm=1, filters=True, clusters=T
 SCHEDULED = LONG._replace(clusters=True, role=Role.SCHEDULED, rereads_thread_index=True)
 OTHER_ROWS = LONG._replace(role=Role.OTHER_ROWS)
 VARIANTS = (
-    *(SHORT, SHORT_FEW, SHORT_MANY, MEDIUM_MANY, SPREAD, LONG, LONG_FEW, LONG_FEWEST, LONG_EARLY),
-    LARGE_TILE,
-    *(SCHEDULED, OTHER_ROWS),
+    *(SHORT, SHORT_FEW, SHORT_MANY, MEDIUM, MEDIUM_MANY, SPREAD),
+    *(LONG, LONG_FEW, LONG_FEWEST, LONG_EARLY, LARGE_TILE, SCHEDULED, OTHER_ROWS),
 )
 
 
@@ -162,6 +168,8 @@ def choose_geometries(
         return [_geometry(gpu, form, variant, rows, 1)]
     if tiles <= MEDIUM_MANY.register_tiles and not one_wave:
         return [_geometry(gpu, form, MEDIUM_MANY, rows, 1)]
+    if tiles <= MEDIUM.register_tiles and not few:
+        return [_geometry(gpu, form, MEDIUM, rows, 1)]
     cluster = _largest_cluster(gpu, form, rows, tiles)
     if cluster == tiles:
         return [_geometry(gpu, form, SPREAD, rows, cluster)]
@@ -195,7 +203,8 @@ def _scheduled(gpu: Gpu, form: Form, rows: int) -> list[Geometry]:
     if rows <= blocks * (1 - _SPARE_SHARE):
         return [first_launch(RowSchedule(blocks, alone, True, SCHEDULED.tile))]
     shares = int(OTHER_ROWS.blocks_per_sm * gpu.multiprocessors / _MAX_UNSPLIT_LOAD)
-    schedule = RowSchedule(alone, alone, False, _MAX_UNSPLIT_TILES * SCHEDULED.tile, shares)
+    blocks = math.ceil(clusters * _FIRST_LAUNCH_SHARE) * MAX_CLUSTER_SIZE
+    schedule = RowSchedule(blocks, blocks, False, int(_MAX_UNSPLIT_TILES * SCHEDULED.tile), shares)
     others = _geometry(gpu, form, OTHER_ROWS, rows, 1)
     return [first_launch(schedule), others._replace(schedule=schedule)]
 

@@ -16,7 +16,7 @@ class RegisterSelector {
       : source_(source), overflowed_(overflowed) {
 #pragma unroll
     for (int t = 0; t < kAhead; ++t) {
-      if (t > 0 && t * kTile >= end()) break;
+      if (!kSetsUnusedTiles && t > 0 && t * kTile >= end()) break;
       pending_[t] = source_.fetch(t * kTile);
     }
   }
@@ -35,6 +35,10 @@ class RegisterSelector {
     // Padding will be counted as -inf, so subtract it from that bin.
     if (threadIdx.x == kThreads - 1) atomicSub(&work.bins[kMinusInfinityBin], source_.padding());
     RoundedTile rounded[kTiles];
+    if (kSetsUnusedTiles) {
+#pragma unroll
+      for (RoundedTile& each : rounded) each = {};
+    }
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
       if (t * kTile + warp_tile_start() >= end()) break;
@@ -70,6 +74,9 @@ class RegisterSelector {
   static constexpr bool kKeepsScoresAlone = !DSA_FILTERS && kTiles == 1 && kRoom == 1;
   static constexpr bool kKeepsScores =
       kKeepsScoresAlone || !Source::kInSharedMemory && kTiles < kRoom;
+  // A row that is found early is selected in a loop. The compiler takes a register that is set only
+  // on some paths to be live throughout that loop, and would then spill.
+  static constexpr bool kSetsUnusedTiles = DSA_FINDS_EARLY && DSA_FILTERS;
 
   Source source_;
   bool overflowed_;

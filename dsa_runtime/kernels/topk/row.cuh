@@ -6,7 +6,7 @@
 //   2. Build a histogram of those scores, and find the threshold bin, which holds the k-th best
 //      (register_select.cuh).
 //   3. Rank the threshold bin's scores by (score, position), and write all winners in position
-//      order (winners.cuh).
+//      order (winners.cuh, output.cuh).
 //
 // Why it is exact and repeatable: (score, position) orders a row totally, so the k best are one
 // definite set. Atomics only add up counts or fill lists that are ranked afterwards, and prefix
@@ -36,9 +36,9 @@ extern __shared__ __align__(16) Candidate candidate_list[];
 
 // For a window of at most k positions: writes all of them, and then -1s.
 DEVICE void write_whole(Window window, int k, const RowWriter& writer) {
+  write_positions(window.length, writer, 0, [&](int i) { return window.first + i; });
 #pragma unroll 1
-  for (int i = threadIdx.x; i < k; i += kThreads)
-    writer[i] = i < window.length ? writer.map(window.first + i) : -1;
+  for (int i = max(window.length, 0) + threadIdx.x; i < k; i += kThreads) writer[i] = -1;
 }
 
 // Writes the `keep_first` and `keep_last` tokens, which take the output's first and last columns.
@@ -170,6 +170,12 @@ DEVICE bool try_to_select(const TopkArguments& arguments, Finder& finder, Subclu
     const float bound = work.bound.with_ties;
     if (LIKELY(selector.select(subcluster, choice, isinf(bound) ? 0 : 0 - bound, at)))
       return took(kFilteredRanked);
+  } else if (DSA_FILTERS && kRegisterTiles > 1 && tiles == 1) {
+    // A short row in a wide buffer runs the same code as in a narrow one.
+    RegisterSelector<1, Slice> selector(unforced, false);
+    if (finder.is_stale()) return false;
+    Subcluster one_block{1, 0};
+    if (LIKELY(selector.select(one_block, choice, 0, at))) return took(kDirectRanked);
   } else {
     RegisterSelector<kRegisterTiles, Slice> selector(slice, false);
     if (finder.is_stale()) return false;

@@ -4,7 +4,8 @@
 // The rows are sorted into classes of length, two for each power of two. One class is chosen as the
 // limit for a block, and a longer row is split among 2, 4, 8 or 16 blocks to come within that
 // limit. The rows take the launch's blocks in order, from the longest class down. So a row's blocks
-// are adjacent, and never straddle two clusters.
+// are adjacent, and never straddle two clusters. If the blocks run out, a second launch takes the
+// shorter classes.
 //
 // Every block reads all the lengths and computes the same schedule, with no messages and no global
 // memory. So each row is selected exactly once, and the schedule affects only the time.
@@ -21,8 +22,8 @@ static_assert(1 << kMaxSplits == kMaxClusterSize);
 struct Schedule {
   int blocks;       // in the scheduled launch
   int alone;        // the first blocks, each of which starts on a multiprocessor of its own
-  int takes_all;    // 0 if it takes only the rows that it splits, and a second launch the others
-  int least_limit;  // no row of up to this length is split
+  int takes_all;    // 0 if it takes only the longest rows, and a second launch the others
+  int least_limit;  // a row of up to this length is not split, and goes to any second launch
   int most_shares;  // if not 0, the limit is at least the sum of the lengths divided by this
 };
 
@@ -36,24 +37,31 @@ DEVICE float longest_in(int length_class) {
   return __int_as_float(kFirstClassBits + length_class << 22);
 }
 
-// A row's length, good enough for scheduling: of an int64 this reads the low word. The load
-// bypasses L1, where a line that was read before the wait for the previous kernel would go stale.
+// A row's length, good enough for scheduling: of an int64 this is the low word.
+DEVICE const int* length_word(const Indices& lengths, int row) {
+  return reinterpret_cast<const int*>(lengths.data + row * lengths.stride);
+}
+
+// This load bypasses L1, where a line that was read before the wait for the previous kernel would
+// go stale.
 DEVICE int read_length(const Indices& lengths, int row, int cols) {
   int length;
   asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];"
                : "=r"(length)
-               : "l"(lengths.data + row * lengths.stride)
+               : "l"(length_word(lengths, row))
                : "memory");
   return min(length, cols);
 }
 
-// The classes of this thread's rows, a byte for each.
+// The classes of this thread's rows, a byte for each. A thread without a row must not load: L2
+// serves the requests for one line in turn, and those of every warp of the launch would take
+// microseconds.
 DEVICE unsigned read_classes(const Indices& lengths, int rows, int cols) {
   unsigned classes = 0;
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    const int row = min(i * kThreads + int(threadIdx.x), rows - 1);
-    classes |= class_of(read_length(lengths, row, cols)) << 8 * i;
+    const int row = i * kThreads + threadIdx.x;
+    if (row < rows) classes |= class_of(read_length(lengths, row, cols)) << 8 * i;
   }
   return classes;
 }
@@ -77,12 +85,13 @@ DEVICE void sort_into_classes(unsigned classes, int rows, ClassMasks& masks) {
   }
 }
 
-// An item's place among runs that are laid end to end, one for each lane.
+// An item's place among runs that are laid end to end, one for each lane. `through` is the
+// inclusive sum of their lengths.
 struct Place {
   int lane, offset;
 
-  DEVICE Place(int item, int own_run) {
-    const bool before = int(warp_inclusive_sum(own_run)) <= item;
+  DEVICE Place(int item, int own_run, int through) {
+    const bool before = through <= item;
     lane = __popc(__ballot_sync(kAllLanes, before));
     offset = item - warp_sum(before ? own_run : 0);
   }
@@ -115,10 +124,18 @@ class RowScheduler {
     const bool allowed = blocks <= schedule.blocks && limit >= schedule.least_limit &&
                          (!schedule.most_shares || warp_tiles * schedule.most_shares >= total);
     limit_lane_ = 31 - __clz(__ballot_sync(kAllLanes, allowed) | 1);
-    blocks_taken_ = __shfl_sync(kAllLanes, blocks, limit_lane_);
+
+    // The launch takes whole classes, from the longest down, for as long as it has blocks.
+    const int own_blocks = count_ << splits(lane);
+    through_ = warp_inclusive_sum(own_blocks);
+    taken_ = through_ <= schedule.blocks && (schedule.takes_all || limit > schedule.least_limit);
+    blocks_taken_ = warp_sum(taken_ ? own_blocks : 0);
   }
 
-  DEVICE bool is_split(int length) const { return splits(31 - class_of(length)) > 0; }
+  // Whether the scheduled launch takes the rows of this length.
+  DEVICE bool takes(int length) const {
+    return __shfl_sync(kAllLanes, taken_, 31 - class_of(length));
+  }
 
   DEVICE RowTask task_of(int block) const {
     // A block after the first `alone` shares a multiprocessor with one of those, and delays it. So
@@ -131,10 +148,11 @@ class RowScheduler {
     if (place >= blocks_taken_) return {-1};
 
     // Find the class at that place, and then the row among those of the class.
-    const Place in_class(place, count_ << splits(lane));
+    const Place in_class(place, count_ << splits(lane), through_);
     const int n = splits(in_class.lane);
     const unsigned own_mask = lane < used_masks_ ? masks_[lane][31 - in_class.lane] : 0;
-    const Place in_mask(in_class.offset >> n, __popc(own_mask));
+    const Place in_mask(in_class.offset >> n, __popc(own_mask),
+                        warp_inclusive_sum(__popc(own_mask)));
     const unsigned through = __shfl_sync(kAllLanes, own_mask, in_mask.lane) << 31 - lane;
     const int bit = __popc(__ballot_sync(kAllLanes, __popc(through) <= in_mask.offset));
     const int rank = (in_class.offset & (1 << n) - 1) << more | past & (1 << more) - 1;
@@ -148,5 +166,9 @@ class RowScheduler {
 
   const Schedule& schedule_;
   const ClassMasks& masks_;
-  int used_masks_, count_ = 0, limit_lane_, blocks_taken_;
+  int used_masks_, limit_lane_, blocks_taken_;
+  // These describe this lane's class: its rows, the blocks that it and all longer classes need, and
+  // whether the launch takes it.
+  int count_ = 0, through_;
+  bool taken_;
 };

@@ -4,11 +4,11 @@
 // If the rows are few or narrow, one cluster takes one row (kAllRows). Otherwise the longest row
 // would set the time, so the blocks divide the batch among themselves by its lengths (kScheduled,
 // row_schedule.cuh). Large clusters cannot use every multiprocessor. So in a batch of many rows
-// that launch takes only the rows that it splits, and a concurrent second launch without clusters
+// that launch takes only the longest rows, and a concurrent second launch without clusters
 // takes the others (kOtherRows).
 #if DSA_REREADS_THREAD_INDEX
-// The scheduled launch has the code for clusters, but only 64 registers. The compiler would compute
-// each thread's addresses once and then spill them. A volatile read makes it compute them again.
+// In a variant that is short of registers, the compiler would compute each thread's addresses once
+// and then spill them. A volatile read makes it compute them again.
 __device__ __forceinline__ uint2 thread_index() {
   unsigned x;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(x));
@@ -67,26 +67,38 @@ DEVICE void select_scheduled_row(const TopkArguments& arguments) {
 }
 
 // The second launch need not wait for the scores, since it starts only after the first has waited.
-DEVICE void select_unless_split(const TopkArguments& arguments) {
+DEVICE void select_unless_taken(const TopkArguments& arguments) {
   const Schedule& schedule = arguments.schedule;
-  const int length = read_length(arguments.lengths, blockIdx.x, arguments.cols);
+  const int length = min(*length_word(arguments.lengths, blockIdx.x), arguments.cols);
   const unsigned classes = read_classes(arguments.lengths, arguments.rows, arguments.cols);
   const Row row = row_at(arguments, blockIdx.x);
   set_up_block();
-  bool split = false;
+  bool taken = false;
   if (length > schedule.least_limit) {
     const ClassMasks& masks = sort_rows(arguments, classes);
-    split = __syncthreads_or(warp_uniform(warp_id()) == 0 &&
-                             RowScheduler(schedule, masks, arguments.rows).is_split(length));
+    taken = __syncthreads_or(warp_uniform(warp_id()) == 0 &&
+                             RowScheduler(schedule, masks, arguments.rows).takes(length));
   }
-  if (!split && row.index >= 0) select_row(arguments, row, {1, 0});
+  if (!taken && row.index >= 0) select_row(arguments, row, {1, 0});
   // The next kernel in the stream waits only for this launch, which must therefore end last.
   if (blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }
 
+// In a launch of many waves, brings the first tile of a row that starts soon into L2. The block
+// that takes that row then waits less for its scores.
+DEVICE void prefetch_later_row(const TopkArguments& arguments) {
+  const int index = blockIdx.x + 2 * multiprocessor_count();
+  if (threadIdx.x != kThreads - 1 || index >= arguments.rows) return;
+  const Row row = row_at(arguments, index);
+  if (row.index < 0 || row.window.length <= max(arguments.k, kWarpTile)) return;
+  prefetch_bytes(
+      reinterpret_cast<const void*>(reinterpret_cast<size_t>(row.window.scores) & ~15ull),
+      min(row.window.length, kTile) * sizeof(Score) & ~15);
+}
+
 DEVICE void select_in_launch(const TopkArguments& arguments) {
   if constexpr (kRole == kScheduled) return select_scheduled_row(arguments);
-  if constexpr (kRole == kOtherRows) return select_unless_split(arguments);
+  if constexpr (kRole == kOtherRows) return select_unless_taken(arguments);
   set_up_block();
   if constexpr (DSA_FINDS_EARLY) {
     EarlyRow row(arguments, arguments.scores + cluster_id() * arguments.row_stride, cluster_id());
@@ -96,6 +108,7 @@ DEVICE void select_in_launch(const TopkArguments& arguments) {
   }
   wait_for_previous_kernel();
   const Row row = row_at(arguments, cluster_id());
+  if (DSA_HOPPER && !DSA_CLUSTERS) prefetch_later_row(arguments);
   if (!DSA_COMPACTED || row.index >= 0)
     select_row(arguments, row, {cluster_size(), cluster_rank()});
 }

@@ -1,8 +1,7 @@
-// Decides which scores of the threshold bin win, and writes all winners in position order.
+// Decides which scores of the threshold bin win, and has all winners written in position order.
 #pragma once
 #include "histogram.cuh"
-#include "common/mapping.cuh"
-#include "tile_scan.cuh"
+#include "output.cuh"
 
 // The lanes that share the comparisons of one bin entry. More lanes make fewer comparisons each,
 // but more shuffles.
@@ -17,48 +16,9 @@ DEVICE void count_if_greater(int& count, BinEntry a, BinEntry b) {
 
 DEVICE void clear_bin_entries() {
 #pragma unroll
-  for (int i = 0; i < kRegisterTiles; ++i) work.entries_won[i * kThreads + threadIdx.x] = 0;
+  for (int i = 0; i < sizeof(work.won) / 4; i += kThreads) work.won[i + threadIdx.x] = 0;
   if (threadIdx.x < kMaxBinEntries) work.bin_entries[threadIdx.x] = BinEntry{1} << 63;
   if (threadIdx.x == 0) work.own_entry_count = work.entries_won_before = 0;
-}
-
-// Winners are staged as 16-bit item indices in the histogram's memory, so that the global stores
-// are coalesced and the page look-ups are spread over all threads.
-DEVICE const unsigned short* staged_winners() {
-  return reinterpret_cast<unsigned short*>(work.bins);
-}
-
-// Stages the winners of the tile that begins at item `start`, after `earlier` others.
-DEVICE void stage_winners(const TileScan& winners, int start, int earlier) {
-  const unsigned first = shared_address(staged_winners() + earlier);
-  // The shift gives zero. Without it, the assembler recomputes the thread's item for each store.
-  const int item = start + first_item() + (winners.total >> 31);
-  winners.for_each_mark<2>(first, [&](int segment, int i, unsigned, unsigned address) {
-    asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(item + 128 * segment + i)
-                 : "memory");
-  });
-}
-
-// Maps `total` staged winners, and writes them from output `column` on.
-template <typename PositionOf>
-DEVICE void write_winners(int total, const RowWriter& writer, int column, PositionOf position_of) {
-  const unsigned short* items = staged_winners();
-  sync_block();
-  constexpr int kBatch = 2048 / kThreads;  // look-ups in flight: k = 2,048 takes one round
-#pragma unroll 1
-  for (int first = threadIdx.x; first < total; first += kBatch * kThreads) {
-    int index[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      index[i] = position_of(items[min(first + i * kThreads, total - 1)]) + writer.offset();
-    if (writer.to.maps_pages) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) index[i] = writer.paged(index[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      if (first + i * kThreads < total) writer[column + first + i * kThreads] = index[i];
-  }
 }
 
 struct Window {
@@ -94,23 +54,21 @@ DEVICE void finish_by_ranking(Subcluster subcluster, const Source& source,
   const unsigned flip = choice.prefer_large ? 0 : ~0u;
 
   // Phase 1: mark the scores above the threshold bin, and list the scores in it.
-  unsigned above[kTiles] = {};
+  WinnerSet<kTiles> winners;
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
-    if (t > 0 && t * kTile >= end) break;
-    if (t * kTile + warp_tile_start() < end) {
-      above[t] = tiles[t].at_least(score_of(at.high + 1));
-      for (unsigned rest = tiles[t].at_least(score_of(at.low)) ^ above[t]; rest;) {
-        const int bit = 31 - __clz(rest);
-        rest ^= 1u << bit;
-        const unsigned index_in_row = subcluster.rank * kItems + t * kTile + item_of_bit(bit);
-        work.bin_entries[at.inside_before + atomicInc(&work.own_entry_count, kMaxBinEntries)] =
-            BinEntry{key_of(source.score(t, bit))} << 32 | index_in_row ^ flip;
-      }
+    if (t * kTile + warp_tile_start() >= end) break;
+    const unsigned above = tiles[t].at_least(score_of(at.high + 1));
+    winners.set(t, above);
+    for (unsigned rest = tiles[t].at_least(score_of(at.low)) ^ above; rest;) {
+      const int bit = 31 - __clz(rest);
+      rest ^= 1u << bit;
+      const unsigned index_in_row = subcluster.rank * kItems + t * kTile + item_of_bit(bit);
+      work.bin_entries[at.inside_before + atomicInc(&work.own_entry_count, kMaxBinEntries)] =
+          BinEntry{key_of(source.score(t, bit))} << 32 | index_in_row ^ flip;
     }
-    const int warp_above = warp_sum(__popc(above[t]));
-    if (lane == 0) work.warp_winners[t * kWarps + warp] = warp_above;
   }
+  if constexpr (kTiles == 1) winners.count();
   sync_block();
 
 #if DSA_CLUSTERS
@@ -148,28 +106,16 @@ DEVICE void finish_by_ranking(Subcluster subcluster, const Source& source,
       better += __shfl_xor_sync(kAllLanes, better, distance);
     if (better < at.need && lane % kLanesPerEntry == 0) {
       const int item = (unsigned(entry) ^ flip) - subcluster.rank * kItems;
-      if (item < 0) {
+      if (item < 0)
         atomicAdd(&work.entries_won_before, 1);
-      } else if (item < kItems) {
-        const int owning_warp = item / kWarpTile;
-        atomicOr(&work.entries_won[owning_warp * 32 + (item >> 2 & 31)],
-                 1u << (item >> 4 & 24 | item & 3));
-        atomicAdd(&work.warp_winners[owning_warp], 1);
-      }
+      else if (item < kItems)
+        winners.add(item);
     }
   }
   sync_block();
 
-  // Phase 4: number the winners in position order, and write them.
-  int total = 0;
-#pragma unroll
-  for (int t = 0; t < kTiles; ++t) {
-    if (t > 0 && t * kTile >= end) break;
-    TileScan winners(above[t] | work.entries_won[t * kThreads + threadIdx.x]);
-    winners.read_warp_marks(work.warp_winners + t * kWarps);
-    stage_winners(winners, t * kTile, total);
-    total += winners.total;
-  }
+  // Phase 4: put the winners in position order, and write them.
+  const int total = winners.stage(end);
   write_winners(total, choice.writer(), choice.column + at.above_before + work.entries_won_before,
                 [&](int item) { return source.position(item); });
 }
@@ -211,7 +157,7 @@ DEVICE void finish_by_radix(Subcluster subcluster, Source source, Threshold at,
     ties_seen += ties.total;
     TileScan winners(won & tile.valid);
     winners.across_warps(buffer);
-    stage_winners(winners, 0, 0);
+    stage_winners(winners);
     write_winners(winners.total, choice.writer(), column,
                   [&](int item) { return source.position(start + item); });
     column += winners.total;

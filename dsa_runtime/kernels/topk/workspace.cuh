@@ -65,8 +65,8 @@ struct alignas(16) Workspace {
 #endif
   int warp_counts[kWarps];
   unsigned own_entry_count, entries_won_before;
-  unsigned entries_won[kRegisterTiles * kThreads];  // each thread's mask, for each tile
-  int warp_winners[kRegisterTiles * kWarps];
+  unsigned won[(kRegisterTiles + 1) / 2 * kThreads];  // a `WinnerSet`
+  int warp_winners[kWarps];
   int warp_marks[2][kWarps];  // double-buffered, so one barrier a tile is enough
 };
 
