@@ -57,7 +57,7 @@ def test_one_graph_stays_right_as_sharing_comes_and_goes(heads, sequences, rows_
 
 
 @pytest.mark.parametrize("portable", [False, True])
-@pytest.mark.parametrize("rows_each", [1, 2, 4, 5, 40])
+@pytest.mark.parametrize("rows_each", [1, 2, 3, 4, 5, 6, 11, 40])
 def test_scores_do_not_depend_on_the_rows_beside_them(portable, rows_each):
     indexer, cache = make_indexer("cuda", 64, portable), random_cache()
     table = torch.randint(PAGES, (9, TABLE_PAGES), dtype=torch.int32, device="cuda")
@@ -70,7 +70,9 @@ def test_scores_do_not_depend_on_the_rows_beside_them(portable, rows_each):
 
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("dtype", [FP8, torch.bfloat16])
-@pytest.mark.parametrize(("sequences", "rows_each"), [(3, 1), (90, 1), (70, 4), (2, 700)])
+@pytest.mark.parametrize(
+    ("sequences", "rows_each"), [(3, 1), (90, 1), (70, 4), (40, 6), (2, 700), (2, 2048)]
+)
 def test_chunks_follow_the_lengths_in_one_graph(portable, dtype, sequences, rows_each):
     rows, cache = sequences * rows_each, random_cache()
     budget = 4 * 64 * TABLE_PAGES * (1 + rows // 11) + 5000 * rows
@@ -89,6 +91,17 @@ def test_chunks_follow_the_lengths_in_one_graph(portable, dtype, sequences, rows
         options = {"keep_last": 3 * portable, **windows.mapping._asdict()}
         expected = select_topk(indexer.scores(*batch), windows.lengths, 512, **options)
         assert torch.equal(slots, expected), longest
+
+
+@pytest.mark.parametrize("budget", [2_000_000, 512_000_000], ids=["compacted", "whole"])
+@pytest.mark.parametrize("wide", ["page_table", "lengths", "table_rows"])
+def test_any_int64_window_tensor_selects_as_int32_does(wide, budget):
+    indexer, cache = make_indexer("cuda", 512, memory_budget=budget), random_cache()
+    table = torch.randint(PAGES, (9, TABLE_PAGES), dtype=torch.int32, device="cuda")
+    windows = Windows.speculative(table, torch.randint(38_400, (9,)).int().cuda(), 6)
+    batch = *queries_and_weights(0, 54, 32, "cuda", FP8), cache
+    widened = windows._replace(**{wide: getattr(windows, wide).long()})
+    assert torch.equal(indexer.select(*batch, widened), indexer.select(*batch, windows))
 
 
 def test_a_repeated_call_follows_its_arguments():

@@ -57,7 +57,12 @@ def run_indexer():
         runtime = TopKRuntime(RuntimeConfig(device="cuda", fuse_topk=portable, kernels=kernels))
         indexer = Indexer(runtime, 64)
         cache = filled_cache([2100, 70], "cuda", hadamard=True, kernels=kernels)
-        for heads, counts in ((64, {0: 1, 1: 1}), (32, {0: 2, 1: 2}), (16, {0: 40, 1: 3})):
+        for heads, counts in (
+            (64, {0: 1, 1: 1}),
+            (32, {0: 2, 1: 2}),
+            (64, {0: 3, 1: 3}),
+            (16, {0: 40, 1: 3}),
+        ):
             windows = cache.windows(counts)
             batch = *queries_and_weights(0, len(windows.lengths), heads, "cuda"), cache, windows
             mapping = windows.mapping._asdict()
@@ -84,7 +89,7 @@ def run_recording():
 
 
 def run_skewed():
-    for rows in (70, 120, 160):  # one launch, one whose blocks share multiprocessors, and two
+    for rows in (70, 120, 200):  # one launch, one whose blocks share multiprocessors, and two
         lengths = ints(*[3000, 5, 9, 0] * 2, 100_001, *[7] * (rows - 9))
         assert_matches("cuda", noise(1, 100_001).expand(rows, -1), lengths, 2048)
 

@@ -73,14 +73,16 @@ extern "C" __global__ __launch_bounds__(kAllThreads, 1) void later_chunks(
   __shared__ bool ended;
   const ScoringCall& call = arguments.call;
   let_next_kernel_start();
+  // The plan is complete, since the top-k lets this kernel start only after its own wait.
+  const int chunks = __ldcg(&call.compaction.plan->chunks);
   wait_for_previous_kernel();
-  if (LIKELY(call.compaction.plan->chunks == 1)) return;
+  if (LIKELY(chunks == 1)) return;
 
   // The scoring and selection phases use the same dynamic shared memory in turn.
   const unsigned queries = warp_uniform(matrix_address(candidate_list));
   Ring ring = {queries + kWarpgroups * MainLayout::kQueryBytes,
                unsigned(warp_uniform(shared_address(barriers)))};
-  ring.open(MainLayout::kRowSets);
+  Ring::open<kAllThreads>(ring.barriers, 1, [](int) { return MainLayout::kRowSets; });
   if (threadIdx.x < kWarpgroups)
     barrier_init(shared_address(warpgroup_barriers + threadIdx.x), 128);
   if (threadIdx.x == 0) ended = false;

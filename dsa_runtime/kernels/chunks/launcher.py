@@ -17,7 +17,7 @@ from dsa_runtime.kernels.topk.plan import CANDIDATE_BYTES, LONG_FEW, Form
 PLAN_CHUNKS = kernel_source("chunks/plan_chunks.cu", "plan_chunks")
 LATER_CHUNKS = kernel_source("chunks/later_chunks.cu", "later_chunks")
 
-_PLANNER_THREADS = 1024
+_MAX_PLANNER_WARPS, _PLANNER_WARP_ROWS = 32, 128  # as in plan_chunks.cu
 _SELECTOR = LONG_FEW._replace(clusters=False, register_tiles=1)
 _FORM = Form(torch.float32, any_arguments=True, compacted=True)
 
@@ -27,14 +27,15 @@ def compaction_bytes(rows: int) -> tuple[int, int]:
     return 8 * (rows + 1), 4 * (rows + 4)
 
 
-def planning_build(gpu: Gpu, layout: PageLayout) -> Build:
-    return PLAN_CHUNKS.build(gpu, scoring.portable_defines(layout, 0))
+def planning_build(gpu: Gpu, layout: PageLayout, wide: bool = False) -> Build:
+    defines = scoring.portable_defines(layout, 0) | {"DSA_ANY_ARGUMENTS": wide}
+    return PLAN_CHUNKS.build(gpu, defines)
 
 
 def later_chunk_builds(gpu: Gpu, layout: PageLayout, heads: int) -> list[Build]:
     """Every variant that `prepare_later_chunks` can launch for these keys and heads."""
-    variants = (each for each in every_variant(layout, heads) if not each.prefix_tile_rows)
-    return [_later_chunk_build(gpu, each._replace(warpgroups=4)) for each in variants]
+    variants = every_variant(layout, heads, four_consumers=True)
+    return [_later_chunk_build(gpu, each) for each in variants if not each.prefix_tile_rows]
 
 
 def _later_chunk_build(gpu: Gpu, variant: ScorerVariant) -> Build:
@@ -45,10 +46,11 @@ def prepare_planning(
     gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings, room: int
 ) -> Launch:
     """Plan for `room` scores of scratch. Takes lengths, table_rows and a `Compaction`."""
-    kernel = planning_build(gpu, settings.layout).load()
+    kernel = planning_build(gpu, settings.layout, tensors.has_int64).load()
     arguments = PLAN_CHUNKS.arguments(call=scoring.describe_call(tensors, settings, 1), room=room)
     per_call = "call.lengths.data", "call.table_rows.data", "call.compaction"
-    return Launch(kernel, Grid(1, _PLANNER_THREADS), arguments, per_call)
+    warps = min(-(-len(tensors.scores) // _PLANNER_WARP_ROWS), _MAX_PLANNER_WARPS)
+    return Launch(kernel, Grid(1, 32 * warps), arguments, per_call)
 
 
 def prepare_later_chunks(
@@ -58,8 +60,8 @@ def prepare_later_chunks(
 ) -> Launch:
     """The launch takes the first chunk's tensors for scoring and selecting, then the cache."""
     tensors, settings = score
-    variant = choose_variant(settings.layout, tensors.queries.shape[1], settings.rows_each)
-    variant = variant._replace(warpgroups=4)
+    heads = tensors.queries.shape[1]
+    variant = choose_variant(settings.layout, heads, settings.rows_each, four_consumers=True)
     kernel = _later_chunk_build(gpu, variant).load()
     arguments = LATER_CHUNKS.arguments(
         **scoring.hopper_arguments(tensors, settings, variant),

@@ -1,10 +1,11 @@
 // Compacts a batch's scores by laying the rows end to end at their real lengths, and cuts the rows
 // into the fewest chunks that fit the scratch buffer (common/chunk.cuh). It runs as one block.
+#include "common/scan.cuh"
 #include "scoring/scoring.cuh"
 
 // A thread takes kRowsEach rows in each round, so that their loads overlap and few rounds are
 // needed.
-constexpr int kThreads = 1024, kRowsEach = 4;
+constexpr int kMaxThreads = 1024, kRowsEach = 4;
 
 struct PlannerArguments {
   ScoringCall call;
@@ -23,9 +24,9 @@ DEVICE int last_within(const long long* starts, int low, int high, long long lim
   return low;
 }
 
-extern "C" __global__ __launch_bounds__(kThreads) void plan_chunks(
+extern "C" __global__ __launch_bounds__(kMaxThreads) void plan_chunks(
     const __grid_constant__ PlannerArguments arguments) {
-  __shared__ int warp_pages[kThreads / 32];
+  __shared__ int warp_pages[kMaxThreads / 32];
   const ScoringCall& call = arguments.call;
   const auto [plan, starts] = call.compaction;
   let_next_kernel_start();
@@ -33,26 +34,26 @@ extern "C" __global__ __launch_bounds__(kThreads) void plan_chunks(
 
   // Phase 1: a prefix sum over the rows' pages gives each row's start.
   long long total = 0;
-  for (long long first = 0; first <= call.rows; first += kThreads * kRowsEach) {
+  for (long long first = 0; first < call.rows; first += blockDim.x * kRowsEach) {
     const long long row = first + threadIdx.x * kRowsEach;
     int pages[kRowsEach], own = 0;
 #pragma unroll
-    for (int i = 0; i < kRowsEach; ++i)
-      own += pages[i] = row + i < call.rows ? call.row(row + i).pages : 0;
-    const int through = warp_inclusive_sum(own);
-    if (lane_id() == 31) warp_pages[warp_id()] = through;
-    __syncthreads();
-    const int of_warp = warp_pages[lane_id()];
-    long long before = total + warp_sum(lane_id() < warp_id() ? of_warp : 0) + through - own;
-    total += warp_sum(of_warp);
+    for (int i = 0; i < kRowsEach; ++i) {
+      const int found = call.row(min(row + i, call.rows - 1ll)).pages;
+      own += pages[i] = row + i < call.rows ? found : 0;
+    }
+    const Scanned round = scan_block(own, warp_pages);
+    long long before = total + round.before;
+    total += round.total;
 #pragma unroll
     for (int i = 0; i < kRowsEach; before += pages[i++])
-      if (row + i <= call.rows) starts[row + i] = before * kPageTokens;
+      if (row + i < call.rows) starts[row + i] = before * kPageTokens;
     __syncthreads();
   }
 
   // Phase 2: one warp fills each chunk with as many rows as fit.
   if (warp_id() > 0) return;
+  starts[call.rows] = total * kPageTokens;
   int* firsts = plan->firsts;
   int chunks = 0;
   for (long long start = 0, first = 0; first < call.rows;) {

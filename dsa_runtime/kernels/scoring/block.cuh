@@ -11,7 +11,8 @@
 // the block looks for such pages, so looking costs little when there are none.
 //
 // The scorer does no part of the top-k, because that would slow it: on an H100, by 1 to 9% for a
-// histogram of the scores, and by 2 to 13% for the maximum of every 16.
+// histogram of the scores, and by 2 to 13% for the maximum of every 16. Nor does the top-k run
+// beside it; docs/algorithm.md says why.
 #pragma once
 #include "pipeline.cuh"
 #if DSA_PREFIX_TILE_ROWS
@@ -49,20 +50,11 @@ DEVICE Ring ring_for(RingUse use, unsigned queries) {
   return {queries + kWarpgroups * kQueryBytes, unsigned(warp_uniform(barriers_for(use)))};
 }
 
-// The set-up that can precede the wait for the previous kernel. The fence after initialising the
-// barriers takes as long as a memory access. So one fence covers all barriers, and it runs in a
-// warp that is among the last to have rows' lengths to read.
+// The set-up that can precede the wait for the previous kernel.
 DEVICE void open_block(const ScoringArguments& arguments) {
-  if (const int stage = lane_id(); warp_id() == kThreads / 32 - 2 && stage < kStages) {
-#pragma unroll
-    for (int use = 0; use < (DSA_PREFIX_TILE_ROWS ? kUses : 1); ++use) {
-      const Ring place = {0, barriers_for(RingUse(use)), stage};
-      barrier_init(place.full(), 1);
-      barrier_init(place.empty(),
-                   4 * (use == kShared ? PrefixLayout::kRowSets : MainLayout::kRowSets));
-    }
-    fence_proxy_async();
-  }
+  Ring::open<kThreads>(barriers_for(kUnshared), DSA_PREFIX_TILE_ROWS ? kUses : 1, [](int use) {
+    return use == kShared ? PrefixLayout::kRowSets : MainLayout::kRowSets;
+  });
 #if DSA_PREFIX_TILE_ROWS
   clear_sharing<kThreads>();
 #endif
@@ -85,7 +77,7 @@ DEVICE void score_block(const ScoringArguments& arguments, const ScoringCall& ca
   // Phase 1: find this block's range of pages.
   PageScheduler<NoSharedPages>::find<kThreads>(call, blockIdx.x, range);
   const int warp = warp_uniform(warp_id()), warpgroup = warp / 4;
-  int prefetched = 0;  // pages of the range that are in the ring already
+  int prefetched = 0;  // pages of the range that the producer has dealt with already
 #if DSA_PREFIX_TILE_ROWS
   // Phase 2: look for shared prefixes, while the ring's first pages are on their way.
   bool shares = false;
@@ -107,7 +99,7 @@ DEVICE void score_block(const ScoringArguments& arguments, const ScoringCall& ca
     if (warp != kProducerWarp) return when_idle();
 #if DSA_PREFIX_TILE_ROWS
     if (shares) {
-      ring.abandon(prefetched);
+      ring.abandon();
       ring = ring_for(kShared, queries);
       produce_pages(call, arguments.cache, false, PrefixScheduler{sharing.range.uniform()}, ring);
       ring.drain();

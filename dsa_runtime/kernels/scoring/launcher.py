@@ -11,7 +11,7 @@ from dsa_runtime.jit.gpu import Gpu, describe_gpu
 from dsa_runtime.jit.launch import Launch, Launcher
 from dsa_runtime.jit.loader import Build, Grid
 from dsa_runtime.jit.structs import Struct
-from dsa_runtime.kernels.common.mapping import describe_indices
+from dsa_runtime.kernels.common.mapping import describe_indices, has_int64
 from dsa_runtime.kernels.common.pages import PageLayout
 from dsa_runtime.kernels.common.sources import cuda_struct, kernel_source
 from dsa_runtime.kernels.scoring.plan import (
@@ -47,6 +47,10 @@ class ScoringTensors(NamedTuple):
     starts: Tensor | None = None
     """`chunks` and `starts` are a `Compaction`: only its first chunk is scored. Hopper only."""
 
+    @property
+    def has_int64(self) -> bool:
+        return has_int64(self.table, self.lengths, self.table_rows)
+
 
 class ScoringSettings(NamedTuple):
     layout: PageLayout
@@ -65,7 +69,7 @@ def launch_scoring(tensors: ScoringTensors, settings: ScoringSettings) -> Launch
 
 
 def builds(gpu: Gpu, layout: PageLayout, heads: int, compacted: bool) -> list[Build]:
-    """Every variant that `launch_scoring` can launch for these keys and heads."""
+    """Every variant that `launch_scoring` can launch for these keys, heads and int32 windows."""
     if has_wgmma(gpu):
         variants = every_variant(layout, heads)
         return [HOPPER_SCORER.build(with_wgmma(gpu), each.defines(compacted)) for each in variants]
@@ -121,7 +125,8 @@ def hopper_variant(
 def _on_hopper(gpu: Gpu, tensors: ScoringTensors, settings: ScoringSettings) -> Launch:
     pages = tensors.scores.numel() // settings.layout.page_tokens
     variant = hopper_variant(gpu, tensors, settings, pages)
-    kernel = HOPPER_SCORER.load(with_wgmma(gpu), variant.defines(tensors.chunks is not None))
+    defines = variant.defines(tensors.chunks is not None, tensors.has_int64)
+    kernel = HOPPER_SCORER.load(with_wgmma(gpu), defines)
     arguments = HOPPER_SCORER.arguments(**hopper_arguments(tensors, settings, variant))
     grid = Grid(min(gpu.multiprocessors, pages), variant.threads, shared_bytes=variant.shared_bytes)
     return Launch(kernel, grid, arguments, PER_CALL)

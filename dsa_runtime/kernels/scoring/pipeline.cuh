@@ -67,13 +67,19 @@ struct Ring {
     if (stage >= kStages) stage -= kStages, parity ^= 1;
   }
 
-  // Initialises the barriers. The whole block must call this, and a block barrier must follow.
-  DEVICE void open(int row_sets) const {
-    if (threadIdx.x >= kStages) return;
-    const Ring place = {pages, barriers, int(threadIdx.x)};
-    barrier_init(place.full(), 1);
-    barrier_init(place.empty(), 4 * row_sets);  // one arrival from each warp that reads the stage
-    fence_proxy_async();
+  // Initialises the barriers of `rings` adjacent rings, where `row_sets_of(ring)` sets of rows read
+  // each stage. The whole block must call this, and a block barrier must follow. The lanes of one
+  // warp would take turns, at 45 ns for each barrier, so the stages are dealt among the warps.
+  template <int kThreads, typename RowSets>
+  DEVICE static void open(unsigned barriers, int rings, RowSets row_sets_of) {
+    constexpr int kWarps = kThreads / 32;
+    for (int i = kWarps - 1 - warp_uniform(warp_id()); i < rings * kStages; i += kWarps) {
+      if (lane_id() > 0) continue;
+      const Ring place = {0, barriers, i};
+      barrier_init(place.full(), 1);
+      barrier_init(place.empty(), 4 * row_sets_of(i / kStages));  // an arrival from each warp
+      fence_barrier_init();
+    }
   }
 
   template <typename Layout>
@@ -83,7 +89,8 @@ struct Ring {
 
   // The producer waits for copies that it has started into a new ring's first stages, which will
   // not be scored.
-  DEVICE void abandon(int stages) {
+  DEVICE void abandon() {
+    const int stages = parity ? kStages : stage;
 #pragma unroll 1
     for (stage = 0; stage < stages; ++stage) barrier_wait(full(), 0);
   }
@@ -94,6 +101,14 @@ struct Ring {
     for (int i = 0; i < kStages; ++i, advance(1)) barrier_wait(empty(), parity ^ 1);
   }
 };
+
+// The producer is a ring ahead of the consumers, so it can bring an item's queries into L2 before
+// they need them. The item's rows must be adjacent, which those of a shared prefix are not.
+DEVICE void prefetch_queries(const ScoringCall& call, WorkItem item) {
+  const long long first = 1ll * (call.span().first + item.first) * kHeads;
+  prefetch_bytes(call.queries + first * kHeadSize, item.rows * kHeads * kHeadSize);
+  prefetch_bytes(call.weights + first, item.rows * kHeads * sizeof(float));
+}
 
 // The producer warp's loop. Its lanes look up 32 page numbers at a time, one batch ahead of the
 // copies.
@@ -106,6 +121,7 @@ DEVICE void produce_pages(const ScoringCall& call, const TensorMap& cache, bool 
       return call.page_number(item.table_row, min(first + lane_id(), item.end_page - 1));
     };
     int upcoming = look_up(item.first_page);
+    if (!DSA_PREFIX_TILE_ROWS && lane_id() == 0) prefetch_queries(call, item);
     for (int first = item.first_page; first < item.end_page; first += 32) {
       const int numbers = upcoming, count = min(32, item.end_page - first);
       upcoming = look_up(first + 32);

@@ -10,6 +10,11 @@
 #include "scoring.cuh"
 
 constexpr int kNoPage = 0x7fffffff;
+// Loading a run's queries takes about as long as scoring this many pages. So each run starts with
+// this many empty pages, and a block that gets many short runs gets fewer real ones.
+constexpr int kRunOverhead = 3;
+
+DEVICE int with_overhead(int pages) { return pages > 0 ? pages + kRunOverhead : 0; }
 
 // An identity shuffle, which makes the compiler keep a value in a register instead of recomputing
 // it for every page.
@@ -21,7 +26,7 @@ struct WorkItem {
   int first_page, end_page;
 };
 
-// A block's range of pages.
+// A block's range of pages, which includes the empty ones.
 struct BlockRange {
   int start;  // the first row of a run
   int skip;   // pages from that run's first page to the next one that this block scores
@@ -82,11 +87,11 @@ struct PageScheduler {
     for (int row = start; row < end; ++row) {
       const Pages own = pages_of(call, span, row);
       if (left_in_tile == 0 || own.table_row != run.table_row)
-        total += max(run.end - run.first, 0), run = own;
+        total += with_overhead(run.end - run.first), run = own;
       left_in_tile = (left_in_tile == 0 ? call.tile : left_in_tile) - 1;
       run.first = min(run.first, own.first), run.end = max(run.end, own.end);
     }
-    divide_evenly<kThreads>(part, start, total + max(run.end - run.first, 0), shared_range);
+    divide_evenly<kThreads>(part, start, total + with_overhead(run.end - run.first), shared_range);
   }
 
   // Gets the next work item, or returns false at the end. The whole warp must call this.
@@ -104,16 +109,17 @@ struct PageScheduler {
       const bool inside = lane_id() < item.rows;
       const int first =
           Shared::kAny ? __reduce_min_sync(kAllLanes, inside ? own.first : kNoPage) : 0;
-      const int pages = max(__reduce_max_sync(kAllLanes, inside ? own.end : 0) - first, 0);
+      const int pages = with_overhead(__reduce_max_sync(kAllLanes, inside ? own.end : 0) - first);
       range.start += item.rows;
       if (range.skip >= pages) {
         range.skip -= pages;
         continue;
       }
       const int taken = min(pages - range.skip, range.remaining);
-      item.first_page = first + range.skip, item.end_page = item.first_page + taken;
+      item.first_page = first + max(range.skip - kRunOverhead, 0);
+      item.end_page = first + range.skip + taken - kRunOverhead;
       range.remaining -= taken, range.skip = 0;
-      return true;
+      if (item.first_page < item.end_page) return true;
     }
     return false;
   }
