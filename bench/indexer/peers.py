@@ -57,19 +57,22 @@ def _sglang_v2(case: Case, inputs: Inputs) -> Select:
     )
 
 
-def _with_padding(scores: Tensor) -> Tensor:
-    """DeepGEMM pads its rows, and FlashInfer takes only a contiguous tensor."""
-    return scores.as_strided((len(scores), scores.stride(0)), scores.stride())
-
-
 def _flashinfer(case: Case, inputs: Inputs) -> Select:
     import flashinfer
 
     lengths = inputs.windows.lengths
     zeros = torch.zeros_like(lengths)
-    return lambda scores: flashinfer.top_k_ragged_transform(
-        _with_padding(scores), zeros, lengths, case.k, dsa_graph_safe=True
-    )
+    # FlashInfer takes only a contiguous tensor, so it gets DeepGEMM's rows with their padding. A
+    # prefill's last row has none, so it is spared that row.
+    rows = len(lengths) - case.batch.is_prefill
+
+    def select(scores: Tensor) -> object:
+        padded = scores.as_strided((rows, scores.stride(0)), scores.stride())
+        return flashinfer.top_k_ragged_transform(
+            padded, zeros[:rows], lengths[:rows], case.k, dsa_graph_safe=True
+        )
+
+    return select
 
 
 def _sgl_kernel(case: Case, inputs: Inputs) -> Select:

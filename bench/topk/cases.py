@@ -92,9 +92,10 @@ def _engine_batches() -> list[Case]:
         Sequences(2, 160 * K),
         Sequences(4, 256 * K),
         Sequences(8, 512 * K),
+        Sequences(3, 700 * K),
         Sequences(1, 128 * K, 4),
     ]
-    text = Sequences(8, 160 * K), Sequences(64, 64 * K)
+    text = Sequences(6, 120 * K), Sequences(8, 160 * K), Sequences(64, 64 * K)
     return [
         *(Case("", batch, buffer=M) for batch in wide),
         *(Case("", batch, buffer=M, distribution=name) for name in TEXT for batch in text),

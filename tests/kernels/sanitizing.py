@@ -24,6 +24,8 @@ def assert_clean(tool, module, function):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     # cuda-bindings asks the driver for every function that it knows, and some are newer.
     command += ["--report-api-errors", "no"]
+    # If importing torch outlasts the default of 10 s, the tool gives up and the program hangs.
+    command += ["--launch-timeout", "600"]
     for name in kernel_names():  # torch's kernels would only take time
         command += ["--kernel-name", f"kns={name}"]
     program = f"from {module} import {function}; {function}(); print('all paths ran')"
