@@ -14,6 +14,8 @@ GRAPH_SIZES = [1, 4, 16, 64]
 LENGTHS = 20, CONFIG["index_topk"] - 8, CONFIG["index_topk"] + 8, 12000
 """The second prompt grows past k while it is answered."""
 
+AS_IN_DECODE = "sparse, with the kernel of a decode step"
+
 _PAGE = 64  # a shorter prefix is never cached
 _LONGEST_OTHER = 4000
 
@@ -28,6 +30,8 @@ class Setup(NamedTuple):
     ranks: int = 1
     sync: str = "auto"
     crowds: int = 20
+    brief: bool = False
+    """Whether to leave out prefix hits, pre-emption and eager steps."""
     undone_at_start: str = ""
     """A fixed choice that the engine starts without."""
     undone_later: Sequence[str] = ()
@@ -75,9 +79,9 @@ class Engine(Protocol):
         """Within the block no graph is replayed, and the choice `undone` follows the batch."""
 
     def prefill_paths(self) -> list[str]:
-        """For each prefill since the last call, "sparse" or "dense", as the engine chose.
+        """For each prefill since the last call, `AS_IN_DECODE` or what else the engine chose.
 
-        Attention is sparse all the same, so that an engine without dense kernels can be tested.
+        FlashMLA's sparse kernels run all the same, so that an engine can be tested without others.
         """
 
 
@@ -127,7 +131,11 @@ class Cases:
 
     def paths(self) -> Finding:
         paths = self._engine.prefill_paths()
-        return Finding("prefills attend sparsely", self._undone, len(paths), paths.count("dense"))
+        others = [path for path in paths if path != AS_IN_DECODE]
+        detail = ", ".join(dict.fromkeys(others))
+        return Finding(
+            "prefills attend as in decode", self._undone, len(paths), len(others), detail
+        )
 
     def _afresh(
         self, tokens: list[int], others: Sequence[Other] = (), preempt: bool = False
@@ -152,13 +160,14 @@ def findings(engine: Engine, setup: Setup) -> Iterator[Finding]:
     cases, turn = Cases(engine, setup.undone_at_start), len(LENGTHS)
     yield cases.again()
     yield cases.scored()
-    yield cases.prefix_hits()
     for first in range(0, setup.crowds, turn):
         yield cases.crowds(range(first, min(first + turn, setup.crowds)))
     yield cases.paths()
-    yield cases.preempted()
-    with engine.eagerly():
-        yield cases.again("without graphs")
+    if not setup.brief:
+        yield cases.prefix_hits()
+        yield cases.preempted()
+        with engine.eagerly():
+            yield cases.again("without graphs")
     for choice in setup.undone_later:
         with engine.eagerly(choice):
             undone = Cases(engine, choice, LENGTHS[::3])

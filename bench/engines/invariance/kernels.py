@@ -1,46 +1,89 @@
-"""`python -m bench.engines.invariance.kernels`: FlashMLA's FP8 kernel under fixed schedules.
+"""`python -m bench.engines.invariance.kernels ENGINE`: what fixed splits cost an FP8 cache.
 
-It needs SGLang's build of FlashMLA, which is the package `sgl-flash-mla`.
+Times the engine's build of FlashMLA under its own schedule, and as the deterministic mode runs it.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+import argparse
+import functools
+from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from bench.collectives.table import Row, print_table
 from bench.graph_timing import replay_microseconds
-from dsa_runtime.adapters.engines.invariance import uncut_schedule
+from dsa_runtime.adapters.engines.fixed_splits import attend_in_fixed_splits
 from dsa_runtime.adapters.finding import find
+from dsa_runtime.config import KernelConfig
 
-_ROWS, _K, _CACHE_TOKENS = (1, 16, 64, 128, 160, 256, 1024), 2048, 262144
-_PIECES = {"FlashMLA's own": None, "whole rows": 1, "2 pieces": 2, "4 pieces": 4}
-
-
-def attention(heads: int, rows: int, pieces: int | None) -> Callable[[], object]:
-    """Each piece of a row is a row of its own. Merging the pieces' results is left out."""
-    flash_mla = find("flash_mla.flash_mla_interface")
-    batch, k = rows * (pieces or 1), _K // (pieces or 1)
-    cache = torch.zeros(_CACHE_TOKENS // 64, 64, 1, 656, dtype=torch.uint8)
-    queries = torch.randn(batch, 1, heads, 576, dtype=torch.bfloat16)
-    indices = torch.randint(_CACHE_TOKENS, (batch, 1, k), dtype=torch.int32)
-    lengths = torch.full((batch,), k, dtype=torch.int32)
-    schedule = flash_mla.get_mla_decoding_metadata(lengths, heads, 1, heads, True, k, True)
-    if pieces:
-        schedule = uncut_schedule(batch, len(schedule[0]), k, queries.device)
-    shared = flash_mla.FlashMLASchedMeta()
-    shared.tile_scheduler_metadata, shared.num_splits = schedule
-    given = queries, cache, lengths.new_empty(batch, 0), lengths, 512, shared
-    options = {"is_fp8_kvcache": True, "indices": indices, "use_legacy": True, "kv_format": "V32"}
-    return lambda: flash_mla.flash_mla_with_kvcache(*given, **options)
+INTERFACES = {
+    "sglang": "sglang.kernels.ops.attention.flash_mla_interface",
+    "vllm": "vllm.third_party.flashmla.flash_mla_interface",
+}
+K, QUERY_SIZE = 2048, 576
+_HEADS, _DECODE_ROWS, _PREFILL_ROWS = (16, 64, 128), (1, 16, 64, 72, 128, 160, 256), (2048, 8192)
+_CACHE_TOKENS, _PROMPT_TOKENS = 262144, 32768  # the cache is three times the size of L2
 
 
-def measurements() -> Iterator[Row]:
-    for heads, (name, pieces) in itertools.product((64, 128), _PIECES.items()):
-        times = {f"{n} rows": replay_microseconds([attention(heads, n, pieces)]) for n in _ROWS}
-        yield {"heads": heads, "schedule": name, **times}
+class RandomCache:
+    """An FP8 cache on the GPU, with the two ways to attend over it."""
+
+    def __init__(self, engine: str, tokens: int = _CACHE_TOKENS) -> None:
+        self._interface = find(INTERFACES[engine])
+        with torch.device("cuda"):
+            values = torch.randn(tokens, 512).to(torch.float8_e4m3fn)
+            parts = values, torch.rand(tokens, 4) + 0.5, torch.randn(tokens, 64).bfloat16()
+        self.keys = torch.cat([each.view(torch.uint8) for each in parts], 1)
+
+    def own_schedule(self) -> object:
+        """FlashMLA fills this in its first call, as it does once for all of a step's layers."""
+        return self._interface.FlashMLASchedMeta()
+
+    def attend(self, schedule: object, queries: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        pages = self.keys.view(-1, 64, 1, self.keys.shape[1])
+        results: tuple[Tensor, Tensor] = self._interface.flash_mla_with_kvcache(
+            queries, pages, None, None, 512, schedule, is_fp8_kvcache=True, indices=indices
+        )
+        return results
+
+    def attend_in_fixed_splits(
+        self, queries: Tensor, indices: Tensor, heads: int
+    ) -> tuple[Tensor, Tensor]:
+        def flash_mla(
+            q: Tensor, slots: Tensor, parts: Tensor, splits: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            given = self._interface.FlashMLASchedMeta(
+                tile_scheduler_metadata=parts, num_splits=splits
+            )
+            return self.attend(given, q, slots)
+
+        return attend_in_fixed_splits(flash_mla, queries, indices, heads, KernelConfig())
+
+
+def microseconds(cache: RandomCache, heads: int, rows: int) -> tuple[float, float]:
+    """Under FlashMLA's own schedule, and in fixed splits. A prefill's rows share one prompt."""
+    tokens = _PROMPT_TOKENS if rows in _PREFILL_ROWS else _CACHE_TOKENS
+    with torch.device("cuda"):
+        queries = torch.randn(rows, max(heads, 64), QUERY_SIZE, dtype=torch.bfloat16)
+        layers = torch.randint(tokens, (max(64 // rows, 4), rows, K), dtype=torch.int32).sort()[0]
+    own = functools.partial(cache.attend, cache.own_schedule(), queries[:, None])
+    fixed = functools.partial(cache.attend_in_fixed_splits, queries, heads=heads)
+    return (
+        replay_microseconds([functools.partial(own, each[:, None]) for each in layers]),
+        replay_microseconds([functools.partial(fixed, each) for each in layers]),
+    )
+
+
+def measurements(cache: RandomCache) -> Iterator[Row]:
+    for heads in _HEADS:
+        for rows in (*_DECODE_ROWS, *_PREFILL_ROWS):
+            own, fixed = microseconds(cache, heads, rows)
+            times = {"own schedule": own, "fixed splits": fixed, "ratio": f"{fixed / own:.2f}"}
+            yield {"heads": heads, "rows": rows, **times}
 
 
 if __name__ == "__main__":
-    with torch.device("cuda"):
-        print_table(f"us on {torch.cuda.get_device_name()}, k = {_K}", list(measurements()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", choices=INTERFACES)
+    table = list(measurements(RandomCache(parser.parse_args().engine)))
+    print_table(f"us on {torch.cuda.get_device_name()}, k = {K}", table)

@@ -17,6 +17,7 @@ _FP8_BLOCKS = {  # as in DeepSeek's checkpoint
     "activation_scheme": "dynamic",
     "weight_block_size": [_BLOCK, _BLOCK],
 }
+_CANCELLING_WEIGHT = 4096
 _BF16 = "embed_tokens", "lm_head", "weights_proj"
 _BASE = CONFIG | {"num_nextn_predict_layers": 0}
 MODELS: dict[str, dict[str, Any]] = {
@@ -41,6 +42,13 @@ MODELS: dict[str, dict[str, Any]] = {
         "indexer_rope_interleave": True,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1000000},
     },
+}
+# Sixteen heads are what each of four ranks has, and SGLang has a projection kernel for that shape.
+# The small hidden size spares two ranks on one GPU most of their slow traffic.
+MODELS["glm-5-narrow"] = MODELS["glm-5"] | {
+    "hidden_size": 1024,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
 }
 MODELS["v3.2-fp8-experts"] = MODELS["v3.2"] | {
     "quantization_config": _FP8_BLOCKS,
@@ -71,11 +79,24 @@ def write_model(name: str, folder: Path, **changes: Any) -> Path:
             blocks = [-(-size // _BLOCK) for size in shape]
             weights[f"{part}.weight"] = drawn.float().div_(scale).to(_FP8)
             weights[f"{part}.weight_scale_inv"] = torch.full(blocks, scale)
+    _magnify_rounding(weights)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     _write_tokenizer(folder, config["vocab_size"])
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     return folder
+
+
+def _magnify_rounding(weights: dict[str, torch.Tensor]) -> None:
+    """Make the first layer's head weights show the order in which their product was summed.
+
+    Two channels of every embedding become equal, and get huge weights that cancel. Otherwise
+    another order would change only a float32's last bits, and seldom a selection.
+    """
+    embeddings = weights["model.embed_tokens.weight"]
+    projection = weights["model.layers.0.self_attn.indexer.weights_proj.weight"]
+    embeddings[:, -1] = embeddings[:, 0]
+    projection[:, 0], projection[:, -1] = _CANCELLING_WEIGHT, -_CANCELLING_WEIGHT
 
 
 def _write_tokenizer(folder: Path, size: int) -> None:

@@ -17,14 +17,14 @@ from unittest import mock
 import sglang
 
 from bench.engines.invariance import cases
-from bench.engines.invariance.cases import NEW_TOKENS, Answer, Other, Setup
+from bench.engines.invariance.cases import AS_IN_DECODE, NEW_TOKENS, Answer, Other, Setup
 from bench.engines.launching import Settings
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang import invariance, patches, plugin
 
 _TARGETS = {
     "sparse prefill": ("_mha_one_shot",),
-    "uncut rows": ("_flashmla_metadata",),
+    "fixed splits": ("_with_kvcache", "_get_mla_metadata"),
     "head weights": ("_head_gates_fp32", "_head_gate_fp32"),
 }
 # Seconds added to each step, so that a request is still running when it is to be disturbed.
@@ -33,7 +33,9 @@ _PAUSE_IN_A_CROWD, _PAUSE_TO_PREEMPT = 0.003, 0.02
 
 def prepare_process(setup: Setup, folder: Path) -> None:
     """In each of the engine's processes, before it loads its plug-ins."""
-    if setup.undone_at_start:
+    if setup.undone_at_start == "bf16 kernel":
+        mock.patch.object(invariance, "choose_one_kernel").start()
+    elif setup.undone_at_start:
         raise ValueError(f"SGLang cannot start with {setup.undone_at_start!r} undone")
     os.environ.pop("SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD", None)
     _Scheduler(folder).install()
@@ -45,29 +47,37 @@ class _Scheduler:
     def __init__(self, folder: Path) -> None:
         self._folder, self._changes = folder, contextlib.ExitStack()
         self._undone: str | None = None  # a string while steps are eager
+        self._sparse_path = AS_IN_DECODE
 
     def install(self) -> None:
         runner = find("sglang.srt.model_executor.model_runner:ModelRunner")
         backend, make = find(invariance.BACKEND), plugin.Plugin
-        forward, choose = runner.forward, backend.set_dsa_prefill_impl
+        forward, build, choose = runner.forward, backend.__init__, backend.set_dsa_prefill_impl
 
         @functools.wraps(forward)
         def obeying(own: Any, *args: Any, **kwargs: Any) -> Any:
             self._obey(own)
             return forward(own, *args, **kwargs)
 
+        def building(own: Any, *args: Any, **kwargs: Any) -> None:
+            build(own, *args, **kwargs)
+            if (chosen := own.dsa_decode_impl) != own.dsa_prefill_impl:
+                self._sparse_path = f"{own.dsa_prefill_impl}, though decode steps use {chosen}"
+                own.dsa_decode_impl = own.dsa_prefill_impl
+
         def noting(own: Any, forward_batch: Any = None) -> None:
             choose(own, forward_batch)
             if forward_batch and forward_batch.forward_mode.is_extend():
                 with (self._folder / "paths").open("a") as file:
-                    print("dense" if own.use_mha else "sparse", file=file)
+                    print("dense" if own.use_mha else self._sparse_path, file=file)
             own.use_mha = False
 
         def keeping(*args: Any) -> Any:
             self._plugin = make(*args)
             return self._plugin
 
-        runner.forward, backend.set_dsa_prefill_impl, plugin.Plugin = obeying, noting, keeping
+        runner.forward, plugin.Plugin = obeying, keeping
+        backend.__init__, backend.set_dsa_prefill_impl = building, noting
 
     def _obey(self, runner: Any) -> None:
         orders = self._folder / "orders"
@@ -87,6 +97,10 @@ class _Scheduler:
         if choice == "indexer":
             ours = {each.name for each in (patches.TOPK, patches.SCORER, patches.NO_PLAN)}
             yield self._plugin, "_switched_on", self._plugin._switched_on - ours
+        elif choice == "projection":
+            for module in runner.model.modules():
+                if isinstance(module, find(invariance.ATTENTION)):
+                    yield module, "_use_min_latency_q_b_gemm", None  # SGLang then decides
         elif choice:
             for target, *_ in invariance.FIXED_CHOICES.patches:
                 if target.endswith(_TARGETS[choice]):
@@ -143,7 +157,7 @@ class Engine:
 
     def prefill_paths(self) -> list[str]:
         (noted := self._folder / "paths").touch()
-        paths = noted.read_text().split()
+        paths = noted.read_text().splitlines()
         noted.unlink()
         return paths
 

@@ -1,6 +1,7 @@
 """A whole vLLM under `VLLM_BATCH_INVARIANT=1`, in its caller's process, with no attention flags."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import vllm
 
 from bench.engines import protocol, vllm_engine
 from bench.engines.invariance import cases
-from bench.engines.invariance.cases import NEW_TOKENS, Answer, Other, Setup
+from bench.engines.invariance.cases import AS_IN_DECODE, NEW_TOKENS, Answer, Other, Setup
 from bench.engines.launching import Settings
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.vllm import invariance, patches, plugin
@@ -21,20 +22,35 @@ _BUILDER = (
 )
 _METHODS = {
     "bf16 kernel": "_should_use_bf16_small_head_kernel",
-    "uncut rows": "_fp8_flash_mla_kernel",
+    "fixed splits": "_fp8_flash_mla_kernel",
 }
 _TOKEN_BYTES = 3 * (576 * 2 + 132)
 
 
 def prepare_process(setup: Setup, folder: Path) -> None:
-    """Before the engine loads its plug-ins. vLLM chooses the FP8 kernels as it builds the model."""
+    """Before the engine loads its plug-ins. vLLM makes two choices as it builds the model."""
     vllm_engine.prepare_process(protocol.Setup())
     if setup.undone_at_start == "fp8 kernel":
         fixed = invariance.FIXED_CHOICES
         kept = [each for each in fixed.patches if not each.target.endswith("_mixed_batch")]
         invariance.FIXED_CHOICES = fixed._replace(patches=tuple(kept))
+    elif setup.undone_at_start == "ShardQ":
+        _allow_shard_q()
     elif setup.undone_at_start:
         raise ValueError(f"vLLM cannot start with {setup.undone_at_start!r} undone")
+
+
+def _allow_shard_q() -> None:
+    """vLLM uses ShardQ below 32 heads on a rank. For V3.2, two ranks here stand in for eight."""
+    find(invariance.ATTENTION.partition(":")[0]).MIN_HEADS_FOR_BF16_PREFILL = 128
+    load = (worker := find("vllm.v1.worker.gpu_worker:Worker")).load_model
+
+    @functools.wraps(load)
+    def loading(own: Any, *args: Any, **kwargs: Any) -> None:
+        own.vllm_config.attention_config.sparse_mla_shard_q = True
+        load(own, *args, **kwargs)
+
+    worker.load_model = loading
 
 
 class Engine:
@@ -61,7 +77,7 @@ class Engine:
 
         def noting(*args: Any, **kwargs: Any) -> Any:
             route = choose(*args, **kwargs)
-            self._paths.append("sparse" if route is type(route).SPARSE_MQA else "dense")
+            self._paths.append(AS_IN_DECODE if route is type(route).SPARSE_MQA else "dense")
             return type(route).SPARSE_MQA
 
         builder._prefill_route = noting

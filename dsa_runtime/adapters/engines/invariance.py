@@ -1,4 +1,4 @@
-"""What the plug-ins share for the engines' deterministic modes: who is admitted, and a schedule.
+"""What the plug-ins share for the engines' deterministic modes: which models are admitted.
 
 In these modes a request's answer must not depend on the batch. Our selection never does. What
 remains is the engine's own sparse attention, which picks its kernels by the size of the step.
@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from dsa_runtime.adapters.engines.coverage import HOPPER, ModelCoverage, OurRole
 from dsa_runtime.adapters.engines.patches import Feature
@@ -23,8 +22,6 @@ _HYPER_CONNECTIONS = (
     ", in whose hyper-connections the kernel tf32_hc_prenorm_gemm sums in an order "
     "that follows the batch"
 )
-_KEYS_A_BLOCK = 64  # FlashMLA's schedule counts a row's keys in blocks of this many
-_SCHEDULE_COLUMNS = 8
 
 
 class Unproven(NamedTuple):
@@ -96,28 +93,3 @@ def capability_of(device: torch.device) -> tuple[int, int] | None:
     """The compute capability of an NVIDIA GPU, or None for any other device."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return torch.cuda.get_device_capability(device) if is_nvidia else None
-
-
-def uncut_schedule(batch: int, parts: int, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """A schedule for FlashMLA's FP8 sparse kernel that never divides a row's keys between parts.
-
-    FlashMLA's own schedule cuts rows wherever that balances the batch, and the cuts decide the
-    order in which a row's softmax is summed. This function never waits for the device.
-
-    Args:
-        batch: the size of the queries' first dimension.
-        parts: how many rows FlashMLA's own schedule has for these queries.
-
-    Returns:
-        `tile_scheduler_metadata`, int32 `[parts, 8]`, and `num_splits`, int32 `[batch + 1]`.
-    """
-    each = -(-batch // parts)
-    schedule = torch.zeros(parts, _SCHEDULE_COLUMNS, dtype=torch.int32, device=device)
-    # The first columns are a part's first and last batch entry, and its first and end block.
-    # A part whose first entry is past the batch does nothing.
-    bounds = torch.arange(0, (parts + 1) * each, each, dtype=torch.int32, device=device)
-    bounds.clamp_(max=batch)
-    schedule[:, 0] = bounds[:-1]
-    schedule[:, 1] = bounds[1:] - 1
-    schedule[:, 3].fill_(-(-k // _KEYS_A_BLOCK))
-    return schedule, torch.arange(batch + 1, dtype=torch.int32, device=device)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.adapters.engines.coverage import Covering
+from dsa_runtime.adapters.engines.fixed_splits import attend_in_fixed_splits
 from dsa_runtime.adapters.engines.invariance import (
     ARCHITECTURES,
     Admission,
     Unproven,
     capability_of,
-    uncut_schedule,
 )
 from dsa_runtime.adapters.engines.patches import Feature, Function, Patch, Untested
 from dsa_runtime.adapters.engines.plugin import Plugin
@@ -31,7 +31,7 @@ _ALLOWED_BACKENDS = (
 )
 _BACKEND_MODULE = "sglang.srt.layers.attention.dsa_backend"
 BACKEND = f"{_BACKEND_MODULE}:DeepseekSparseAttnBackend"
-_ATTENTION = "sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA"
+ATTENTION = "sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA"
 _INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
 
 _KERNELS = {"bfloat16": "flashmla_sparse", "fp8_e4m3": "flashmla_kv"}  # by the cache's type
@@ -59,9 +59,7 @@ class SGLangInvariance:
             return
         capability = capability_of(torch.device(flags.device))
         self._admission.check_settings(FIXED_CHOICES, capability, _unproven(flags, server_args))
-        kernel = _KERNELS[flags.kv_cache_dtype]
-        kernels = {"dsa_prefill_backend": kernel, "dsa_decode_backend": kernel}
-        find(_DECLARE)(server_args, "dsa-runtime", **kernels)
+        choose_one_kernel(server_args, flags.kv_cache_dtype)
         with _allowing_dsa():
             theirs(server_args)
 
@@ -80,7 +78,7 @@ class SGLangInvariance:
             self._admission.check_coverage(self._coverage(runner.model, backend, device_of(runner)))
             for module in runner.model.modules():
                 # Up to 16 tokens, GLM-5 on 4 or 8 ranks has another kernel for this projection.
-                if isinstance(module, find(_ATTENTION)):
+                if isinstance(module, find(ATTENTION)):
                     module._use_min_latency_q_b_gemm = False
             self._admission.report(_fixed(backend))
         return result
@@ -88,20 +86,21 @@ class SGLangInvariance:
     def attends_densely(self, device_sm: int) -> bool:
         return False
 
-    def schedule(
-        self,
-        theirs: Function,
-        backend: Any,
-        cache_seqlens: Tensor,
-        seq_len_q: int,
-        num_heads_q: int | None = None,
-    ) -> Any:
-        """SGLang's own schedule tells us how many parts FlashMLA expects."""
-        own = theirs(backend, cache_seqlens, seq_len_q, num_heads_q)
-        if not (batch := len(cache_seqlens)):
-            return own
-        parts, k = len(own.flashmla_metadata), backend.dsa_index_topk
-        return type(own)(*uncut_schedule(batch, parts, k, cache_seqlens.device))
+    def attend_fp8(self, theirs: Function, backend: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """SGLang passes each row as a sequence of one query, and has padded the heads."""
+
+        def flash_mla(q: Tensor, indices: Tensor, schedule: Tensor, num_splits: Tensor) -> Any:
+            ours = {"tile_scheduler_metadata": schedule, "num_splits": num_splits}
+            return theirs(backend, **kwargs | ours | {"q": q, "indices": indices})
+
+        rows, config = (kwargs["q"][:, 0], kwargs["indices"][:, 0]), self._plugin.config.kernels
+        output, lse = attend_in_fixed_splits(flash_mla, *rows, backend.num_q_heads, config)
+        return output[:, None], lse[..., None]
+
+    def no_schedule(self, backend: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """SGLang copies the schedule before it replays a graph. An empty one takes no launch."""
+        empty = kwargs["cache_seqlens"].new_empty(0)
+        return empty, empty
 
     def head_gates(self, indexer: Any, x: Tensor) -> Any:
         """SGLang compiles this. Compiled, its product bypasses the batch-invariant `torch.mm`."""
@@ -113,6 +112,11 @@ class SGLangInvariance:
     def _knows(self, server_args: Any) -> bool:
         config = find(_MODEL_CONFIG)(server_args)
         return self._admission.knows(config.hf_config.architectures[0], config.hf_text_config)
+
+
+def choose_one_kernel(server_args: Any, cache_type: str) -> None:
+    kernels = {f"dsa_{phase}_backend": _KERNELS[cache_type] for phase in ("prefill", "decode")}
+    find(_DECLARE)(server_args, "dsa-runtime", **kernels)
 
 
 def _unproven(flags: Any, given: Any) -> Iterator[Unproven]:
@@ -137,7 +141,7 @@ def _fixed(backend: Any) -> Iterator[str]:
     yield "dense or sparse attention: always sparse"
     yield f"the kernel: {backend.dsa_decode_impl}, in prefill and in decode"
     if backend.dsa_kv_cache_store_fp8:
-        yield "how a row's keys are cut: never"
+        yield "how a row's keys are split: at the same places in every step"
     yield "the indexer's head weights: from SGLang's batch-invariant matrix product"
     yield "the attention's query projection: no separate kernel for steps of up to 16 tokens"
 
@@ -184,9 +188,14 @@ FIXED_CHOICES = Feature(
             "SGLang attends densely if the batch's longest sequence is short",
         ),
         Patch(
-            f"{BACKEND}._compute_flashmla_metadata",
-            SGLangInvariance.schedule,
-            "FlashMLA cuts a row's keys where the batch dictates",
+            f"{BACKEND}._call_flash_mla_with_kvcache",
+            SGLangInvariance.attend_fp8,
+            "FlashMLA splits a row's keys where the batch dictates",
+        ),
+        Patch(
+            f"{BACKEND}._call_get_mla_metadata",
+            SGLangInvariance.no_schedule,
+            "nothing reads FlashMLA's own schedule, which would cost a launch in every step",
         ),
         Patch(
             f"{_INDEXER}._project_and_scale_head_gates_fp32",
@@ -199,5 +208,5 @@ FIXED_CHOICES = Feature(
             "the same product, where SGLang also applies the queries' scales",
         ),
     ),
-    uses=(_ATTENTION,),
+    uses=(ATTENTION,),
 )

@@ -1,5 +1,6 @@
 """`VLLM_BATCH_INVARIANT=1` for DeepSeek V3.2 and GLM-5, which vLLM alone refuses."""
 
+import dataclasses
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from dsa_runtime.adapters.engines.coverage import Covering
+from dsa_runtime.adapters.engines.fixed_splits import attend_in_fixed_splits
 from dsa_runtime.adapters.engines.invariance import (
     Admission,
     Unproven,
     capability_of,
-    uncut_schedule,
 )
 from dsa_runtime.adapters.engines.patches import Feature, Function, Patch, Untested
 from dsa_runtime.adapters.engines.plugin import Plugin
@@ -25,13 +26,13 @@ BACKENDS = (
 )
 _MODEL = "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM"
 _PROJECTION = "vllm.model_executor.models.deepseek_v2:DeepSeekV2FusedQkvAProjLinear"
-_HEADS_A_THREAD_BLOCK = 64  # in FlashMLA's FP8 kernel
 
 _FIXED = (
     "dense or sparse attention: always sparse, with FLASHMLA_SPARSE",
     "how rows are split over ranks: every rank attends for every row (ShardQ is off)",
     "the kernel for a bf16 cache: the one that vLLM uses for large steps",
-    "the kernel for an FP8 cache: the decode kernel, in prefill too, and it never cuts a row",
+    "the kernel for an FP8 cache: the decode kernel, in prefill too",
+    "how that kernel splits a row's keys: at the same places in every step",
     "the projection that feeds the indexer: no separate kernel for steps of up to 16 tokens",
 )
 
@@ -89,15 +90,19 @@ class VllmInvariance:
         kernel_metadata: Any,
         topk_length: Tensor | None = None,
     ) -> Any:
-        """A step's layers share a schedule, which FlashMLA makes only if it finds none."""
-        shared = kernel_metadata.scheduler_metadata
-        if shared.tile_scheduler_metadata is None:
-            batch, rows, heads, _ = q.shape
-            thread_blocks = rows * -(-heads // _HEADS_A_THREAD_BLOCK)
-            parts = max(attention._sm_count // thread_blocks, 1)
-            schedule = uncut_schedule(batch, parts, topk_indices.shape[-1], q.device)
-            shared.tile_scheduler_metadata, shared.num_splits = schedule
-        return theirs(attention, q, kv_c_and_k_pe_cache, topk_indices, kernel_metadata, topk_length)
+        """vLLM passes all rows as one sequence. Only context parallelism gives `topk_length`."""
+
+        def flash_mla(
+            queries: Tensor, indices: Tensor, schedule: Tensor, num_splits: Tensor
+        ) -> Any:
+            kind = type(kernel_metadata.scheduler_metadata)
+            ours = kind(tile_scheduler_metadata=schedule, num_splits=num_splits)
+            metadata = dataclasses.replace(kernel_metadata, scheduler_metadata=ours)
+            return theirs(attention, queries, kv_c_and_k_pe_cache, indices, metadata, topk_length)
+
+        rows, config = (q.squeeze(0), topk_indices.squeeze(0)), self._plugin.config.kernels
+        output, lse = attend_in_fixed_splits(flash_mla, *rows, q.shape[2], config)
+        return output[None], lse.mT[None]
 
 
 def _unproven(config: Any) -> Iterator[Unproven]:
@@ -150,7 +155,7 @@ FIXED_CHOICES = Feature(
         Patch(
             f"{ATTENTION}._fp8_flash_mla_kernel",
             VllmInvariance.attend_fp8,
-            "FlashMLA cuts a row's keys where the batch dictates",
+            "FlashMLA splits a row's keys where the batch dictates",
         ),
     ),
     uses=(*BACKENDS, _MODEL, _PROJECTION),

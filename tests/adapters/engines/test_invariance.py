@@ -1,25 +1,17 @@
-"""The schedule that never cuts a row, and the cases with which whole engines are tested."""
+"""The cases with which whole engines are tested in their deterministic modes."""
 
 import contextlib
 
 import pytest
-import torch
 
-from bench.engines.invariance.cases import MOST_OTHERS, NEW_TOKENS, Answer, Setup, findings
-from dsa_runtime.adapters.engines.invariance import uncut_schedule
-
-
-@pytest.mark.parametrize("parts", [1, 3, 66, 132])
-@pytest.mark.parametrize("batch", [1, 2, 65, 132, 133, 4096])
-def test_each_row_is_given_whole_to_one_part(batch, parts):
-    schedule, splits = uncut_schedule(batch, parts, 2048, torch.device("cpu"))
-    assert (schedule.dtype, splits.dtype, len(schedule)) == (torch.int32, torch.int32, parts)
-    working = [part for part in schedule.tolist() if part[0] < batch]
-    rows = [range(first, last + 1) for first, last, *_ in working]
-    assert [row for own in rows for row in own] == [*range(batch)]
-    assert all(0 < len(own) <= -(-batch // parts) for own in rows)
-    assert all(part[2:] == [0, 32, 0, 0, 0, 0] for part in working)
-    assert splits.tolist() == [*range(batch + 1)]
+from bench.engines.invariance.cases import (
+    AS_IN_DECODE,
+    MOST_OTHERS,
+    NEW_TOKENS,
+    Answer,
+    Setup,
+    findings,
+)
 
 
 class Engine:
@@ -49,7 +41,10 @@ class Engine:
         self.cached = 0
 
     def prefill_paths(self):
-        return ["sparse", "dense" if self.fault == "prefills attend sparsely" else "sparse"]
+        return [
+            AS_IN_DECODE,
+            "dense" if self.fault == "prefills attend as in decode" else AS_IN_DECODE,
+        ]
 
     @contextlib.contextmanager
     def eagerly(self, undone=""):
@@ -61,7 +56,7 @@ class Engine:
     "fault",
     [
         *(None, "in a crowd", "after a prefix hit", "pre-empted", "without graphs"),
-        *("scored by a prefill", "prefills attend sparsely"),
+        *("scored by a prefill", "prefills attend as in decode"),
     ],
 )
 def test_each_case_notices_its_own_fault_and_no_other(fault):

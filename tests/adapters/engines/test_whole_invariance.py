@@ -17,13 +17,22 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 # For each model and cache, the fixed choices that its answers must be seen to depend on.
 UNDONE = {
     ("sglang", "v3.2", "bf16"): ("head weights", "indexer", "sparse prefill"),
-    ("sglang", "v3.2", "fp8"): ("uncut rows",),
+    ("sglang", "v3.2", "fp8"): ("fixed splits",),
     ("sglang", "glm-5", "bf16"): (),
-    ("sglang", "glm-5", "fp8"): ("uncut rows",),
+    ("sglang", "glm-5", "fp8"): ("fixed splits",),
+    ("sglang", "glm-5-narrow", "bf16"): ("projection",),
+    ("sglang", "v3.2-fp8-experts", "fp8"): (),
     ("vllm", "v3.2", "bf16"): ("projection", "sparse prefill", "indexer"),
-    ("vllm", "v3.2", "fp8"): ("uncut rows",),
+    ("vllm", "v3.2", "fp8"): ("fixed splits",),
     ("vllm", "glm-5", "bf16"): ("bf16 kernel",),
-    ("vllm", "glm-5", "fp8"): ("uncut rows",),
+    ("vllm", "glm-5", "fp8"): ("fixed splits",),
+    ("vllm", "v3.2-fp8-experts", "fp8"): (),
+}
+# An engine makes these choices once, as it starts.
+UNDONE_AT_START = {
+    ("sglang", "bf16 kernel"): Setup("glm-5-narrow", "bf16"),
+    ("vllm", "fp8 kernel"): Setup("v3.2", "fp8"),
+    ("vllm", "ShardQ"): Setup("v3.2", "fp8", ranks=2),
 }
 ENGINES = sorted({engine for engine, *_ in UNDONE})
 
@@ -65,13 +74,17 @@ def test_a_request_gets_one_answer_until_a_fixed_choice_is_undone(run, engine, m
     assert causes(found) == set(undone)
 
 
+@pytest.mark.parametrize("cache", ["bf16", "fp8"])
 @pytest.mark.parametrize("engine", ENGINES)
-def test_two_ranks_give_one_answer_in_every_sync_mode(run, engine):
-    found = run(engine, *(Setup("glm-5", "fp8", 2, sync, crowds=4) for sync in SYNC_MODES))
+def test_two_ranks_give_one_answer_in_every_sync_mode(run, engine, cache):
+    two = Setup("glm-5-narrow", cache, ranks=2, crowds=4)
+    found = run(engine, *(two._replace(sync=sync, brief=sync != "sharded") for sync in SYNC_MODES))
     assert not any(map(causes, found))
     assert len(digests(found)) == 1
 
 
-def test_vllm_needs_one_kernel_for_an_fp8_cache(run):
-    (found,) = run("vllm", Setup("v3.2", "fp8", crowds=4, undone_at_start="fp8 kernel"))
-    assert causes(found) == {"fp8 kernel"}
+@pytest.mark.parametrize(("engine", "choice"), UNDONE_AT_START)
+def test_the_cases_fail_in_an_engine_that_starts_without_a_fixed_choice(run, engine, choice):
+    setup = UNDONE_AT_START[engine, choice]._replace(crowds=4, brief=True, undone_at_start=choice)
+    (found,) = run(engine, setup)
+    assert causes(found) == {choice}

@@ -1,16 +1,20 @@
 """Which models and flags `--enable-deterministic-inference` admits, and what it fixes in SGLang."""
 
 import json
+import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from bench.engines.invariance.kernels import INTERFACES
 from bench.engines.invariance.models import MODELS
 from dsa_runtime import DSAError
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang import invariance
 from tests.adapters.engines.batches import HEADS, Requests, bare
+from tests.adapters.engines.flash_mla import plain_attention, plain_flash_mla
 from tests.adapters.engines.sglang.modules import make_backend, make_layer, server, start
 
 
@@ -96,7 +100,7 @@ def started(native, monkeypatch):
     native()
     with server(enable_deterministic_inference=True, attention_backend="dsa"):
         layer = make_layer()
-        layer.attention = bare(find(invariance._ATTENTION), _use_min_latency_q_b_gemm=None)
+        layer.attention = bare(find(invariance.ATTENTION), _use_min_latency_q_b_gemm=None)
         yield layer, start(layer, backend=make_backend(Requests([1], [1]))).attn_backend
 
 
@@ -114,13 +118,30 @@ def test_a_small_step_gets_no_query_projection_of_its_own(started):
         assert torch.equal(attention.q_b_proj_forward(torch.zeros(2, 4)), torch.ones(2, 1, 4))
 
 
-def test_the_fp8_kernel_gets_a_schedule_of_whole_rows(started):
+@pytest.mark.parametrize("heads", [16, 128])
+def test_the_fp8_kernel_gets_fixed_splits_and_no_schedule_is_computed(started, heads):
     _, backend = started
-    backend.dsa_index_topk, own = 2048, (torch.ones(3, 8), torch.ones(5))
-    with mock.patch.object(backend, "_call_get_mla_metadata", return_value=own):
-        given = backend._compute_flashmla_metadata(cache_seqlens=torch.ones(4), seq_len_q=1)
-    assert given.flashmla_metadata[:, :4].tolist() == [[0, 1, 0, 32], [2, 3, 0, 32], [4, 3, 0, 32]]
-    assert given.num_splits.tolist() == [0, 1, 2, 3, 4]
+    cache_format = {"kv_cache_dim": 656, "flashmla_kv_format": "V32", "physical_page_size": 64}
+    vars(backend).update(cache_format, dsa_kv_cache_store_fp8=True, dsa_index_topk=2048)
+    backend.num_q_heads, lengths = heads, torch.ones(3, dtype=torch.int32)
+    keys, queries = torch.randn(64, 576), torch.randn(3, heads, 576)
+    indices = torch.randint(64, (3, 2048), dtype=torch.int32)
+
+    def kernel(q, indices, tile_scheduler_metadata, num_splits, **others):
+        return flash_mla(q, indices, tile_scheduler_metadata, num_splits)
+
+    library = SimpleNamespace(flash_mla_with_kvcache=kernel)
+    with (
+        plain_flash_mla(keys) as flash_mla,
+        mock.patch.dict(sys.modules, {INTERFACES["sglang"]: library}),
+    ):
+        schedule = backend._compute_flashmla_metadata(lengths, 1, heads)
+        schedule.slice(slice(0, 3)).copy_(backend._compute_flashmla_metadata(lengths[:2], 1, heads))
+        step = SimpleNamespace(dsa_cache_seqlens_int32=lengths, flashmla_metadata=schedule)
+        layer = SimpleNamespace(tp_q_head_num=heads, head_dim=576)
+        given = queries, torch.zeros(64, 656), 512, 1.0, layer, step, indices, None
+        output = backend._forward_flashmla_kv(*given)
+    torch.testing.assert_close(output[:, 0], plain_attention(keys, queries, indices)[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

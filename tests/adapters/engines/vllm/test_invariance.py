@@ -12,6 +12,7 @@ from dsa_runtime.adapters.engines.patches import release_of
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.vllm import invariance
 from tests.adapters.engines.batches import bare
+from tests.adapters.engines.flash_mla import plain_attention, plain_flash_mla
 from tests.adapters.engines.vllm.modules import make_layer, model_of, start, worker
 
 pytestmark = pytest.mark.skipif(
@@ -156,31 +157,30 @@ def test_the_kernel_does_not_follow_the_size_of_the_step(native, config):
     assert choices() == ({True}, True)
 
 
-@pytest.mark.parametrize(
-    ("rows", "heads", "parts"), [(1, 16, 132), (1, 128, 66), (40, 64, 3), (200, 128, 1)]
-)
-def test_the_fp8_kernel_gets_a_schedule_of_whole_rows(native, config, rows, heads, parts):
+@pytest.mark.parametrize("heads", [16, 128])
+def test_the_fp8_kernel_gets_fixed_splits(native, config, heads):
     from vllm.v1.attention.backends.mla import flashmla_sparse as module
+
+    def kernel(q, indices, tile_scheduler_metadata, **others):
+        given = tile_scheduler_metadata
+        return flash_mla(q, indices, given.tile_scheduler_metadata, given.num_splits)
 
     native()
     start(config, v32(config))
-    attention = attention_on_a_gpu()
-    shared = SimpleNamespace(tile_scheduler_metadata=None, num_splits=None)
-    step = module.FlashMLASparseMetadata.FP8KernelMetadata(shared, None, None)
-    queries, indices = torch.zeros(1, rows, heads, 576), torch.zeros(1, rows, 2048)
-    results = queries, torch.zeros(1, heads, rows)
-    with mock.patch.object(module, "flash_mla_with_kvcache", return_value=results) as kernel:
-        attention._fp8_flash_mla_kernel(
+    step = module.FlashMLASparseMetadata.FP8KernelMetadata(SimpleNamespace(), None, None)
+    keys, queries = torch.randn(64, 576), torch.randn(1, 3, heads, 576)
+    indices = torch.randint(64, (1, 3, 2048), dtype=torch.int32)
+    with (
+        plain_flash_mla(keys) as flash_mla,
+        mock.patch.object(module, "flash_mla_with_kvcache", kernel),
+    ):
+        output, lse = attention_on_a_gpu()._fp8_flash_mla_kernel(
             q=queries,
             kv_c_and_k_pe_cache=torch.zeros(1, 64, 656, dtype=torch.uint8),
             topk_indices=indices,
             kernel_metadata=step,
-            topk_length=None,
         )
-    given = kernel.call_args.kwargs["tile_scheduler_metadata"]
-    working, idle = [0, 0, 0, 32, 0, 0, 0, 0], [1, 0, 0, 32, 0, 0, 0, 0]
-    assert given.tile_scheduler_metadata.tolist() == [working] + [idle] * (parts - 1)
-    assert given.num_splits.tolist() == [0, 1]
+    torch.testing.assert_close((output, lse.mT), plain_attention(keys, queries, indices))
 
 
 @pytest.mark.gpu
