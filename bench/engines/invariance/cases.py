@@ -24,7 +24,7 @@ class Setup(NamedTuple):
     """One start of an engine."""
 
     model: str
-    """A key of `MODELS`."""
+    """A key of `MODELS`, or in SGLang of `REFUSED`."""
     cache: str
     """Either "bf16" or "fp8"."""
     ranks: int = 1

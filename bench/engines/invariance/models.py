@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from bench.engines.tiny_model import CONFIG, _draw
 
 _FP8, _BLOCK = torch.float8_e4m3fn, 128
-_FP8_BLOCKS = {  # as in DeepSeek's checkpoint
+FP8_BLOCKS = {  # as in DeepSeek's checkpoint
     "quant_method": "fp8",
     "fmt": "e4m3",
     "activation_scheme": "dynamic",
@@ -51,7 +51,7 @@ MODELS["glm-5-narrow"] = MODELS["glm-5"] | {
     "num_key_value_heads": 16,
 }
 MODELS["v3.2-fp8-experts"] = MODELS["v3.2"] | {
-    "quantization_config": _FP8_BLOCKS,
+    "quantization_config": FP8_BLOCKS,
     "first_k_dense_replace": 0,
 }
 

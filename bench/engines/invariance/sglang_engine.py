@@ -16,7 +16,7 @@ from unittest import mock
 
 import sglang
 
-from bench.engines.invariance import cases
+from bench.engines.invariance import cases, refused
 from bench.engines.invariance.cases import AS_IN_DECODE, NEW_TOKENS, Answer, Other, Setup
 from bench.engines.launching import Settings
 from dsa_runtime.adapters.finding import find
@@ -37,6 +37,8 @@ def prepare_process(setup: Setup, folder: Path) -> None:
         mock.patch.object(invariance, "choose_one_kernel").start()
     elif setup.undone_at_start:
         raise ValueError(f"SGLang cannot start with {setup.undone_at_start!r} undone")
+    if setup.model in refused.REFUSED:
+        refused.lift_refusal(setup.model)
     os.environ.pop("SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD", None)
     _Scheduler(folder).install()
 
@@ -131,6 +133,7 @@ class Engine:
             random_seed=0,
             host="127.0.0.1",
             log_level="info",
+            **(refused.FLAGS if setup.model in refused.REFUSED else {}),
             **settings,
         )
 

@@ -43,6 +43,8 @@ def prepare_process(setup: Setup, folder: Path) -> None:
 def _allow_shard_q() -> None:
     """vLLM uses ShardQ below 32 heads on a rank. For V3.2, two ranks here stand in for eight."""
     find(invariance.ATTENTION.partition(":")[0]).MIN_HEADS_FOR_BF16_PREFILL = 128
+    # Ranks on one GPU exchange their rows through NCCL, and not through symmetric memory.
+    find("vllm.v1.attention.ops.shardq").direct_cp_enabled = lambda *_: False
     load = (worker := find("vllm.v1.worker.gpu_worker:Worker")).load_model
 
     @functools.wraps(load)

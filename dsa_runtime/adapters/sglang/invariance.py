@@ -25,7 +25,7 @@ _ARGUMENTS = "sglang.srt.arg_groups"
 _VIEW = f"{_ARGUMENTS}.model_override_base:resolving_view"
 _MODEL_CONFIG = f"{_ARGUMENTS}.model_override_base:model_config_of"
 _DECLARE = f"{_ARGUMENTS}.overrides:declare_resolution"
-_ALLOWED_BACKENDS = (
+ALLOWED_BACKENDS = (
     f"{_ARGUMENTS}.choices:DETERMINISTIC_ATTENTION_BACKEND_CHOICES",
     f"{_ARGUMENTS}.choices:RADIX_SUPPORTED_DETERMINISTIC_ATTENTION_BACKEND",
 )
@@ -34,7 +34,7 @@ BACKEND = f"{_BACKEND_MODULE}:DeepseekSparseAttnBackend"
 ATTENTION = "sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA"
 _INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
 
-_KERNELS = {"bfloat16": "flashmla_sparse", "fp8_e4m3": "flashmla_kv"}  # by the cache's type
+KERNELS = {"bfloat16": "flashmla_sparse", "fp8_e4m3": "flashmla_kv"}  # by the cache's type
 _UNPROVEN_FLAGS = (
     *("speculative_algorithm", "enable_hisparse", "enable_prefill_cp", "enable_kv_cache_sharding"),
     *("enable_two_batch_overlap", "enable_nvidia_megakernel", "enable_flashindexer"),
@@ -115,13 +115,13 @@ class SGLangInvariance:
 
 
 def choose_one_kernel(server_args: Any, cache_type: str) -> None:
-    kernels = {f"dsa_{phase}_backend": _KERNELS[cache_type] for phase in ("prefill", "decode")}
+    kernels = {f"dsa_{phase}_backend": KERNELS[cache_type] for phase in ("prefill", "decode")}
     find(_DECLARE)(server_args, "dsa-runtime", **kernels)
 
 
 def _unproven(flags: Any, given: Any) -> Iterator[Unproven]:
     """`flags` includes SGLang's defaults, and `given` has only what the user passed."""
-    kernel = _KERNELS[flags.kv_cache_dtype]
+    kernel = KERNELS[flags.kv_cache_dtype]
     for phase in ("prefill", "decode"):
         if (chosen := getattr(given, f"dsa_{phase}_backend")) not in (None, kernel):
             flag = f"--dsa-{phase}-backend {chosen} for a {flags.kv_cache_dtype} cache"
@@ -150,7 +150,7 @@ def _fixed(backend: Any) -> Iterator[str]:
 def _allowing_dsa() -> Iterator[None]:
     """Only within the block, since other models use that backend too."""
     with contextlib.ExitStack() as stack:
-        for allowed in map(find, _ALLOWED_BACKENDS):
+        for allowed in map(find, ALLOWED_BACKENDS):
             allowed.append("dsa")
             stack.callback(allowed.remove, "dsa")
         yield
@@ -174,7 +174,7 @@ ADMISSION = Feature(
             "fix the choices, and report them",
         ),
     ),
-    uses=(_VIEW, _MODEL_CONFIG, _DECLARE, *_ALLOWED_BACKENDS),
+    uses=(_VIEW, _MODEL_CONFIG, _DECLARE, *ALLOWED_BACKENDS),
 )
 FIXED_CHOICES = Feature(
     "batch-invariant sparse attention",

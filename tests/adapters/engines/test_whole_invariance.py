@@ -10,6 +10,7 @@ import pytest
 
 from bench.engines.invariance.cases import Setup
 from bench.engines.invariance.models import write_model
+from bench.engines.invariance.refused import REFUSED, write_config
 from bench.engines.invariance.running import running_cases
 from dsa_runtime.config.settings import SYNC_MODES
 
@@ -34,6 +35,7 @@ UNDONE_AT_START = {
     ("vllm", "fp8 kernel"): Setup("v3.2", "fp8"),
     ("vllm", "ShardQ"): Setup("v3.2", "fp8", ranks=2),
 }
+REFUSED_MODELS = ("v4", "fp8"), ("glm-5.3-flash", "bf16")
 ENGINES = sorted({engine for engine, *_ in UNDONE})
 
 
@@ -43,6 +45,8 @@ def run(tmp_path_factory):
 
     def model(name):
         folder = tmp_path_factory.getbasetemp() / name
+        if name in REFUSED:
+            return write_config(name, folder)
         return folder if (folder / "config.json").exists() else write_model(name, folder)
 
     def findings(engine, *setups):
@@ -88,3 +92,10 @@ def test_the_cases_fail_in_an_engine_that_starts_without_a_fixed_choice(run, eng
     setup = UNDONE_AT_START[engine, choice]._replace(crowds=4, brief=True, undone_at_start=choice)
     (found,) = run(engine, setup)
     assert causes(found) == {choice}
+
+
+@pytest.mark.parametrize(("model", "cache"), REFUSED_MODELS)
+def test_a_refused_model_does_not_hold(run, model, cache):
+    """If this fails in a later SGLang, the model may be ready to be admitted."""
+    (found,) = run("sglang", Setup(model, cache, crowds=4, brief=True))
+    assert {"scored by a prefill", "in a crowd"} & {each.case for each in found if each.differing}
