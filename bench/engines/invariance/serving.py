@@ -11,13 +11,15 @@ from typing import Any
 
 import urllib3
 
-from bench.engines.invariance.cases import CHUNK, CONTEXT, LENGTHS
+from bench.engines.invariance.cases import CACHE_TOKENS, CHUNK, CONTEXT, LENGTHS
 from bench.engines.invariance.running import VARIABLES
 from bench.engines.launching import free_ports, launch_ranks
 from bench.engines.tiny_model import prompt
 
-LAYERS, SEQUENCES, DECODE_PROMPT = 4, [1, 16, 128], 2304
-_CACHE_TOKENS, _FEW_STEPS, _MANY_STEPS = 393216, 4, 100
+# With fewer layers, a decode step would wait for the host and hide the kernels' times.
+LAYERS, SEQUENCES = 12, [1, 16, 128]
+# A decode prompt ends one token into a page, so a second call prefills only that token.
+_SHARED_TOKENS, _OWN_TOKENS, _FEW_STEPS, _MANY_STEPS = 2048, 257, 4, 100
 _STOCK_VARIABLES = {
     "DSA_RUNTIME_PLUGIN": "0",
     "VLLM_BATCH_INVARIANT": "0",
@@ -44,7 +46,7 @@ class Server:
 
     def decode_seconds(self, sequences: int) -> tuple[float, float]:
         """For few steps, and for many. After the first call, the prompts are in the cache."""
-        prompts = [prompt(seed, DECODE_PROMPT) for seed in range(sequences)]
+        prompts = [prompt(0, _SHARED_TOKENS) + prompt(n + 1, _OWN_TOKENS) for n in range(sequences)]
         return self._seconds(prompts, _FEW_STEPS), self._seconds(prompts, _MANY_STEPS)
 
     def milliseconds(self, repeats: int) -> dict[str, float]:
@@ -89,7 +91,7 @@ def _sglang_flags(model: str, cache: str, stock: bool) -> dict[str, Any]:
         "model_path": model,
         "kv_cache_dtype": "fp8_e4m3" if cache == "fp8" else "auto",
         "context_length": CONTEXT,
-        "max_total_tokens": _CACHE_TOKENS,
+        "max_total_tokens": CACHE_TOKENS,
         "mem_fraction_static": 0.85,
         "max_running_requests": max(SEQUENCES),
         "chunked_prefill_size": CHUNK,
@@ -112,7 +114,7 @@ def _vllm_flags(model: str, cache: str, stock: bool) -> dict[str, Any]:
         "tokenizer_mode": "hf",
         "kv_cache_dtype": "fp8" if cache == "fp8" else "auto",
         "max_model_len": CONTEXT,
-        "kv_cache_memory_bytes": _CACHE_TOKENS * LAYERS * (576 * 2 + 132),
+        "kv_cache_memory_bytes": CACHE_TOKENS * LAYERS * (576 * 2 + 132),
         "gpu_memory_utilization": 0.05,
         "max_num_seqs": max(SEQUENCES),
         "max_num_batched_tokens": CHUNK,

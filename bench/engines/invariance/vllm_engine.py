@@ -146,9 +146,8 @@ def _undoing(choice: str, worker: Any) -> list[tuple[Any, str, Any]]:
     """The attributes to set, each with its owner and its value."""
     if choice == "indexer":
         (ours,) = plugin._attached
-        return [
-            (ours, "_switched_on", ours._switched_on - {patches.TOPK.name, patches.SCORER.name})
-        ]
+        features = {each.name for each in (patches.TOPK, patches.SCORER, patches.NO_SCHEDULE)}
+        return [(ours, "_switched_on", ours._switched_on - features)]
     if choice == "sparse prefill":
         return [(worker.vllm_config.attention_config, "sparse_mla_force_mqa", False)]
     if choice == "projection":

@@ -90,7 +90,7 @@ class VllmInvariance:
         kernel_metadata: Any,
         topk_length: Tensor | None = None,
     ) -> Any:
-        """vLLM passes all rows as one sequence. Only context parallelism gives `topk_length`."""
+        """Only context parallelism, which we refuse, gives a `topk_length`."""
 
         def flash_mla(
             queries: Tensor, indices: Tensor, schedule: Tensor, num_splits: Tensor
@@ -100,9 +100,9 @@ class VllmInvariance:
             metadata = dataclasses.replace(kernel_metadata, scheduler_metadata=ours)
             return theirs(attention, queries, kv_c_and_k_pe_cache, indices, metadata, topk_length)
 
-        rows, config = (q.squeeze(0), topk_indices.squeeze(0)), self._plugin.config.kernels
+        rows, config = (q.flatten(0, 1), topk_indices.flatten(0, 1)), self._plugin.config.kernels
         output, lse = attend_in_fixed_splits(flash_mla, *rows, q.shape[2], config)
-        return output[None], lse.mT[None]
+        return output.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2]).mT
 
 
 def _unproven(config: Any) -> Iterator[Unproven]:

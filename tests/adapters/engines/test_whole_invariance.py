@@ -33,7 +33,7 @@ UNDONE = {
 UNDONE_AT_START = {
     ("sglang", "bf16 kernel"): Setup("glm-5-narrow", "bf16"),
     ("vllm", "fp8 kernel"): Setup("v3.2", "fp8"),
-    ("vllm", "ShardQ"): Setup("v3.2", "fp8", ranks=2),
+    ("vllm", "ShardQ"): Setup("v3.2", "fp8", ranks=2, sync="replicated"),
 }
 REFUSED_MODELS = ("v4", "fp8"), ("glm-5.3-flash", "bf16")
 ENGINES = sorted({engine for engine, *_ in UNDONE})
@@ -56,7 +56,6 @@ def run(tmp_path_factory):
             starting = (running_cases(engine, model(each.model), each) for each in setups)
             found = [list(each) for each in [*map(stack.enter_context, starting)]]
         print(*(finding for each in found for finding in each), sep="\n")
-        assert all(finding.compared for each in found for finding in each)
         return found
 
     return findings
@@ -64,6 +63,7 @@ def run(tmp_path_factory):
 
 def causes(found):
     """What was undone wherever an answer differed. The empty string stands for nothing."""
+    assert all(each.compared for each in found)
     return {each.undone for each in found if each.differing}
 
 
