@@ -41,8 +41,7 @@ def prepare_process(setup: Setup, folder: Path) -> None:
 
 
 def _allow_shard_q() -> None:
-    """vLLM uses ShardQ below 32 heads on a rank. For V3.2, two ranks here stand in for eight."""
-    find(invariance.ATTENTION.partition(":")[0]).MIN_HEADS_FOR_BF16_PREFILL = 128
+    """vLLM then uses it for an FP8 cache with fewer than 32 heads on a rank."""
     # Ranks on one GPU exchange their rows through NCCL, and not through symmetric memory.
     find("vllm.v1.attention.ops.shardq").direct_cp_enabled = lambda *_: False
     load = (worker := find("vllm.v1.worker.gpu_worker:Worker")).load_model
@@ -79,7 +78,8 @@ class Engine:
 
         def noting(*args: Any, **kwargs: Any) -> Any:
             route = choose(*args, **kwargs)
-            self._paths.append(AS_IN_DECODE if route is type(route).SPARSE_MQA else "dense")
+            sparse = "ShardQ" if kwargs["use_shardq"] else AS_IN_DECODE
+            self._paths.append(sparse if route is type(route).SPARSE_MQA else "dense")
             return type(route).SPARSE_MQA
 
         builder._prefill_route = noting

@@ -22,6 +22,7 @@ _HYPER_CONNECTIONS = (
     ", in whose hyper-connections the kernel tf32_hc_prenorm_gemm sums in an order "
     "that follows the batch"
 )
+_LINEAR_ATTENTION = ", and whose linear attention has one kernel for prefill and another for decode"
 
 
 class Unproven(NamedTuple):
@@ -43,6 +44,7 @@ class Admission:
         """Whether the model is ours to admit. If not, the engine accepts or refuses it."""
         if architecture not in ARCHITECTURES and hasattr(text_config, "index_topk"):
             cause = _HYPER_CONNECTIONS if getattr(text_config, "hc_mult", None) else ""
+            cause += _LINEAR_ATTENTION if architecture.startswith("Glm5Next") else ""
             self._plugin.warn(
                 f"we make {self._switch} work only for DeepSeek V3.2 and GLM-5, and not for "
                 f"{architecture}{cause}. If the engine refuses it, start without {self._switch}"

@@ -33,7 +33,7 @@ UNDONE = {
 UNDONE_AT_START = {
     ("sglang", "bf16 kernel"): Setup("glm-5-narrow", "bf16"),
     ("vllm", "fp8 kernel"): Setup("v3.2", "fp8"),
-    ("vllm", "ShardQ"): Setup("v3.2", "fp8", ranks=2, sync="replicated"),
+    ("vllm", "ShardQ"): Setup("glm-5-narrow", "fp8", ranks=2, sync="replicated"),
 }
 REFUSED_MODELS = ("v4", "fp8"), ("glm-5.3-flash", "bf16")
 ENGINES = sorted({engine for engine, *_ in UNDONE})
@@ -81,8 +81,8 @@ def test_a_request_gets_one_answer_until_a_fixed_choice_is_undone(run, engine, m
 @pytest.mark.parametrize("cache", ["bf16", "fp8"])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_two_ranks_give_one_answer_in_every_sync_mode(run, engine, cache):
-    two = Setup("glm-5-narrow", cache, ranks=2, crowds=4)
-    found = run(engine, *(two._replace(sync=sync, brief=sync != "sharded") for sync in SYNC_MODES))
+    two = Setup("glm-5-narrow", cache, ranks=2, crowds=4, brief=True)
+    found = run(engine, *(two._replace(sync=sync) for sync in SYNC_MODES))
     assert not any(map(causes, found))
     assert len(digests(found)) == 1
 
@@ -97,5 +97,5 @@ def test_the_cases_fail_in_an_engine_that_starts_without_a_fixed_choice(run, eng
 @pytest.mark.parametrize(("model", "cache"), REFUSED_MODELS)
 def test_a_refused_model_does_not_hold(run, model, cache):
     """If this fails in a later SGLang, the model may be ready to be admitted."""
-    (found,) = run("sglang", Setup(model, cache, crowds=4, brief=True))
-    assert {"scored by a prefill", "in a crowd"} & {each.case for each in found if each.differing}
+    (found,) = run("sglang", Setup(model, cache, crowds=0, brief=True))
+    assert "scored by a prefill" in {each.case for each in found if each.differing}

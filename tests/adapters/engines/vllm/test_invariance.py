@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from bench.engines.invariance.models import MODELS
+from bench.engines.invariance.refused import REFUSED
 from dsa_runtime import DSAError
 from dsa_runtime.adapters.engines.patches import release_of
 from dsa_runtime.adapters.finding import find
@@ -82,14 +83,17 @@ def test_nothing_changes_outside_the_mode(native, config, monkeypatch):
     assert not config.attention_config.sparse_mla_force_mqa
 
 
-def test_another_family_keeps_vllms_refusal(native, config, caplog):
-    config.model_config.architecture = "DeepseekV4ForCausalLM"
+@pytest.mark.parametrize("name", REFUSED)
+def test_another_family_keeps_vllms_refusal(native, config, caplog, name):
+    (architecture,) = REFUSED[name]["architectures"]
+    config.model_config.architecture = architecture
     config.model_config.hf_text_config.hc_mult = 4
     native()
     start(config, v32(config))
     assert vllms_objections() == REFUSAL
-    assert "only for DeepSeek V3.2 and GLM-5, and not for DeepseekV4ForCausalLM" in caplog.text
+    assert f"only for DeepSeek V3.2 and GLM-5, and not for {architecture}" in caplog.text
     assert "the kernel tf32_hc_prenorm_gemm" in caplog.text
+    assert ("linear attention" in caplog.text) == (name == "glm-5.3-flash")
 
 
 OTHER_BACKEND = SimpleNamespace(name="FLASH_ATTN_MLA_SPARSE")
