@@ -33,7 +33,7 @@ LAYERS = {
     "dsa_runtime.kernels": [
         "common",
         "topk scoring quantise front_end mapping packing blocks header",
-        "chunks expansion merge division bf16_scoring elias_fano",
+        "chunks expansion merge division bf16_scoring elias_fano attention_splits",
     ],
     "dsa_runtime.adapters": [
         "finding",
