@@ -30,7 +30,7 @@ def test_another_layout_is_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("splits", "padded", "heads"), [(4, 64, 64), (4, 64, 5), (2, 128, 128)])
+@pytest.mark.parametrize(("splits", "padded", "heads"), [(2, 64, 64), (4, 64, 5), (2, 128, 128)])
 def test_each_split_counts_by_its_share_of_the_softmax(splits, padded, heads):
     torch.manual_seed(heads)
     outputs = torch.randn(37, splits, padded, 512, device="cuda").bfloat16()

@@ -21,7 +21,8 @@ INTERFACES = {
     "vllm": "vllm.third_party.flashmla.flash_mla_interface",
 }
 K, QUERY_SIZE = 2048, 576
-_HEADS, _DECODE_ROWS, _PREFILL_ROWS = (16, 64, 128), (1, 16, 64, 72, 128, 160, 256), (2048, 8192)
+_HEADS = 16, 32, 64, 128
+_DECODE_ROWS, _PREFILL_ROWS = (1, 16, 64, 72, 128, 160, 256), (2048, 8192)
 _CACHE_TOKENS, _PROMPT_TOKENS = 262144, 32768  # the cache is three times the size of L2
 
 

@@ -19,9 +19,9 @@ from dsa_runtime.kernels.attention_splits.launcher import HEAD_SIZE, launch_merg
 FlashMla = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 """`flash_mla_with_kvcache` on one cache: (q, indices, tile_scheduler_metadata, num_splits)."""
 
-SPLITS = {64: 4, 128: 2}
-"""By the padded number of heads. More splits are faster for a few rows, and slower for many."""
-
+# More splits are faster for a few rows. But each split's output is written and merged, which slows
+# a large batch in proportion to its heads. So a rank with more heads than this takes two splits.
+_MOST_HEADS_FOR_FOUR_SPLITS = 32
 _HEADS_A_THREAD_BLOCK = _KEYS_A_BLOCK = 64
 _SCHEDULE_COLUMNS = 8
 # FlashMLA allocates float32 sums for every split, though it never uses them here. Sixteen rows
@@ -45,7 +45,7 @@ def attend_in_fixed_splits(
     rows, k = indices.shape
     thread_blocks = -(-queries.shape[1] // _HEADS_A_THREAD_BLOCK)
     padded_heads = thread_blocks * _HEADS_A_THREAD_BLOCK
-    splits = SPLITS[padded_heads]
+    splits = 4 if heads <= _MOST_HEADS_FOR_FOUR_SPLITS else 2
     blocks = -(-k // (splits * _KEYS_A_BLOCK))
     multiprocessors = describe_gpu(queries.get_device(), config).multiprocessors
     parts = max(multiprocessors // splits // thread_blocks, 1)  # FlashMLA refuses any other number

@@ -22,7 +22,8 @@ def test_the_splits_add_up_to_attention_over_the_whole_row(rows, heads, k, launc
     with plain_flash_mla(keys) as flash_mla:
         found = attend_in_fixed_splits(flash_mla, queries, indices, heads, KernelConfig())
     torch.testing.assert_close(found, plain_attention(keys, queries, indices))
-    assert [len(call.args[0]) for call in flash_mla.call_args_list] == launches
+    shapes = [call.args[0].shape[:2] for call in flash_mla.call_args_list]
+    assert shapes == [(count, 4 if heads <= 32 else 2) for count in launches]
 
 
 @pytest.mark.gpu
