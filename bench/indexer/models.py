@@ -49,7 +49,8 @@ class _Layer(NamedTuple):
 def _expanding(runtime: TopKRuntime, inputs: Inputs) -> Callable[[], object]:
     """Return a call that also expands the pooled keys to tokens, as GLM-5.3-Flash needs."""
     indexer = Indexer(runtime, _TOP_K, grouping=Grouping(_TOKENS_PER_KEY, "groups and tail"))
-    windows = inputs.windows._replace(lengths=inputs.windows.lengths * _TOKENS_PER_KEY + 1)
+    tokens = inputs.windows.lengths * _TOKENS_PER_KEY + 1
+    windows = inputs.windows._replace(lengths=tokens, max_length=int(tokens.max()))
     return partial(indexer.select, inputs.fp8_queries, inputs.fp8_weights, inputs.cache, windows)
 
 
