@@ -71,7 +71,8 @@ def choose_variant(
     """Choose the variant for a batch.
 
     Four consumers keep the tensor cores busier than three. Plain decode needs only three, because
-    memory is its limit. Rows that would leave a quarter of two sets empty go into three half sets.
+    memory is its limit. With three rows of 64 heads, two full sets would score an empty fourth row,
+    so such a sequence gets three sets of half the width.
 
     Args:
         rows_each: the expected number of rows for each sequence, or 0 if it varies.

@@ -21,9 +21,9 @@ DEVICE void stage_winners(const TileScan& winners) {
       });
 }
 
-// The set of selected items in a slice of kTiles tiles. `work.won` must be zero at first. The whole
-// block calls `set` for each tile, then any thread may `add` items, and then the block calls
-// `stage`. Barriers must separate these three steps.
+// The set of selected items in a slice of kTiles tiles. `work.won` must be zero at first. A warp
+// calls `set` for each tile in which it has scores, then any thread may `add` items, and then the
+// whole block calls `stage`. Barriers must separate these three steps.
 //
 // This is a bitmap in position order. Each thread stages consecutive items, so one prefix sum
 // serves all tiles, and the time follows the number of winners and not the number of scores.

@@ -9,9 +9,10 @@
 //      order (winners.cuh, output.cuh).
 //
 // Why it is exact and repeatable: (score, position) orders a row totally, so the k best are one
-// definite set. Atomics only add up counts or fill lists that are ranked afterwards, and prefix
-// sums decide each output column, so thread timing cannot change a byte. If the sampled bound lets
-// too few or too many scores pass, step 2 detects that, and step 3 runs on the whole row instead.
+// definite set. Atomics only add up counts, set bits, or fill lists that are ranked afterwards, and
+// prefix sums decide each output column, so thread timing cannot change a byte. If the sampled
+// bound lets too few or too many scores pass, step 2 detects that, and step 3 runs on the whole row
+// instead.
 #pragma once
 #include "common/chunk.cuh"
 #include "filter.cuh"
