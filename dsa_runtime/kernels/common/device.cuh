@@ -50,6 +50,14 @@ DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// This load bypasses L1, where a line that was read before the wait for the previous kernel would
+// go stale.
+DEVICE int load_from_l2(const int* address) {
+  int value;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
 // Starts to bring memory into L2, on sm_90 and later. The address and the size are multiples of 16.
 DEVICE void prefetch_bytes(const void* from, int bytes) {
 #if DSA_HOPPER

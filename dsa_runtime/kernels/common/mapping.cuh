@@ -28,6 +28,11 @@ struct Indices {
     return value;
   }
   DEVICE int operator[](unsigned row) const { return at(data + row * stride); }
+
+  // The address of an int32 element, or of an int64 element's low word.
+  DEVICE const int* low_word(int row) const {
+    return reinterpret_cast<const int*>(data + row * stride);
+  }
 };
 
 // The output tensor, and the mapping from positions to the indices that are written there.

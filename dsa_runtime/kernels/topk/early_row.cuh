@@ -43,13 +43,11 @@ class EarlyRow {
 
  private:
   DEVICE const int* entry_of(const Indices& indices) const {
-    return indices ? reinterpret_cast<const int*>(indices.data + index_ * indices.stride) : nullptr;
+    return indices ? indices.low_word(index_) : nullptr;
   }
 
-  // Reads from L2, so that no stale line stays in L1.
   DEVICE static void read(const int* entry, int& value) {
-    if (entry)
-      asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(entry) : "memory");
+    if (entry) value = load_from_l2(entry);
   }
   DEVICE void read() {
     read(length_, latest_.length), read(start_, latest_.start);

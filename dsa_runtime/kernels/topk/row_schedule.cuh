@@ -37,20 +37,9 @@ DEVICE float longest_in(int length_class) {
   return __int_as_float(kFirstClassBits + length_class << 22);
 }
 
-// A row's length, good enough for scheduling: of an int64 this is the low word.
-DEVICE const int* length_word(const Indices& lengths, int row) {
-  return reinterpret_cast<const int*>(lengths.data + row * lengths.stride);
-}
-
-// This load bypasses L1, where a line that was read before the wait for the previous kernel would
-// go stale.
+// A row's length, good enough for scheduling: of an int64 this reads the low word.
 DEVICE int read_length(const Indices& lengths, int row, int cols) {
-  int length;
-  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];"
-               : "=r"(length)
-               : "l"(length_word(lengths, row))
-               : "memory");
-  return min(length, cols);
+  return min(load_from_l2(lengths.low_word(row)), cols);
 }
 
 // The classes of this thread's rows, a byte for each. A thread without a row must not load: L2

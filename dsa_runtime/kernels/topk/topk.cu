@@ -69,7 +69,7 @@ DEVICE void select_scheduled_row(const TopkArguments& arguments) {
 // The second launch need not wait for the scores, since it starts only after the first has waited.
 DEVICE void select_unless_taken(const TopkArguments& arguments) {
   const Schedule& schedule = arguments.schedule;
-  const int length = min(*length_word(arguments.lengths, blockIdx.x), arguments.cols);
+  const int length = min(*arguments.lengths.low_word(blockIdx.x), arguments.cols);
   const unsigned classes = read_classes(arguments.lengths, arguments.rows, arguments.cols);
   const Row row = row_at(arguments, blockIdx.x);
   set_up_block();
