@@ -99,6 +99,6 @@ def every_variant(
 ) -> list[ScorerVariant]:
     """Every variant that `choose_variant` can return for these keys and heads."""
     counts = range(2 * _FULL_WIDTH // heads + 2)  # any larger count is treated as the last
-    choices = itertools.product(counts, (False, True), [four_consumers])
-    found = (choose_variant(layout, heads, *each) for each in choices)
+    choices = itertools.product(counts, (False, True))
+    found = (choose_variant(layout, heads, *each, four_consumers) for each in choices)
     return list(dict.fromkeys(found))

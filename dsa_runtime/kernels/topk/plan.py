@@ -191,17 +191,17 @@ def _scheduled(gpu: Gpu, form: Form, rows: int) -> list[Geometry]:
     capacity = min(SCHEDULED.capacity(kernel.spare_shared_bytes), _SCHEDULED_CAPACITY)
     shared_bytes = capacity * CANDIDATE_BYTES
     clusters = kernel.resident_clusters(SCHEDULED.threads, MAX_CLUSTER_SIZE, shared_bytes)
-    blocks = clusters * MAX_CLUSTER_SIZE
-    alone = -(-clusters // SCHEDULED.blocks_per_sm) * MAX_CLUSTER_SIZE
+    if not clusters:
+        return []
 
     def first_launch(schedule: RowSchedule) -> Geometry:
         grid = Grid(schedule.blocks, SCHEDULED.threads, MAX_CLUSTER_SIZE, shared_bytes)
         return Geometry(kernel, grid, capacity, schedule)
 
-    if not clusters:
-        return []
-    if rows <= blocks * (1 - _SPARE_SHARE):
-        return [first_launch(RowSchedule(blocks, alone, True, SCHEDULED.tile))]
+    resident = clusters * MAX_CLUSTER_SIZE
+    if rows <= resident * (1 - _SPARE_SHARE):
+        alone = -(-clusters // SCHEDULED.blocks_per_sm) * MAX_CLUSTER_SIZE
+        return [first_launch(RowSchedule(resident, alone, True, SCHEDULED.tile))]
     shares = int(OTHER_ROWS.blocks_per_sm * gpu.multiprocessors / _MAX_UNSPLIT_LOAD)
     blocks = math.ceil(clusters * _FIRST_LAUNCH_SHARE) * MAX_CLUSTER_SIZE
     schedule = RowSchedule(blocks, blocks, False, int(_MAX_UNSPLIT_TILES * SCHEDULED.tile), shares)
