@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 LAYERS, VOCABULARY = 3, 4096
+LAYER_TOKEN_BYTES = 576 * 2 + 132
+"""A token in one layer's cache: the attention's bf16 entry, and the indexer's key and scale."""
 _HIDDEN, _HEADS, _QUERY_RANK, _LATENT, _MLP, _INDEX_HEADS = 4096, 128, 1536, 512, 2048, 64
 
 CONFIG: dict[str, Any] = {

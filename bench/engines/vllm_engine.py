@@ -10,10 +10,10 @@ import vllm
 
 from bench.engines.launching import Settings
 from bench.engines.protocol import DRAFT_TOKENS, MOST_SEQUENCES, TOKENS_A_TICK, Answer, Setup
-from bench.engines.tiny_model import LAYERS
+from bench.engines.tiny_model import LAYER_TOKEN_BYTES, LAYERS
 from dsa_runtime.adapters.recording.responses import START_FIELD, read_recording
 
-_TOKEN_BYTES = (LAYERS + 1) * (576 * 2 + 132)  # with the draft layer
+_TOKEN_BYTES = (LAYERS + 1) * LAYER_TOKEN_BYTES  # with the draft layer
 
 
 def prepare_process(setup: Setup) -> None:

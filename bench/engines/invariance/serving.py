@@ -14,7 +14,7 @@ import urllib3
 from bench.engines.invariance.cases import CACHE_TOKENS, CHUNK, CONTEXT, LENGTHS
 from bench.engines.invariance.running import VARIABLES
 from bench.engines.launching import free_ports, launch_ranks
-from bench.engines.tiny_model import prompt
+from bench.engines.tiny_model import LAYER_TOKEN_BYTES, prompt
 
 # With fewer layers, a decode step would wait for the host and hide the kernels' times.
 LAYERS, SEQUENCES = 12, [1, 16, 128]
@@ -114,7 +114,7 @@ def _vllm_flags(model: str, cache: str, stock: bool) -> dict[str, Any]:
         "tokenizer_mode": "hf",
         "kv_cache_dtype": "fp8" if cache == "fp8" else "auto",
         "max_model_len": CONTEXT,
-        "kv_cache_memory_bytes": CACHE_TOKENS * LAYERS * (576 * 2 + 132),
+        "kv_cache_memory_bytes": CACHE_TOKENS * LAYERS * LAYER_TOKEN_BYTES,
         "gpu_memory_utilization": 0.05,
         "max_num_seqs": max(SEQUENCES),
         "max_num_batched_tokens": CHUNK,

@@ -14,6 +14,7 @@ from bench.engines import protocol, vllm_engine
 from bench.engines.invariance import cases
 from bench.engines.invariance.cases import AS_IN_DECODE, NEW_TOKENS, Answer, Other, Setup
 from bench.engines.launching import Settings
+from bench.engines.tiny_model import LAYER_TOKEN_BYTES
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.vllm import invariance, patches, plugin
 
@@ -24,7 +25,7 @@ _METHODS = {
     "bf16 kernel": "_should_use_bf16_small_head_kernel",
     "fixed splits": "_fp8_flash_mla_kernel",
 }
-_TOKEN_BYTES = 3 * (576 * 2 + 132)
+_TOKEN_BYTES = 3 * LAYER_TOKEN_BYTES
 
 
 def prepare_process(setup: Setup, folder: Path) -> None:
