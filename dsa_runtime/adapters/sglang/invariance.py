@@ -15,7 +15,13 @@ from dsa_runtime.adapters.engines.invariance import (
     Unproven,
     capability_of,
 )
-from dsa_runtime.adapters.engines.patches import Feature, Function, Patch, Untested
+from dsa_runtime.adapters.engines.patches import (
+    Feature,
+    Function,
+    Patch,
+    Untested,
+    engine_attribute,
+)
 from dsa_runtime.adapters.engines.plugin import Plugin
 from dsa_runtime.adapters.finding import find
 from dsa_runtime.adapters.sglang.runner import device_of
@@ -33,6 +39,7 @@ _BACKEND_MODULE = "sglang.srt.layers.attention.dsa_backend"
 BACKEND = f"{_BACKEND_MODULE}:DeepseekSparseAttnBackend"
 ATTENTION = "sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA"
 _INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
+PRODUCT = "sglang.srt.batch_invariant_ops.batch_invariant_ops:matmul_persistent"
 
 KERNELS = {"bfloat16": "flashmla_sparse", "fp8_e4m3": "flashmla_kv"}  # by the cache's type
 _UNPROVEN_FLAGS = (
@@ -44,6 +51,8 @@ _UNPROVEN_FLAGS = (
 
 class SGLangInvariance:
     """The launcher admits a model as it resolves its flags. Each scheduler fixes the choices."""
+
+    _product = engine_attribute(PRODUCT)
 
     def __init__(self, plugin: Plugin, coverage: Covering) -> None:
         self._plugin, self._coverage = plugin, coverage
@@ -103,8 +112,14 @@ class SGLangInvariance:
         return empty, empty
 
     def head_gates(self, indexer: Any, x: Tensor) -> Any:
-        """SGLang compiles this. Compiled, its product bypasses the batch-invariant `torch.mm`."""
-        return indexer._project_head_gates(x) * indexer.n_heads**-0.5
+        """SGLang compiles this, and its product then bypasses the batch-invariant `torch.mm`.
+
+        That `torch.mm` would not serve either. For a float32 result it copies the weight into a
+        layout that DeepGEMM does not take, and the product is then ten times as slow.
+        """
+        weight = indexer.weights_proj.weight.t()
+        gates = self._product(x.contiguous(), weight, out_dtype=torch.float32)
+        return gates * indexer.n_heads**-0.5
 
     def scaled_head_gates(self, indexer: Any, x: Tensor, q_scale: Tensor) -> Any:
         return indexer._apply_q_scale_and_softmax_scale(self.head_gates(indexer, x), q_scale)
@@ -130,6 +145,8 @@ def _unproven(flags: Any, given: Any) -> Iterator[Unproven]:
             yield Unproven(f"--{phase}-attention-backend {chosen}", "leave it out")
     if flags.bf16_gemm_backend == "gemv":  # the indexer's projections would follow the batch
         yield Unproven("--bf16-gemm-backend gemv", "leave it out")
+    if flags.cuda_graph_config.decode.backend == "breakable":  # it bypasses `head_gates`
+        yield Unproven("--cuda-graph-backend-decode breakable", "use full, the default")
     if flags.dcp_size > 1:
         yield Unproven(f"--dcp-size {flags.dcp_size}", "use tensor parallelism")
     for name in _UNPROVEN_FLAGS:
@@ -208,5 +225,5 @@ FIXED_CHOICES = Feature(
             "the same product, where SGLang also applies the queries' scales",
         ),
     ),
-    uses=(ATTENTION,),
+    uses=(ATTENTION, PRODUCT),
 )

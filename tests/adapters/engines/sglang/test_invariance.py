@@ -83,6 +83,7 @@ def test_an_untested_release_keeps_sglangs_refusal(native, resolve, untested):
         ({"speculative_algorithm": "EAGLE"}, "--speculative-algorithm: leave it out"),
         ({"enable_torch_compile": True}, "--enable-torch-compile"),
         ({"bf16_gemm_backend": "gemv"}, "--bf16-gemm-backend gemv"),
+        ({"cuda_graph_backend_decode": "breakable"}, "decode breakable: use full"),
         ({"enable_two_batch_overlap": True}, "--enable-two-batch-overlap"),
         ({"attention_backend": "dsa", "decode_attention_backend": "fa3"}, "--decode-attention"),
     ],
@@ -144,20 +145,20 @@ def test_the_fp8_kernel_gets_fixed_splits_and_no_schedule_is_computed(started, h
     torch.testing.assert_close(output[:, 0], plain_attention(keys, queries, indices)[0])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_head_weights_are_sglangs_but_their_product_is_not_compiled(started, dtype):
+def test_the_head_weights_come_from_the_batch_invariant_product(started, monkeypatch):
+    """DeepGEMM takes that product only if both operands are contiguous along the sum."""
     layer, _ = started
-    products, scales = torch.randn(5, HEADS).to(dtype), torch.rand(5, HEADS, 1)
-    layer.bf16_head_gate, compiling = dtype == torch.bfloat16, []
+    x, weight = torch.randn(32, 5).bfloat16().t(), torch.randn(HEADS, 32).bfloat16()
+    layer.weights_proj = torch.nn.ParameterDict({"weight": weight})
+    layer.bf16_head_gate, calls = False, []
 
-    def project(x):
-        compiling.append(torch.compiler.is_compiling())
-        return products
+    def product(a, b, out_dtype):
+        calls.append((torch.compiler.is_compiling(), a.is_contiguous(), b.t().is_contiguous()))
+        return a.to(out_dtype) @ b.to(out_dtype)
 
-    layer._project_head_gates = project
-    gates = layer._project_and_scale_head_gates(None)
-    assert gates.dtype == torch.float32
-    assert torch.equal(gates, products * HEADS**-0.5)
+    monkeypatch.setattr(invariance.PRODUCT.replace(":", "."), product)
+    gates, scales = layer._project_and_scale_head_gates(x), torch.rand(5, HEADS, 1)
+    assert torch.equal(gates, x.float().contiguous() @ weight.float().t() * HEADS**-0.5)
     layer._apply_q_scale_and_softmax_scale = lambda weights, scale: weights[..., None] * scale
-    assert torch.equal(layer._get_logits_head_gate(None, scales), gates[..., None] * scales)
-    assert compiling == [False, False]
+    assert torch.equal(layer._get_logits_head_gate(x, scales), gates[..., None] * scales)
+    assert calls == [(False, True, True)] * 2
