@@ -54,6 +54,13 @@ def _last_bits(noise: Tensor) -> Tensor:
 
 Distribution = Callable[[Tensor], Tensor]
 SHAPED: dict[str, Distribution] = {"drift": _drift, "recent peak": _recent_peak}
+MEANS: dict[str, Distribution] = {
+    "mean 0": lambda noise: noise,
+    "mean 3": lambda noise: noise + 3,
+    "mean -6": lambda noise: noise - 6,
+    "mean 10": lambda noise: noise + 10,
+}
+"""The further the k-th best score is from zero, the more scores share its leading bits."""
 TEXT: dict[str, Distribution] = {
     "alike neighbours": _alike_neighbours,
     "one passage": _passage,
@@ -67,4 +74,4 @@ HARD: dict[str, Distribution] = {
     "rising": lambda noise: _positions(noise).contiguous(),
     "all equal": torch.ones_like,
 }
-DISTRIBUTIONS: dict[str, Distribution] = {"normal": normal, **SHAPED, **TEXT, **HARD}
+DISTRIBUTIONS: dict[str, Distribution] = {"normal": normal, **SHAPED, **MEANS, **TEXT, **HARD}

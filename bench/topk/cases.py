@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bench.batches import CONTEXT, K, M, Sequences, prefill_chunks, traffic
-from bench.distributions import DISTRIBUTIONS, HARD, SHAPED, TEXT
+from bench.distributions import DISTRIBUTIONS, HARD, MEANS, SHAPED, TEXT
 
 PAGE_SIZE = 64
 
@@ -70,6 +70,7 @@ def all_cases(seed: int = 0) -> list[Case]:
             for case in _engine_batches()
         ),
         *(Case("hard", Sequences(16, 128 * K), distribution=name) for name in HARD),
+        *(replace(case, distribution=name) for name in MEANS for case in _for_other_means(seed)),
         *(Case("k = 512", batch, k=512) for batch in few),
         *(Case("bf16", batch, dtype=torch.bfloat16) for batch in few),
         *(Case("PAGED", batch, paged=True) for batch in few[:2]),
@@ -78,6 +79,15 @@ def all_cases(seed: int = 0) -> list[Case]:
             for name in SHAPED
             for rows in (16, 256)
         ),
+    ]
+
+
+def _for_other_means(seed: int) -> list[Case]:
+    even = [Sequences(1, 8 * K), Sequences(1, 128 * K), Sequences(256, 32 * K)]
+    even += [Sequences(1, size * K, 4096) for size in (8, 32)]
+    return [
+        *(Case("other means", batch, buffer=CONTEXT, paged=True) for batch in traffic(seed)[1::3]),
+        *(Case("other means", batch) for batch in even),
     ]
 
 

@@ -82,6 +82,7 @@ def _summary(entries: list[Entry]) -> str:
         ("the same, torch.topk", _MAIN_GROUPS, ["torch.topk"]),
         ("decode in a 1M buffer, fastest peer", ("decode in a 1M buffer",), None),
         ("engine batches, fastest peer", tuple(ENGINE_GROUPS), None),
+        ("other means, fastest peer", ("other means",), None),
         (f"hard distributions, {V2}", ("hard",), [V2]),
     ):
         ratios = [

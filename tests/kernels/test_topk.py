@@ -9,11 +9,11 @@ import torch
 from bench.distributions import DISTRIBUTIONS
 from dsa_runtime import DSAError, RuntimeConfig, TopKRuntime, select_topk
 from dsa_runtime.config import KernelConfig
-from dsa_runtime.kernels.topk.launcher import launch_topk
 from dsa_runtime.reference import reference_topk
-from dsa_runtime.topk.backends.native import NativeBackend, kernel_settings
+from dsa_runtime.topk.backends.native import NativeBackend
 from dsa_runtime.topk.mapping import map_positions
-from dsa_runtime.topk.request import IndexMap, Selection
+from dsa_runtime.topk.request import IndexMap
+from tests.kernels.paths import select_copies
 from tests.selection_checks import assert_matches, ints, noise
 from tests.topk.test_properties import random_call
 
@@ -41,16 +41,9 @@ def test_every_path_is_reached_and_exact(portable, copies, tie_break):
     scores, lengths = rows_for_every_path()
     k = 512 if portable else K
     expected = reference_topk(scores, lengths, k, tie_break=tie_break).repeat(copies, 1)
-    request = Selection(
-        scores.cuda().repeat(copies, 1), lengths.cuda().repeat(copies), k, tie_break=tie_break
-    )
-    out = torch.full(expected.shape, -7, dtype=torch.int32, device="cuda")
-    paths = torch.full((len(out),), -1, dtype=torch.int32, device="cuda")
-    config = KernelConfig(portable=portable)
-    settings = kernel_settings(request, config)._replace(paths=paths.data_ptr())
-    launch_topk(request.tensors(out), settings)
-    assert torch.equal(out.cpu(), expected)
-    assert set(paths.tolist()) == set(range(6))  # every `Path` of row.cuh
+    out, paths = select_copies(scores, lengths, k, copies, tie_break, portable)
+    assert torch.equal(out, expected)
+    assert set(paths) == set(range(6))  # every `Path` of row.cuh
 
 
 @portable_or_not

@@ -10,7 +10,24 @@ constexpr int kOverflow = 1 << 25;
 // Selects from a block's `source`, a Slice or Candidates of at most kTiles tiles.
 template <int kTiles, typename Source>
 class RegisterSelector {
+  // kAhead tiles have their loads in flight at once. More would hide more latency, but they may
+  // take only half of a thread's registers, which is kRoom tiles.
+  static constexpr int kRoom = 2048 / (DSA_BLOCKS_PER_SM * kThreads);
+  static constexpr int kAhead = kTiles < kRoom ? kTiles : kRoom;
+  // If the registers cannot hold both the exact and the rounded scores, a single tile is kept
+  // exact, and several tiles are kept rounded. In that last case the few scores of the threshold
+  // bin are read from memory again.
+  static constexpr bool kKeepsScoresAlone = !DSA_FILTERS && kTiles == 1 && kRoom == 1;
+  static constexpr bool kKeepsScores =
+      kKeepsScoresAlone || !Source::kInSharedMemory && kTiles < kRoom;
+  // A row that is found early is selected in a loop. The compiler takes a register that is set only
+  // on some paths to be live throughout that loop, and would then spill.
+  static constexpr bool kSetsUnusedTiles = DSA_FINDS_EARLY && DSA_FILTERS;
+
  public:
+  // Whether an exact score must be read from global memory again.
+  static constexpr bool kRereadsScores = !kKeepsScores && !Source::kInSharedMemory;
+
   // Starts the loads.
   DEVICE RegisterSelector(Source source, bool overflowed)
       : source_(source), overflowed_(overflowed) {
@@ -23,9 +40,10 @@ class RegisterSelector {
 
   DEVICE int end() const { return source_.end; }
   DEVICE int position(int item) const { return source_.position(item); }
+  DEVICE float score(int item) const { return source_.score(item); }
   DEVICE float score(int tile, int bit) const {
     return kKeepsScores ? pending_[tile % kAhead].widened().at_bit(bit)
-                        : source_.score(tile * kTile + item_of_bit(bit));
+                        : score(tile * kTile + item_of_bit(bit));
   }
 
   // Selects by a histogram of the scores plus `offset`. If ranking cannot settle the threshold bin,
@@ -56,28 +74,14 @@ class RegisterSelector {
       return false;
     if constexpr (kKeepsScoresAlone) {
       const Tile tiles[] = {pending_[0].widened()};
-      finish_by_ranking(subcluster, *this, tiles, at, choice);
+      finish_by_ranking(subcluster, *this, tiles, offset, at, choice);
     } else {
-      finish_by_ranking(subcluster, *this, rounded, at, choice);
+      finish_by_ranking(subcluster, *this, rounded, offset, at, choice);
     }
     return true;
   }
 
  private:
-  // kAhead tiles have their loads in flight at once. More would hide more latency, but they may
-  // take only half of a thread's registers, which is kRoom tiles.
-  static constexpr int kRoom = 2048 / (DSA_BLOCKS_PER_SM * kThreads);
-  static constexpr int kAhead = kTiles < kRoom ? kTiles : kRoom;
-  // If the registers cannot hold both the exact and the rounded scores, a single tile is kept
-  // exact, and several tiles are kept rounded. In that last case the few scores of the threshold
-  // bin are read from memory again.
-  static constexpr bool kKeepsScoresAlone = !DSA_FILTERS && kTiles == 1 && kRoom == 1;
-  static constexpr bool kKeepsScores =
-      kKeepsScoresAlone || !Source::kInSharedMemory && kTiles < kRoom;
-  // A row that is found early is selected in a loop. The compiler takes a register that is set only
-  // on some paths to be live throughout that loop, and would then spill.
-  static constexpr bool kSetsUnusedTiles = DSA_FINDS_EARLY && DSA_FILTERS;
-
   Source source_;
   bool overflowed_;
   decltype(source_.fetch(0)) pending_[kAhead];

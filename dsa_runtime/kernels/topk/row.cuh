@@ -6,7 +6,7 @@
 //   2. Build a histogram of those scores, and find the threshold bin, which holds the k-th best
 //      (register_select.cuh).
 //   3. Rank the threshold bin's scores by (score, position), and write all winners in position
-//      order (winners.cuh, output.cuh).
+//      order (winners.cuh, bin_entries.cuh, output.cuh).
 //
 // Why it is exact and repeatable: (score, position) orders a row totally, so the k best are one
 // definite set. Atomics only add up counts, set bits, or fill lists that are ranked afterwards, and

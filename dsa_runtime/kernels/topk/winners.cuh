@@ -1,23 +1,14 @@
 // Decides which scores of the threshold bin win, and has all winners written in position order.
 #pragma once
+#include "bin_entries.cuh"
 #include "histogram.cuh"
 #include "output.cuh"
-
-// The lanes that share the comparisons of one bin entry. More lanes make fewer comparisons each,
-// but more shuffles.
-constexpr int kLanesPerEntry = 2;
-
-// This takes three instructions, whereas `count += a > b` compiles to five.
-DEVICE void count_if_greater(int& count, BinEntry a, BinEntry b) {
-  asm("{ .reg .pred p; setp.gt.s64 p, %1, %2; @p add.s32 %0, %0, 1; }"
-      : "+r"(count)
-      : "l"(a), "l"(b));
-}
 
 DEVICE void clear_bin_entries() {
 #pragma unroll
   for (int i = 0; i < sizeof(work.won) / 4; i += kThreads) work.won[i + threadIdx.x] = 0;
-  if (threadIdx.x < kMaxBinEntries) work.bin_entries[threadIdx.x] = BinEntry{1} << 63;
+  if (threadIdx.x < kMaxBinEntries) work.bin_entries[threadIdx.x] = kLowestEntry;
+  if (threadIdx.x < kSubBins) work.sub_bins[threadIdx.x] = 0;
   if (threadIdx.x == 0) work.own_entry_count = work.entries_won_before = 0;
 }
 
@@ -44,14 +35,17 @@ struct Choice {
 };
 
 // The fast way to finish. It needs a threshold bin of few, finite scores, and `tiles` that hold all
-// of the block's `source` as it was counted.
+// of the block's `source` as it was counted, with `offset` added.
 template <typename Source, typename Counted, int kTiles>
 DEVICE void finish_by_ranking(Subcluster subcluster, const Source& source,
-                              const Counted (&tiles)[kTiles], Threshold at, const Choice& choice) {
+                              const Counted (&tiles)[kTiles], float offset, Threshold at,
+                              const Choice& choice) {
   const int end = source.end();
   constexpr int kItems = kTiles * kTile;
-  const int lane = lane_id(), warp = warp_id();
   const unsigned flip = choice.prefer_large ? 0 : ~0u;
+  const auto item_of = [&](unsigned entry) -> int {
+    return (entry ^ flip) - subcluster.rank * kItems;
+  };
 
   // Phase 1: mark the scores above the threshold bin, and list the scores in it.
   WinnerSet<kTiles> winners;
@@ -64,54 +58,43 @@ DEVICE void finish_by_ranking(Subcluster subcluster, const Source& source,
       const int bit = 31 - __clz(rest);
       rest ^= 1u << bit;
       const unsigned index_in_row = subcluster.rank * kItems + t * kTile + item_of_bit(bit);
+      const int key = Source::kRereadsScores ? 0 : key_of(source.score(t, bit));
       work.bin_entries[at.inside_before + atomicInc(&work.own_entry_count, kMaxBinEntries)] =
-          BinEntry{key_of(source.score(t, bit))} << 32 | index_in_row ^ flip;
+          BinEntry{key} << 32 | index_in_row ^ flip;
     }
   }
   if constexpr (kTiles == 1) winners.count();
   sync_block();
+  if constexpr (Source::kRereadsScores) {
+    // Here all of those loads are in flight at once. The loop above would wait for each in turn.
+    if (threadIdx.x < work.own_entry_count) {
+      BinEntry& entry = work.bin_entries[at.inside_before + threadIdx.x];
+      entry |= BinEntry{key_of(source.score(item_of(entry)))} << 32;
+    }
+    sync_block();
+  }
 
 #if DSA_CLUSTERS
   // Phase 2: exchange the lists. Warp r sends this block's part to block r.
   if (subcluster.has_peers()) {
     const Mailbox lists(kBinEntries, subcluster);
-    const int own = work.own_entry_count;
+    const int own = work.own_entry_count, warp = warp_id();
     lists.expect((at.inside - own) * sizeof(BinEntry));
     if (warp < subcluster.size && warp != subcluster.rank)
 #pragma unroll 1
-      for (int i = at.inside_before + lane; i < at.inside_before + own; i += 32)
+      for (int i = at.inside_before + lane_id(); i < at.inside_before + own; i += 32)
         lists.send(warp, &work.bin_entries[i], work.bin_entries[i]);
     lists.wait(0);
   }
 #endif
 
-  // Phase 3: rank the list. An entry wins if fewer than `need` entries are better.
-  constexpr int kPerWarp = 32 / kLanesPerEntry;
-#pragma unroll 1
-  for (int first = warp * kPerWarp; first < at.inside; first += kWarps * kPerWarp) {
-    const int index = first + lane / kLanesPerEntry;
-    const BinEntry entry = work.bin_entries[index];
-    int better = 0;
-    __builtin_assume(at.inside > 0);  // removes the loop's first test
-#pragma unroll 1
-    for (int batch = 0; batch < at.inside; batch += 32)
-#pragma unroll
-      for (int i = 0; i < 32; i += 2 * kLanesPerEntry) {
-        const BinEntry* pair = &work.bin_entries[batch + i + lane % kLanesPerEntry * 2];
-        const longlong2 others = *reinterpret_cast<const longlong2*>(pair);
-        count_if_greater(better, others.x, entry), count_if_greater(better, others.y, entry);
-      }
-#pragma unroll
-    for (int distance = 1; distance < kLanesPerEntry; distance *= 2)
-      better += __shfl_xor_sync(kAllLanes, better, distance);
-    if (better < at.need && lane % kLanesPerEntry == 0) {
-      const int item = (unsigned(entry) ^ flip) - subcluster.rank * kItems;
-      if (item < 0)
-        atomicAdd(&work.entries_won_before, 1);
-      else if (item < kItems)
-        winners.add(item);
-    }
-  }
+  // Phase 3: rank the list, and add the winners that lie in this block.
+  rank_list({at.inside, at.need}, offset, [&](BinEntry entry) {
+    if (const int item = item_of(entry); item < 0)
+      atomicAdd(&work.entries_won_before, 1);
+    else if (item < kItems)
+      winners.add(item);
+  });
   sync_block();
 
   // Phase 4: put the winners in position order, and write them.

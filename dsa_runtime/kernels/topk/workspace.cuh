@@ -12,10 +12,12 @@ constexpr int kBins = 4096;
 // then for a bin within it.
 constexpr int kCoarseBins = 32;
 constexpr int kBinsPerCoarse = kBins / kCoarseBins;
+// The fp16 values in one bin.
+constexpr int kSubBins = 65536 / kBins;
 
-// The most scores in the threshold bin that are ranked by comparing all pairs. That work is
-// quadratic, and past this size radix passes cost less.
-constexpr int kMaxBinEntries = 384;
+// The most scores in the threshold bin that are listed and ranked; more take radix passes. Ranking
+// needs a thread for each, and its work is quadratic if they all round to one fp16 value.
+constexpr int kMaxBinEntries = 512;
 
 // A score in the threshold bin: its key in the high word, and in the low word its index in the
 // row's blocks, which breaks ties.
@@ -63,6 +65,7 @@ struct alignas(16) Workspace {
   int peer_coarse_bins[2][kMaxClusterSize][kCoarseBins];  // double-buffered by search
   unsigned long long mailboxes[kMessageKinds];
 #endif
+  int sub_bins[kSubBins];
   int warp_counts[kWarps];
   unsigned own_entry_count, entries_won_before;
   unsigned won[(kRegisterTiles + 1) / 2 * kThreads];  // a `WinnerSet`
