@@ -57,8 +57,8 @@ SHAPED: dict[str, Distribution] = {"drift": _drift, "recent peak": _recent_peak}
 MEANS: dict[str, Distribution] = {
     "mean 0": lambda noise: noise,
     "mean 3": lambda noise: noise + 3,
-    "mean -6": lambda noise: noise - 6,
-    "mean 10": lambda noise: noise + 10,
+    "mean -10": lambda noise: noise - 10,
+    "uniform in [0, 1)": torch.special.ndtr,
 }
 """The further the k-th best score is from zero, the more scores share its leading bits."""
 TEXT: dict[str, Distribution] = {

@@ -7,7 +7,7 @@ from dsa_runtime.kernels.topk.launcher import launch_topk
 from dsa_runtime.topk.backends.native import kernel_settings
 from dsa_runtime.topk.request import Selection
 
-DIRECT_RANKED, FILTERED_RANKED = 1, 3
+DIRECT_RANKED, DIRECT_RADIX, FILTERED_RANKED = 1, 2, 3
 
 
 def select_copies(scores, lengths, k, copies, tie_break, portable):

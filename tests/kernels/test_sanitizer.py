@@ -16,6 +16,7 @@ from tests.indexer import test_formats, test_pooled
 from tests.indexer.cases import filled_cache, make_indexer, queries_and_weights
 from tests.kernels.sanitizing import assert_clean, each_tool, kernel_names
 from tests.kernels.test_engine_tables import random_cache
+from tests.kernels.test_threshold_bin import crowded_row
 from tests.kernels.test_topk import rows_for_every_path
 from tests.selection_checks import assert_matches, ints, noise
 
@@ -42,6 +43,9 @@ def run_topk():
     for portable in (False, True):
         backend = NativeBackend(RuntimeConfig(kernels=KernelConfig(portable=portable)))
         assert_matches("cuda", scores, lengths, 512 if portable else 2048, backend)
+    for width in (8000, 30_000):  # a threshold bin whose list is shortened, or is tried in vain
+        rows = [crowded_row(width, 600, 300, n, 1, torch.manual_seed(n)) for n in (1, 1000)]
+        assert_matches("cuda", torch.stack(rows), None, 1024)
     table = torch.arange(2 * 313, dtype=torch.int32).view(2, 313)
     assert_matches("cuda", noise(2, 20001), None, 2048, row_starts=ints(1, 2), page_table=table)
     assert_matches("cuda", noise(2, 5001), None, 2048)

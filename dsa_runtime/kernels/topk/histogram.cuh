@@ -153,16 +153,23 @@ DEVICE Threshold search_in_cluster(Subcluster subcluster, int need, Bins keys_of
   }
   sync_block();
 
-  // Phase 2: pick the coarse bin, and send every block this block's prefix sums over the bins in
-  // it.
-  bool falls_short = false;
+  // Phase 2: pick the coarse bin, and read this block's bins in it.
+  ClusterCount of_coarse{};
+  int coarse = 0;
+  int4 own{};
   if (warp < kBinWarps) {
     coarse_mailbox.wait(subcluster.searches);
     const int column = bin_at(lane * kBinsPerCoarse) / kBinsPerCoarse;  // sent in memory order
-    const ClusterCount of_coarse = add_blocks(subcluster, peer_coarse_bins, column, {});
+    of_coarse = add_blocks(subcluster, peer_coarse_bins, column, {});
     const int through = warp_inclusive_sum(of_coarse.all);
-    const int coarse = __popc(__ballot_sync(kAllLanes, through < need && lane < kCoarseBins - 1));
-    const int4 own = read_bins(coarse * kBinsPerCoarse + 4 * lane);
+    coarse = __popc(__ballot_sync(kAllLanes, through < need && lane < kCoarseBins - 1));
+    own = read_bins(coarse * kBinsPerCoarse + 4 * lane);
+  }
+  sync_block();  // a block that has received the next message may send entries into the bins
+
+  // Phase 3: send every block this block's prefix sums over those bins.
+  bool falls_short = false;
+  if (warp < kBinWarps) {
     const int last = warp_inclusive_sum(sum_of(own));
     const int4 running{last - own.w - own.z - own.y, last - own.w - own.z, last - own.w, last};
 #pragma unroll
@@ -170,7 +177,7 @@ DEVICE Threshold search_in_cluster(Subcluster subcluster, int need, Bins keys_of
       if (warp + i < subcluster.size)
         bins.send(warp + i, &work.peer_bins[subcluster.rank][4 * lane], running);
 
-    // Phase 3: a thread for each of those bins adds up the blocks' prefix sums.
+    // Phase 4: a thread for each of those bins adds up the blocks' prefix sums.
     const ClusterCount above{warp_sum(lane < coarse ? of_coarse.all : 0),
                              warp_sum(lane < coarse ? of_coarse.before : 0)};
     if (threadIdx.x == 0) work.bin_prefixes[0].through = above;

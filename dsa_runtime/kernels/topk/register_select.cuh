@@ -74,11 +74,10 @@ class RegisterSelector {
       return false;
     if constexpr (kKeepsScoresAlone) {
       const Tile tiles[] = {pending_[0].widened()};
-      finish_by_ranking(subcluster, *this, tiles, offset, at, choice);
+      return finish_by_ranking(subcluster, *this, tiles, offset, at, choice);
     } else {
-      finish_by_ranking(subcluster, *this, rounded, offset, at, choice);
+      return finish_by_ranking(subcluster, *this, rounded, offset, at, choice);
     }
-    return true;
   }
 
  private:

@@ -7,9 +7,8 @@
 DEVICE void clear_bin_entries() {
 #pragma unroll
   for (int i = 0; i < sizeof(work.won) / 4; i += kThreads) work.won[i + threadIdx.x] = 0;
-  if (threadIdx.x < kMaxBinEntries) work.bin_entries[threadIdx.x] = kLowestEntry;
   if (threadIdx.x < kSubBins) work.sub_bins[threadIdx.x] = 0;
-  if (threadIdx.x == 0) work.own_entry_count = work.entries_won_before = 0;
+  if (threadIdx.x == 0) work.own_entry_count = work.sub_bin_entry_count = work.entries_won_before = 0;
 }
 
 struct Window {
@@ -35,9 +34,10 @@ struct Choice {
 };
 
 // The fast way to finish. It needs a threshold bin of few, finite scores, and `tiles` that hold all
-// of the block's `source` as it was counted, with `offset` added.
+// of the block's `source` as it was counted, with `offset` added. If too many of the bin's scores
+// are nearly equal, this writes nothing and returns false.
 template <typename Source, typename Counted, int kTiles>
-DEVICE void finish_by_ranking(Subcluster subcluster, const Source& source,
+DEVICE bool finish_by_ranking(Subcluster subcluster, const Source& source,
                               const Counted (&tiles)[kTiles], float offset, Threshold at,
                               const Choice& choice) {
   const int end = source.end();
@@ -49,6 +49,8 @@ DEVICE void finish_by_ranking(Subcluster subcluster, const Source& source,
 
   // Phase 1: mark the scores above the threshold bin, and list the scores in it.
   WinnerSet<kTiles> winners;
+  const EntryList list{work.bin_entries, at.inside, at.need};
+  list.pad();
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
     if (t * kTile + warp_tile_start() >= end) break;
@@ -66,9 +68,10 @@ DEVICE void finish_by_ranking(Subcluster subcluster, const Source& source,
   if constexpr (kTiles == 1) winners.count();
   sync_block();
   if constexpr (Source::kRereadsScores) {
-    // Here all of those loads are in flight at once. The loop above would wait for each in turn.
-    if (threadIdx.x < work.own_entry_count) {
-      BinEntry& entry = work.bin_entries[at.inside_before + threadIdx.x];
+    // Here the threads load those scores side by side. The loop above would wait for each in turn.
+#pragma unroll 1
+    for (int i = threadIdx.x; i < work.own_entry_count; i += kThreads) {
+      BinEntry& entry = work.bin_entries[at.inside_before + i];
       entry |= BinEntry{key_of(source.score(item_of(entry)))} << 32;
     }
     sync_block();
@@ -89,18 +92,20 @@ DEVICE void finish_by_ranking(Subcluster subcluster, const Source& source,
 #endif
 
   // Phase 3: rank the list, and add the winners that lie in this block.
-  rank_list({at.inside, at.need}, offset, [&](BinEntry entry) {
+  const bool ranked = rank_entries(list, offset, [&](BinEntry entry) {
     if (const int item = item_of(entry); item < 0)
       atomicAdd(&work.entries_won_before, 1);
     else if (item < kItems)
       winners.add(item);
   });
+  if (!LIKELY(ranked)) return false;
   sync_block();
 
   // Phase 4: put the winners in position order, and write them.
   const int total = winners.stage(end);
   write_winners(total, choice.writer(), choice.column + at.above_before + work.entries_won_before,
                 [&](int item) { return source.position(item); });
+  return true;
 }
 
 // The way to finish that works for any scores and any length. Radix passes narrow the threshold's

@@ -12,16 +12,17 @@ constexpr int kBins = 4096;
 // then for a bin within it.
 constexpr int kCoarseBins = 32;
 constexpr int kBinsPerCoarse = kBins / kCoarseBins;
-// The fp16 values in one bin.
+// A sub-bin is one of the fp16 values in a bin.
 constexpr int kSubBins = 65536 / kBins;
-
-// The most scores in the threshold bin that are listed and ranked; more take radix passes. Ranking
-// needs a thread for each, and its work is quadratic if they all round to one fp16 value.
-constexpr int kMaxBinEntries = 512;
 
 // A score in the threshold bin: its key in the high word, and in the low word its index in the
 // row's blocks, which breaks ties.
 using BinEntry = long long;
+// The most scores in the threshold bin that are listed, which is as many as fit the bins' memory.
+constexpr int kMaxBinEntries = kBins * sizeof(int) / sizeof(BinEntry);
+// The most scores of one sub-bin that are ranked by comparing all pairs. That work is quadratic, and
+// past this size radix passes cost less.
+constexpr int kMaxSubBinEntries = 384;
 
 // What is known so far about the k-th best score. Counts cover all of the row's blocks, except the
 // `..._before` counts, which cover only the blocks before this one.
@@ -55,10 +56,13 @@ struct alignas(16) BinPrefix {
 };
 
 struct alignas(16) Workspace {
-  int bins[kBins];
+  union {
+    int bins[kBins];
+    BinEntry bin_entries[kMaxBinEntries];  // from all blocks, once the threshold bin is known
+  };
   Threshold threshold;
-  Bound bound;                           // reread for each tile: the filter has no spare registers
-  BinEntry bin_entries[kMaxBinEntries];  // from all blocks, padded with the lowest value
+  Bound bound;  // reread for each tile: the filter has no spare registers
+  BinEntry sub_bin_entries[kMaxSubBinEntries];
 #if DSA_CLUSTERS
   BinPrefix bin_prefixes[kBinsPerCoarse + 1];      // all better coarse bins, then each bin
   int peer_bins[kMaxClusterSize][kBinsPerCoarse];  // each block's prefix sums over those bins
@@ -67,7 +71,7 @@ struct alignas(16) Workspace {
 #endif
   int sub_bins[kSubBins];
   int warp_counts[kWarps];
-  unsigned own_entry_count, entries_won_before;
+  unsigned own_entry_count, sub_bin_entry_count, entries_won_before;
   unsigned won[(kRegisterTiles + 1) / 2 * kThreads];  // a `WinnerSet`
   int warp_winners[kWarps];
   int warp_marks[2][kWarps];  // double-buffered, so one barrier a tile is enough
