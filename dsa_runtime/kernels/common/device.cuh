@@ -50,6 +50,16 @@ DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// Returns a pointer to shared memory unchanged, but so that the compiler keeps it in a register.
+// Otherwise it computes the address again near each use, from a special register that is slow to
+// read. In a loop that can cost a tenth of the time.
+template <typename T>
+DEVICE T* computed_once(T* shared) {
+  unsigned address;
+  asm("mov.u32 %0, %1;" : "=r"(address) : "r"(shared_address(shared)));
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // This load bypasses L1, where a line that was read before the wait for the previous kernel would
 // go stale.
 DEVICE int load_from_l2(const int* address) {

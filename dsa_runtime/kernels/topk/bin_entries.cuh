@@ -33,20 +33,20 @@ DEVICE bool shorten(EntryList& list, float offset, AddWinner add_winner) {
   };
 #pragma unroll 1
   for (int i = threadIdx.x; i < list.count; i += kThreads)
-    atomicAdd(&work.sub_bins[sub_bin_of(list.entries[i])], 1);
+    atomicAdd(&work().sub_bins[sub_bin_of(list.entries[i])], 1);
   sync_block();
 
-  const int own = lane_id() < kSubBins ? work.sub_bins[lane_id()] : 0;
+  const int own = lane_id() < kSubBins ? work().sub_bins[lane_id()] : 0;
   const int through = warp_inclusive_sum(own);
   const int found = __popc(__ballot_sync(kAllLanes, through < list.need));
-  const EntryList kept{work.sub_bin_entries, __shfl_sync(kAllLanes, own, found),
+  const EntryList kept{work().sub_bin_entries, __shfl_sync(kAllLanes, own, found),
                        list.need - __shfl_sync(kAllLanes, through - own, found)};
   if (kept.count > kMaxSubBinEntries) return false;
 #pragma unroll 1
   for (int i = threadIdx.x; i < list.count; i += kThreads) {
     const BinEntry entry = list.entries[i];
     if (const int sub_bin = sub_bin_of(entry); sub_bin == found)
-      kept.entries[atomicInc(&work.sub_bin_entry_count, kMaxSubBinEntries)] = entry;
+      kept.entries[atomicInc(&work().sub_bin_entry_count, kMaxSubBinEntries)] = entry;
     else if (sub_bin < found)
       add_winner(entry);
   }

@@ -18,7 +18,8 @@ struct Subcluster {
   int size, rank;
   int searches = 0;  // threshold searches so far, which gives the mbarriers' phase
 
-  DEVICE bool has_peers() const { return DSA_CLUSTERS && size > 1; }
+  DEVICE int blocks() const { return DSA_CLUSTERS ? size : 1; }
+  DEVICE bool has_peers() const { return blocks() > 1; }
 };
 
 #if DSA_CLUSTERS
@@ -38,7 +39,7 @@ DSA_SPECIAL_REGISTER(cluster_size, "cluster_nctarank")
 class Mailbox {
  public:
   DEVICE Mailbox(Message kind, Subcluster subcluster)
-      : barrier_(shared_address(&work.mailboxes[kind])),
+      : barrier_(shared_address(&work().mailboxes[kind])),
         first_(kRole == kScheduled ? cluster_rank() - subcluster.rank : 0) {}
 
   DEVICE void open() const {

@@ -114,13 +114,13 @@ DEVICE int once_arrived(const PendingTile& tile) {
   return bits & threadIdx.y;
 }
 
-// Lists the scores that pass `work.bound`, in position order, and returns their number, which is
+// Lists the scores that pass `work().bound`, in position order, and returns their number, which is
 // above `capacity` if they did not fit. `even` is the slice's first tile.
 DEVICE int filter(Slice slice, PendingTile even, Candidate* list, int capacity) {
   PendingTile odd;
   int count = 0, buffer = 0, start = 0;
   auto step = [&](const PendingTile& current, PendingTile& next) {
-    const Bound bound = work.bound;
+    const Bound bound = work().bound;
     next = Slice{slice.scores, 0, slice.end}.fetch(start + kTile + once_arrived(current));
     const Tile tile = current.widened();
     const int tile_position = slice.position(start + warp_tile_start());

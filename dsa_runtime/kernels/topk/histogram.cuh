@@ -15,7 +15,7 @@ DEVICE unsigned bin_at(unsigned order) { return order ^ (order / (kBins / 2) - 1
 DEVICE void clear_bins() {
 #pragma unroll
   for (int i = 0; i < kBins / 4 / kThreads; ++i)
-    reinterpret_cast<int4*>(work.bins)[i * kThreads + threadIdx.x] = {0, 0, 0, 0};
+    reinterpret_cast<int4*>(work().bins)[i * kThreads + threadIdx.x] = {0, 0, 0, 0};
 }
 
 // Counts two fp16 scores.
@@ -23,7 +23,7 @@ DEVICE void count_pair(unsigned pair) {
   // This is inline PTX because the compiler would otherwise spend a third more instructions on the
   // two byte offsets.
   asm("and.b32 %0, %0, 0xfff0fff0;" : "+r"(pair));
-  char* bins = reinterpret_cast<char*>(work.bins);
+  char* bins = reinterpret_cast<char*>(work().bins);
   atomicAdd(reinterpret_cast<int*>(bins + (pair >> 18)), 1);
   atomicAdd(reinterpret_cast<int*>(bins + __umulhi(pair << 16, 1 << 14)), 1);
 }
@@ -60,7 +60,7 @@ struct KeyBins {
   DEVICE void count(int key) const {
     if (key < low || key > high) return;
     const int order = key == low ? kBins - 1 : unsigned(high) - unsigned(key) >> shift;
-    atomicAdd(&work.bins[bin_at(order)], 1);
+    atomicAdd(&work().bins[bin_at(order)], 1);
   }
 
   DEVICE int2 operator()(int order) const {
@@ -72,7 +72,7 @@ struct KeyBins {
 
 // The counts of four bins from `order` on, best first.
 DEVICE int4 read_bins(unsigned order) {
-  const int4 bin4 = reinterpret_cast<const int4*>(work.bins)[bin_at(order) / 4];
+  const int4 bin4 = reinterpret_cast<const int4*>(work().bins)[bin_at(order) / 4];
   return order < kBins / 2 ? int4{bin4.w, bin4.z, bin4.y, bin4.x} : bin4;
 }
 
@@ -87,16 +87,16 @@ DEVICE Threshold search_in_block(int need, Bins keys_of) {
   int order = threadIdx.x * kBinsPerThread;
   // Half of the lanes read their second four bins first, to avoid bank conflicts. The sum is the
   // same.
-  const int4* bin4s = reinterpret_cast<const int4*>(work.bins);
+  const int4* bin4s = reinterpret_cast<const int4*>(work().bins);
   const int start = kBinsPerThread == 8 ? lane_id() & 4 : 0;
   const unsigned bin4 = bin_at(order + start) / 4;
   const int four = sum_of(bin4s[bin4]),
             sum = four + (kBinsPerThread == 8 ? sum_of(bin4s[bin4 ^ 1]) : 0);
   const int of_warp = warp_sum(sum);
-  if (lane_id() == 0) work.warp_counts[warp_id()] = of_warp;
+  if (lane_id() == 0) work().warp_counts[warp_id()] = of_warp;
   need -= warp_inclusive_sum(sum) - sum;
   sync_block();
-  need -= warp_sum(lane_id() < warp_id() ? work.warp_counts[lane_id()] : 0);
+  need -= warp_sum(lane_id() < warp_id() ? work().warp_counts[lane_id()] : 0);
   if (need > 0 && (need <= sum || threadIdx.x == kThreads - 1)) {
     const int early = start ? sum - four : four;
     if (kBinsPerThread == 8 && need > early) order += 4, need -= early;
@@ -105,10 +105,10 @@ DEVICE Threshold search_in_block(int need, Bins keys_of) {
       order += 2, need -= count.x + count.y, count.x = count.z, count.y = count.w;
     if (need > count.x) order += 1, need -= count.x, count.x = count.y;
     const int2 keys = keys_of(order);
-    work.threshold = {keys.x, keys.y, count.x, need, 0, 0};
+    work().threshold = {keys.x, keys.y, count.x, need, 0, 0};
   }
   sync_block();
-  return work.threshold;
+  return work().threshold;
 }
 
 #if DSA_CLUSTERS
@@ -135,21 +135,21 @@ DEVICE Threshold search_in_cluster(Subcluster subcluster, int need, Bins keys_of
   constexpr int kBinWarps = kBinsPerCoarse / 32;
   const int lane = lane_id(), warp = warp_uniform(warp_id());
   const Mailbox coarse_mailbox(kCoarseCounts, subcluster), bins(kBinCounts, subcluster);
-  auto& peer_coarse_bins = work.peer_coarse_bins[subcluster.searches & 1];
+  auto& peer_coarse_bins = work().peer_coarse_bins[subcluster.searches & 1];
   // Phase 1: every block sends its 32 coarse counts to every block.
   if (warp < kCoarseBins / 4) {
-    const int4* bin4s = reinterpret_cast<const int4*>(work.bins) + 128 * warp_id() + lane;
+    const int4* bin4s = reinterpret_cast<const int4*>(work().bins) + 128 * warp_id() + lane;
     const auto coarse_sum = [&](int i) { return warp_sum(sum_of(bin4s[32 * i])); };
     const int4 sums{coarse_sum(0), coarse_sum(1), coarse_sum(2), coarse_sum(3)};
     if (lane < subcluster.size)
       coarse_mailbox.send(lane, &peer_coarse_bins[subcluster.rank][4 * warp], sums);
   } else {
     coarse_mailbox.expect(subcluster.size * sizeof(peer_coarse_bins[0]));
-    bins.expect(subcluster.size * sizeof(work.peer_bins[0]));
+    bins.expect(subcluster.size * sizeof(work().peer_bins[0]));
   }
   if (warp >= subcluster.size && warp < kMaxClusterSize) {
     peer_coarse_bins[warp][lane] = 0;
-    reinterpret_cast<int4*>(work.peer_bins[warp])[lane] = {};
+    reinterpret_cast<int4*>(work().peer_bins[warp])[lane] = {};
   }
   sync_block();
 
@@ -175,20 +175,20 @@ DEVICE Threshold search_in_cluster(Subcluster subcluster, int need, Bins keys_of
 #pragma unroll
     for (int i = 0; i < kMaxClusterSize; i += kBinWarps)
       if (warp + i < subcluster.size)
-        bins.send(warp + i, &work.peer_bins[subcluster.rank][4 * lane], running);
+        bins.send(warp + i, &work().peer_bins[subcluster.rank][4 * lane], running);
 
     // Phase 4: a thread for each of those bins adds up the blocks' prefix sums.
     const ClusterCount above{warp_sum(lane < coarse ? of_coarse.all : 0),
                              warp_sum(lane < coarse ? of_coarse.before : 0)};
-    if (threadIdx.x == 0) work.bin_prefixes[0].through = above;
-    BinPrefix& step = work.bin_prefixes[threadIdx.x + 1];
+    if (threadIdx.x == 0) work().bin_prefixes[0].through = above;
+    BinPrefix& step = work().bin_prefixes[threadIdx.x + 1];
     step.keys = keys_of(coarse * kBinsPerCoarse + threadIdx.x);
     bins.wait(subcluster.searches);
-    const ClusterCount so_far = add_blocks(subcluster, work.peer_bins, threadIdx.x, above);
+    const ClusterCount so_far = add_blocks(subcluster, work().peer_bins, threadIdx.x, above);
     step.through = so_far;
     falls_short = so_far.all < need && threadIdx.x < kBinsPerCoarse - 1;
   }
-  const BinPrefix* found = work.bin_prefixes + __syncthreads_count(falls_short);
+  const BinPrefix* found = work().bin_prefixes + __syncthreads_count(falls_short);
   const ClusterCount above = found[0].through;
   const auto [keys, through] = found[1];
   return {keys.x,           keys.y,       through.all - above.all,

@@ -7,7 +7,7 @@
 #include "tile_scan.cuh"
 
 DEVICE const unsigned short* staged_winners() {
-  return reinterpret_cast<unsigned short*>(work.bins);
+  return reinterpret_cast<unsigned short*>(work().bins);
 }
 
 // Stages the winners of one tile.
@@ -21,7 +21,7 @@ DEVICE void stage_winners(const TileScan& winners) {
       });
 }
 
-// The set of selected items in a slice of kTiles tiles. `work.won` must be zero at first. A warp
+// The set of selected items in a slice of kTiles tiles. `work().won` must be zero at first. A warp
 // calls `set` for each tile in which it has scores, then any thread may `add` items, and then the
 // whole block calls `stage`. Barriers must separate these three steps.
 //
@@ -35,12 +35,12 @@ class WinnerSet {
     const bool odd = lane_id() & 1;
     const unsigned other = __shfl_xor_sync(kAllLanes, mask, 1);
     const unsigned bytes = odd ? (mask * 16 + other) >> 16 : other * 16 + mask;
-    char* own = reinterpret_cast<char*>(work.won) + tile * kTile / 8 +
+    char* own = reinterpret_cast<char*>(work().won) + tile * kTile / 8 +
                 (warp_tile_start() / 8 + lane_id() / 2 + 32 * odd);
     own[0] = bytes, own[16] = bytes >> 8;
   }
 
-  DEVICE void add(int item) const { atomicOr(&work.won[item >> 5], 1u << (item & 31)); }
+  DEVICE void add(int item) const { atomicOr(&work().won[item >> 5], 1u << (item & 31)); }
 
   // Returns the number of winners. The slice has `end` items.
   DEVICE int stage(int end) const {
@@ -51,12 +51,12 @@ class WinnerSet {
     unsigned won[kWords], count = 0;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      won[i] = tiles == 1 && i == 0 ? reinterpret_cast<unsigned short*>(work.won)[threadIdx.x]
-               : i < words          ? work.won[threadIdx.x * words + i]
+      won[i] = tiles == 1 && i == 0 ? reinterpret_cast<unsigned short*>(work().won)[threadIdx.x]
+               : i < words          ? work().won[threadIdx.x * words + i]
                                     : 0;
       count += __popc(won[i]);
     }
-    const Scanned winners = scan_block<kThreads>(count, work.warp_counts);
+    const Scanned winners = scan_block<kThreads>(count, work().warp_counts);
     unsigned address = shared_address(staged_winners() + winners.before + count);
 #pragma unroll
     for (int i = kWords - 1; i >= 0; --i)
@@ -81,7 +81,7 @@ class WinnerSet {
 };
 
 // In a single tile, a quarter or more of the items usually win. It is then quicker for each thread
-// to keep its own mask (tile.cuh), and `work.won` holds only the items that are added to it.
+// to keep its own mask (tile.cuh), and `work().won` holds only the items that are added to it.
 template <>
 class WinnerSet<1> {
  public:
@@ -90,18 +90,18 @@ class WinnerSet<1> {
   // Every warp calls this after `set`, even one that has no scores.
   DEVICE void count() const {
     const int of_warp = warp_sum(__popc(mask_));
-    if (lane_id() == 0) work.warp_winners[warp_id()] = of_warp;
+    if (lane_id() == 0) work().warp_winners[warp_id()] = of_warp;
   }
 
   DEVICE void add(int item) const {
     const int warp = item / kWarpTile;
-    atomicOr(&work.won[warp * 32 + (item >> 2 & 31)], 1u << (item >> 4 & 24 | item & 3));
-    atomicAdd(&work.warp_winners[warp], 1);
+    atomicOr(&work().won[warp * 32 + (item >> 2 & 31)], 1u << (item >> 4 & 24 | item & 3));
+    atomicAdd(&work().warp_winners[warp], 1);
   }
 
   DEVICE int stage(int) const {
-    TileScan winners(mask_ | work.won[threadIdx.x]);
-    winners.read_warp_marks(work.warp_winners);
+    TileScan winners(mask_ | work().won[threadIdx.x]);
+    winners.read_warp_marks(work().warp_winners);
     stage_winners(winners);
     return winners.total;
   }

@@ -49,9 +49,9 @@ class RegisterSelector {
   // Selects by a histogram of the scores plus `offset`. If ranking cannot settle the threshold bin,
   // this writes nothing and returns false, and the caller must run radix passes from `at`.
   DEVICE bool select(Subcluster& subcluster, const Choice& choice, float offset, Threshold& at) {
-    if (overflowed_ && threadIdx.x == 0) work.bins[bin_at(0)] = kOverflow;
+    if (overflowed_ && threadIdx.x == 0) work().bins[bin_at(0)] = kOverflow;
     // Padding will be counted as -inf, so subtract it from that bin.
-    if (threadIdx.x == kThreads - 1) atomicSub(&work.bins[kMinusInfinityBin], source_.padding());
+    if (threadIdx.x == kThreads - 1) atomicSub(&work().bins[kMinusInfinityBin], source_.padding());
     RoundedTile rounded[kTiles];
     if (kSetsUnusedTiles) {
 #pragma unroll

@@ -111,7 +111,7 @@ DEVICE bool collect_candidates(const TopkArguments& arguments, const Sample& sam
   count_sample(sample);
   const PendingTile first = slice.fetch(0);  // this load overlaps choosing the bound
   const Bound bound = choose_bound(sample, need, arguments.prefer_large);
-  if (threadIdx.x == 0) work.bound = bound;
+  if (threadIdx.x == 0) work().bound = bound;
   clear_bins();
   sync_block();
   const int count = filter(slice, first, candidates.list, arguments.capacity);
@@ -136,6 +136,7 @@ DEVICE bool try_to_select(const TopkArguments& arguments, Finder& finder, Subclu
 
   // Phase 1: divide the row among the blocks.
   const Window window = row.window;
+  __builtin_assume(__isGlobal(window.scores));  // `row` may have passed through shared memory
   const int column = kAnyArguments ? arguments.keep_first : 0;
   const int forced = kAnyArguments ? column + arguments.keep_last : 0;
   const int need = arguments.k - forced;
@@ -160,7 +161,7 @@ DEVICE bool try_to_select(const TopkArguments& arguments, Finder& finder, Subclu
 
   // Phase 3: the fast path, which finds the threshold bin and ranks the scores in it.
   const Choice choice{need, column, bool(arguments.prefer_large), arguments.to, row};
-  Candidates candidates{candidate_list, 0};
+  Candidates candidates{computed_once(candidate_list), 0};
   Threshold at;
   if (filtered) {
     const Sample sample(unforced, subcluster.size);
@@ -168,7 +169,7 @@ DEVICE bool try_to_select(const TopkArguments& arguments, Finder& finder, Subclu
     const bool fit = collect_candidates(arguments, sample, slice, need, candidates);
     RegisterSelector<1, Candidates> selector(candidates, !fit);
     // fp16 bins are finest near zero, so the histogram counts each score's distance from the bound.
-    const float bound = work.bound.with_ties;
+    const float bound = work().bound.with_ties;
     if (LIKELY(selector.select(subcluster, choice, isinf(bound) ? 0 : 0 - bound, at)))
       return took(kFilteredRanked);
   } else if (DSA_FILTERS && kRegisterTiles > 1 && tiles == 1) {
@@ -190,8 +191,8 @@ DEVICE bool try_to_select(const TopkArguments& arguments, Finder& finder, Subclu
   if (filtered && !bound_failed) {
     // Unless the bound is infinite, the bins were of distances, so start again from all keys that
     // reach the bound.
-    if (!isinf(work.bound.with_ties))
-      at = {key_of(work.bound.with_ties), kNanKey, kOverflow, need, 0, 0};
+    if (!isinf(work().bound.with_ties))
+      at = {key_of(work().bound.with_ties), kNanKey, kOverflow, need, 0, 0};
     finish_by_radix(subcluster, candidates, at, choice);
     return took(kFilteredRadix);
   }

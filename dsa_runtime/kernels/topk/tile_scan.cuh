@@ -14,9 +14,9 @@ class TileScan {
   // Scans across warps; the whole block must call this. `buffer` alternates between calls.
   DEVICE void across_warps(int& buffer) {
     if (lane_id() == 0)
-      work.warp_marks[buffer][warp_id()] = __dp4a(in_warp_.totals, 0x01010101u, 0u);
+      work().warp_marks[buffer][warp_id()] = __dp4a(in_warp_.totals, 0x01010101u, 0u);
     sync_block();
-    read_warp_marks(work.warp_marks[buffer]);
+    read_warp_marks(work().warp_marks[buffer]);
     buffer ^= 1;
   }
 

@@ -30,7 +30,7 @@ DEVICE Row row_at(const TopkArguments& arguments, int index) {
 
 // Sorts the rows into classes, in the memory that will later hold the candidates.
 DEVICE const ClassMasks& sort_rows(const TopkArguments& arguments, unsigned classes) {
-  ClassMasks& masks = *reinterpret_cast<ClassMasks*>(candidate_list);
+  ClassMasks& masks = *reinterpret_cast<ClassMasks*>(computed_once(candidate_list));
   sort_into_classes(classes, arguments.rows, masks);
   sync_block();
   return masks;
@@ -48,20 +48,26 @@ DEVICE void set_up_block() {
 // this kernel changed the lengths. It counts the rows of later chunks too, because otherwise it
 // would have to wait for the chunk plan.
 DEVICE void select_scheduled_row(const TopkArguments& arguments) {
-  __shared__ Row row;
-  __shared__ RowTask task;
+  struct Scheduled {
+    Row row;
+    RowTask task;
+  };
+  __shared__ Scheduled scheduled;
+  auto& [row, task] = *computed_once(&scheduled);
   const Schedule& schedule = arguments.schedule;
   unsigned used, latest = read_classes(arguments.lengths, arguments.rows, arguments.cols);
   set_up_block();
   do {
     const ClassMasks& masks = sort_rows(arguments, used = latest);
+    // The last warp seldom has lengths to read, so it can look up the row while the others do.
     RowTask own{-1};
-    if (warp_uniform(warp_id()) == 0)
+    if (warp_uniform(warp_id()) == kWarps - 1)
       own = RowScheduler(schedule, masks, arguments.rows).task_of(blockIdx.x);
     wait_for_previous_kernel();
     if (!schedule.takes_all) let_next_kernel_start();
     latest = read_classes(arguments.lengths, arguments.rows, arguments.cols);
-    if (threadIdx.x == 0) task = own, row = own.row < 0 ? Row{-1} : row_at(arguments, own.row);
+    if (threadIdx.x == kThreads - 1)
+      task = own, row = own.row < 0 ? Row{-1} : row_at(arguments, own.row);
   } while (!LIKELY(!__syncthreads_or(latest != used)));
   if (row.index >= 0) select_row(arguments, row, {task.blocks, task.rank});
 }
@@ -70,11 +76,11 @@ DEVICE void select_scheduled_row(const TopkArguments& arguments) {
 DEVICE void select_unless_taken(const TopkArguments& arguments) {
   const Schedule& schedule = arguments.schedule;
   const int length = min(*arguments.lengths.low_word(blockIdx.x), arguments.cols);
-  const unsigned classes = read_classes(arguments.lengths, arguments.rows, arguments.cols);
   const Row row = row_at(arguments, blockIdx.x);
   set_up_block();
   bool taken = false;
   if (length > schedule.least_limit) {
+    const unsigned classes = read_classes(arguments.lengths, arguments.rows, arguments.cols);
     const ClassMasks& masks = sort_rows(arguments, classes);
     taken = __syncthreads_or(warp_uniform(warp_id()) == 0 &&
                              RowScheduler(schedule, masks, arguments.rows).takes(length));

@@ -6,9 +6,10 @@
 
 DEVICE void clear_bin_entries() {
 #pragma unroll
-  for (int i = 0; i < sizeof(work.won) / 4; i += kThreads) work.won[i + threadIdx.x] = 0;
-  if (threadIdx.x < kSubBins) work.sub_bins[threadIdx.x] = 0;
-  if (threadIdx.x == 0) work.own_entry_count = work.sub_bin_entry_count = work.entries_won_before = 0;
+  for (int i = 0; i < sizeof(work().won) / 4; i += kThreads) work().won[i + threadIdx.x] = 0;
+  if (threadIdx.x < kSubBins) work().sub_bins[threadIdx.x] = 0;
+  if (threadIdx.x == 0)
+    work().own_entry_count = work().sub_bin_entry_count = work().entries_won_before = 0;
 }
 
 struct Window {
@@ -49,8 +50,11 @@ DEVICE bool finish_by_ranking(Subcluster subcluster, const Source& source,
 
   // Phase 1: mark the scores above the threshold bin, and list the scores in it.
   WinnerSet<kTiles> winners;
-  const EntryList list{work.bin_entries, at.inside, at.need};
+  const EntryList list{work().bin_entries, at.inside, at.need};
   list.pad();
+  // The loop below waits for each score that it loads. Many scores are better loaded side by side,
+  // though that takes another barrier.
+  const bool loads_later = Source::kRereadsScores && at.inside > 32 * subcluster.blocks();
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
     if (t * kTile + warp_tile_start() >= end) break;
@@ -60,18 +64,17 @@ DEVICE bool finish_by_ranking(Subcluster subcluster, const Source& source,
       const int bit = 31 - __clz(rest);
       rest ^= 1u << bit;
       const unsigned index_in_row = subcluster.rank * kItems + t * kTile + item_of_bit(bit);
-      const int key = Source::kRereadsScores ? 0 : key_of(source.score(t, bit));
-      work.bin_entries[at.inside_before + atomicInc(&work.own_entry_count, kMaxBinEntries)] =
+      const int key = loads_later ? 0 : key_of(source.score(t, bit));
+      work().bin_entries[at.inside_before + atomicInc(&work().own_entry_count, kMaxBinEntries)] =
           BinEntry{key} << 32 | index_in_row ^ flip;
     }
   }
   if constexpr (kTiles == 1) winners.count();
   sync_block();
-  if constexpr (Source::kRereadsScores) {
-    // Here the threads load those scores side by side. The loop above would wait for each in turn.
+  if (loads_later) {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < work.own_entry_count; i += kThreads) {
-      BinEntry& entry = work.bin_entries[at.inside_before + i];
+    for (int i = threadIdx.x; i < work().own_entry_count; i += kThreads) {
+      BinEntry& entry = work().bin_entries[at.inside_before + i];
       entry |= BinEntry{key_of(source.score(item_of(entry)))} << 32;
     }
     sync_block();
@@ -81,12 +84,12 @@ DEVICE bool finish_by_ranking(Subcluster subcluster, const Source& source,
   // Phase 2: exchange the lists. Warp r sends this block's part to block r.
   if (subcluster.has_peers()) {
     const Mailbox lists(kBinEntries, subcluster);
-    const int own = work.own_entry_count, warp = warp_id();
+    const int own = work().own_entry_count, warp = warp_id();
     lists.expect((at.inside - own) * sizeof(BinEntry));
     if (warp < subcluster.size && warp != subcluster.rank)
 #pragma unroll 1
       for (int i = at.inside_before + lane_id(); i < at.inside_before + own; i += 32)
-        lists.send(warp, &work.bin_entries[i], work.bin_entries[i]);
+        lists.send(warp, &work().bin_entries[i], work().bin_entries[i]);
     lists.wait(0);
   }
 #endif
@@ -94,7 +97,7 @@ DEVICE bool finish_by_ranking(Subcluster subcluster, const Source& source,
   // Phase 3: rank the list, and add the winners that lie in this block.
   const bool ranked = rank_entries(list, offset, [&](BinEntry entry) {
     if (const int item = item_of(entry); item < 0)
-      atomicAdd(&work.entries_won_before, 1);
+      atomicAdd(&work().entries_won_before, 1);
     else if (item < kItems)
       winners.add(item);
   });
@@ -103,7 +106,7 @@ DEVICE bool finish_by_ranking(Subcluster subcluster, const Source& source,
 
   // Phase 4: put the winners in position order, and write them.
   const int total = winners.stage(end);
-  write_winners(total, choice.writer(), choice.column + at.above_before + work.entries_won_before,
+  write_winners(total, choice.writer(), choice.column + at.above_before + work().entries_won_before,
                 [&](int item) { return source.position(item); });
   return true;
 }

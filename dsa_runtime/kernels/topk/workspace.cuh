@@ -20,8 +20,8 @@ constexpr int kSubBins = 65536 / kBins;
 using BinEntry = long long;
 // The most scores in the threshold bin that are listed, which is as many as fit the bins' memory.
 constexpr int kMaxBinEntries = kBins * sizeof(int) / sizeof(BinEntry);
-// The most scores of one sub-bin that are ranked by comparing all pairs. That work is quadratic, and
-// past this size radix passes cost less.
+// The most scores of one sub-bin that are ranked by comparing all pairs. That work is quadratic,
+// and past this size radix passes cost less.
 constexpr int kMaxSubBinEntries = 384;
 
 // What is known so far about the k-th best score. Counts cover all of the row's blocks, except the
@@ -77,4 +77,5 @@ struct alignas(16) Workspace {
   int warp_marks[2][kWarps];  // double-buffered, so one barrier a tile is enough
 };
 
-__shared__ Workspace work;
+__shared__ Workspace workspace;
+DEVICE Workspace& work() { return *computed_once(&workspace); }
