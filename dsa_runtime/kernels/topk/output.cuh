@@ -110,31 +110,26 @@ class WinnerSet<1> {
   unsigned mask_ = 0;
 };
 
-// Maps `position_at(i)` for each i below `total`, and writes them from output `column` on.
-template <typename PositionAt>
-DEVICE void write_positions(int total, const RowWriter& writer, int column,
-                            PositionAt position_at) {
-  constexpr int kBatch = 2048 / kThreads;  // look-ups in flight: k = 2,048 takes one round
+// The page look-ups that a thread has in flight. With these, k = 2,048 takes one round.
+constexpr int kWriteBatch = 2048 / kThreads;
+
+// Maps `total` staged winners, and writes them from output `column` on.
+template <typename PositionOf>
+DEVICE void write_winners(int total, const RowWriter& writer, int column, PositionOf position_of) {
+  const unsigned short* items = staged_winners();
+  sync_block();
 #pragma unroll 1
-  for (int first = threadIdx.x; first < total; first += kBatch * kThreads) {
-    int index[kBatch];
+  for (int first = threadIdx.x; first < total; first += kWriteBatch * kThreads) {
+    int index[kWriteBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      index[i] = position_at(min(first + i * kThreads, total - 1)) + writer.offset();
+    for (int i = 0; i < kWriteBatch; ++i)
+      index[i] = position_of(items[min(first + i * kThreads, total - 1)]) + writer.offset();
     if (writer.to.maps_pages) {
 #pragma unroll
       for (int& each : index) each = writer.paged(each);
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
+    for (int i = 0; i < kWriteBatch; ++i)
       if (first + i * kThreads < total) writer[column + first + i * kThreads] = index[i];
   }
-}
-
-// Writes `total` staged winners from output `column` on.
-template <typename PositionOf>
-DEVICE void write_winners(int total, const RowWriter& writer, int column, PositionOf position_of) {
-  const unsigned short* items = staged_winners();
-  sync_block();
-  write_positions(total, writer, column, [&](int i) { return position_of(items[i]); });
 }

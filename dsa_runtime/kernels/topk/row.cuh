@@ -37,9 +37,17 @@ extern __shared__ __align__(16) Candidate candidate_list[];
 
 // For a window of at most k positions: writes all of them, and then -1s.
 DEVICE void write_whole(Window window, int k, const RowWriter& writer) {
-  write_positions(window.length, writer, 0, [&](int i) { return window.first + i; });
 #pragma unroll 1
-  for (int i = max(window.length, 0) + threadIdx.x; i < k; i += kThreads) writer[i] = -1;
+  for (int first = threadIdx.x; first < k; first += kWriteBatch * kThreads) {
+    int index[kWriteBatch];
+#pragma unroll
+    for (int i = 0, column = first; i < kWriteBatch; ++i, column += kThreads)
+      index[i] = column < window.length ? window.first + column : -1;
+    writer.map_all(index);
+#pragma unroll
+    for (int i = 0, column = first; i < kWriteBatch; ++i, column += kThreads)
+      if (column < k) writer[column] = index[i];
+  }
 }
 
 // Writes the `keep_first` and `keep_last` tokens, which take the output's first and last columns.
