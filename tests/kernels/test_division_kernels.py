@@ -47,6 +47,7 @@ def test_the_kernels_compile(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.timeout(900)  # racecheck takes seconds for each launch in clusters of 16
 @each_tool
 @pytest.mark.parametrize("work", ["run_division", "run_merge", "run_mistakes"])
 def test_clean(tool, work):
