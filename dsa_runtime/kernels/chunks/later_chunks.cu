@@ -58,7 +58,7 @@ DEVICE void select_rows(const TopkArguments& arguments, int part) {
 #pragma unroll 1
   for (int row = part; row < later_span.count; row += gridDim.x) {
     clear_bins();
-    clear_bin_entries();
+    clear_ranking();
     sync_block();
     const Score* scores = arguments.scores + later_span.offset(arguments.compaction, row, 0);
     select_row(arguments, find_row(arguments, scores, later_span.first + row), {1, 0});

@@ -6,13 +6,17 @@
 
 constexpr unsigned kAllLanes = 0xffffffffu;
 
+// Defines a function that returns the special register `name`.
+#define DSA_SPECIAL_REGISTER(function, name)      \
+  DEVICE int function() {                         \
+    int value;                                    \
+    asm("mov.u32 %0, %%" name ";" : "=r"(value)); \
+    return value;                                 \
+  }
+DSA_SPECIAL_REGISTER(multiprocessor_count, "nsmid")
+
 DEVICE int lane_id() { return threadIdx.x & 31; }
 DEVICE int warp_id() { return threadIdx.x >> 5; }
-DEVICE int multiprocessor_count() {
-  int count;
-  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
-  return count;
-}
 DEVICE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
 // Broadcasts lane 0's value. The compiler then knows that the value is warp-uniform, and keeps it

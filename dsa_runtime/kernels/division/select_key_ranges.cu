@@ -113,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       threadIdx.x < arguments.topk.rows ? read_key_range(arguments, threadIdx.x) : KeyRange{};
   open_mailboxes();
   clear_bins();
-  clear_bin_entries();
+  clear_ranking();
   int left = form_subclusters(arguments, range) - blockIdx.x;
   wait_for_mailboxes();
   wait_for_previous_kernel();
@@ -123,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (LIKELY((left -= gridDim.x) <= 0)) return;
     sync_block();
     clear_bins();
-    clear_bin_entries();
+    clear_ranking();
     if (threadIdx.x == 0)
       take_key_range(arguments, later_rows[round], read_key_range(arguments, later_rows[round]), 1,
                      0);

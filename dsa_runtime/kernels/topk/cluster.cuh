@@ -5,6 +5,7 @@
 // an mbarrier until the bytes that it expects have arrived. That takes one trip across the cluster,
 // whereas a cluster barrier followed by a remote read would take three.
 #pragma once
+#include "common/mbarrier.cuh"
 #include "workspace.cuh"
 
 // How a launch's blocks find their rows; see topk.cu.
@@ -24,12 +25,6 @@ struct Subcluster {
 
 #if DSA_CLUSTERS
 
-#define DSA_SPECIAL_REGISTER(function, name)      \
-  DEVICE int function() {                         \
-    int value;                                    \
-    asm("mov.u32 %0, %%" name ";" : "=r"(value)); \
-    return value;                                 \
-  }
 DSA_SPECIAL_REGISTER(cluster_id, "clusterid.x")
 DSA_SPECIAL_REGISTER(cluster_rank, "cluster_ctarank")
 DSA_SPECIAL_REGISTER(cluster_size, "cluster_nctarank")
@@ -43,8 +38,8 @@ class Mailbox {
         first_(kRole == kScheduled ? cluster_rank() - subcluster.rank : 0) {}
 
   DEVICE void open() const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier_) : "memory");
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    barrier_init(barrier_, 1);
+    fence_barrier_init();
   }
 
   // Stores `value` at `target`'s address in the shared memory of block `peer`.

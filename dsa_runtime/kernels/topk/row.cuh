@@ -129,7 +129,7 @@ DEVICE bool collect_candidates(const TopkArguments& arguments, const Sample& sam
   return count <= arguments.capacity;
 }
 
-// Selects from one row. The caller has called `clear_bins` and `clear_bin_entries`. Scores are read
+// Selects from one row. The caller has called `clear_bins` and `clear_ranking`. Scores are read
 // only after `finder.wait()`. If the window turns out to be stale, this writes nothing and returns
 // false.
 template <typename Finder>

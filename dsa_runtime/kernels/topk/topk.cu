@@ -38,7 +38,7 @@ DEVICE const ClassMasks& sort_rows(const TopkArguments& arguments, unsigned clas
 
 DEVICE void set_up_block() {
   clear_bins();
-  clear_bin_entries();
+  clear_ranking();
   open_mailboxes();
   sync_block();
   wait_for_mailboxes();

@@ -4,7 +4,8 @@
 #include "histogram.cuh"
 #include "output.cuh"
 
-DEVICE void clear_bin_entries() {
+// Zeroes the winners and the counters that `finish_by_ranking` adds to.
+DEVICE void clear_ranking() {
 #pragma unroll
   for (int i = 0; i < sizeof(work().won) / 4; i += kThreads) work().won[i + threadIdx.x] = 0;
   if (threadIdx.x < kSubBins) work().sub_bins[threadIdx.x] = 0;
