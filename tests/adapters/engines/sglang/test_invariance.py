@@ -158,7 +158,26 @@ def test_the_head_weights_come_from_the_batch_invariant_product(started, monkeyp
 
     monkeypatch.setattr(invariance.PRODUCT.replace(":", "."), product)
     gates, scales = layer._project_and_scale_head_gates(x), torch.rand(5, HEADS, 1)
+    assert gates.dtype == torch.float32
     assert torch.equal(gates, x.float().contiguous() @ weight.float().t() * HEADS**-0.5)
     layer._apply_q_scale_and_softmax_scale = lambda weights, scale: weights[..., None] * scale
     assert torch.equal(layer._get_logits_head_gate(x, scales), gates[..., None] * scales)
     assert calls == [(False, True, True)] * 2
+
+
+def test_bfloat16_head_weights_stay_sglangs_and_are_not_compiled(started):
+    layer, _ = started
+    products, scales = torch.randn(5, HEADS).bfloat16(), torch.rand(5, HEADS, 1)
+    layer.bf16_head_gate, compiling = True, []
+
+    def project(x):
+        compiling.append(torch.compiler.is_compiling())
+        return products
+
+    layer._project_head_gates = project
+    gates = layer._project_and_scale_head_gates(None)
+    assert gates.dtype == torch.float32
+    assert torch.equal(gates, products * HEADS**-0.5)
+    layer._apply_q_scale_and_softmax_scale = lambda weights, scale: weights[..., None] * scale
+    assert torch.equal(layer._get_logits_head_gate(None, scales), gates[..., None] * scales)
+    assert compiling == [False, False]
